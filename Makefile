@@ -1,0 +1,73 @@
+# make            build everything into build/, and leave the CLI at .venv/bin/teesched
+# make demo       three jobs on a private Slurm cluster
+# make test       all tests; `make lint`, `make bench` and `make fuzz` are the other checks
+# make install    see packaging/rules.mk, which also has `make deb`
+# Each installs the Debian packages that it misses, unless NO_INSTALL=1.
+
+PYTHON ?= /usr/bin/python3
+VENV := .venv/bin
+RELEASE := target/release
+export PYO3_PYTHON := $(CURDIR)/$(VENV)/python
+
+# Copies only what changed, and by renaming, so that a running program keeps its old file.
+place = cmp -s $(1) $(2) || { cp $(1) $(2).new && mv $(2).new $(2); }
+
+.PHONY: all rust setup demo test lint bench fuzz clean
+# cargo and pytest use every core by themselves.
+.NOTPARALLEL:
+
+all: rust
+
+setup:
+	@scripts/setup.sh build $(if $(filter demo test bench,$(MAKECMDGOALS)),demo) \
+		$(if $(filter test lint bench,$(MAKECMDGOALS)),test) $(filter lint bench,$(MAKECMDGOALS))
+
+$(VENV)/teesched: requirements.lock | setup
+	test -x $(VENV)/pip || $(PYTHON) -m venv .venv
+	$(VENV)/pip install --quiet --requirement requirements.lock
+	echo "$(CURDIR)/predictor" > "$$($(VENV)/python -c 'import site; print(site.getsitepackages()[0])')/teesched.pth"
+	printf '#!%s\nfrom teesched.cli import main\n\nraise SystemExit(main())\n' "$(PYO3_PYTHON)" > $@
+	chmod +x $@
+
+rust: $(VENV)/teesched
+	cargo build --release --workspace
+	@mkdir -p build
+	@$(call place,$(RELEASE)/libteesched_bindings.so,predictor/teesched/_core.abi3.so)
+	@$(call place,$(RELEASE)/libteesched_ffi.a,build/libteesched_ffi.a)
+	@for program in $$(find $(RELEASE) -maxdepth 1 -type f -executable -name 'teesched-*' -printf '%f\n'); do \
+		$(call place,$(RELEASE)/$$program,build/$$program); done
+
+include $(wildcard */rules.mk)
+
+demo: all
+	@scripts/demo.sh
+
+# Much of the tests' time goes in waiting for Slurm, hence more workers than cores.
+test: all
+	cargo test --release --workspace --quiet
+	$(VENV)/pytest --numprocesses=3 --dist=loadfile
+
+sources = $(shell find $(1) -name '$(2)' -not -path '*/target/*')
+C_FILES = $(call sources,spank_plugin calibration launcher predictor/ffi tests,*.[ch])
+
+lint: rust
+	cargo fmt --all --check
+	cargo clippy --release --workspace --all-targets --features teesched-fuzz/targets -- --deny warnings
+	$(VENV)/ruff check
+	$(VENV)/ruff format --check
+	$(VENV)/mypy
+	$(VENV)/python -m mypy.stubtest teesched._core
+	clang-format --dry-run --Werror $(C_FILES)
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P 2 -I {} \
+		clang-tidy --quiet {} -- $(PLUGIN_CPPFLAGS) $$(mpicc --showme:compile)
+	shellcheck .ci/run $(call sources,scripts packaging predictor tests bench,*.sh)
+
+bench: all
+	$(VENV)/python bench/run.py
+
+FUZZ_SECONDS ?= 600
+fuzz: setup
+	tests/fuzz/run.sh $(FUZZ_SECONDS)
+
+clean:
+	rm -rf build dist target predictor/teesched/_core.abi3.so
