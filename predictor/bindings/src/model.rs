@@ -1,0 +1,121 @@
+//! Models, and rows of measurements. Arrays cross as the bytes of native doubles.
+
+use std::path::PathBuf;
+
+use pyo3::exceptions::PyIndexError;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use teesched_core::model::{self, Cause, Features, Job, Row, Tier, Workload};
+use teesched_core::profile::Profile;
+use teesched_core::site::Platform;
+
+use crate::raise;
+
+fn doubles(py: Python<'_>, values: impl Iterator<Item = f64>) -> Bound<'_, PyBytes> {
+    PyBytes::new(py, &values.flat_map(f64::to_ne_bytes).collect::<Vec<_>>())
+}
+
+fn tier(index: usize) -> PyResult<Tier> {
+    Tier::ALL.get(index).copied().ok_or_else(|| PyIndexError::new_err("no such tier"))
+}
+
+#[pyclass(module = "teesched._core")]
+pub struct Rows(Vec<Row>);
+
+#[pymethods]
+impl Rows {
+    #[new]
+    fn new() -> Self {
+        Self(Vec::new())
+    }
+
+    fn extend(&mut self, text: &str) -> PyResult<()> {
+        self.0.extend(serde_json::from_str::<Vec<Row>>(text).map_err(raise)?);
+        Ok(())
+    }
+
+    fn take(&self, indices: Vec<usize>) -> PyResult<Self> {
+        let rows: Option<_> = indices.into_iter().map(|i| self.0.get(i).cloned()).collect();
+        rows.map(Self).ok_or_else(|| PyIndexError::new_err("no such row"))
+    }
+
+    fn tiers(&self) -> Vec<usize> {
+        self.0.iter().map(|row| row.signals.tier() as usize).collect()
+    }
+
+    fn features<'py>(&self, py: Python<'py>, tier: usize) -> PyResult<Bound<'py, PyBytes>> {
+        let tier = self::tier(tier)?;
+        let values = self.0.iter().flat_map(|row| {
+            let features = Features::new(&row.host(), &row.signals.limited_to(tier));
+            features.strengths.0.into_iter().chain([features.threads, features.memory])
+        });
+        Ok(doubles(py, values))
+    }
+
+    fn paper_features<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
+        let values = self.0.iter().flat_map(|row| row.signals.paper_features());
+        doubles(py, values.map(|value| value.unwrap_or(f64::NAN)))
+    }
+}
+
+#[pyclass(frozen, module = "teesched._core")]
+pub struct Model(pub model::Model);
+
+#[pymethods]
+impl Model {
+    #[new]
+    fn new(text: &str) -> PyResult<Self> {
+        model::Model::from_json(text).map(Self).map_err(raise)
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (config=None))]
+    #[allow(clippy::needless_pass_by_value)]
+    fn live(config: Option<PathBuf>) -> PyResult<Self> {
+        let site = teesched_core::site::Site::discover(config.as_deref()).map_err(raise)?;
+        model::Model::for_site(&site).map(Self).map_err(raise)
+    }
+
+    #[getter]
+    fn version(&self) -> &str {
+        self.0.version()
+    }
+
+    #[pyo3(signature = (rows, tier=2))]
+    fn predict_rows<'py>(
+        &self,
+        py: Python<'py>,
+        rows: &Rows,
+        tier: usize,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        let tier = self::tier(tier)?;
+        let each = |row| self.0.predict_row(row, tier).unwrap_or([f64::NAN; 3]);
+        Ok(doubles(py, rows.0.iter().flat_map(each)))
+    }
+}
+
+#[pyfunction]
+pub fn causes() -> Vec<&'static str> {
+    Cause::ALL.map(Cause::name).into()
+}
+
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value)]
+pub fn load_profile(path: PathBuf) -> PyResult<String> {
+    serde_json::to_string(&Profile::load(&path).map_err(raise)?).map_err(raise)
+}
+
+#[pyfunction]
+#[pyo3(signature = (profile, platform, mem_mib=None, cpus=None, time_s=None))]
+pub fn signals(
+    profile: &str,
+    platform: &str,
+    mem_mib: Option<f64>,
+    cpus: Option<u32>,
+    time_s: Option<f64>,
+) -> PyResult<String> {
+    let profile = Profile::from_json(profile).map_err(raise)?;
+    let platform: Platform = serde_json::from_str(platform).map_err(raise)?;
+    let job = Job::new(&platform, &Workload { mem_mib, cpus, time_s, profile: Some(&profile) });
+    serde_json::to_string(&job.signals).map_err(raise)
+}

@@ -1,0 +1,74 @@
+//! The decision format: what the controller signs and a node acts on.
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::model::Tier;
+use crate::site::Tee;
+use crate::sizing::Enclave;
+use crate::{Error, Result, fail};
+
+pub const FORMAT: u32 = 1;
+
+/// The controller puts this before a tagged batch script and the launcher takes it off, so that
+/// a node without the plugin fails the job. Queued jobs hold it: it cannot change.
+pub const SCRIPT_GUARD: &str = "#!/bin/sh\n\
+    echo 'teesched: this job must run in a TEE, but this node has not loaded spank_tee.so; tell your administrator' >&2; exit 78\n";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Decision {
+    pub format: u32,
+    /// Random, so it is also the nonce that hardware reports are bound to.
+    pub id: String,
+    /// Unix time.
+    pub issued_at: u64,
+    pub cluster: String,
+    pub uid: u32,
+    pub level: String,
+    /// The properties that the level asked for.
+    pub needs: Vec<String>,
+    pub platform: String,
+    pub tee: Tee,
+    pub emulated: bool,
+    pub partition: String,
+    /// The limits given to Slurm. `None` is no time limit, or the whole node's memory.
+    pub time_min: Option<u32>,
+    pub mem_mib: Option<u64>,
+    /// The part of `mem_mib` that is the job's own.
+    pub native_mem_mib: Option<u64>,
+    /// Of a batch job's script, without the guard.
+    pub script_sha256: Option<String>,
+    /// The model's version.
+    pub model: String,
+    pub tier: Tier,
+    pub slowdown: f64,
+    pub low: f64,
+    pub high: f64,
+    pub startup_s: f64,
+    /// The native time that was assumed, times the slowdown, plus start-up.
+    pub predicted_s: Option<f64>,
+    pub enclave: Option<Enclave>,
+    /// `SLURM_GRES` for steps inside the job, set where the controller added a GRES of its own.
+    pub step_gres: Option<String>,
+    /// Why this platform, and why not each of the others. Holds no paths.
+    pub why: Vec<String>,
+}
+
+impl Decision {
+    pub fn from_json(text: &str) -> Result<Self> {
+        let decision: Self = serde_json::from_str(text).map_err(|e| {
+            Error(format!("the decision is unreadable ({e}); submit the job again"))
+        })?;
+        if decision.format != FORMAT {
+            fail!(
+                "decision format {} is unknown here; upgrade teesched on this node",
+                decision.format
+            );
+        }
+        Ok(decision)
+    }
+}
+
+pub fn sha256_hex(bytes: &[u8]) -> String {
+    hex::encode(Sha256::digest(bytes))
+}

@@ -1,0 +1,112 @@
+//! Bounded reads, ownership checks and atomic writes.
+
+use std::fs::{self, File, OpenOptions, Permissions};
+use std::io::{Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::OFlag;
+
+use crate::{Error, Result, fail};
+
+fn unreadable(path: &Path, error: &std::io::Error) -> Error {
+    Error(format!("cannot read {}: {error}; check the path and its permissions", path.display()))
+}
+
+/// Reads a regular file of at most `limit` bytes as text, in UTF-8 or (with a byte-order mark)
+/// UTF-16. Never blocks on a pipe or a device.
+pub fn read_text(path: &Path, limit: u64) -> Result<String> {
+    let file = OpenOptions::new()
+        .read(true)
+        .custom_flags(OFlag::O_NONBLOCK.bits())
+        .open(path)
+        .map_err(|e| unreadable(path, &e))?;
+    let meta = file.metadata().map_err(|e| unreadable(path, &e))?;
+    if !meta.is_file() {
+        fail!("{} is not a regular file; give the path of a file", path.display());
+    }
+    let mut bytes = Vec::new();
+    if meta.len() <= limit {
+        file.take(limit + 1).read_to_end(&mut bytes).map_err(|e| unreadable(path, &e))?;
+    }
+    if meta.len().max(bytes.len() as u64) > limit {
+        fail!(
+            "{} is larger than the limit of {} KiB; check that it is the right file",
+            path.display(),
+            limit / 1024
+        );
+    }
+    decode(bytes).ok_or_else(|| Error(format!("{} is not text; save it as UTF-8", path.display())))
+}
+
+fn decode(bytes: Vec<u8>) -> Option<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
+        String::from_utf16(&units).ok()
+    };
+    match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
+        _ => String::from_utf8(bytes).ok(),
+    }
+}
+
+/// Checks that only root and `admin` can change `path`: they own it and every directory above
+/// it, before and after following links, and none is writable by others unless it is sticky.
+pub fn check_trusted(path: &Path, admin: u32) -> Result<()> {
+    let resolved = fs::canonicalize(path).map_err(|e| unreadable(path, &e))?;
+    let named = std::path::absolute(path).map_err(|e| unreadable(path, &e))?;
+    let detour = named.ancestors().take_while(|step| !resolved.starts_with(step));
+    for step in resolved.ancestors().chain(detour) {
+        let meta = fs::symlink_metadata(step).map_err(|e| unreadable(step, &e))?;
+        let shown = step.display();
+        if meta.uid() != 0 && meta.uid() != admin {
+            fail!("{shown} is unsafe: it belongs to uid {}; run `chown root {shown}`", meta.uid());
+        }
+        let open_to_others =
+            meta.mode() & 0o002 != 0 || (meta.mode() & 0o020 != 0 && meta.gid() != 0);
+        let sticky = meta.is_dir() && meta.mode() & 0o1000 != 0;
+        if open_to_others && !sticky && !meta.is_symlink() {
+            fail!("{shown} is unsafe: other users can write to it; run `chmod go-w {shown}`");
+        }
+    }
+    Ok(())
+}
+
+/// Whether a write must survive a power cut as well as a killed process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Durability {
+    Synced,
+    Cached,
+}
+
+/// Replaces `path` in one step, so that a reader sees the old content or the new.
+pub fn write_atomic(path: &Path, bytes: &[u8], mode: u32, durability: Durability) -> Result<()> {
+    let write = || -> std::io::Result<File> {
+        let folder = path.parent().filter(|p| !p.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let mut file = tempfile::Builder::new().prefix(".teesched-").tempfile_in(folder)?;
+        file.write_all(bytes)?;
+        file.as_file().set_permissions(Permissions::from_mode(mode))?;
+        if durability == Durability::Synced {
+            file.as_file().sync_all()?;
+        }
+        Ok(file.persist(path)?)
+    };
+    write().map(drop).map_err(|e| {
+        Error(format!(
+            "cannot write {}: {e}; check that its directory exists and is writable",
+            path.display()
+        ))
+    })
+}
+
+/// The user's own teesched directory, which holds `profiles/` and `receipts/`.
+pub fn user_data_dir() -> Result<PathBuf> {
+    let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|p| p.is_absolute());
+    let passwd_home = || nix::unistd::User::from_uid(nix::unistd::getuid()).ok()?.map(|u| u.dir);
+    absolute("XDG_DATA_HOME")
+        .or_else(|| Some(absolute("HOME").or_else(passwd_home)?.join(".local/share")))
+        .map(|data| data.join("teesched"))
+        .ok_or_else(|| Error("cannot find your home directory; set HOME or XDG_DATA_HOME".into()))
+}

@@ -1,0 +1,180 @@
+//! The model of one kind of platform: a regression for each tier of evidence, and start-up time.
+
+use serde::Deserialize;
+
+use super::causes::{Cause, Features};
+use super::paper::Paper;
+use super::regression::{Regression, within};
+use super::signals::{Host, Signals};
+use super::{Tier, Warning};
+use crate::Result;
+use crate::site::Tee;
+
+/// How much wider an interval is when none of the main signals was measured.
+const UNMEASURED_WIDENING: f64 = 0.1;
+/// Published unit costs differ by about a factor of two, whose log this is.
+const UNIT_COST_DOUBT: f64 = 0.7;
+/// Size alone does not say how much a job pages: under Akram et al., LightGBM lost a tenth of what
+/// the other large programs did. An interval reaches down to that.
+const GENTLE_PAGING: f64 = 0.1;
+/// Added to an interval for each e-fold by which a job is larger than any measured.
+const SIZE_DOUBT: f64 = 0.1;
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Fit {
+    /// The TEE whose measurements stand in, if this one has none.
+    #[serde(default)]
+    pub borrowed_from: Option<Tee>,
+    /// The most evidence to use. A site's rows may not show how their cost divides among causes.
+    #[serde(default)]
+    pub evidence: Option<Tier>,
+    pub request: Regression,
+    pub profile: Regression,
+    pub probe: Regression,
+    /// Where present, it predicts in place of the regressions.
+    #[serde(default)]
+    pub paper: Option<Paper>,
+    /// No interval starts below this.
+    pub floor: f64,
+    pub max_threads: f64,
+    pub max_resident_mib: f64,
+    pub startup: Startup,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Startup {
+    pub fixed_s: f64,
+    pub s_per_gib: f64,
+    /// Whether this is the time to build each enclave, not to start the whole job.
+    pub per_enclave: bool,
+}
+
+/// A slowdown and its interval, in logs.
+#[derive(Debug, Clone, Copy)]
+pub struct Estimate {
+    pub low: f64,
+    pub point: f64,
+    pub high: f64,
+}
+
+impl Estimate {
+    /// The share of the time in the platform that is overhead.
+    pub fn overhead_share(&self) -> f64 {
+        -(-self.point).exp_m1()
+    }
+
+    /// Adds an independent doubt to both ends.
+    pub fn widen(&mut self, doubt: f64) {
+        self.low = self.point - ((self.point - self.low).powi(2) + doubt * doubt).sqrt();
+        self.high = self.point + ((self.high - self.point).powi(2) + doubt * doubt).sqrt();
+    }
+
+    #[must_use]
+    pub fn blend(self, other: Self, own_weight: f64) -> Self {
+        let mix = |own: f64, other: f64| other + own_weight * (own - other);
+        Self {
+            low: mix(self.low, other.low),
+            point: mix(self.point, other.point),
+            high: mix(self.high, other.high),
+        }
+    }
+}
+
+impl Fit {
+    pub fn regression(&self, tier: Tier) -> &Regression {
+        match tier {
+            Tier::Request => &self.request,
+            Tier::Profile => &self.profile,
+            Tier::Probe => &self.probe,
+        }
+    }
+
+    pub fn usable(&self, run: &Signals) -> Signals {
+        run.limited_to(self.evidence.unwrap_or(Tier::Probe))
+    }
+
+    pub fn log_slowdown(&self, host: &Host, run: &Signals) -> f64 {
+        let run = &self.usable(run);
+        match &self.paper {
+            Some(paper) => paper.log_slowdown(run),
+            None => self.regression(run.tier()).log_slowdown(&Features::new(host, run)),
+        }
+    }
+
+    pub fn estimate(&self, host: &Host, run: &Signals, warnings: &mut Vec<Warning>) -> Estimate {
+        let run = &self.usable(run);
+        warnings.extend(self.borrowed_from.map(|from| Warning::Borrowed { from }));
+        if let Some(paper) = &self.paper {
+            let (point, [below, above]) = (paper.log_slowdown(run), paper.half_widths);
+            return Estimate { low: point - below, point, high: point + above };
+        }
+        let (tier, features) = (run.tier(), Features::new(host, run));
+        let point = self.regression(tier).log_slowdown(&features);
+        let share = -(-point).exp_m1();
+        let [below, above] = self.half_widths(run, share, &features);
+        let mut estimate = Estimate { low: point - below, point, high: point + above };
+
+        if features.strengths[Cause::PagingAssumed] > 0.0 {
+            let mut gentle = features;
+            gentle.strengths[Cause::PagingAssumed] *= GENTLE_PAGING;
+            estimate.low = estimate.low.min(self.regression(tier).log_slowdown(&gentle));
+        }
+
+        let (unsupported, cause) = self.regression(tier).unsupported(&features);
+        if unsupported > 0.1 {
+            warnings.push(Warning::Extrapolating { cause });
+        }
+        let larger = (run.threads() / self.max_threads)
+            .max(run.resident_mib().unwrap_or(0.0) / self.max_resident_mib);
+        if larger > 2.0 {
+            warnings.push(Warning::Larger { factor: larger });
+        }
+        estimate.widen(UNIT_COST_DOUBT * unsupported + SIZE_DOUBT * larger.max(1.0).ln());
+        estimate
+    }
+
+    /// The share of the signals behind the profile's interval that this run has. A site's rows
+    /// earned their interval without the signals that they lack.
+    fn completeness(&self, run: &Signals) -> f64 {
+        let seen = |causes: &[Cause]| {
+            self.evidence.is_none() || causes.iter().any(|cause| self.profile.seen[*cause] > 0.0)
+        };
+        let needed = [
+            seen(&[Cause::Calls]),
+            seen(&[Cause::Switches, Cause::IdleThreads]),
+            seen(&[Cause::Paging, Cause::Numa]),
+            seen(&[Cause::RandomAccess]),
+        ];
+        let lacking =
+            needed.iter().zip(run.measured()).filter(|(need, has)| **need && !has).count();
+        1.0 - lacking as f64 / needed.iter().filter(|need| **need).count().max(1) as f64
+    }
+
+    /// More evidence is never less certain, and a profile is as good as it is complete.
+    fn half_widths(&self, run: &Signals, share: f64, features: &Features) -> [f64; 2] {
+        let (tier, missing, completeness) = (run.tier(), run.missing(), self.completeness(run));
+        let [request, profile, probe] = [&self.request, &self.profile, &self.probe]
+            .map(|regression| regression.spread.half_widths(share, features));
+        [0, 1].map(|end| {
+            let gain = (request[end] - profile[end]).max(0.0);
+            let profiled = request[end] - gain * completeness;
+            let width = match tier {
+                Tier::Request => request[end],
+                Tier::Profile => profiled,
+                Tier::Probe => probe[end].min(profiled),
+            };
+            width * (1.0 + UNMEASURED_WIDENING * missing)
+        })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        [&self.request, &self.profile, &self.probe].into_iter().try_for_each(Regression::check)?;
+        self.paper.iter().try_for_each(Paper::check)?;
+        within("floor", &[self.floor], 0.1, 1.0)?;
+        within("max_threads", &[self.max_threads], 1.0, 1e18)?;
+        within("max_resident_mib", &[self.max_resident_mib], 1.0, 1e18)?;
+        within("startup", &[self.startup.fixed_s, self.startup.s_per_gib], 0.0, 1e6)
+    }
+}

@@ -1,0 +1,204 @@
+//! Predicting a job's slowdown on a platform. docs/model-card.md describes the method.
+
+mod carry;
+mod causes;
+mod explain;
+mod fit;
+mod paper;
+mod predict;
+mod regression;
+mod row;
+mod signals;
+#[cfg(test)]
+mod tests;
+mod warning;
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+
+pub use carry::Job;
+pub use causes::{Cause, Features};
+pub use explain::{Advice, Explanation, Share};
+pub use predict::Prediction;
+pub use row::Row;
+pub use signals::Signals;
+pub use warning::Warning;
+
+use crate::profile::Profile;
+use crate::site::{Platform, Site, Tee};
+use crate::{Error, Result, fail, files};
+use fit::Fit;
+use predict::Fits;
+
+pub const FORMAT: u32 = 1;
+pub const MAX_BYTES: u64 = 4 << 20;
+const REMEDY: &str = "make one with `teesched train`, or run `teesched model rollback`";
+
+/// The native job, as far as it is known. `None` means that the request does not say.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Workload<'a> {
+    pub mem_mib: Option<f64>,
+    pub cpus: Option<u32>,
+    pub time_s: Option<f64>,
+    pub profile: Option<&'a Profile>,
+}
+
+/// The evidence that a prediction rests on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Tier {
+    Request,
+    Profile,
+    Probe,
+}
+
+impl Tier {
+    pub const ALL: [Self; 3] = [Self::Request, Self::Profile, Self::Probe];
+}
+
+/// A checked model file: every prediction from it is finite.
+#[derive(Debug, Clone)]
+pub struct Model(Contents);
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Contents {
+    #[serde(rename = "format")]
+    _format: u32,
+    version: String,
+    #[serde(default, rename = "provenance")]
+    _provenance: IgnoredAny,
+    #[serde(default, rename = "scores")]
+    _scores: IgnoredAny,
+    /// Fitted to published measurements, by the name of the TEE.
+    tees: BTreeMap<String, Fit>,
+    #[serde(default)]
+    platforms: Vec<SiteFit>,
+}
+
+/// Fitted to a site's own measurements.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SiteFit {
+    /// Without a name, it applies to each platform of its kind that has no fit of its own.
+    platform: Option<String>,
+    tee: Tee,
+    emulated: bool,
+    /// Its say against the published fit, from 0 to 1.
+    weight: f64,
+    fit: Fit,
+}
+
+impl Model {
+    /// The model trained on the published measurements.
+    ///
+    /// # Panics
+    /// If models/model.json was not a model at build time, which the tests rule out.
+    pub fn shipped() -> &'static Self {
+        static SHIPPED: LazyLock<Model> = LazyLock::new(|| {
+            Model::from_json(include_str!("../../../../models/model.json")).expect("a valid model")
+        });
+        &SHIPPED
+    }
+
+    pub fn from_json(text: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u32,
+        }
+        if text.len() as u64 > MAX_BYTES {
+            fail!("a model may take at most {} MiB; {REMEDY}", MAX_BYTES >> 20);
+        }
+        let damaged = |why: &dyn std::fmt::Display| Error(format!("not a model ({why}); {REMEDY}"));
+        let Header { format } = serde_json::from_str(text).map_err(|e| damaged(&e))?;
+        if format != FORMAT {
+            fail!("model format {format} is not {FORMAT}; {REMEDY}");
+        }
+        let contents: Contents = serde_json::from_str(text).map_err(|e| damaged(&e))?;
+        contents.check().map_err(|e| damaged(&e))?;
+        Ok(Self(contents))
+    }
+
+    /// The site's live model, else the shipped one.
+    pub fn for_site(site: &Site) -> Result<Self> {
+        let path = site.model_path();
+        if !path.exists() {
+            return Ok(Self::shipped().clone());
+        }
+        Self::from_json(&files::read_text(&path, MAX_BYTES)?)
+            .map_err(|e| Error(format!("{}: {e}", path.display())))
+    }
+
+    pub fn version(&self) -> &str {
+        &self.0.version
+    }
+
+    /// `None` for a custom platform that has no model of its own.
+    pub fn predict(&self, platform: &Platform, workload: &Workload) -> Option<Prediction> {
+        Some(self.fits_of(platform)?.predict(platform, workload))
+    }
+
+    /// The causes and the advice behind [`Model::predict`], which is much quicker without them.
+    pub fn explain(&self, platform: &Platform, workload: &Workload) -> Option<Explanation> {
+        Some(self.fits_of(platform)?.explain(platform, workload))
+    }
+
+    /// The slowdown of a measurements row and the ends of its interval, from at most `tier`.
+    pub fn predict_row(&self, row: &Row, tier: Tier) -> Option<[f64; 3]> {
+        let fits = self.fits(row.platform.as_deref(), &row.tee, row.emulated)?;
+        let signals = row.signals.limited_to(tier);
+        Some(fits.factors(fits.estimate(&row.host(), &signals, &mut Vec::new())))
+    }
+
+    fn fits_of(&self, platform: &Platform) -> Option<Fits<'_>> {
+        self.fits(Some(&platform.name), platform.tee.name(), platform.emulated)
+    }
+
+    /// A site's fit applies only to a platform that is still what it was when it was measured.
+    fn fits(&self, name: Option<&str>, tee: &str, emulated: bool) -> Option<Fits<'_>> {
+        let named = |name: Option<&str>| {
+            self.0.platforms.iter().find(|own| {
+                own.platform.as_deref() == name && own.tee.name() == tee && own.emulated == emulated
+            })
+        };
+        let published = self.0.tees.get(tee);
+        Some(match named(name).or_else(|| named(None)) {
+            Some(own) => Fits {
+                main: &own.fit,
+                published: published
+                    .filter(|_| own.weight < 1.0)
+                    .map(|fit| (fit, 1.0 - own.weight)),
+            },
+            None => Fits { main: published?, published: None },
+        })
+    }
+}
+
+impl Contents {
+    fn check(&self) -> Result<()> {
+        let plain = |c: char| c.is_ascii_alphanumeric() || "._-+:".contains(c);
+        if !(1..=64).contains(&self.version.len()) || !self.version.chars().all(plain) {
+            fail!("its version must be 1 to 64 letters, digits or any of ._-+:");
+        }
+        if let Some(tee) = Tee::HARDWARE.iter().find(|tee| !self.tees.contains_key(tee.name())) {
+            fail!("it has no fit for {}", tee.name());
+        }
+        for (name, fit) in &self.tees {
+            if name != "vm" && !Tee::HARDWARE.iter().any(|tee| tee.name() == name) {
+                fail!("`tees` names {name:?}, which is not a TEE");
+            }
+            fit.check().map_err(|e| Error(format!("{name}: {e}")))?;
+        }
+        for own in &self.platforms {
+            if own.platform.is_none() && own.tee == Tee::Custom {
+                fail!("the fit of a custom platform has no `platform`");
+            }
+            regression::within("weight", &[own.weight], 0.0, 1.0)?;
+            own.fit.check()?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,159 @@
+//! From a job and the fits that apply to it, to a prediction.
+
+use serde::Serialize;
+
+use super::carry::{Job, Scale};
+use super::fit::{Estimate, Fit};
+use super::regression::MAX_SLOWDOWN;
+use super::signals::{Host, Signals, extent, figure};
+use super::{Tier, Warning, Workload};
+use crate::site::Platform;
+use crate::sizing;
+
+/// Assumed for start-up where nothing gives the job's memory.
+const USUAL_MIB: f64 = 1024.0;
+/// Added to an interval for each unit of [`Scale::distance`]. A judgement: no study measures it.
+const DISTANCE_DOUBT: f64 = 0.04;
+const PARTIAL_DOUBT: f64 = 0.1;
+/// The share of a probe's effect that may not carry to another CPU.
+const FOREIGN_PROBE_DOUBT: f64 = 0.5;
+/// A cheap system call's time in the kernel, which bounds how many there can have been.
+const CALL_S: f64 = 0.5e-6;
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Prediction {
+    /// Time in the platform over native time, start-up left out.
+    pub slowdown: f64,
+    /// The ends of a 90% interval.
+    pub low: f64,
+    pub high: f64,
+    pub startup_s: f64,
+    pub tier: Tier,
+    /// The job's native time: the request's, else the profile's, grown with the memory.
+    pub native_s: Option<f64>,
+    pub warnings: Vec<Warning>,
+}
+
+/// The fit that applies to a platform and, while a site's own rests on few rows, the published
+/// one with the weight that it keeps.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Fits<'a> {
+    pub main: &'a Fit,
+    pub published: Option<(&'a Fit, f64)>,
+}
+
+fn small_epc(host: &Host) -> Option<f64> {
+    host.epc_mib.filter(|epc| *epc < USUAL_MIB)
+}
+
+impl Fits<'_> {
+    pub fn log_slowdown(&self, host: &Host, run: &Signals) -> f64 {
+        let own = self.main.log_slowdown(host, run);
+        self.published
+            .map_or(own, |(fit, weight)| own + weight * (fit.log_slowdown(host, run) - own))
+    }
+
+    pub fn estimate(&self, host: &Host, run: &Signals, warnings: &mut Vec<Warning>) -> Estimate {
+        let mut estimate = self.main.estimate(host, run, warnings);
+        if let Some((fit, weight)) = self.published {
+            estimate = fit.estimate(host, run, &mut Vec::new()).blend(estimate, weight);
+        }
+        // The interval reaches the worst that an unmeasured signal plausibly hides.
+        if let (None, Some(epc)) = (run.resident_mib(), small_epc(host)) {
+            let paging = Signals { resident_mib: Some(2.0 * epc), ..*run };
+            estimate.high = estimate.high.max(self.log_slowdown(host, &paging));
+        }
+        if let (None, Some(least)) = (run.native_syscalls, figure(run.native_syscalls_min)) {
+            let most = figure(run.native_system_s).map_or(4.0 * least, |kernel| kernel / CALL_S);
+            let calling = Signals { native_syscalls_min: Some(most.max(least)), ..*run };
+            let worst = self.log_slowdown(host, &calling);
+            if worst > estimate.high {
+                warnings.push(Warning::CallsBounded);
+                estimate.high = worst;
+            }
+        }
+        estimate
+    }
+
+    /// The slowdown and the ends of its interval.
+    pub fn factors(&self, estimate: Estimate) -> [f64; 3] {
+        let [point, low, high] = [estimate.point, estimate.low, estimate.high]
+            .map(|log| log.exp().clamp(self.main.floor, MAX_SLOWDOWN));
+        [point, low.min(point), high.max(point)]
+    }
+
+    pub fn predict(&self, platform: &Platform, workload: &Workload) -> Prediction {
+        let Job { host, signals, scale } = Job::new(platform, workload);
+        let mut warnings = Vec::new();
+        let sampled_mib = workload.profile.and_then(|profile| profile.peak_resident_mib);
+        if extent(workload.mem_mib).or(extent(sampled_mib)).is_none() && small_epc(&host).is_some()
+        {
+            warnings.push(Warning::MemoryUnknown);
+        }
+        let mut estimate = self.estimate(&host, &signals, &mut warnings);
+        let mut doubt = 0.0;
+        if let Some(profile) = workload.profile {
+            if profile.partial {
+                warnings.push(Warning::PartialProfile);
+                doubt += PARTIAL_DOUBT;
+            }
+            if let Some(ratio) = signals.ssbd_ratio() {
+                let noise = figure(profile.probe.as_ref().and_then(|probe| probe.noise));
+                let cpus = platform.cpu.as_deref().zip(profile.machine.cpu.as_deref());
+                if cpus.is_some_and(|(own, probed)| !own.contains(probed) && !probed.contains(own))
+                {
+                    warnings.push(Warning::ForeignProbe);
+                    doubt += FOREIGN_PROBE_DOUBT * ratio.ln().max(0.2);
+                }
+                // The probe's noise matters as far as the platform's cost follows the probe.
+                let follows = self.main.probe.costs[super::Cause::StoreBypass].min(1.0);
+                doubt += follows * 1.645 * noise.unwrap_or(0.0).min(1.0);
+            }
+        }
+        if doubt > 0.0 {
+            estimate.widen(doubt);
+        }
+        if scale != Scale::SAME {
+            warnings.extend(scale.warning());
+            self.allow_for_scale(&mut estimate, platform, workload, scale);
+        }
+        let [slowdown, low, high] = self.factors(estimate);
+        Prediction {
+            slowdown,
+            low,
+            high,
+            startup_s: self.startup_s(platform, workload, &signals),
+            tier: self.main.usable(&signals).tier(),
+            native_s: signals.native_s,
+            warnings,
+        }
+    }
+
+    /// A larger request may be only a generous one, so the interval reaches down to the sample.
+    fn allow_for_scale(
+        &self,
+        estimate: &mut Estimate,
+        platform: &Platform,
+        workload: &Workload,
+        scale: Scale,
+    ) {
+        if scale.memory > 1.0 {
+            let sample = Job::new(platform, &Workload { mem_mib: None, ..*workload });
+            estimate.low = estimate.low.min(self.log_slowdown(&sample.host, &sample.signals));
+        }
+        let doubt = DISTANCE_DOUBT * scale.distance() * (0.5 + estimate.overhead_share());
+        estimate.low -= doubt;
+        estimate.high += doubt;
+    }
+
+    fn startup_s(&self, platform: &Platform, workload: &Workload, run: &Signals) -> f64 {
+        let startup = self.main.startup;
+        let time = |mib: f64| startup.fixed_s + startup.s_per_gib * mib / 1024.0;
+        match startup.per_enclave.then(|| sizing::enclave(platform, workload)).flatten() {
+            // With EDMM pages are added as they are used, which the slowdown covers.
+            Some(enclave) if enclave.edmm => f64::from(enclave.processes) * time(0.0),
+            Some(enclave) => f64::from(enclave.processes) * time(enclave.size_mib as f64),
+            None => time(extent(workload.mem_mib).or(run.resident_mib()).unwrap_or(USUAL_MIB)),
+        }
+    }
+}

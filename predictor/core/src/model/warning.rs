@@ -1,0 +1,43 @@
+//! Reasons to doubt a prediction. Each says what would remove it.
+
+use serde::Serialize;
+
+use super::Cause;
+use crate::site::Tee;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, thiserror::Error)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Warning {
+    #[error(
+        "this TEE has no measurements, so those of {} stand in; `teesched calibrate` measures it",
+        from.name()
+    )]
+    Borrowed { from: Tee },
+    #[error(
+        "extrapolating: no measured job showed this much {}; `teesched calibrate` measures more",
+        cause.text()
+    )]
+    Extrapolating { cause: Cause },
+    #[error("extrapolating: the job has {factor:.1} times the memory or threads of any measured")]
+    Larger { factor: f64 },
+    /// The job over the profiled run.
+    #[error(
+        "the profile was scaled to {} the memory, {} the CPUs and {} the time, which widens the \
+         interval; a larger sample narrows it",
+        times(*memory), times(*cpus), times(*time)
+    )]
+    Scaled { memory: f64, cpus: f64, time: f64 },
+    #[error("the job's memory is unknown, and it may not fit the EPC; give --mem or a profile")]
+    MemoryUnknown,
+    #[error("the profile has only a lower bound on system calls; `--probe` counts them")]
+    CallsBounded,
+    #[error("the profile is of a run that did not finish; profile a whole run")]
+    PartialProfile,
+    #[error("the probe ran on another kind of CPU; repeat it on one of this platform's nodes")]
+    ForeignProbe,
+}
+
+fn times(ratio: f64) -> String {
+    let decimals = (1.0 - ratio.log10().floor()).clamp(0.0, 9.0) as usize;
+    format!("{ratio:.decimals$}x")
+}

@@ -1,0 +1,28 @@
+//! What the node's plugin hands to the launcher: `teesched-launch task --order-fd N -- ARGV...`,
+//! where N is a memfd holding an [`Order`] as JSON. Both come from one build; it is never stored.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::decision::Decision;
+use crate::site::Platform;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Order {
+    /// Already verified.
+    pub decision: Decision,
+    pub platform: Platform,
+    pub job_id: u32,
+    /// `None` for the batch script, whose ARGV starts with the spooled script, guard and all.
+    pub step_id: Option<u32>,
+    /// This task's rank, and how many tasks the step has here. Each has a launcher of its own.
+    pub task: u32,
+    pub tasks: u32,
+    /// This task's share of the allocation. The memory includes the platform's overhead.
+    pub cpus: u32,
+    pub mem_mib: u64,
+    /// Inherited descriptors of [`Platform::devices`], opened as root. One that failed is absent.
+    pub devices: BTreeMap<PathBuf, i32>,
+}

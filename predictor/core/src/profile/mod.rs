@@ -1,0 +1,218 @@
+//! The profile format: what one native run showed. What was not measured is `None`, never zero.
+
+mod check;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, files};
+
+pub const FORMAT: u32 = 1;
+pub const MAX_BYTES: u64 = 1 << 20;
+/// The longest string in a profile, in bytes.
+pub const MAX_TEXT: usize = 256;
+
+/// Totals are over the whole process tree, and peaks are concurrent ones.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Profile {
+    pub format: u32,
+    /// The program's base name, without arguments.
+    pub program: Option<String>,
+    /// The run was killed or interrupted.
+    pub partial: bool,
+    pub exit_code: Option<i32>,
+    pub elapsed_s: Option<f64>,
+    pub cpu_s: Option<f64>,
+    pub system_s: Option<f64>,
+    pub peak_resident_mib: Option<f64>,
+    pub peak_virtual_mib: Option<f64>,
+    /// The largest address space of any one process, which is what an enclave must hold.
+    pub peak_process_virtual_mib: Option<f64>,
+    pub peak_threads: Option<u64>,
+    pub peak_processes: Option<u64>,
+    pub forks: Option<u64>,
+    pub minor_faults: Option<u64>,
+    pub major_faults: Option<u64>,
+    pub voluntary_switches: Option<u64>,
+    pub involuntary_switches: Option<u64>,
+    /// Both kinds together, from a source that cannot tell them apart.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub context_switches: Option<u64>,
+    /// Bytes through read and write calls of any kind, cached or not.
+    pub read_bytes: Option<u64>,
+    pub written_bytes: Option<u64>,
+    /// All system calls, `futex_calls` included.
+    pub syscalls: Option<u64>,
+    pub futex_calls: Option<u64>,
+    pub instructions: Option<u64>,
+    pub cycles: Option<u64>,
+    pub loads: Option<u64>,
+    pub stores: Option<u64>,
+    /// Loads plus stores.
+    pub mem_accesses: Option<u64>,
+    pub llc_misses: Option<u64>,
+    pub dtlb_misses: Option<u64>,
+    pub footprint: Option<Footprint>,
+    pub probe: Option<Probe>,
+    pub machine: Machine,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<Job>,
+    /// Where each value above came from, by its key.
+    pub sources: BTreeMap<String, Source>,
+}
+
+/// How fast the run touches distinct memory, averaged over its phases.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Footprint {
+    pub samples: u32,
+    /// `[size in MiB, MiB turned over per CPU-second at that size]`, by growing size.
+    pub turnover: Vec<[f64; 2]>,
+}
+
+/// The run repeated with speculative store bypass disabled.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Probe {
+    /// Its time over the ordinary run's.
+    pub ssbd_ratio: Option<f64>,
+    /// The relative uncertainty of that ratio.
+    pub noise: Option<f64>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Machine {
+    pub cpu: Option<String>,
+    pub kernel: Option<String>,
+    pub l2_mib: Option<f64>,
+    pub llc_mib: Option<f64>,
+    /// The CPUs that the run was allowed, as a list such as `0-3,8`, and their number.
+    pub affinity: Option<String>,
+    pub cpus: Option<u32>,
+}
+
+/// The Slurm job that `--tee-record` measured.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Job {
+    /// `ID.RESTARTCOUNT`.
+    pub id: String,
+    pub host: String,
+    /// Seconds since the epoch.
+    pub started: f64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Source {
+    pub from: String,
+    /// The true value is at least the recorded one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lower_bound: bool,
+    /// The share of the run during which a multiplexed counter ran.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub coverage: Option<f64>,
+}
+
+impl Source {
+    pub fn exact(from: &str) -> Self {
+        Self { from: from.into(), ..Self::default() }
+    }
+
+    pub fn at_least(from: &str) -> Self {
+        Self { lower_bound: true, ..Self::exact(from) }
+    }
+}
+
+impl Footprint {
+    /// MiB per CPU-second that would be paged through a memory of `size_mib`.
+    pub fn turnover_at(&self, size_mib: f64) -> Option<f64> {
+        let above = self.turnover.iter().position(|[size, _]| *size >= size_mib);
+        match above {
+            None => self.turnover.last().map(|_| 0.0),
+            Some(0) => Some(self.turnover[0][1]),
+            Some(i) => {
+                let ([s0, t0], [s1, t1]) = (self.turnover[i - 1], self.turnover[i]);
+                Some(t0 + (t1 - t0) * (size_mib - s0) / (s1 - s0))
+            }
+        }
+    }
+}
+
+macro_rules! totals {
+    ($($key:ident),*) => {
+        impl Profile {
+            /// The counts that add up over processes, by key.
+            pub fn totals(&self) -> Vec<(&'static str, Option<u64>)> {
+                vec![$((stringify!($key), self.$key)),*]
+            }
+
+            pub fn total_mut(&mut self, key: &str) -> Option<&mut Option<u64>> {
+                match key {
+                    $(stringify!($key) => Some(&mut self.$key),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+totals! {
+    forks, minor_faults, major_faults, voluntary_switches, involuntary_switches, context_switches,
+    read_bytes, written_bytes, syscalls, futex_calls, instructions, cycles, loads, stores,
+    mem_accesses, llc_misses, dtlb_misses
+}
+
+impl Profile {
+    /// Reads a profile that anybody may have written. Unknown keys are ignored.
+    pub fn from_json(text: &str) -> Result<Self> {
+        let profile = check::parse(text)?;
+        profile.check()?;
+        Ok(profile)
+    }
+
+    /// Records where the values of `keys` came from.
+    pub fn credit(&mut self, keys: &[&str], source: &Source) {
+        self.sources.extend(keys.iter().map(|key| ((*key).into(), source.clone())));
+    }
+
+    /// Loads `FILE|NAME`, as [`locate`] reads it.
+    pub fn load(file_or_name: &Path) -> Result<Self> {
+        let path = locate(file_or_name)?;
+        if path != file_or_name && !path.exists() {
+            let (name, path) = (file_or_name.display(), path.display());
+            return Err(Error(format!(
+                "cannot read {name}: it is neither a file nor a saved profile ({path}); \
+                 make one with `teesched profile -o {name} -- CMD`"
+            )));
+        }
+        Self::from_json(&files::read_text(&path, MAX_BYTES)?)
+            .map_err(|e| Error(format!("{}: {e}", path.display())))
+    }
+}
+
+/// Resolves `FILE|NAME`: a value with a slash or a `.json` ending, or one that names an existing
+/// file, is a file; any other is a name in the user's data directory.
+pub fn locate(file_or_name: &Path) -> Result<PathBuf> {
+    let text = file_or_name.to_string_lossy();
+    if text.is_empty() {
+        return Err(Error("the profile's name is empty; give a file or a name".into()));
+    }
+    if text.contains('/')
+        || file_or_name.extension().is_some_and(|e| e.eq_ignore_ascii_case("json"))
+        || file_or_name.is_file()
+    {
+        return Ok(file_or_name.into());
+    }
+    Ok(files::user_data_dir()?.join("profiles").join(format!("{text}.json")))
+}
+
+/// Makes `text` fit to be a profile's string: printable, and at most [`MAX_TEXT`] bytes.
+pub fn label(text: &str) -> String {
+    let printable = text.chars().map(|c| if c.is_control() { '?' } else { c });
+    printable.take(MAX_TEXT / 4).collect()
+}

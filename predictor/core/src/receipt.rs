@@ -1,0 +1,129 @@
+//! The receipt format: what a tagged job leaves its owner. See docs/receipts.md.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha512};
+
+use crate::decision::Decision;
+use crate::order::Order;
+use crate::site::Launcher;
+use crate::{Error, Result, fail, files};
+
+pub const FORMAT: u32 = 1;
+pub const MAX_BYTES: u64 = 1 << 20;
+
+/// The keys of a receipt that its hardware report is bound to.
+const BOUND_KEYS: [&str; 4] = ["decision", "job_id", "step_id", "task"];
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Receipt {
+    pub format: u32,
+    pub job_id: u32,
+    /// `None` for the batch script.
+    pub step_id: Option<u32>,
+    pub task: u32,
+    /// The platform as messages name it, so an emulated one says so.
+    pub platform: String,
+    pub node: String,
+    /// Unix time.
+    pub started_at: u64,
+    /// For the whole job, start-up included.
+    pub predicted_s: Option<f64>,
+    pub elapsed_s: f64,
+    /// `None` if a signal ended the job.
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+    /// Why the launcher could not run the job.
+    pub failure: Option<String>,
+    pub launcher: Launcher,
+    /// The back end's own settings. They hold no arguments and no environment.
+    pub settings: BTreeMap<String, Value>,
+    pub decision: Decision,
+    pub evidence: Option<Evidence>,
+}
+
+/// A hardware report, as the guest or the enclave got it. Bytes are stored in hexadecimal.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Evidence {
+    /// An SEV-SNP attestation report, or an SGX or TDX quote.
+    #[serde(with = "hex_text")]
+    pub report: Vec<u8>,
+    /// The GHCB certificate table that an SNP host may supply (configfs-tsm's `auxblob`).
+    #[serde(default, with = "hex_text", skip_serializing_if = "Vec::is_empty")]
+    pub certificates: Vec<u8>,
+}
+
+mod hex_text {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&hex::encode(bytes))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<u8>, D::Error> {
+        hex::decode(String::deserialize(from)?).map_err(D::Error::custom)
+    }
+}
+
+impl Receipt {
+    /// Reads a receipt, and works out the report data that its evidence must carry.
+    pub fn from_json(text: &str) -> Result<(Self, [u8; 64])> {
+        let unreadable = |e| Error(format!("not a receipt ({e}); give one that a job left"));
+        let stored: Value = serde_json::from_str(text).map_err(unreadable)?;
+        if let Some(format) = stored["format"].as_u64().filter(|&n| n != u64::from(FORMAT)) {
+            fail!("receipt format {format} is unknown to this release; upgrade teesched");
+        }
+        // From the text, so that a key written twice is refused.
+        Ok((serde_json::from_str(text).map_err(unreadable)?, binding(&stored)))
+    }
+
+    pub fn file_name(&self) -> String {
+        let job = format!("{}-{}", self.decision.cluster.replace('/', "_"), self.job_id);
+        match self.step_id {
+            None => format!("{job}.json"),
+            Some(step) => format!("{job}.{step}.{}.json", self.task),
+        }
+    }
+}
+
+/// Where the current user's receipts are.
+pub fn directory() -> Result<PathBuf> {
+    Ok(files::user_data_dir()?.join("receipts"))
+}
+
+/// The 64 bytes that this task's guest or enclave puts in its hardware report.
+pub fn report_data(order: &Order) -> [u8; 64] {
+    binding(&json!({
+        "decision": order.decision,
+        "job_id": order.job_id,
+        "step_id": order.step_id,
+        "task": order.task,
+    }))
+}
+
+/// Hashes JSON values, not this release's structs, so that a receipt still verifies after the
+/// decision has gained keys, or after a tool has reformatted the file.
+fn binding(receipt: &Value) -> [u8; 64] {
+    let bound = BOUND_KEYS.map(|key| receipt[key].clone());
+    let text = format!("teesched receipt {FORMAT}\n{}", canonical(&Value::from(bound.to_vec())));
+    Sha512::digest(text).into()
+}
+
+/// Compact JSON with sorted keys, and numbers in their shortest decimal form.
+fn canonical(value: &Value) -> String {
+    match value {
+        Value::Array(items) => {
+            format!("[{}]", items.iter().map(canonical).collect::<Vec<_>>().join(","))
+        }
+        Value::Object(map) => {
+            let sorted: BTreeMap<_, _> = map.iter().collect();
+            let members = sorted.iter().map(|(k, v)| format!("{}:{}", json!(k), canonical(v)));
+            format!("{{{}}}", members.collect::<Vec<_>>().join(","))
+        }
+        Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,178 @@
+//! Parsing the site file strictly, with errors that say what to type instead.
+
+use super::{FORMAT, Launcher, Platform, Site, Tee, level};
+use crate::{Error, Result, fail};
+
+const MAX_PLATFORMS: usize = 64;
+
+/// "did you mean ...?" for the known word nearest to `word`, or nothing.
+pub fn suggestion(word: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
+    known
+        .into_iter()
+        .map(|candidate| (strsim::jaro_winkler(&word, candidate.as_ref()), candidate))
+        .filter(|(likeness, _)| *likeness > 0.8)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map_or_else(String::new, |(_, best)| format!(" (did you mean `{}`?)", best.as_ref()))
+}
+
+pub(super) fn unknown<'a>(
+    kind: &str,
+    name: &str,
+    known: impl Iterator<Item = &'a String>,
+) -> Error {
+    let known: Vec<&str> = known.map(String::as_str).collect();
+    let shown: String = name.chars().take(64).collect();
+    Error(format!(
+        "unknown {kind} {shown:?}{}; the {kind}s here are: {}",
+        suggestion(name, &known),
+        known.join(", ")
+    ))
+}
+
+pub(super) fn parse(text: &str) -> Result<Site> {
+    let mut site: Site = toml::from_str(text).map_err(|e| syntax_error(text, &e))?;
+    if site.format != FORMAT {
+        fail!(
+            "format {} is not known to this release, which reads {FORMAT}; upgrade teesched",
+            site.format
+        );
+    }
+    if !(1..=MAX_PLATFORMS).contains(&site.platforms.len()) {
+        fail!(
+            "it defines {} platforms; give 1 to {MAX_PLATFORMS} [platform.NAME] tables",
+            site.platforms.len()
+        );
+    }
+    level::add_defaults(&mut site.levels);
+    for (name, platform) in &mut site.platforms {
+        platform.name.clone_from(name);
+        check_platform(platform).map_err(|e| Error(format!("[platform.{name}]: {e}")))?;
+    }
+    check_levels(&site)?;
+    Ok(site)
+}
+
+fn syntax_error(text: &str, error: &toml::de::Error) -> Error {
+    let offset = error.span().map_or(0, |span| span.start);
+    let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+    let message = error.message().trim_end();
+    // serde writes: unknown field `a`, expected one of `b`, `c`
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let Some(word) = quoted.next().filter(|_| message.starts_with("unknown ")) else {
+        let written: String =
+            text.lines().nth(line - 1).unwrap_or("").trim().chars().take(80).collect();
+        return Error(format!("line {line}: {message}; correct `{written}`"));
+    };
+    let known: Vec<&str> = quoted.collect();
+    let kind = if message.starts_with("unknown field") { "key" } else { "value" };
+    let mut hint = suggestion(word, &known);
+    if hint.is_empty() {
+        hint = format!("; use one of: {}", known.join(", "));
+    }
+    Error(format!("line {line}: unknown {kind} `{word}`{hint}"))
+}
+
+/// Names travel in Slurm's lists and comments, where other characters mean something.
+fn check_name(what: &str, name: &str) -> Result<()> {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    if name.is_empty() || name.len() > 64 || !name.chars().all(plain) {
+        fail!("{what} {name:?} is not a usable name; use 1 to 64 letters, digits, `-`, `_` or `.`");
+    }
+    Ok(())
+}
+
+fn check_platform(platform: &Platform) -> Result<()> {
+    check_name("platform", &platform.name)?;
+    for (key, name) in [
+        ("partition", &platform.partition),
+        ("constraint", &platform.constraint),
+        ("key_slot_gres", &platform.key_slot_gres),
+        ("epc_gres", &platform.epc_gres),
+    ] {
+        name.as_deref().map_or(Ok(()), |name| check_name(key, name))?;
+    }
+    let tee = platform.tee.name();
+    match platform.launcher() {
+        Launcher::Command if platform.command.is_empty() => {
+            fail!(
+                "it has no command; set `command = [\"program\", ...]`, or a `tee` such as \"sev-snp\""
+            )
+        }
+        Launcher::Qemu | Launcher::Gramine if !platform.command.is_empty() => {
+            fail!("`command` would be ignored; set `launcher = \"command\"` or remove it")
+        }
+        Launcher::Qemu if !platform.tee.is_vm() => {
+            fail!("qemu cannot run tee \"{tee}\"; choose another launcher")
+        }
+        Launcher::Gramine if !platform.tee.is_enclave() => {
+            fail!("gramine cannot run tee \"{tee}\"; choose another launcher")
+        }
+        _ => {}
+    }
+    for claim in &platform.provides {
+        if platform.tee != Tee::Custom
+            && Tee::Sgx2.properties().contains(&claim.as_str())
+            && !platform.tee.properties().contains(&claim.as_str())
+        {
+            fail!("{tee} does not give {claim}; remove it from `provides`");
+        }
+    }
+    for (key, value) in [
+        ("epc_mib", platform.epc_mib.map(|v| v as f64)),
+        ("numa_nodes", platform.numa_nodes.map(f64::from)),
+        ("cores_per_socket", platform.cores_per_socket.map(f64::from)),
+        ("llc_mib", platform.llc_mib),
+        ("max_time_min", platform.max_time_min.map(f64::from)),
+        ("max_mem_mib", platform.max_mem_mib.map(|v| v as f64)),
+        ("max_cpus", platform.max_cpus.map(f64::from)),
+        ("default_time_min", platform.default_time_min.map(f64::from)),
+        ("default_mem_mib", platform.default_mem_mib.map(|v| v as f64)),
+        ("mem_overhead_mib", platform.mem_overhead_mib.filter(|&v| v > 0).map(|v| v as f64)),
+    ] {
+        if let Some(value) = value.filter(|v| !(*v > 0.0 && *v <= 1e9)) {
+            fail!(
+                "{key} = {value} is out of range; give a number above 0 and up to 1000000000, or leave it out"
+            );
+        }
+    }
+    if let Some(path) = platform.shared_paths.iter().find(|path| !path.is_absolute()) {
+        fail!("shared path {} is relative; start it with /", path.display());
+    }
+    Ok(())
+}
+
+fn check_levels(site: &Site) -> Result<()> {
+    let listed = site.platforms.values().flat_map(|p| &p.provides).map(String::as_str);
+    let properties: Vec<&str> = Tee::Sgx2.properties().iter().copied().chain(listed).collect();
+    for (name, level) in &site.levels {
+        check_name("level", name)?;
+        if name.bytes().any(|byte| byte.is_ascii_uppercase()) {
+            fail!("[level.{name}] has capitals; write it in lower case (users may type either)");
+        }
+        if level.needs.is_empty() != (name == "none") {
+            fail!(
+                "[level.{name}]: every level but `none` must list its `needs`, and `none` must not"
+            );
+        }
+        if let Some(need) = level.needs.iter().find(|need| !properties.contains(&need.as_str())) {
+            fail!(
+                "[level.{name}]: nothing provides `{need}`{}; add it to a platform's `provides`",
+                suggestion(need, &properties)
+            );
+        }
+        if let Some(ceiling) = level.max_slowdown.filter(|c| !(c.is_finite() && *c >= 1.0)) {
+            fail!("[level.{name}]: max_slowdown = {ceiling} is not a slowdown; give 1 or more");
+        }
+    }
+    for rule in &site.minimums {
+        site.requirement(&[&rule.level]).map_err(|e| Error(format!("[[minimum]]: {e}")))?;
+        if rule.accounts.is_empty() && rule.partitions.is_empty() && rule.groups.is_empty() {
+            fail!(
+                "[[minimum]] for level {} matches no job; list accounts, partitions or groups",
+                rule.level
+            );
+        }
+    }
+    Ok(())
+}

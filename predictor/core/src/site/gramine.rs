@@ -1,0 +1,33 @@
+//! `[platform.NAME.gramine]`: settings of the `gramine` launcher.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::Platform;
+
+/// The keys are documented in docs/enclaves.md.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct GramineSettings {
+    /// The directory of `gramine-sgx`, `gramine-direct` and their tools.
+    pub bin_dir: Option<PathBuf>,
+    /// Whether enclaves fetch a DCAP quote for the receipt.
+    pub attestation: bool,
+    /// Whether Gramine's patched C library, where it is installed, replaces the host's.
+    pub patched_libc: bool,
+    /// Files and directories whose content is hashed into the enclave's measurement.
+    pub trusted_paths: Vec<PathBuf>,
+}
+
+impl Default for GramineSettings {
+    fn default() -> Self {
+        Self { bin_dir: None, attestation: true, patched_libc: true, trusted_paths: Vec::new() }
+    }
+}
+
+/// None: Gramine opens /dev/sgx_enclave by name in every process, so it cannot use an inherited
+/// descriptor, and users need access to the device itself.
+pub(super) fn devices(_platform: &Platform) -> Vec<PathBuf> {
+    Vec::new()
+}

@@ -1,0 +1,210 @@
+//! `[platform.NAME]`: one way of running a protected job, on one set of nodes.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::{GramineSettings, Owner, QemuSettings, gramine, qemu};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Tee {
+    Sev,
+    SevEs,
+    SevSnp,
+    Tdx,
+    Sgx1,
+    Sgx2,
+    #[default]
+    Custom,
+}
+
+impl Tee {
+    pub const HARDWARE: [Self; 6] =
+        [Self::Sev, Self::SevEs, Self::SevSnp, Self::Tdx, Self::Sgx1, Self::Sgx2];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sev => "sev",
+            Self::SevEs => "sev-es",
+            Self::SevSnp => "sev-snp",
+            Self::Tdx => "tdx",
+            Self::Sgx1 => "sgx1",
+            Self::Sgx2 => "sgx2",
+            Self::Custom => "custom",
+        }
+    }
+
+    pub fn is_vm(self) -> bool {
+        matches!(self, Self::Sev | Self::SevEs | Self::SevSnp | Self::Tdx)
+    }
+
+    pub fn is_enclave(self) -> bool {
+        matches!(self, Self::Sgx1 | Self::Sgx2)
+    }
+
+    /// The properties that the hardware gives.
+    pub fn properties(self) -> &'static [&'static str] {
+        let all = &["encrypted-memory", "memory-integrity", "small-tcb"];
+        match self {
+            Self::Custom => &[],
+            Self::Sev | Self::SevEs => &all[..1],
+            Self::SevSnp | Self::Tdx => &all[..2],
+            Self::Sgx1 | Self::Sgx2 => all,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Launcher {
+    Qemu,
+    Gramine,
+    Command,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum NumaPolicy {
+    #[default]
+    Interleave,
+    /// The kernel's own placement.
+    Default,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Network {
+    #[default]
+    None,
+    User,
+}
+
+/// The keys are documented in docs/configuration.md.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Platform {
+    /// The table's own name; filled in on loading.
+    pub name: String,
+    pub tee: Tee,
+    pub launcher: Option<Launcher>,
+    pub command: Vec<String>,
+    pub provides: Vec<String>,
+    pub emulated: bool,
+
+    pub partition: Option<String>,
+    pub constraint: Option<String>,
+    pub key_slot_gres: Option<String>,
+    pub epc_gres: Option<String>,
+
+    pub runtime: Option<String>,
+    pub can_fork: Option<bool>,
+    pub epc_mib: Option<u64>,
+    pub edmm: bool,
+    pub numa_nodes: Option<u32>,
+    pub numa_policy: NumaPolicy,
+    pub cores_per_socket: Option<u32>,
+    pub llc_mib: Option<f64>,
+    pub cpu: Option<String>,
+
+    pub max_time_min: Option<u32>,
+    pub max_mem_mib: Option<u64>,
+    pub max_cpus: Option<u32>,
+    pub default_time_min: Option<u32>,
+    pub default_mem_mib: Option<u64>,
+    pub mem_overhead_mib: Option<u64>,
+    pub allow_users: Vec<String>,
+    pub allow_groups: Vec<String>,
+    pub allow_accounts: Vec<String>,
+
+    pub shared_paths: Vec<PathBuf>,
+    pub network: Network,
+    pub qemu: QemuSettings,
+    pub gramine: GramineSettings,
+}
+
+impl Platform {
+    /// A typical machine of this kind, named after it.
+    pub fn reference(tee: Tee) -> Self {
+        Self { name: tee.name().into(), tee, ..Self::default() }
+    }
+
+    pub fn launcher(&self) -> Launcher {
+        self.launcher.unwrap_or(match self.tee {
+            Tee::Custom => Launcher::Command,
+            Tee::Sgx1 | Tee::Sgx2 => Launcher::Gramine,
+            _ => Launcher::Qemu,
+        })
+    }
+
+    pub fn partition(&self) -> &str {
+        self.partition.as_deref().unwrap_or(&self.name)
+    }
+
+    /// The runtime, as the measurements name it.
+    pub fn runtime(&self) -> &str {
+        let usual = if self.tee.is_enclave() {
+            "gramine"
+        } else if self.tee.is_vm() {
+            "linux-vm"
+        } else {
+            "custom"
+        };
+        self.runtime.as_deref().unwrap_or(usual)
+    }
+
+    pub fn default_mem_mib(&self) -> u64 {
+        self.default_mem_mib.unwrap_or(1024)
+    }
+
+    /// Occlum has no fork.
+    pub fn can_fork(&self) -> bool {
+        self.can_fork.unwrap_or(self.runtime() != "occlum")
+    }
+
+    /// The usable EPC of one node: the site's figure, else that of the published studies' machines.
+    pub fn epc_mib(&self) -> Option<u64> {
+        self.epc_mib.or(match self.tee {
+            Tee::Sgx1 => Some(93),
+            Tee::Sgx2 => Some(65_536),
+            _ => None,
+        })
+    }
+
+    pub fn provides(&self, property: &str) -> bool {
+        self.tee.properties().contains(&property) || self.provides.iter().any(|p| p == property)
+    }
+
+    /// A platform without access lists is open to all.
+    pub fn admits(&self, owner: &Owner) -> bool {
+        let lists = [&self.allow_users, &self.allow_groups, &self.allow_accounts];
+        lists.iter().all(|list| list.is_empty()) || owner.is_in(lists[0], lists[1], lists[2])
+    }
+
+    /// The memory that one launcher needs beside a job of `job_mib`. Enclaves are sized apart.
+    pub fn overhead_mib(&self, job_mib: u64) -> u64 {
+        self.mem_overhead_mib.unwrap_or(if self.tee.is_vm() {
+            qemu::overhead_mib(job_mib)
+        } else {
+            0
+        })
+    }
+
+    /// The device files that the privileged hook opens for the launcher.
+    pub fn devices(&self) -> Vec<PathBuf> {
+        match self.launcher() {
+            Launcher::Qemu => qemu::devices(self),
+            Launcher::Gramine => gramine::devices(self),
+            Launcher::Command => Vec::new(),
+        }
+    }
+
+    /// The name as messages give it: an emulated platform always says so.
+    pub fn label(&self) -> String {
+        label(&self.name, self.emulated)
+    }
+}
+
+pub fn label(name: &str, emulated: bool) -> String {
+    if emulated { format!("{name} (emulated: no protection)") } else { name.into() }
+}

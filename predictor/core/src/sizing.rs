@@ -1,0 +1,227 @@
+//! How large an enclave a job needs.
+//!
+//! Three figures are easily confused. The *enclave size* is the address space of one process.
+//! The *memory* is what all of a job's enclaves take from the node. The *EPC* is the part of it
+//! that is in use, and so should stay in encrypted memory instead of being paged.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::Workload;
+use crate::profile::Profile;
+use crate::site::Platform;
+
+/// Gramine's IPC, asynchronous-event and TLS-handshake threads each take a slot.
+pub const HELPER_THREADS: u32 = 3;
+/// The library OS, its bookkeeping and the C library, in each enclave.
+const RUNTIME_MIB: f64 = 64.0;
+/// Address space for the runtime and for libraries that are mapped but hardly touched.
+const MAPPINGS_MIB: f64 = 192.0;
+/// glibc reserves an 8 MiB stack and a 64 MiB malloc arena for each thread.
+const THREAD_MIB: f64 = 72.0;
+/// Allowance for fragmentation, and for peaks between the profiler's samples.
+const HEADROOM: f64 = 1.25;
+/// With EDMM, address space costs nothing until it is used. Every SGX2 CPU allows this much.
+const EDMM_FLOOR_MIB: u64 = 64 << 10;
+/// A shell and a pipeline of three.
+const USUAL_PROCESSES: f64 = 4.0;
+/// Figures are clamped to these, which no node reaches, so that no product of them overflows.
+const MAX_MIB: f64 = (1u64 << 26) as f64;
+const MAX_COUNT: f64 = 65_536.0;
+
+/// The settings of a job's enclaves, and what they cost the node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enclave {
+    /// The address space of each process's enclave: a power of two.
+    pub size_mib: u64,
+    /// Thread slots of each enclave, the runtime's helpers included.
+    pub threads: u32,
+    pub edmm: bool,
+    /// How many enclaves exist at once.
+    pub processes: u32,
+    /// The host memory that all of them take.
+    pub memory_mib: u64,
+    /// The EPC to reserve: at most the node's.
+    pub epc_mib: u64,
+}
+
+/// Sizes one task's enclaves, or gives `None` on a platform that has none.
+///
+/// A profile usually comes from a small sample, so the request counts too: memory beyond the
+/// sample's may all go to one process, and each CPU may get one more thread.
+pub fn enclave(platform: &Platform, workload: &Workload) -> Option<Enclave> {
+    if !platform.tee.is_enclave() {
+        return None;
+    }
+    let unmeasured = Profile::default();
+    let profile = workload.profile.unwrap_or(&unmeasured);
+    let sample_cpus = count(profile.machine.cpus.map(u64::from));
+    let cpus = count(workload.cpus.map(u64::from)).or(sample_cpus).unwrap_or(1.0);
+    let sample_cpus = sample_cpus.unwrap_or(cpus);
+
+    let resident = mib(profile.peak_resident_mib);
+    let job_mib = mib(workload.mem_mib)
+        .or(resident.map(|mib| mib * HEADROOM))
+        .unwrap_or((platform.default_mem_mib() as f64).min(MAX_MIB))
+        .max(resident.unwrap_or(0.0));
+
+    // A runtime without fork keeps the whole job in one enclave.
+    let (processes, measured_space) = if platform.can_fork() {
+        let largest = mib(profile.peak_process_virtual_mib).or(mib(profile.peak_virtual_mib));
+        (processes(profile, cpus, sample_cpus), largest)
+    } else {
+        (1.0, mib(profile.peak_virtual_mib))
+    };
+
+    let others = count(profile.peak_processes).filter(|_| platform.can_fork()).unwrap_or(1.0) - 1.0;
+    let sample_threads = (count(profile.peak_threads).unwrap_or(1.0) - others).max(1.0);
+    let threads = (sample_threads * cpus / sample_cpus).max(sample_threads + cpus);
+    // Slots are cheap, and running out of them is fatal.
+    let slots = threads.max(2.0 * cpus).min(MAX_COUNT).ceil() as u32 + 4 + HELPER_THREADS;
+
+    let space = match (measured_space, resident) {
+        (Some(space), Some(resident)) => space * HEADROOM + (job_mib - resident),
+        (space, _) => job_mib.max(space.unwrap_or(0.0) * HEADROOM),
+    } + (threads - sample_threads) * THREAD_MIB
+        + MAPPINGS_MIB;
+    let needed_mib = (space.min(MAX_MIB).ceil() as u64).next_power_of_two();
+
+    let in_use_mib = (job_mib + processes * RUNTIME_MIB).ceil() as u64;
+    let (size_mib, memory_mib) = if platform.edmm {
+        ((4 * needed_mib).max(EDMM_FLOOR_MIB), in_use_mib)
+    } else {
+        // Every process commits its whole enclave when it starts.
+        (needed_mib, in_use_mib.max(needed_mib * processes as u64))
+    };
+    Some(Enclave {
+        size_mib,
+        threads: slots,
+        edmm: platform.edmm,
+        processes: processes as u32,
+        memory_mib,
+        epc_mib: in_use_mib.min(platform.epc_mib()?),
+    })
+}
+
+/// The processes alive at once, with the shell that runs the job's script.
+fn processes(profile: &Profile, cpus: f64, sample_cpus: f64) -> f64 {
+    let Some(seen) = count(profile.peak_processes) else { return USUAL_PROCESSES };
+    // Sampling misses short-lived children.
+    let forked = (profile.forks.unwrap_or(0) as f64 + 1.0).min(USUAL_PROCESSES - 1.0);
+    // Single-threaded processes that kept several CPUs busy are a pool, which grows with the CPUs.
+    let parallel = profile.cpu_s.zip(profile.elapsed_s).is_some_and(|(cpu, wall)| cpu > 1.5 * wall);
+    let pool = parallel && count(profile.peak_threads).is_some_and(|threads| threads <= seen);
+    let workers = if pool { (cpus - sample_cpus.min(seen)).max(0.0) } else { 0.0 };
+    (seen.max(forked) + workers + 1.0).min(MAX_COUNT)
+}
+
+fn mib(value: Option<f64>) -> Option<f64> {
+    value.filter(|mib| *mib > 0.0).map(|mib| mib.min(MAX_MIB))
+}
+
+fn count(value: Option<u64>) -> Option<f64> {
+    value.filter(|n| *n > 0).map(|n| (n as f64).min(MAX_COUNT))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::profile::Machine;
+    use crate::site::Tee;
+
+    /// One process with two workers, run on two CPUs.
+    fn sample() -> Profile {
+        Profile {
+            peak_resident_mib: Some(60.0),
+            peak_process_virtual_mib: Some(3000.0),
+            peak_threads: Some(3),
+            peak_processes: Some(1),
+            machine: Machine { cpus: Some(2), ..Machine::default() },
+            ..Profile::default()
+        }
+    }
+
+    fn size(platform: &Platform, mem: f64, cpus: u32, profile: Option<&Profile>) -> Enclave {
+        let workload = Workload { mem_mib: Some(mem), cpus: Some(cpus), time_s: None, profile };
+        enclave(platform, &workload).unwrap()
+    }
+
+    #[test]
+    fn only_enclave_platforms_are_sized() {
+        assert_eq!(enclave(&Platform::reference(Tee::SevSnp), &Workload::default()), None);
+    }
+
+    #[test]
+    fn address_space_sets_the_size_and_resident_memory_the_epc() {
+        let sized = size(&Platform::reference(Tee::Sgx2), 100.0, 2, Some(&sample()));
+        assert_eq!((sized.size_mib, sized.processes, sized.epc_mib), (8192, 2, 228));
+    }
+
+    #[test]
+    fn a_sample_is_carried_to_a_larger_request() {
+        let sized = size(&Platform::reference(Tee::Sgx2), 30_000.0, 32, Some(&sample()));
+        assert_eq!(sized.size_mib, 65_536);
+        assert!(sized.threads >= 48 + HELPER_THREADS && sized.epc_mib > 30_000);
+    }
+
+    #[test]
+    fn every_process_pays_for_a_whole_enclave_unless_there_is_edmm() {
+        let mut platform = Platform::reference(Tee::Sgx2);
+        let fixed = size(&platform, 1024.0, 1, None);
+        assert_eq!((fixed.size_mib, fixed.processes, fixed.memory_mib), (2048, 4, 8192));
+        platform.edmm = true;
+        assert_eq!(size(&platform, 1024.0, 1, None).memory_mib, 1280);
+    }
+
+    #[test]
+    fn a_pool_of_processes_grows_with_the_cpus() {
+        let platform = Platform::reference(Tee::Sgx2);
+        let mut profile = Profile { peak_processes: Some(3), elapsed_s: Some(10.0), ..sample() };
+        assert_eq!(size(&platform, 100.0, 16, Some(&profile)).processes, 4);
+        profile.cpu_s = Some(19.0);
+        assert_eq!(size(&platform, 100.0, 16, Some(&profile)).processes, 18);
+    }
+
+    #[test]
+    fn a_paging_job_reserves_the_whole_epc_and_no_more() {
+        assert_eq!(size(&Platform::reference(Tee::Sgx1), 4096.0, 1, None).epc_mib, 93);
+    }
+
+    #[test]
+    fn a_runtime_without_fork_has_one_enclave() {
+        let occlum = Platform { runtime: Some("occlum".into()), ..Platform::reference(Tee::Sgx2) };
+        assert_eq!(size(&occlum, 1024.0, 1, None).processes, 1);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_figures_give_usable_settings(
+            sizes in prop::array::uniform4(prop::option::of(prop::num::f64::ANY)),
+            counts in any::<[Option<u64>; 3]>(),
+            cpus in any::<[Option<u32>; 2]>(),
+            edmm in any::<bool>(),
+        ) {
+            let profile = Profile {
+                peak_resident_mib: sizes[0],
+                peak_virtual_mib: sizes[1],
+                peak_process_virtual_mib: sizes[2],
+                peak_threads: counts[0],
+                peak_processes: counts[1],
+                forks: counts[2],
+                machine: Machine { cpus: cpus[0], ..Machine::default() },
+                ..Profile::default()
+            };
+            let workload =
+                Workload { mem_mib: sizes[3], cpus: cpus[1], time_s: None, profile: Some(&profile) };
+            let platform = Platform { edmm, ..Platform::reference(Tee::Sgx1) };
+            let sized = enclave(&platform, &workload).unwrap();
+            prop_assert!(sized.size_mib.is_power_of_two() && sized.size_mib >= 256);
+            prop_assert!(sized.threads > HELPER_THREADS && sized.processes > 0);
+            prop_assert!((1..=93).contains(&sized.epc_mib) && sized.memory_mib >= sized.epc_mib);
+        }
+    }
+}

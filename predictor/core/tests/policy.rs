@@ -1,0 +1,50 @@
+//! What holds for every decision.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use teesched_core::model::Model;
+use teesched_core::policy::{Request, decide};
+use teesched_core::profile::Profile;
+use teesched_core::site::Site;
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_choice_meets_the_level_costs_least_and_only_raises_limits(
+        level in prop::sample::select(&["confidential", "restricted", "enclave"][..]),
+        mem_mib in 1..1u64 << 22,
+        cpus in 1..512u32,
+        minutes in 1..10_000u32,
+        ceiling in prop::option::of(1.0..5.0f64),
+        syscalls in prop::option::of(0..1u64 << 32),
+    ) {
+        let site = Site::reference();
+        let profile = Profile { elapsed_s: Some(60.0), cpu_s: Some(60.0), syscalls, ..Profile::default() };
+        let request = Request {
+            levels: vec![level.into()],
+            mem_mib: Some(mem_mib),
+            cpus: Some(cpus),
+            time_s: Some(f64::from(minutes) * 60.0),
+            max_slowdown: ceiling,
+            profile: syscalls.and(Some(&profile)),
+            ..Request::default()
+        };
+        let outcome = decide(&site, Model::shipped(), &request).unwrap();
+        let eligible: Vec<_> = outcome.candidates.iter().filter(|c| c.reasons.is_empty()).collect();
+        let Some((platform, offer)) = outcome.chosen() else {
+            prop_assert!(eligible.is_empty() && outcome.message().contains("what would help"));
+            return Ok(());
+        };
+        prop_assert!(site.levels[level].needs.iter().all(|need| platform.provides(need)));
+        prop_assert!(offer.prediction.slowdown <= ceiling.unwrap_or(f64::INFINITY));
+        prop_assert!(offer.limits.time_min > Some(minutes) && offer.limits.mem_mib > Some(mem_mib));
+        for other in eligible {
+            if request.profile.is_none() && other.platform.tee.is_vm() != platform.tee.is_vm() {
+                prop_assert!(platform.tee.is_vm());
+            } else {
+                prop_assert!(offer.cost_s <= other.offer.as_ref().unwrap().cost_s);
+            }
+        }
+    }
+}
