@@ -1,0 +1,178 @@
+//! Making a profile from saved `perf stat` and `time -v` output.
+
+mod gnu_time;
+mod number;
+mod perf_stat;
+mod rows;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::Value;
+use teesched_core::files;
+use teesched_core::profile::{FORMAT, Profile, Source, label};
+
+use crate::say;
+
+const MAX_BYTES: u64 = 32 << 20;
+/// Values further apart than this factor probably come from different workloads.
+const DISAGREEMENT: f64 = 1.5;
+
+#[derive(Debug, Default)]
+pub struct Report {
+    profile: Profile,
+    /// From `perf stat -a`.
+    whole_machine: bool,
+}
+
+/// The base name of a command line's program.
+fn program_in(command: &str) -> Option<String> {
+    Some(label(command.split_whitespace().next()?.rsplit('/').next()?))
+}
+
+/// Reads what the profiler's own `perf stat` printed.
+pub fn counters(text: &str) -> Result<Profile> {
+    let mut profile = perf_stat::read(text, 1)?.profile;
+    derive_accesses(&mut profile);
+    Ok(profile)
+}
+
+pub fn read(paths: &[PathBuf]) -> Result<Profile> {
+    let mut merged = Profile { format: FORMAT, ..Profile::default() };
+    let mut doubts = BTreeSet::new();
+    for path in paths {
+        for report in reports_in(path)? {
+            if report.whole_machine {
+                doubts.insert(format!(
+                    "{} counts the whole machine (perf stat -a), not one command",
+                    path.display()
+                ));
+            }
+            let disputed = merge(&mut merged, &report.profile)?;
+            if !disputed.is_empty() {
+                let (path, keys) = (path.display(), disputed.join(", "));
+                doubts.insert(format!("{path} disagrees with an earlier run on {keys}; check that both are of one workload"));
+            }
+        }
+    }
+    for doubt in doubts {
+        say(doubt);
+    }
+    derive_accesses(&mut merged);
+    Ok(merged)
+}
+
+fn reports_in(path: &Path) -> Result<Vec<Report>> {
+    let shown = path.display();
+    let text = files::read_text(path, MAX_BYTES)?.replace("\r\n", "\n").replace('\r', "\n");
+    if text.trim_start().starts_with('{') && text.contains("\"format\"") {
+        let profile = Profile::from_json(&text).with_context(|| shown.to_string())?;
+        return Ok(vec![Report { profile, whole_machine: false }]);
+    }
+    let mut reports = reports(&text).map_err(|error| anyhow!("{shown}: {error:#}; give the file as perf or time wrote it, or measure again with LC_ALL=C"))?;
+    reports.retain(|report| !report.profile.sources.is_empty());
+    if reports.is_empty() {
+        bail!(
+            "{shown} holds no measurement that teesched can use; save one with `perf stat -o FILE CMD` or `/usr/bin/time -v -o FILE CMD`"
+        );
+    }
+    for report in &reports {
+        report.profile.check().with_context(|| shown.to_string())?;
+    }
+    Ok(reports)
+}
+
+/// A file may hold several runs, from both tools, between lines of the command's own output.
+fn reports(text: &str) -> Result<Vec<Report>> {
+    let lower = text.to_ascii_lowercase();
+    let mut reports = Vec::new();
+    let has_header = lower.contains(perf_stat::HEADER);
+    let opens_perf = |line: &str, _: &str| {
+        line.contains(if has_header { perf_stat::HEADER } else { "# started on" })
+    };
+    // Before a header there is only the command's output, or intervals that the summary repeats.
+    for (first_line, run) in runs(text, &lower, opens_perf).into_iter().skip(has_header.into()) {
+        reports.push(perf_stat::read(run, first_line)?);
+    }
+    let is_status =
+        |line: &str| line.contains("command exited with") || line.contains("command terminated by");
+    let opens_time = |line: &str, previous: &str| {
+        is_status(line) || (line.contains(gnu_time::HEADER) && !is_status(previous))
+    };
+    for (first_line, run) in runs(text, &lower, opens_time) {
+        reports.push(Report { profile: gnu_time::read(run, first_line)?, whole_machine: false });
+    }
+    Ok(reports)
+}
+
+/// Cuts `text` before each line that `opens` a run, given it and the one before in lower case.
+fn runs<'a>(
+    text: &'a str,
+    lower: &str,
+    opens: impl Fn(&str, &str) -> bool,
+) -> Vec<(usize, &'a str)> {
+    let (mut runs, mut start, mut offset, mut previous) = (Vec::new(), (1, 0), 0, "");
+    for (number, line) in (1..).zip(lower.split_inclusive('\n')) {
+        if opens(line, previous) {
+            runs.push((start.0, &text[start.1..offset]));
+            start = (number, offset);
+        }
+        offset += line.len();
+        if !line.trim().is_empty() {
+            previous = line;
+        }
+    }
+    runs.push((start.0, &text[start.1..]));
+    runs
+}
+
+/// Fills the gaps in `merged`, and replaces bounds and thinly covered counts by better values.
+/// Returns the keys on which the two differ widely.
+fn merge(merged: &mut Profile, other: &Profile) -> Result<Vec<String>> {
+    let quality = |source: Option<&Source>| {
+        source.map_or((true, 1.0), |s| (!s.lower_bound, s.coverage.unwrap_or(1.0)))
+    };
+    let mut values = serde_json::to_value(&*merged)?;
+    let mut sources = merged.sources.clone();
+    let mut disputed = Vec::new();
+    let Value::Object(offered) = serde_json::to_value(other)? else { return Ok(disputed) };
+    for (key, value) in offered.into_iter().filter(|(_, value)| !value.is_null()) {
+        let (old, new) = (quality(sources.get(&key)), quality(other.sources.get(&key)));
+        let both = values[&key].as_f64().zip(value.as_f64());
+        if ["elapsed_s", "cpu_s", "instructions"].contains(&key.as_str())
+            && old.0 == new.0
+            && both.is_some_and(|(a, b)| a.max(b) > a.min(b) * DISAGREEMENT + 0.05)
+        {
+            disputed.push(key.clone());
+        }
+        if values[&key].is_null() || new > old {
+            sources.remove(&key);
+            sources.extend(other.sources.get(&key).map(|source| (key.clone(), source.clone())));
+            values[&key] = value;
+        }
+    }
+    let machine = if merged.machine.cpus.is_some() { &merged.machine } else { &other.machine };
+    *merged = Profile {
+        partial: merged.partial || other.partial,
+        machine: machine.clone(),
+        sources,
+        ..serde_json::from_value(values)?
+    };
+    Ok(disputed)
+}
+
+fn derive_accesses(profile: &mut Profile) {
+    let (None, Some(loads), Some(stores)) = (profile.mem_accesses, profile.loads, profile.stores)
+    else {
+        return;
+    };
+    let parts = || ["loads", "stores"].into_iter().filter_map(|key| profile.sources.get(key));
+    let source = Source {
+        from: "loads + stores".into(),
+        lower_bound: parts().any(|part| part.lower_bound),
+        coverage: parts().filter_map(|part| part.coverage).reduce(f64::min),
+    };
+    profile.mem_accesses = Some(loads.saturating_add(stores));
+    profile.credit(&["mem_accesses"], &source);
+}

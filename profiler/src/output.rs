@@ -1,0 +1,92 @@
+//! Where a profile is saved.
+
+use std::fs::{self, DirBuilder};
+use std::io::Write;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use teesched_core::files::{self, Durability};
+use teesched_core::profile::{self, Profile};
+
+pub struct Output {
+    pub path: PathBuf,
+    /// A device or a pipe, such as /dev/null: it is written once, and never replaced.
+    is_stream: bool,
+}
+
+impl Output {
+    /// Resolves `FILE|NAME`, and checks that it can be written before any time is spent.
+    pub fn prepare(file_or_name: &Path) -> Result<Self> {
+        let named = profile::locate(file_or_name)?;
+        let shown = named.display();
+        if let Some(folder) = named.parent().filter(|_| named != file_or_name) {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder).with_context(|| {
+                format!("cannot create {}; set XDG_DATA_HOME or give a file", folder.display())
+            })?;
+        }
+        let existing = fs::metadata(&named).ok();
+        if existing.as_ref().is_some_and(fs::Metadata::is_dir)
+            || named.to_string_lossy().ends_with('/')
+        {
+            bail!("{shown} is a directory; give a file in it, such as profile.json");
+        }
+        // /dev/stdout may lead to a regular file, which belongs to whoever redirected it.
+        let is_descriptor =
+            ["/dev/stdout", "/dev/stderr", "/dev/fd"].iter().any(|p| named.starts_with(p));
+        if is_descriptor || existing.is_some_and(|meta| !meta.is_file()) {
+            return Ok(Self { path: named, is_stream: true });
+        }
+        // Replace what a link points to, not the link.
+        let path = if named.is_symlink() {
+            fs::canonicalize(&named).unwrap_or(named.clone())
+        } else {
+            named.clone()
+        };
+        let folder = path.parent().filter(|p| !p.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let too_long =
+            fs::symlink_metadata(&path).err().filter(|e| e.kind() != std::io::ErrorKind::NotFound);
+        if let Some(error) = too_long.or_else(|| tempfile::tempfile_in(folder).err()) {
+            bail!("cannot write {shown}: {error}; check that its directory exists and is writable");
+        }
+        Ok(Self { path, is_stream: false })
+    }
+
+    pub fn is(&self, other: &Path) -> bool {
+        fs::canonicalize(&self.path)
+            .is_ok_and(|own| fs::canonicalize(other).is_ok_and(|other| own == other))
+    }
+
+    /// Saves a run that is still going. A failure here will be reported by [`Self::save`].
+    pub fn checkpoint(&self, profile: &Profile) {
+        if !self.is_stream {
+            let _ = self.write(profile, Durability::Cached);
+        }
+    }
+
+    pub fn save(&self, profile: &Profile) -> Result<()> {
+        self.write(profile, Durability::Synced)
+    }
+
+    fn write(&self, profile: &Profile, durability: Durability) -> Result<()> {
+        let text = serde_json::to_string_pretty(profile)? + "\n";
+        if self.is_stream {
+            let stream = fs::OpenOptions::new().append(true).open(&self.path);
+            return stream
+                .and_then(|mut stream| stream.write_all(text.as_bytes()))
+                .with_context(|| format!("cannot write {}", self.path.display()));
+        }
+        Ok(files::write_atomic(&self.path, text.as_bytes(), 0o600, durability)?)
+    }
+}
+
+/// Keeps a profile that could not be saved in the temporary directory, and says so.
+pub fn rescue(profile: &Profile) -> String {
+    let keep = || -> Result<PathBuf> {
+        let file =
+            tempfile::Builder::new().prefix("teesched-profile-").suffix(".json").tempfile()?;
+        serde_json::to_writer_pretty(&file, profile)?;
+        Ok(file.keep()?.1)
+    };
+    keep().map(|path| format!("; the profile is in {} instead", path.display())).unwrap_or_default()
+}

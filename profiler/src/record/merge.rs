@@ -1,0 +1,124 @@
+//! Adding up the parts of a job: its batch script and its tasks.
+
+use std::collections::BTreeSet;
+
+use teesched_core::profile::{FORMAT, Profile, Source};
+
+use crate::curve::Curve;
+use crate::machine;
+use crate::run::{Measured, rounded};
+use crate::timeline::Timeline;
+
+pub fn merge(parts: &[&Measured]) -> Measured {
+    let timeline = Timeline::sum(&parts.iter().map(|part| &part.timeline).collect::<Vec<_>>());
+    let peak = timeline.peak();
+    let profiles = || parts.iter().map(|part| &part.profile);
+    let sum = |value: fn(&Profile) -> Option<f64>| {
+        profiles().filter_map(value).reduce(|a, b| a + b).map(rounded)
+    };
+    let largest =
+        |value: fn(&Profile) -> Option<f64>| profiles().filter_map(value).reduce(f64::max);
+    let busiest =
+        profiles().max_by(|a, b| a.cpu_s.unwrap_or(0.0).total_cmp(&b.cpu_s.unwrap_or(0.0)));
+    let mut profile = Profile {
+        format: FORMAT,
+        program: busiest.and_then(|part| part.program.clone()),
+        partial: profiles().any(|part| part.partial),
+        exit_code: profiles().filter_map(|part| part.exit_code).max(),
+        elapsed_s: Some(rounded(timeline.end - timeline.start())),
+        cpu_s: sum(|part| part.cpu_s),
+        system_s: sum(|part| part.system_s),
+        peak_resident_mib: largest(|part| part.peak_resident_mib)
+            .map(|mib| rounded(mib.max(peak.resident_mib))),
+        peak_virtual_mib: largest(|part| part.peak_virtual_mib)
+            .map(|mib| rounded(mib.max(peak.virtual_mib))),
+        peak_process_virtual_mib: largest(|part| part.peak_process_virtual_mib),
+        peak_threads: Some(peak.threads),
+        peak_processes: Some(peak.processes),
+        machine: busiest.map(|part| part.machine.clone()).unwrap_or_default(),
+        sources: profiles().flat_map(|part| part.sources.clone()).collect(),
+        ..Profile::default()
+    };
+    let cpus: BTreeSet<u32> = profiles()
+        .filter_map(|part| part.machine.affinity.as_deref())
+        .flat_map(machine::parse_cpus)
+        .collect();
+    if !cpus.is_empty() {
+        machine::set_affinity(&mut profile.machine, &cpus);
+    }
+    add_totals(&mut profile, parts);
+    // Parts that run together fill a memory together, so each has only its share of any size.
+    let mut curve = Curve::default();
+    for part in parts {
+        let (footprint, share) =
+            (part.profile.footprint.as_ref(), part.timeline.share_of(&timeline));
+        let turnover_at =
+            |size: f64| footprint.and_then(|f| f.turnover_at(size * share)).unwrap_or(0.0);
+        if let Some(footprint) = footprint {
+            curve.add(footprint.samples, part.profile.cpu_s.unwrap_or(0.0), turnover_at);
+        }
+    }
+    profile.footprint = curve.footprint();
+    Measured { profile, timeline }
+}
+
+/// A sum is a bound if any part's count is one, or is missing.
+fn add_totals(whole: &mut Profile, parts: &[&Measured]) {
+    let totals: Vec<_> = parts.iter().map(|part| part.profile.totals()).collect();
+    for (index, (key, _)) in whole.totals().into_iter().enumerate() {
+        let counts = || totals.iter().map(|part| part[index].1);
+        let sources = || parts.iter().filter_map(|part| part.profile.sources.get(key));
+        let Some(weakest) = sources().max_by_key(|source| source.lower_bound) else { continue };
+        let source = Source {
+            from: weakest.from.clone(),
+            lower_bound: weakest.lower_bound || counts().any(|count| count.is_none()),
+            coverage: sources().filter_map(|source| source.coverage).reduce(f64::min),
+        };
+        whole.credit(&[key], &source);
+        if let Some(total) = whole.total_mut(key) {
+            *total = counts().flatten().reduce(u64::saturating_add);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use teesched_core::profile::Footprint;
+
+    use super::*;
+    use crate::timeline::tests::holding;
+
+    fn sweeping_100_mib(from: f64, to: f64) -> Measured {
+        let turnover = vec![[1.0, 1000.0], [100.0, 1000.0], [101.0, 0.0]];
+        let mut profile = Profile {
+            cpu_s: Some(to - from),
+            peak_resident_mib: Some(100.0),
+            syscalls: Some(10),
+            footprint: Some(Footprint { samples: 1, turnover }),
+            ..Profile::default()
+        };
+        profile.credit(&["syscalls"], &Source::exact("tracepoint"));
+        Measured { profile, timeline: holding(100.0, from, to) }
+    }
+
+    fn resident_and_turnover_at_150(second_start: f64) -> (u64, u64) {
+        let parts =
+            [sweeping_100_mib(0.0, 5.0), sweeping_100_mib(second_start, second_start + 5.0)];
+        let whole = merge(&[&parts[0], &parts[1]]).profile;
+        assert_eq!((whole.syscalls, whole.cpu_s, whole.loads), (Some(20), Some(10.0), None));
+        let turnover = whole.footprint.unwrap().turnover_at(150.0).unwrap();
+        (whole.peak_resident_mib.unwrap() as u64, turnover.round() as u64)
+    }
+
+    #[test]
+    fn tasks_that_each_fit_a_memory_overflow_it_only_together() {
+        assert_eq!(resident_and_turnover_at_150(0.0), (200, 1000));
+        assert_eq!(resident_and_turnover_at_150(5.0), (100, 0));
+    }
+
+    #[test]
+    fn a_count_that_one_part_lacks_is_a_bound() {
+        let whole = merge(&[&sweeping_100_mib(0.0, 1.0), &Measured::default()]).profile;
+        assert_eq!((whole.syscalls, whole.sources["syscalls"].lower_bound), (Some(10), true));
+    }
+}

@@ -1,0 +1,140 @@
+//! `--tee-record`: one profile for a whole Slurm job. The SPANK plugin starts this around the batch
+//! script and around each task. Whatever goes wrong here, the job runs.
+
+mod ledger;
+mod merge;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::signal::SigSet;
+use teesched_core::profile::{Job, Profile, label};
+
+use self::ledger::{BATCH, Ledger, Store};
+use crate::child::{Command, Exit};
+use crate::output::Output;
+use crate::run::{Measured, Run, epoch_s};
+use crate::say;
+use crate::signals::Relay;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+/// A checkpoint is skipped sooner than the command is left unwatched.
+const CHECKPOINT_PATIENCE: Duration = Duration::from_millis(100);
+const FIRST_TASK: &str = "0.0";
+
+struct Recorder {
+    output: Output,
+    store: Store,
+    job: String,
+    part: String,
+}
+
+/// Which process of which job this is.
+#[derive(clap::Args)]
+pub struct Part {
+    /// With --record: the job, as ID.RESTARTCOUNT
+    #[arg(long, requires = "record")]
+    job: Option<String>,
+    /// With --record: `batch`, or the step's number
+    #[arg(long, requires = "record")]
+    step: Option<String>,
+    /// With --record: the task's rank
+    #[arg(long, requires = "record")]
+    task: Option<String>,
+}
+
+pub fn record(target: &Path, part: &Part, command: &Command) -> Result<Exit> {
+    let mask = SigSet::thread_get_mask()?;
+    let prepare = || -> Result<_> {
+        let recorder = Recorder::new(target, part)?;
+        let relay = Relay::start(true)?;
+        let run = Run::prepare(command, &relay)?;
+        Ok((recorder, relay, run))
+    };
+    let (recorder, mut relay, run) = match prepare() {
+        Ok(prepared) => prepared,
+        Err(error) => {
+            say(format_args!("running without recording a profile: {error:#}"));
+            return Err(command.exec(&mask).into());
+        }
+    };
+    // What keeps a part from beginning is reported when it ends.
+    let is_first = recorder.begin(run.so_far()).unwrap_or(false);
+    let outcome =
+        run.finish(&mut relay, |so_far| drop(recorder.report(so_far, CHECKPOINT_PATIENCE)))?;
+    match recorder.report(outcome.measured, PATIENCE) {
+        Err(error) => say(format_args!("the profile was not recorded: {error:#}")),
+        Ok(()) if is_first => outcome.losses.tell(),
+        Ok(()) => {}
+    }
+    Ok(outcome.exit)
+}
+
+impl Recorder {
+    fn new(target: &Path, part: &Part) -> Result<Self> {
+        let output = Output::prepare(target)?;
+        let job = label(part.job.as_deref().unwrap_or_default());
+        let part = match part.step.as_deref().unwrap_or(BATCH) {
+            BATCH => BATCH.into(),
+            step => format!("{step}.{}", part.task.as_deref().unwrap_or("0")),
+        };
+        Ok(Self { store: Store::open(&job, &output.path)?, output, job, part })
+    }
+
+    /// Announces this part, and returns whether it is the job's first on this node.
+    fn begin(&self, measured: Measured) -> Result<bool> {
+        self.store.update(PATIENCE, |ledger| {
+            // These start once in a job, so what is there is from a cluster that reused the id.
+            if self.part == BATCH || (self.part == FIRST_TASK && ledger.has_first_task) {
+                *ledger = Ledger::default();
+            }
+            let is_first = ledger.is_empty();
+            ledger.has_first_task |= self.part == FIRST_TASK;
+            ledger.enter(&self.part, measured);
+            is_first
+        })
+    }
+
+    fn report(&self, measured: Measured, patience: Duration) -> Result<()> {
+        let ended = measured.profile.exit_code.is_some();
+        self.store.update(patience, |ledger| {
+            ledger.enter(&self.part, measured);
+            let (mut profile, started) = ledger.whole();
+            let host = label(&nix::unistd::gethostname().unwrap_or_default().to_string_lossy());
+            let job = Job { id: self.job.clone(), host, started };
+            let saved = Profile::load(&self.output.path).ok().and_then(|saved| saved.job);
+            if saved.is_some_and(|saved| yields_to(&job, ledger.has_batch(), &saved)) {
+                return Ok(());
+            }
+            profile.job = Some(job);
+            if ended && ledger.is_idle() {
+                return self.output.save(&profile);
+            }
+            self.output.checkpoint(&profile);
+            Ok(())
+        })?
+    }
+}
+
+/// A profile belongs to the newest job and, of its nodes, to the one that runs the batch script.
+fn yields_to(own: &Job, has_batch: bool, saved: &Job) -> bool {
+    if saved.id == own.id {
+        saved.host != own.host && !has_batch && saved.started > own.started - 86_400.0
+    } else {
+        (own.started..epoch_s()).contains(&saved.started)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_batch_node_keeps_the_profile_of_a_job_on_several_nodes() {
+        let on = |host: &str| Job { id: "7.0".into(), host: host.into(), started: 100.0 };
+        assert!(yields_to(&on("b"), false, &on("a")));
+        assert!(!yields_to(&on("a"), true, &on("b")));
+        assert!(!yields_to(&on("a"), false, &on("a")));
+    }
+}

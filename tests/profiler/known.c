@@ -1,0 +1,212 @@
+/* Programs of known behaviour, for the profiler's tests and benchmarks. See main for the modes. */
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { MIB = 1 << 20, BLOCK = 64 << 10, MAX_THREADS = 64 };
+
+static double clock_s(clockid_t clock)
+{
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+static uint64_t *allocate(size_t mib)
+{
+    void *memory =
+        mmap(NULL, mib * MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED)
+        exit(1);
+    madvise(memory, mib * MIB, MADV_NOHUGEPAGE);
+    return memset(memory, 1, mib * MIB);
+}
+
+static void pass(volatile uint64_t *memory, size_t mib)
+{
+    for (size_t i = 0; i < mib * MIB / sizeof *memory; i += 8)
+        memory[i]++;
+}
+
+/* A pass that is slower than memory. */
+static void slow_pass(volatile uint64_t *memory, size_t mib)
+{
+    uint64_t state = 1;
+    for (size_t i = 0; i < mib * MIB / sizeof *memory; i++)
+        state = (state * state + memory[i]) * 6364136223846793005U;
+    memory[0] = state;
+}
+
+/* So much work for each word that a busy machine's memory hardly changes the pace. */
+static void crawl_pass(volatile uint64_t *memory, size_t mib)
+{
+    uint64_t state = 1;
+    for (size_t i = 0; i < mib * MIB / sizeof *memory * 8; i++)
+        state = (state * state + memory[i / 8]) * 6364136223846793005U;
+    memory[0] = state;
+}
+
+static void (*sweep_pass)(volatile uint64_t *, size_t) = slow_pass;
+
+/* Loops over the first `span` MiB for `seconds` of CPU time, and returns the MiB covered. */
+static double sweep(uint64_t *memory, size_t span, double seconds)
+{
+    double covered = 0;
+    for (double end = clock_s(CLOCK_THREAD_CPUTIME_ID) + seconds;
+         clock_s(CLOCK_THREAD_CPUTIME_ID) < end;) {
+        sweep_pass(memory, span);
+        covered += (double)span;
+    }
+    return covered;
+}
+
+static void *rest(void *seconds)
+{
+    usleep((useconds_t)(*(double *)seconds * 1e6));
+    return NULL;
+}
+
+static void threads(size_t count, double seconds)
+{
+    pthread_t thread[MAX_THREADS];
+    for (size_t i = 0; i < count; i++)
+        pthread_create(&thread[i], NULL, rest, &seconds);
+    for (size_t i = 0; i < count; i++)
+        pthread_join(thread[i], NULL);
+}
+
+static void share(size_t mib, size_t workers, double seconds)
+{
+    allocate(mib);
+    for (size_t i = 0; i < workers; i++) {
+        if (fork() == 0) {
+            rest(&seconds);
+            _exit(0);
+        }
+    }
+    while (wait(NULL) > 0)
+        continue;
+}
+
+/* Waits until `count` processes in this directory have come this far, and a little longer. */
+static void meet(size_t count)
+{
+    int file = open("known.arrivals", O_CREAT | O_WRONLY | O_APPEND, 0666);
+    if (write(file, ".", 1) != 1)
+        exit(1);
+    while (lseek(file, 0, SEEK_END) < (off_t)count)
+        usleep(10000);
+    usleep(500000);
+}
+
+/* Prints how many times SIGRTMIN came, which unlike other signals is never merged. */
+static void count_signals(void)
+{
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, SIGRTMIN);
+    sigprocmask(SIG_BLOCK, &set, NULL);
+    dprintf(STDOUT_FILENO, "ready\n");
+    int count = 0;
+    struct timespec patience = {.tv_sec = 20};
+    for (; sigtimedwait(&set, NULL, &patience) > 0; count++)
+        patience = (struct timespec){.tv_nsec = 500000000};
+    printf("%d\n", count);
+}
+
+static void calls(size_t plain, size_t futexes)
+{
+    int word = 0;
+    for (size_t i = 0; i < plain; i++)
+        syscall(SYS_getppid);
+    for (size_t i = 0; i < futexes; i++)
+        syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
+static void compute(size_t millions)
+{
+    uint64_t state = 1;
+    for (size_t i = 0; i < millions * 1000000; i++) {
+        state = state * 6364136223846793005U + 1;
+        __asm__ volatile("" : "+r"(state));
+    }
+}
+
+/* Writes and reads back a scratch file of 16 MiB in the current directory. */
+static void io(size_t rounds)
+{
+    static char block[BLOCK];
+    char name[] = "known.XXXXXX";
+    int file = mkstemp(name);
+    unlink(name);
+    for (size_t i = 0; i < rounds * (16 * MIB / BLOCK); i++) {
+        off_t at = (off_t)(i * BLOCK % (16 * (size_t)MIB));
+        if (pwrite(file, block, BLOCK, at) != BLOCK || pread(file, block, BLOCK, at) != BLOCK)
+            exit(1);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    double number[3] = {0};
+    for (int i = 2; i < argc && i < 5; i++)
+        number[i - 2] = strtod(argv[i], NULL);
+    const char *mode = argc > 1 ? argv[1] : "";
+    size_t first = (size_t)number[0];
+    size_t second = (size_t)number[1];
+
+    if (!strcmp(mode, "stream")) { /* as sweep, at the speed of memory */
+        sweep_pass = pass;
+        mode = "sweep";
+    } else if (!strcmp(mode, "crawl")) { /* as sweep, eight times slower */
+        sweep_pass = crawl_pass;
+        mode = "sweep";
+    }
+    if (!strcmp(mode, "hold")) { /* MIB SECONDS */
+        allocate(first);
+        rest(&number[1]);
+    } else if (!strcmp(mode, "meet")) { /* MIB COUNT */
+        allocate(first);
+        meet(second);
+    } else if (!strcmp(mode, "signals")) {
+        count_signals();
+    } else if (!strcmp(mode, "sweep")) { /* MIB SPAN SECONDS: prints MiB per CPU-second */
+        double covered = sweep(allocate(first), second, number[2]);
+        printf("%f\n", covered / clock_s(CLOCK_THREAD_CPUTIME_ID));
+    } else if (!strcmp(mode, "phases")) { /* MIB SECONDS SECONDS: a small loop, then a crawl */
+        uint64_t *memory = allocate(first);
+        sweep_pass = crawl_pass;
+        sweep(memory, 1, number[1]);
+        double covered = sweep(memory, first, number[2]);
+        printf("%f\n", covered / clock_s(CLOCK_THREAD_CPUTIME_ID));
+    } else if (!strcmp(mode, "passes")) { /* MIB COUNT: prints the seconds spent allocating */
+        double start = clock_s(CLOCK_MONOTONIC);
+        uint64_t *memory = allocate(first);
+        printf("%f\n", clock_s(CLOCK_MONOTONIC) - start);
+        for (size_t i = 0; i < second; i++)
+            pass(memory, first);
+    } else if (!strcmp(mode, "share")) { /* MIB WORKERS SECONDS */
+        share(first, second, number[2]);
+    } else if (!strcmp(mode, "threads") && first <= MAX_THREADS) { /* COUNT SECONDS */
+        threads(first, number[1]);
+    } else if (!strcmp(mode, "calls")) { /* PLAIN FUTEXES */
+        calls(first, second);
+    } else if (!strcmp(mode, "compute")) { /* MILLIONS */
+        compute(first);
+    } else if (!strcmp(mode, "io")) { /* ROUNDS */
+        io(first);
+    } else {
+        return 2;
+    }
+    return 0;
+}

@@ -1,0 +1,144 @@
+import pytest
+from pytest import approx
+
+from cluster import ROOT, TEESCHED
+
+SAMPLES = ROOT.parent / "shared/samples/perf"
+# Instructions, elapsed seconds and peak resident KiB.
+TRUE_VALUES = {
+    "perf-text-plain.txt": (5927885177, 0.449450377, None),
+    "perf-text-hybrid-de.txt": (approx(10.95e9, rel=0.001), 1.101976138, None),
+    "perf-x-slash-fr.txt": (538077, None, None),
+    "perf-json-interval.jsonl": (150684, None, None),
+    "perf-text-not-supported.txt": (None, 6.491105847, None),
+    "time-v-nonzero-exit.txt": (None, 0.02, 8724),
+}
+REPORT = """\
+ Performance counter stats for '/home/me/bin/solve --key hidden':
+
+          2,500.00 msec task-clock                #    0.999 CPUs utilized
+     9,000,000,000      instructions              #    1.50  insn per cycle   (75.00%)
+     3,000,000,000      L1-dcache-loads           #    1.200 G/sec            (50.00%)
+     1,000,000,000      L1-dcache-stores:u        #  400.000 M/sec            (60.00%)
+   <not supported>      LLC-load-misses
+
+       2.502000000 seconds time elapsed
+"""
+
+
+def run_import(profiler, *files):
+    return profiler.run(options=["--import", *files, "-o", "out.json"])
+
+
+def imported(profiler, *files):
+    result = run_import(profiler, *files)
+    assert result.returncode == 0, result.stderr
+    return profiler.saved()
+
+
+def written(profiler, content, name="report.txt"):
+    (profiler.work / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return name
+
+
+@pytest.mark.skipif(not SAMPLES.is_dir(), reason=f"third-party samples are not in {SAMPLES}")
+@pytest.mark.parametrize("name", TRUE_VALUES)
+def test_samples_import_to_their_true_values(profiler, name):
+    profile = imported(profiler, SAMPLES / name)
+    kib = profile["peak_resident_mib"] and profile["peak_resident_mib"] * 1024
+    assert (profile["instructions"], profile["elapsed_s"], kib) == TRUE_VALUES[name]
+    assert profile["syscalls"] is profile["peak_threads"] is profile["footprint"] is None
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        REPORT,
+        REPORT.translate(str.maketrans(",.", ".,")),
+        REPORT.translate(str.maketrans(",.", "\u202f,")),
+        REPORT.translate(str.maketrans(",.", " ,")),
+        REPORT.replace("\n", "\r\n").encode("utf-8-sig"),
+        REPORT.encode("utf-16"),
+        "12 instructions\nsolved in 3 seconds user time\n" + REPORT,
+    ],
+    ids=["plain", "german", "french", "spaces", "windows", "utf-16", "after-output"],
+)
+def test_a_report_reads_alike_however_it_was_saved(profiler, content):
+    profile = imported(profiler, written(profiler, content))
+    keys = ["program", "cpu_s", "elapsed_s", "instructions", "mem_accesses", "llc_misses"]
+    assert [profile[key] for key in keys] == ["solve", 2.5, 2.502, 9e9, 4e9, None]
+    accesses = {"from": "loads + stores", "lower_bound": True, "coverage": 0.5}
+    assert profile["sources"]["mem_accesses"] == accesses
+    assert "hidden" not in profiler.output.read_text()
+
+
+@pytest.mark.parametrize(
+    "form", ["", "-x,", "-x; -I 20", "-j", "-j -I 20", "-I 20 --summary", "-r 2", "-r 2 -x,"]
+)
+def test_the_installed_perf_and_time_merge(profiler, form):
+    command = ["known", "hold", "40", "0.05"]
+    perf = ["perf", "stat", "-o", "perf.txt", "-e", "task-clock,faults", *form.split(), *command]
+    counted = profiler.execute(perf)
+    if counted.returncode != 0:
+        assert "perf_event_paranoid" in counted.stderr
+        return
+    profiler.execute(["time", "-v", "-o", "time.txt", *command])
+    argv = [TEESCHED, "profile", "--import", "perf.txt", "time.txt", "-o", "out.json"]
+    assert profiler.execute(argv).returncode == 0
+    profile = profiler.saved()
+    assert profile["sources"]["cpu_s"]["from"] == "perf task-clock"
+    assert 0 < profile["cpu_s"] < 5
+    assert profile["minor_faults"] == approx(40 * 256, rel=0.05)
+    assert profile["peak_resident_mib"] == approx(41, rel=0.05)
+
+
+def test_the_better_count_wins_and_a_disagreement_is_told(profiler):
+    other = written(profiler, "100,,instructions,1,100.00,,\n", "other.csv")
+    result = run_import(profiler, written(profiler, REPORT), other)
+    assert "other.csv disagrees" in result.stderr and "instructions" in result.stderr
+    assert (profiler.saved()["instructions"], profiler.saved()["cpu_s"]) == (100, 2.5)
+
+
+def test_counters_can_be_added_to_a_profile(profiler):
+    before = profiler.measure("true")
+    after = imported(profiler, "out.json", written(profiler, "7,,mem_access,1,100.00,,\n"))
+    assert after["mem_accesses"] in (7, before["mem_accesses"] or 7)
+    assert (after["machine"], after["syscalls"]) == (before["machine"], before["syscalls"])
+
+
+def test_a_whole_machines_clock_is_not_the_commands(profiler):
+    rows = (
+        "CPU0,900.00,msec,task-clock,1,100.00\nCPU0,5,,cycles,1,100.00\nCPU1,6,,cycles,1,100.00\n"
+    )
+    assert "whole machine" in run_import(profiler, written(profiler, rows)).stderr
+    assert (profiler.saved()["cycles"], profiler.saved()["cpu_s"]) == (11, None)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "no measurement"),
+        ("a shopping list\n", "no measurement"),
+        (b"PERFILE2\xff\xfe\x00\x80", "not text"),
+        ("\n1,234 msec task-clock\n", 'line 2: "1,234" is ambiguous'),
+        ("5.93E+09,,instructions,1,100\n", "5.93e+09"),
+        ("2,615,,instructions,1,100.00\n", '"2,615" is ambiguous'),
+        ("-5,,instructions,1,100.00\n", '"-5"'),
+        ("9" * 30 + ",,instructions,1,100.00\n", "`instructions`"),
+    ],
+)
+def test_a_bad_file_is_named_and_nothing_is_written(profiler, content, cause):
+    result = run_import(profiler, written(profiler, REPORT), written(profiler, content, "bad.txt"))
+    assert result.returncode == 1 and "bad.txt" in result.stderr and cause in result.stderr
+    assert not profiler.output.exists()
+
+
+def test_an_input_is_not_overwritten(profiler):
+    result = run_import(profiler, written(profiler, REPORT, "out.json"))
+    assert "overwrite" in result.stderr and profiler.output.read_text() == REPORT
+
+
+def test_an_oversized_file_is_refused(profiler):
+    with (profiler.work / "huge.txt").open("w") as file:
+        file.truncate(1 << 30)
+    assert "larger than the limit" in run_import(profiler, "huge.txt").stderr
