@@ -1,0 +1,157 @@
+"""Held-out error and coverage on the published rows, beside the baselines."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from teesched.table import Row
+from teesched.training import models, paper, sources
+from teesched.training.design import TIERS, Design, Floats, Ints, Mask, matrix
+from teesched.training.trainer import Fit
+
+COVERAGE_TARGET = 0.85
+TEES = ("sgx1", "sgx2", "sev", "sev-snp", "tdx")
+
+
+def _sev(policy: str) -> Callable[[Row], bool]:
+    return lambda row: (
+        row["tee"] == "sev" and row["numa_nodes"] > 1 and row["numa_policy"] == policy
+    )
+
+
+# Sets of rows to report on, with the most that each one's median error should be.
+SUBSETS: dict[str, tuple[Callable[[Row], bool], float | None]] = {
+    "tee-hpc SGX v1, NPB and GAP": (
+        lambda row: row["tee"] == "sgx1" and row["family"].startswith(("npb-", "gap-")),
+        1.5,
+    ),
+    "sgxv2-micro and sgxv2-joins": (lambda row: row["study"].startswith("sgxv2-"), 1.15),
+    "SGX v2 rows with a probe": (lambda row: any("ssbd" in column for column in row), 1.05),
+    "tee-hpc SEV, default placement": (_sev("default"), 1.25),
+    "tee-hpc SEV, interleaved": (_sev("interleave"), 1.08),
+    "SEV-SNP": (lambda row: row["tee"] == "sev-snp", None),
+    "TDX": (lambda row: row["tee"] == "tdx", None),
+}
+
+
+def error_factor(predicted: ArrayLike, measured: ArrayLike) -> Floats:
+    """Return the greater of predicted/measured and its inverse; infinite if it is not positive."""
+    ratio = np.maximum(np.divide(predicted, measured), 0.0)
+    with np.errstate(divide="ignore"):
+        return np.asarray(np.maximum(ratio, 1 / ratio), dtype=np.float64)
+
+
+def constant(rows: Sequence[Row]) -> Floats:
+    """Predict each row as the median slowdown of the other families; NaN if there are none."""
+    slowdown = np.array([row.get("slowdown", np.nan) for row in rows])
+    _, family = np.unique([row["family"] for row in rows], return_inverse=True)
+    order = np.argsort(slowdown)[: np.isfinite(slowdown).sum()]
+    ranked, by_family = slowdown[order], np.argsort(family[order], kind="stable")
+    sizes = np.bincount(family[order], minlength=family.max(initial=-1) + 1)
+    medians = np.full(len(sizes), np.nan)
+    for number, own in enumerate(np.split(by_family, np.cumsum(sizes)[:-1])):
+        if others := len(ranked) - len(own):
+            # The k-th of the others lies as many places on as the family has rows before it.
+            middle = np.array([(others - 1) // 2, others // 2])
+            before = np.searchsorted(own - np.arange(len(own)), middle, side="right")
+            medians[number] = ranked[middle + before].mean()
+    return medians[family]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Every published row, predicted by a fit that never saw its family."""
+
+    fits: dict[str, Fit]
+    rows: list[Row]
+    measured: Floats
+    # The most evidence that each row has.
+    tier: Ints
+    # By the most evidence allowed, then by row: predicted, low and high.
+    predicted: Floats
+
+    def where(self, rule: Callable[[Row], bool]) -> Mask:
+        return np.array([rule(row) for row in self.rows])
+
+    def score(self, chosen: Mask, tier: int = len(TIERS) - 1) -> dict[str, Any]:
+        rows = [self.rows[i] for i in np.flatnonzero(chosen)]
+        measured, (point, low, high) = self.measured[chosen], self.predicted[tier][chosen].T
+        errors = error_factor(point, measured)
+        return {
+            "rows": len(rows),
+            "families": len({row["family"] for row in rows}),
+            "median_error": float(np.median(errors)),
+            "p90_error": float(np.quantile(errors, 0.9)),
+            "constant": float(np.median(error_factor(constant(rows), measured))),
+            "coverage": float(np.mean((low <= measured) & (measured <= high))),
+            "median_width": float(np.median(high / low)),
+        }
+
+    def paper_score(self, chosen: Mask) -> dict[str, Any]:
+        """Score the recipe of Akram et al., fitted to these rows alone as theirs was."""
+        design = Design.of([self.rows[i] for i in np.flatnonzero(chosen)])
+        x, measured = paper.features(design), self.measured[chosen]
+        fitted = paper.predict(paper.least_squares(x, measured), x)
+        unseen = paper.held_out(design, np.ones(len(x), dtype=bool))
+        return {
+            "in_sample_r2": float(1 - np.mean((fitted - measured) ** 2) / np.var(measured)),
+            "in_sample": float(np.median(error_factor(np.maximum(fitted, 1), measured))),
+            "held_out": float(np.median(error_factor(np.maximum(unseen, 1), measured))),
+            "held_out_negative": int(np.sum(unseen <= 0)),
+        }
+
+    def report(self) -> dict[str, Any]:
+        """Return every score, as `teesched evaluate --json` prints it."""
+        subsets, tees, tiers = [], [], []
+        for name, (rule, target) in SUBSETS.items():
+            chosen = self.where(rule)
+            with models.quickly():
+                baseline = self.paper_score(chosen)
+            subsets.append(
+                {"name": name, **self.score(chosen), "target": target, "paper": baseline}
+            )
+        for tee in TEES:
+            own = np.array([row["tee"] == tee for row in self.rows])
+            tees.append({"tee": tee, **self.score(own), "coverage_target": COVERAGE_TARGET})
+            for tier, name in enumerate(TIERS):
+                if (chosen := own & (self.tier >= tier)).any():
+                    alone = self.score(chosen, 0)["median_error"]
+                    tiers.append(
+                        {
+                            "tee": tee,
+                            "tier": name,
+                            **self.score(chosen, tier),
+                            "request_only": alone,
+                        }
+                    )
+        excluded = [
+            {"reason": reason, "rows": sum(map(rule, sources.all_published()))}
+            for reason, rule in sources.EXCLUSIONS.items()
+        ]
+        return {"subsets": subsets, "tees": tees, "tiers": tiers, "excluded": excluded}
+
+
+def evaluate(recipe: str = "causes") -> Evaluation:
+    """Refit each TEE without each of its families in turn, and let the core predict that family."""
+    rows, tiers, predicted = [], [], []
+    with models.quickly():
+        trainers, fits = models.published_trainers(recipe)
+        for tee in TEES:
+            design = trainers[tee].design
+            own = np.empty((len(TIERS), len(design.fold), 3))
+            for fold in np.unique(design.fold).tolist():
+                model = models.load(fits | {tee: trainers[tee].fit(without_fold=fold)})
+                members = np.flatnonzero(design.fold == fold)
+                for tier in range(len(TIERS)):
+                    found = model.predict_rows(design.core.take(members.tolist()), tier)
+                    own[tier, members] = matrix(found, 3)
+            rows += [row for row in sources.published() if row["tee"] == tee]
+            tiers.append(design.tier)
+            predicted.append(own)
+    measured = np.array([row["slowdown"] for row in rows])
+    return Evaluation(
+        fits, rows, measured, np.concatenate(tiers), np.concatenate(predicted, axis=1)
+    )

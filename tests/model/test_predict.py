@@ -1,0 +1,136 @@
+"""`teesched predict` and the Python interface."""
+
+import doctest
+import json
+import math
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import teesched
+from teesched import table, units
+
+PAGING = Path(teesched.__file__).parent / "data/profiles/npb-cg.json"
+
+
+def by_name(text):
+    return {platform["name"]: platform for platform in json.loads(text)["platforms"]}
+
+
+def test_an_empty_request_is_answered_for_every_reference_platform(cli):
+    text = cli("predict", "--json")
+    assert json.loads(text)["decision"]["platform"] == "sev"
+    assert set(by_name(text)) == {"sev", "sev-es", "sev-snp", "tdx", "sgx1", "sgx2"}
+    for name, p in by_name(text).items():
+        assert (p["tee"], p["eligible"], p["reasons"], p["tier"]) == (name, True, [], "request")
+        assert p["low"] < p["slowdown"] < p["high"] and p["startup_s"] > 0
+    assert by_name(text)["sgx1"]["warnings"][0]["kind"] == "memory-unknown"
+
+
+def test_a_job_without_a_size_is_not_taken_for_a_tiny_one():
+    def on_sgx1(**job):
+        return teesched.predict(platform="sgx1", **job).platforms[0].slowdown
+
+    assert on_sgx1() == on_sgx1(mem="1G") > 10
+    assert on_sgx1(mem="0") == on_sgx1(mem="64G")
+
+
+def test_a_sample_scaled_up_without_a_time_takes_longer_and_is_no_slower(tmp_path):
+    path = tmp_path / "sample.json"
+    sample = {"elapsed_s": 2, "cpu_s": 2, "peak_resident_mib": 13, "minor_faults": 3300}
+    path.write_text(json.dumps({"format": 1, "peak_threads": 1, **sample}))
+    small, large = (
+        teesched.predict(path, mem=mem, platform="sev").platforms[0] for mem in ("14M", "64G")
+    )
+    assert large.slowdown == pytest.approx(small.slowdown, rel=0.05)
+    assert large.total_s > 3600 > 60 > small.total_s
+
+
+def test_a_refusal_gives_each_reason(cli):
+    text = cli("predict", "--mem=200G", "--level=enclave", "--max-slowdown=1.2", "--json")
+    assert json.loads(text)["decision"]["platform"] is None
+    assert "small-tcb" in by_name(text)["tdx"]["reasons"][0]
+    assert "ceiling" in by_name(text)["sgx2"]["reasons"][0]
+
+
+def test_the_text_explains_a_scaled_profile(cli):
+    text = cli("predict", PAGING, "--mem", "10G", "-c", "4", "-t", "1:00:00", "--platform", "sgx1")
+    for expected in ("% paging past the EPC", "thread slots", "scaled to 9.2x the memory, 4.0x"):
+        assert expected in text
+    assert "sev" not in text and "goes to sgx1" in text
+
+
+def test_a_command_is_profiled_and_keeps_out_of_the_json(cli):
+    assert by_name(cli("predict", "--json", "--", "echo", "noise"))["sev"]["tier"] == "profile"
+    assert "status 3" in cli("predict", "--", "sh", "-c", "exit 3", code=1)
+    cli("predict", "--level", "secret", "--", "touch", "ran", code=1)
+    assert not Path("ran").exists()
+
+
+def test_a_sweep_crosses_the_epc_and_is_drawn(cli):
+    text = cli("predict", "--sweep=mem", "--mem=90M", "--platform=sgx1", "--plot=s.svg", "--json")
+    curve = {s["mem_mib"]: s["platforms"][0]["slowdown"] for s in json.loads(text)["sweep"]}
+    assert curve[90] < 2 < 10 < curve[1024]
+    assert "<svg" in Path("s.svg").read_text()
+    assert cli("predict", "--sweep", "cpus").splitlines()[-1].split()[0] == "128"
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["--mem", "lots"], "'lots' is not an amount of memory"),
+        (["--time", "2h"], "'2h' is not a time"),
+        (["--cpus", "0"], "0 CPUs"),
+        (["--level", "secret"], "confidential"),
+        (["--platform", "sgx"], "sgx1"),
+        (["--max-slowdown", "nan"], "nan is not a ceiling"),
+        (["--plot", "a.doc"], ".png"),
+        (["--table", "a.csv", "--mem", "1G"], "--table"),
+        (["absent.json"], "absent.json"),
+    ],
+)
+def test_a_mistake_is_named(cli, words, named):
+    assert named in cli("predict", *words, code=1)
+
+
+def test_slurms_syntaxes():
+    memory = {"500": 500, "8g": 8192, "1T": 1 << 20, "1536K": 2, "1.5GB": 1536, "0": 0}
+    assert {text: units.parse_memory(text) for text in memory} == memory
+    minutes = {"90": 90, "1:30": 2, "1:30:00": 90, "1-2": 1560, "1-2:3": 1563, "1-0:0:1": 1441}
+    minutes |= {"0": math.inf, "UNLIMITED": math.inf}
+    assert {text: units.parse_time(text) / 60 for text in minutes} == minutes
+
+
+def test_a_stored_model_gives_a_custom_platform_its_figures(cli, tmp_path):
+    site = tmp_path / "teesched.toml"
+    site.write_text(
+        'state_dir = "."\n[platform.traced]\ntee = "custom"\ncommand = ["strace"]\n'
+        'provides = ["encrypted-memory"]\nemulated = true\n'
+    )
+    assert teesched.predict().platforms[0].slowdown is None
+    assert "no model" in cli("predict")
+    shutil.copy(Path(__file__).parent / "data/model-format-1.json", tmp_path / "model.json")
+    forecast = teesched.predict()
+    assert (forecast.model, forecast.decision.platform) == ("sample", "traced")
+    assert forecast.platforms[0].slowdown == pytest.approx(3.0)
+    assert "traced (emulated)" in cli("predict")
+
+
+def test_a_profile_and_its_row_are_predicted_alike():
+    row = teesched.columns(PAGING, "sgx1")
+    assert set(row) <= set(table.PROFILE_COLUMNS)
+    (interval,) = teesched.predict_table([row])
+    direct = teesched.predict(PAGING, platform="sgx1").platforms[0]
+    assert interval.predicted == pytest.approx(direct.slowdown, rel=1e-12)
+
+
+def test_the_example_in_the_docstring():
+    assert doctest.testmod(teesched) == (0, 3)
+
+
+def test_predicting_imports_no_numerical_library():
+    script = "import sys, teesched.cli as c; c.main(['predict']); sys.exit('numpy' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

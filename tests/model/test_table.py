@@ -1,0 +1,109 @@
+"""Measurement files as people save them."""
+
+import csv
+import io
+
+import pytest
+
+from teesched import TeeschedError, spreadsheet, table
+
+CLEAN = "workload,tee,resident_mib,native_s,tee_s\ncafé,sgx1,1500,1.5,3.75\nb,sev-snp,,0.25,0.5\n"
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+PLATFORMS = {"traced": {"tee": "custom", "emulated": True, "epc_mib": None}}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace("\n", ",,\n,,,,\n").encode(),
+        CLEAN.replace(",", " , ").encode(),
+        CLEAN.replace("1500", '"1,500"').encode(),
+        CLEAN.replace("native_s", "Native (s)").replace("sev-snp", "SEV_SNP").encode(),
+        CLEAN.replace(",,", ",N/A,").encode(),
+        CLEAN.replace(",,", ",NaN,").encode(),
+        f"Timings, by workload\n\n{CLEAN}".encode(),
+        GERMAN.encode(),
+        f"sep=;\n{GERMAN}".replace("1500", "1.500").encode(),
+        GERMAN.replace("1500", "1\u202f500").encode(),
+    ],
+)
+def test_saved_forms_read_like_the_clean_file(saved, tmp_path):
+    path = tmp_path / "saved.csv"
+    path.write_bytes(saved)
+    rows = table.read_measurements(path)
+    assert rows == table.parse_measurements(CLEAN, "clean")
+    assert [(r["family"], r["slowdown"]) for r in rows] == [("café", 2.5), ("b", 2.0)]
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("workload;tee;resident_mib;slowdown\na;sgx1;1.500;9\n", "a fraction or thousands"),
+        (CLEAN.replace("0.25", "fast"), "line 3, column native_s: 'fast' is not a number"),
+        (CLEAN.replace("0.25", "inf"), "line 3, column native_s: 'inf'"),
+        (CLEAN.replace("0.25", "0"), "line 3, column native_s: '0' is out of range"),
+        (CLEAN.replace("1500", "1e999"), "line 2, column resident_mib"),
+        (CLEAN.replace("sgx1", "sgx9"), "line 2, column tee: 'sgx9' is not a TEE"),
+        (CLEAN.replace("sgx1", ""), "line 2, column tee"),
+        (CLEAN.replace(",0.5", ","), "line 3, column tee_s: empty"),
+        (CLEAN.replace("3.75", "3750000"), "check the units"),
+        (CLEAN.replace("1.5", "1,5"), "line 2: 6 cells under 5 headings"),
+        (CLEAN.replace("b,", '"b,'), "line 3: unexpected end"),
+        (CLEAN.replace("tee_s", "Native_s"), "native_s appears twice"),
+        ('workload,tee,slowdown\na,sev,"1,250"\n', "could be a fraction or thousands"),
+        ("workload,platform,slowdown\na,tracd,2\n", "'tracd' is not a platform here"),
+        ("workload,slowdown\na,2\n", "neither a tee nor a platform"),
+        ("", "no heading"),
+    ],
+)
+def test_a_bad_row_is_named(text, named):
+    with pytest.raises(TeeschedError, match=named):
+        table.parse_measurements(text, "t.csv", PLATFORMS)
+
+
+def test_a_platform_fills_in_only_what_the_row_leaves_out():
+    text = "workload,platform,tee,slowdown,node\na,Traced,,2,n1\nb,traced,sev,2,\n"
+    own, older = table.parse_measurements(text, "t.csv", PLATFORMS)
+    assert [own[k] for k in ("platform", "tee", "emulated", "node")] == [
+        "traced",
+        "custom",
+        1,
+        "n1",
+    ]
+    assert older["tee"] == "sev"
+
+
+def test_large_and_binary_files_are_refused(tmp_path, monkeypatch):
+    path = tmp_path / "t.xlsx"
+    path.write_bytes(b"PK\3\4\0\0" * 10)
+    with pytest.raises(TeeschedError, match="save it as CSV"):
+        table.read_measurements(path)
+    monkeypatch.setattr(spreadsheet, "MAX_BYTES", 10)
+    with pytest.raises(TeeschedError, match="larger than the limit"):
+        table.read_measurements(path)
+
+
+def test_predict_table_keeps_rows_and_ignores_names_and_results(cli, tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text(
+        "family,tee,resident_mib,slowdown,low,mine\n"
+        "npb-cg,sgx1,900,76,1,-n64\nother,sgx1,900,unknown,1,=1+1\nx,sgx1,20,,,\nx,vm,,,,\n"
+    )
+    first, second, small, vm = csv.DictReader(io.StringIO(cli("predict", "--table", path)))
+    assert list(first)[-4:] == ["mine", "predicted", "low", "high"]
+    assert (first["slowdown"], first["mine"], second["mine"]) == ("76", "-n64", "'=1+1")
+    assert first["predicted"] == second["predicted"]
+    assert float(first["low"]) < float(first["predicted"]) < float(first["high"])
+    assert float(first["predicted"]) > 5 > float(small["predicted"]) > float(vm["predicted"]) >= 1
+
+
+def test_a_column_that_is_nearly_right_is_pointed_out(capsys):
+    table.parse_measurements(CLEAN, "clean")
+    assert capsys.readouterr().err == ""
+    table.parse_measurements(CLEAN.replace("resident_mib", "Resident (MB)"), "typed")
+    assert "'Resident (MB)' is not read; if it holds resident_mib" in capsys.readouterr().err
