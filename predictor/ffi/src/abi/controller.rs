@@ -1,0 +1,152 @@
+use std::borrow::Cow;
+use std::ffi::c_char;
+use std::ptr;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use super::{Action, CHost, CRASHED, Text, give, texts};
+use crate::controller::job::{Job, LEVEL_VARIABLES, Memory};
+use crate::controller::{Controller, Verdict};
+use crate::options::Options;
+use crate::unwound;
+
+#[repr(C)]
+#[allow(clippy::struct_excessive_bools)]
+struct CJob {
+    account: Text,
+    partition: Text,
+    features: Text,
+    prefer: Text,
+    script: Text,
+    container: Text,
+    submit_line: Text,
+    tres_per_node: Text,
+    other_tres: [Text; 3],
+    argv: *const Text,
+    environment: *const Text,
+    spank_env: *const Text,
+    memory: u64,
+    argc: u32,
+    environment_size: u32,
+    spank_env_size: u32,
+    uid: u32,
+    gid: u32,
+    time_limit: u32,
+    time_min: u32,
+    min_nodes: u32,
+    min_cpus: u32,
+    tasks: u32,
+    cpus_per_task: u32,
+    has_memory: bool,
+    memory_per_cpu: bool,
+    heterogeneous: bool,
+    names_nodes: bool,
+}
+
+#[repr(C)]
+struct CRoute {
+    message: *mut c_char,
+    partition: *mut c_char,
+    features: *mut c_char,
+    tres_per_node: *mut c_char,
+    admin_comment: *mut c_char,
+    credential: *mut c_char,
+    script: *mut c_char,
+    memory: u64,
+    time_limit: u32,
+    time_min: u32,
+}
+
+/// A panic leaves the caches whole, so a poisoned lock is as good as any.
+fn controller() -> MutexGuard<'static, Controller> {
+    static CONTROLLER: LazyLock<Mutex<Controller>> = LazyLock::new(Mutex::default);
+    CONTROLLER.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn submit(host: &CHost, c: &CJob) -> Verdict {
+    // SAFETY: Slurm keeps each list's length beside it.
+    let [argv, environment, spank_env] =
+        [(c.argv, c.argc), (c.environment, c.environment_size), (c.spank_env, c.spank_env_size)]
+            .map(|(list, length)| unsafe { texts(list, length as usize) });
+    let arguments: Vec<Cow<str>> = argv.iter().skip(1).filter_map(Text::given).collect();
+    let sets_level = |entry: &&Text| {
+        LEVEL_VARIABLES
+            .iter()
+            .any(|name| entry.bytes().is_some_and(|bytes| bytes.starts_with(name.as_bytes())))
+    };
+    let level_variables: Vec<Cow<str>> =
+        environment.iter().filter(sets_level).filter_map(Text::given).collect();
+    let spank_env: Vec<Cow<str>> = spank_env.iter().filter_map(Text::given).collect();
+    let other_tres: Vec<Cow<str>> = c.other_tres.iter().filter_map(Text::given).collect();
+    let [account, partition, features, prefer, tres_per_node] =
+        [&c.account, &c.partition, &c.features, &c.prefer, &c.tres_per_node].map(Text::given);
+    let program_is = |name| {
+        c.submit_line
+            .given()
+            .is_some_and(|line| line.split(' ').next().is_some_and(|path| path.ends_with(name)))
+    };
+    let job = Job {
+        uid: c.uid,
+        gid: c.gid,
+        account: account.as_deref(),
+        partition: partition.as_deref(),
+        features: features.as_deref(),
+        prefer: prefer.as_deref(),
+        script: c.script.bytes(),
+        arguments: arguments.iter().map(AsRef::as_ref).collect(),
+        names_nodes: c.names_nodes,
+        container: c.container.given().is_some(),
+        heterogeneous: c.heterogeneous,
+        salloc: c.script.bytes().is_none() && !program_is("srun"),
+        tres_per_node: tres_per_node.as_deref(),
+        other_tres: other_tres.iter().map(AsRef::as_ref).collect(),
+        level_variables: level_variables.iter().map(AsRef::as_ref).collect(),
+        options: Options::read(spank_env.iter().map(AsRef::as_ref)),
+        memory: c.has_memory.then_some(if c.memory_per_cpu {
+            Memory::PerCpu(c.memory)
+        } else {
+            Memory::PerNode(c.memory)
+        }),
+        time_limit: Some(c.time_limit).filter(|&minutes| minutes > 0),
+        time_min: Some(c.time_min).filter(|&minutes| minutes > 0),
+        min_nodes: c.min_nodes,
+        min_cpus: c.min_cpus,
+        tasks: c.tasks,
+        cpus_per_task: c.cpus_per_task,
+    };
+    controller().submit(&host.host(), &job)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn teesched_submit(host: &CHost, job: &CJob, out: &mut CRoute) -> Action {
+    let say = |message: &str| give(format!("teesched: {message}"));
+    match unwound(|| submit(host, job)).unwrap_or_else(|| Verdict::Refuse(CRASHED.into())) {
+        Verdict::Leave(note) => {
+            out.message = note.as_deref().map_or(ptr::null_mut(), say);
+            Action::Leave
+        }
+        Verdict::Refuse(message) => {
+            out.message = say(&message);
+            Action::Refuse
+        }
+        Verdict::Launch(route) => {
+            *out = CRoute {
+                message: say(&route.message),
+                partition: give(route.partition),
+                features: route.features.map_or(ptr::null_mut(), give),
+                tres_per_node: route.tres_per_node.map_or(ptr::null_mut(), give),
+                admin_comment: give(route.admin_comment),
+                credential: give(route.credential),
+                script: route.script.map_or(ptr::null_mut(), give),
+                memory: route.memory,
+                time_limit: route.time_limit.unwrap_or(u32::MAX),
+                time_min: route.time_min.unwrap_or(0),
+            };
+            Action::Launch
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn teesched_flush() {
+    unwound(|| controller().flush());
+}

@@ -1,0 +1,163 @@
+//! A submission as Slurm describes it, and its translation into the policy's terms.
+
+use teesched_core::policy::Request;
+use teesched_core::profile::Profile;
+
+use super::Refusal;
+use crate::options::{Options, split_levels};
+
+/// A compact profile is a few KiB; a longer one was not sent by our plugin.
+const MAX_PROFILE_BYTES: usize = 64 << 10;
+/// The variables of a job's own environment that tag it. The second is how Slurm spells `--tee`
+/// there, which a submit host without the plugin would ignore.
+pub const LEVEL_VARIABLES: [&str; 2] =
+    ["TEESCHED_LEVEL=", "SLURM_SPANK__SLURM_SPANK_OPTION_tee_tee="];
+const GPU_GRES: [&str; 3] = ["gpu", "mps", "shard"];
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Memory {
+    PerNode(u64),
+    PerCpu(u64),
+}
+
+#[derive(Debug, Clone, Default)]
+#[allow(clippy::struct_excessive_bools)]
+pub struct Job<'a> {
+    pub uid: u32,
+    pub gid: u32,
+    pub account: Option<&'a str>,
+    pub partition: Option<&'a str>,
+    pub features: Option<&'a str>,
+    pub prefer: Option<&'a str>,
+    /// Need not be UTF-8.
+    pub script: Option<&'a [u8]>,
+    /// The script's own arguments.
+    pub arguments: Vec<&'a str>,
+    /// `--nodelist` or `--exclude`.
+    pub names_nodes: bool,
+    pub container: bool,
+    pub heterogeneous: bool,
+    pub salloc: bool,
+    pub tres_per_node: Option<&'a str>,
+    /// Per job, socket and task.
+    pub other_tres: Vec<&'a str>,
+    /// The entries of the job's environment that start with one of [`LEVEL_VARIABLES`].
+    pub level_variables: Vec<&'a str>,
+    pub options: Options<'a>,
+    pub memory: Option<Memory>,
+    /// Minutes; `u32::MAX` is unlimited.
+    pub time_limit: Option<u32>,
+    pub time_min: Option<u32>,
+    pub min_nodes: u32,
+    pub min_cpus: u32,
+    pub tasks: u32,
+    pub cpus_per_task: u32,
+}
+
+/// The name in `gres:gpu:a100:2`, `gres/gpu=2` or `gpu`.
+pub fn gres_name(item: &str) -> &str {
+    without_prefix(item).split([':', '=']).next().unwrap_or_default()
+}
+
+pub fn without_prefix(item: &str) -> &str {
+    item.strip_prefix("gres:").or_else(|| item.strip_prefix("gres/")).unwrap_or(item)
+}
+
+impl<'a> Job<'a> {
+    /// The levels from options and the environment.
+    pub fn levels(&self) -> Vec<String> {
+        let variables =
+            self.level_variables.iter().filter_map(|entry| Some(entry.split_once('=')?.1));
+        let inherited = variables.filter(|value| !value.trim().is_empty()).flat_map(split_levels);
+        self.options.levels.iter().copied().chain(inherited).map(String::from).collect()
+    }
+
+    pub fn partitions(&self) -> Vec<&'a str> {
+        self.partition.map(|list| list.split(',').collect()).unwrap_or_default()
+    }
+
+    pub fn cpus(&self) -> u32 {
+        self.tasks.max(1).saturating_mul(self.cpus_per_task.max(1)).max(self.min_cpus)
+    }
+
+    /// Refuses what no platform can run.
+    pub fn check_shape(&self) -> Result<(), Refusal> {
+        let tres =
+            self.tres_per_node.iter().chain(&self.other_tres).flat_map(|list| list.split(','));
+        let (code, text) = if self.heterogeneous {
+            ("heterogeneous", "a heterogeneous job (hetjob) cannot run in one TEE; submit each component as a job of its own".into())
+        } else if self.min_nodes > 1 {
+            (
+                "multi-node",
+                format!(
+                    "it asks for {} nodes, but a TEE does not protect traffic between nodes; use --nodes=1",
+                    self.min_nodes
+                ),
+            )
+        } else if let Some(gpu) = tres.map(gres_name).find(|name| GPU_GRES.contains(name)) {
+            (
+                "gpu",
+                format!(
+                    "it asks for a GPU (gres {gpu}), whose memory is outside the TEE; remove that request"
+                ),
+            )
+        } else if self.container {
+            ("container", "--container would start outside the TEE; start the container from the script instead".into())
+        } else if self.options.record.is_some() {
+            ("record", "--tee-record would run sensitive data unprotected; record an untagged job on sample data instead".into())
+        } else {
+            return Ok(());
+        };
+        Err(Refusal::new(code, &text))
+    }
+
+    pub fn profile(&self) -> Result<Option<Profile>, Refusal> {
+        let refuse = |fault: &str| {
+            let fault: String = fault.chars().take(600).collect();
+            Refusal::new("profile", &format!("--tee-profile: {fault}"))
+        };
+        match (self.options.profile_error, self.options.profile) {
+            (Some(fault), _) => Err(refuse(fault)),
+            (None, Some(json)) if json.len() > MAX_PROFILE_BYTES => Err(refuse(&format!(
+                "it is over {} KiB in compact form; make it again with `teesched profile`",
+                MAX_PROFILE_BYTES >> 10
+            ))),
+            (None, json) => json.map(Profile::from_json).transpose().map_err(|e| refuse(&e.0)),
+        }
+    }
+
+    /// The request, but for its levels and owner.
+    pub fn request<'r>(&'r self, profile: Option<&'r Profile>) -> Result<Request<'r>, Refusal> {
+        let seconds = |minutes: u32| {
+            if minutes == u32::MAX { f64::INFINITY } else { f64::from(minutes) * 60.0 }
+        };
+        Ok(Request {
+            mem_mib: self.memory.map(|memory| match memory {
+                Memory::PerNode(mib) => mib,
+                Memory::PerCpu(mib) => mib.saturating_mul(self.cpus().into()),
+            }),
+            cpus: Some(self.cpus()),
+            tasks: self.script.is_none().then_some(self.tasks),
+            time_s: self.time_limit.map(seconds),
+            least_time_s: self.time_min.map(seconds),
+            keep_time: self.options.keep_time,
+            profile,
+            max_slowdown: self.options.max_slowdown.map(ceiling).transpose()?,
+            platform: self.options.platform,
+            partitions: self.partitions(),
+            constraint: self.features,
+            prefer: self.prefer,
+            ..Request::default()
+        })
+    }
+}
+
+/// Reads `1.5`, `1,5` or `1.5x`. `1,500` could be either of two numbers.
+fn ceiling(text: &str) -> Result<f64, Refusal> {
+    let number = text.trim().trim_end_matches(['x', 'X']);
+    let ambiguous = number.split_once(',').is_some_and(|(_, decimals)| decimals.len() == 3);
+    number.replace(',', ".").parse().ok().filter(|x: &f64| *x >= 1.0 && !ambiguous).ok_or_else(|| {
+        let shown: String = text.chars().take(32).collect();
+        Refusal::new("option", &format!("--tee-max-slowdown={shown:?} is not a slowdown; give a number of at least 1, such as 1.5"))
+    })
+}

@@ -1,0 +1,283 @@
+//! The controller's part: decide, rewrite, sign and record.
+
+mod audit;
+pub mod job;
+mod route;
+pub mod script;
+
+use std::path::PathBuf;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use teesched_core::decision::{self, Decision, SCRIPT_GUARD, sha256_hex};
+use teesched_core::model::Model;
+use teesched_core::policy::{self, Outcome, Reason};
+use teesched_core::site::{Owner, Site};
+
+pub use self::route::{COMMENT_MARK, Route};
+use self::{audit::Audit, job::Job};
+use crate::host::Host;
+use crate::last_good::LastGood;
+use crate::options::{is_tag, split_levels};
+use crate::users::Users;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Verdict {
+    /// Not ours; with a note for the user where one is due.
+    Leave(Option<String>),
+    Launch(Box<Route>),
+    Refuse(String),
+}
+
+#[derive(Debug)]
+pub struct Refusal {
+    codes: Vec<&'static str>,
+    message: String,
+}
+
+impl Refusal {
+    fn new(code: &'static str, reason: &str) -> Self {
+        Self { codes: vec![code], message: format!("refused: {reason}") }
+    }
+
+    fn site_fault(code: &'static str, fault: &str) -> Self {
+        Self::new(
+            code,
+            &format!("no TEE job can be taken until your administrator mends this: {fault}"),
+        )
+    }
+
+    fn of_outcome(outcome: &Outcome) -> Self {
+        let mut codes: Vec<_> = outcome
+            .candidates
+            .iter()
+            .flat_map(policy::Candidate::decisive_reasons)
+            .map(Reason::code)
+            .collect();
+        codes.sort_unstable();
+        codes.dedup();
+        // Platforms that were never in question say little about why the job was refused.
+        let telling: Vec<_> = codes
+            .iter()
+            .copied()
+            .filter(|code| !["level", "other-platform"].contains(code))
+            .collect();
+        Self {
+            codes: if telling.is_empty() { vec!["level"] } else { telling },
+            message: outcome.message(),
+        }
+    }
+}
+
+/// What slurmctld keeps between submissions.
+#[derive(Default)]
+pub struct Controller {
+    site: LastGood<Site>,
+    model: LastGood<Model>,
+    users: Users,
+    audit: Audit,
+}
+
+/// A tagged job on its way to a decision.
+struct Case<'a> {
+    host: &'a Host<'a>,
+    job: &'a Job<'a>,
+    levels: Vec<String>,
+    owner: Owner,
+    id: String,
+    time: u64,
+}
+
+impl Controller {
+    pub fn submit(&mut self, host: &Host, job: &Job) -> Verdict {
+        let directives = job
+            .script
+            .map(|s| script::scan(&String::from_utf8_lossy(route::unguarded(s))))
+            .unwrap_or_default();
+        let mut levels = job.levels();
+        levels.extend(
+            directives.levels.iter().flat_map(|value| split_levels(value)).map(String::from),
+        );
+        let site = self.site.get(host, &host.config);
+        let mut owner = Owner::default();
+        if let Ok(site) = site {
+            owner = self.users.owner(site, job.uid, job.gid, job.account);
+            levels.extend(
+                site.minimum_levels(&owner, &job.partitions()).into_iter().map(String::from),
+            );
+        }
+        let mistake = mistake(job, site.as_ref().ok().copied(), &levels, directives.ignored_line);
+        if mistake.is_none() && !levels.iter().any(|level| is_tag(level)) {
+            let stray = levels.is_empty()
+                && (job
+                    .options
+                    .profile
+                    .or(job.options.profile_error)
+                    .or(job.options.max_slowdown)
+                    .is_some()
+                    || job.options.keep_time);
+            return Verdict::Leave(stray.then(|| "this job has no --tee=LEVEL, so it runs unprotected and its other --tee options do nothing".into()));
+        }
+
+        let time = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs());
+        let Some(id) = random_id() else {
+            return Verdict::Refuse("refused: no random numbers yet; try again".into());
+        };
+        let case = Case { host, job, levels, owner, id, time };
+        let result = match (mistake, &site) {
+            (Some(refusal), _) => Err(refusal),
+            (None, Err(fault)) => Err(Refusal::site_fault("config", &fault.0)),
+            (None, Ok(site)) => self
+                .model
+                .get(host, &site.model_path())
+                .map_err(|fault| Refusal::site_fault("model", &fault.0))
+                .and_then(|model| case.decide(site, model)),
+        };
+
+        let requirement = site.as_ref().ok().and_then(|site| site.requirement(&case.levels).ok());
+        let log: PathBuf =
+            site.map_or_else(|_| host.state_dir.join("audit.jsonl"), |site| site.audit_log.clone());
+        let (reasons, message, decision) = match &result {
+            Ok((route, decision)) => (&[][..], &route.message, Some(decision)),
+            Err(refusal) => (&refusal.codes[..], &refusal.message, None),
+        };
+        let level = requirement.as_ref().map_or("unknown", |requirement| &requirement.level);
+        let entry = audit::Entry {
+            format: audit::FORMAT,
+            id: &case.id,
+            time,
+            uid: job.uid,
+            account: job.account,
+            level,
+            reasons,
+            message,
+            decision,
+        };
+        self.audit.append(host, &log, &entry);
+        match result {
+            Ok((route, _)) => Verdict::Launch(Box::new(route)),
+            Err(refusal) => Verdict::Refuse(refusal.message),
+        }
+    }
+
+    pub fn flush(&self) {
+        self.audit.flush();
+    }
+}
+
+/// Ways in which a user believes that a job is protected when it would not be.
+fn mistake(
+    job: &Job,
+    site: Option<&Site>,
+    levels: &[String],
+    ignored_line: Option<usize>,
+) -> Option<Refusal> {
+    if let Some(line) = ignored_line {
+        return Some(Refusal::new(
+            "late-directive",
+            &format!(
+                "Slurm ignores the `#SBATCH --tee` on line {line}; write it in capitals at the start of a line, above the first command"
+            ),
+        ));
+    }
+    // A script may have a --tee of its own, so only the name of a level counts.
+    let is_level = |name: &String| {
+        site.is_some_and(|site| site.requirement(&[name]).is_ok_and(|r| !r.is_none()))
+    };
+    let misplaced = script::levels_among(job.arguments.iter().copied()).into_iter().find(is_level);
+    // Newer sallocs send their command too, which may be an srun with a --tee of its own.
+    if let Some(level) = misplaced.filter(|_| levels.is_empty() && !job.salloc) {
+        let reason = format!(
+            "--tee={level} comes after the script's name, where it is the script's argument; put it before"
+        );
+        return Some(Refusal::new("option", &reason));
+    }
+    (levels.is_empty() && job.options.platform.is_some())
+        .then(|| Refusal::new("option", "--tee-platform alone protects nothing; add --tee=LEVEL"))
+}
+
+fn random_id() -> Option<String> {
+    let mut bytes = [0u8; 16];
+    // SAFETY: the buffer is writable for the length given.
+    let filled =
+        unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), libc::GRND_NONBLOCK) };
+    (usize::try_from(filled) == Ok(bytes.len())).then(|| hex::encode(bytes))
+}
+
+impl Case<'_> {
+    fn decide(&self, site: &Site, model: &Model) -> Result<(Route, Decision), Refusal> {
+        let Self { host, job, .. } = *self;
+        job.check_shape()?;
+        if !host.prolog_at_alloc {
+            return Err(Refusal::site_fault("config", "slurm.conf lacks PrologFlags=Alloc"));
+        }
+        let profile = job.profile()?;
+        let request = policy::Request {
+            levels: self.levels.clone(),
+            owner: Some(self.owner.clone()),
+            ..job.request(profile.as_ref())?
+        };
+        let outcome =
+            policy::decide(site, model, &request).map_err(|e| Refusal::new("option", &e.0))?;
+        let (platform, offer) = outcome.chosen().ok_or_else(|| Refusal::of_outcome(&outcome))?;
+        let (prediction, limits) = (&offer.prediction, &offer.limits);
+        let (tres_per_node, step_gres) =
+            route::gres(job, platform, offer, request.launchers(), &host.gres_prefix);
+        let script = job.script.map(route::unguarded);
+        let decision = Decision {
+            format: decision::FORMAT,
+            id: self.id.clone(),
+            issued_at: self.time,
+            cluster: host.cluster.clone(),
+            uid: job.uid,
+            level: outcome.requirement.level.clone(),
+            needs: outcome.requirement.needs.clone(),
+            platform: platform.name.clone(),
+            tee: platform.tee,
+            emulated: platform.emulated,
+            partition: platform.partition().into(),
+            time_min: limits.time_min,
+            mem_mib: limits.mem_mib,
+            native_mem_mib: limits.native_mem_mib,
+            script_sha256: script.map(sha256_hex),
+            model: model.version().into(),
+            tier: prediction.tier,
+            slowdown: prediction.slowdown,
+            low: prediction.low,
+            high: prediction.high,
+            startup_s: prediction.startup_s,
+            predicted_s: request.native_s().map(|_| offer.cost_s),
+            enclave: limits.enclave.clone(),
+            step_gres,
+            why: outcome.why(),
+        };
+        let credential = serde_json::to_string(&decision)
+            .map_err(|e| e.to_string())
+            .and_then(|payload| host.services.sign(host.munge_socket(site), &payload))
+            .map_err(|fault| {
+                Refusal::site_fault("munge", &format!("munge cannot sign the decision ({fault})"))
+            })?;
+        let warning = if job.salloc {
+            "; warning: only srun steps are protected, not the shell or command that salloc starts"
+        } else {
+            ""
+        };
+        let hint = if job.names_nodes && job.options.platform.is_none() {
+            "; --nodelist and --exclude play no part in this choice, but --tee-platform does"
+        } else {
+            ""
+        };
+        let route = Route {
+            message: outcome.message() + hint + warning,
+            partition: decision.partition.clone(),
+            features: offer.constraint.clone(),
+            tres_per_node,
+            admin_comment: route::admin_comment(&decision, &outcome),
+            credential,
+            script: script.map(|script| [SCRIPT_GUARD.as_bytes(), script].concat()),
+            memory: route::memory(job, offer),
+            time_limit: limits.time_min,
+            time_min: limits.least_time_min,
+        };
+        Ok((route, decision))
+    }
+}

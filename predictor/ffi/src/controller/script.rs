@@ -1,0 +1,145 @@
+//! Finding `#SBATCH --tee` in a batch script: those that Slurm honours, and those it ignores.
+
+/// Each unclosed quote or here-document costs a scan to the end, so only so many are followed.
+const MAX_UNCLOSED: u32 = 16;
+const MARK: &str = "#SBATCH";
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Directives {
+    /// The levels before the first command.
+    pub levels: Vec<String>,
+    /// The line of the first `#SBATCH --tee` that Slurm ignores.
+    pub ignored_line: Option<usize>,
+}
+
+pub fn scan(script: &str) -> Directives {
+    let mut found = Directives::default();
+    if !script.contains("--tee") {
+        return found;
+    }
+    let mut shell = Shell { rest: script, unclosed: 0 };
+    let mut in_header = true;
+    while !shell.rest.is_empty() {
+        let line = shell.rest.split_inclusive('\n').next().unwrap_or_default();
+        let text = line.trim();
+        if !text.is_empty() && !text.starts_with('#') {
+            in_header = false;
+            shell.skip_command();
+            continue;
+        }
+        let directive =
+            text.split_at_checked(MARK.len()).filter(|(mark, _)| mark.eq_ignore_ascii_case(MARK));
+        let levels = directive.map(|(_, words)| levels_in(words)).unwrap_or_default();
+        // Slurm also ignores a directive that is indented, or not in capitals.
+        if in_header && line.starts_with(MARK) {
+            found.levels.extend(levels);
+        } else if !levels.is_empty() {
+            found.ignored_line =
+                Some(1 + script[..script.len() - shell.rest.len()].matches('\n').count());
+            break;
+        }
+        shell.rest = &shell.rest[line.len()..];
+    }
+    found
+}
+
+/// The values of `--tee` among a directive's words, which may be quoted and end in a comment.
+fn levels_in(directive: &str) -> Vec<String> {
+    let mut words = vec![String::new()];
+    let mut quote = None;
+    for c in directive.chars() {
+        match (c, quote) {
+            ('"' | '\'', None) => quote = Some(c),
+            (_, Some(open)) if c == open => quote = None,
+            ('#', None) => break,
+            (_, None) if c.is_whitespace() => words.push(String::new()),
+            _ => words.last_mut().into_iter().for_each(|word| word.push(c)),
+        }
+    }
+    levels_among(words.iter().map(String::as_str).filter(|word| !word.is_empty()))
+}
+
+/// The values of `--tee=LEVEL` and `--tee LEVEL`.
+pub fn levels_among<'a>(mut words: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let mut levels = Vec::new();
+    while let Some(word) = words.next() {
+        if word == "--tee" {
+            levels.push(words.next().unwrap_or_default().into());
+        } else if let Some(level) = word.strip_prefix("--tee=") {
+            levels.push(level.into());
+        }
+    }
+    levels
+}
+
+/// Just enough of the shell's syntax to step over quoted text and here-documents. Whatever is not
+/// closed is not stepped over, so that a misreading cannot hide the rest of the script.
+struct Shell<'a> {
+    rest: &'a str,
+    unclosed: u32,
+}
+
+impl Shell<'_> {
+    fn skip_command(&mut self) {
+        let bytes = self.rest.as_bytes();
+        let mut delimiters = Vec::new();
+        let mut at = 0;
+        while at < bytes.len() && bytes[at] != b'\n' {
+            at += match bytes[at..] {
+                [b'\\', b'\n', ..] => 1,
+                [b'\\', _, ..] => 2,
+                [b'#', ..] if at > 0 && bytes[at - 1].is_ascii_whitespace() => {
+                    bytes[at..].iter().take_while(|&&byte| byte != b'\n').count()
+                }
+                [quote @ (b'"' | b'\''), ..] => {
+                    1 + self.closed(|| quoted_length(&bytes[at + 1..], quote))
+                }
+                [b'<', b'<', b'<', ..] => 3,
+                [b'<', b'<', ..] => {
+                    let (delimiter, length) = delimiter(&self.rest[at + 2..]);
+                    delimiters.push(delimiter);
+                    2 + length
+                }
+                _ => 1,
+            };
+        }
+        self.rest = self.rest.get(at + 1..).unwrap_or_default();
+        for delimiter in delimiters.iter().filter(|word| !word.is_empty()) {
+            let rest = self.rest;
+            self.rest = &rest[self.closed(|| document_length(rest, delimiter))..];
+        }
+    }
+
+    /// The length that `search` finds, or 0.
+    fn closed(&mut self, search: impl FnOnce() -> Option<usize>) -> usize {
+        let length = (self.unclosed < MAX_UNCLOSED).then(search).flatten();
+        self.unclosed = self.unclosed.saturating_add(length.is_none().into());
+        length.unwrap_or(0)
+    }
+}
+
+fn quoted_length(text: &[u8], quote: u8) -> Option<usize> {
+    let mut at = 0;
+    while *text.get(at)? != quote {
+        at += if quote == b'"' && text[at] == b'\\' { 2 } else { 1 };
+    }
+    Some(at + 1)
+}
+
+/// The word after `<<` without its quotes, and the length of the text up to its end.
+fn delimiter(text: &str) -> (String, usize) {
+    let start = text.trim_start_matches(['-', ' ', '\t']);
+    let word = start
+        .split(|c: char| c.is_whitespace() || ";|&<>()".contains(c))
+        .next()
+        .unwrap_or_default();
+    (word.replace(['"', '\'', '\\'], ""), text.len() - start.len() + word.len())
+}
+
+fn document_length(text: &str, delimiter: &str) -> Option<usize> {
+    let mut length = 0;
+    text.split_inclusive('\n').find_map(|line| {
+        length += line.len();
+        (line.trim() == delimiter).then_some(length)
+    })
+}

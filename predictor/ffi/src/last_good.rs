@@ -1,0 +1,139 @@
+//! Files that are read again when they change, and whose last good content outlives a bad edit.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use teesched_core::files::{self, Durability};
+use teesched_core::model::{self, Model};
+use teesched_core::site::{self, Site};
+use teesched_core::{Error, Result};
+
+use crate::host::Host;
+use crate::unwound;
+
+/// A fault can be mended without touching the file, by a chmod of its directory.
+const RETRY: Duration = Duration::from_secs(2);
+
+pub trait Stored: Sized {
+    /// The name of the last good copy.
+    const COPY: &str;
+    const MAX_BYTES: u64;
+    fn parse(text: &str, path: &Path) -> Result<Self>;
+    /// What applies while there has never been a good file.
+    fn fallback() -> Option<Self>;
+}
+
+impl Stored for Site {
+    const COPY: &str = "teesched.toml.good";
+    const MAX_BYTES: u64 = site::MAX_BYTES;
+
+    fn parse(text: &str, path: &Path) -> Result<Self> {
+        Self::from_toml(text, path)
+    }
+
+    fn fallback() -> Option<Self> {
+        None
+    }
+}
+
+impl Stored for Model {
+    const COPY: &str = "model.json.good";
+    const MAX_BYTES: u64 = model::MAX_BYTES;
+
+    fn parse(text: &str, path: &Path) -> Result<Self> {
+        Self::from_json(text).map_err(|e| Error(format!("{}: {e}", path.display())))
+    }
+
+    fn fallback() -> Option<Self> {
+        Some(Self::shipped().clone())
+    }
+}
+
+type Stamp = (PathBuf, Option<(u64, u64, i64, i64)>);
+
+pub struct LastGood<T> {
+    value: Option<T>,
+    stamp: Option<Stamp>,
+    fault: Option<(Error, Instant)>,
+}
+
+impl<T> Default for LastGood<T> {
+    fn default() -> Self {
+        Self { value: None, stamp: None, fault: None }
+    }
+}
+
+impl<T: Stored> LastGood<T> {
+    /// The content of `path`, else the last good one. Costs one `stat` while nothing changes.
+    pub fn get(&mut self, host: &Host, path: &Path) -> Result<&T> {
+        let meta = fs::metadata(path).ok();
+        let stamp =
+            Some((path.into(), meta.map(|m| (m.ino(), m.len(), m.ctime(), m.ctime_nsec()))));
+        if stamp != self.stamp
+            || self.fault.as_ref().is_some_and(|(_, when)| when.elapsed() > RETRY)
+        {
+            self.stamp = stamp;
+            self.reload(host, path);
+        }
+        self.value.as_ref().ok_or_else(|| {
+            self.fault.as_ref().map_or_else(|| Error("not loaded".into()), |(e, _)| e.clone())
+        })
+    }
+
+    fn reload(&mut self, host: &Host, path: &Path) {
+        let copy = host.state_dir.join(T::COPY);
+        let read = |from: &Path| -> Result<(T, String)> {
+            files::check_trusted(from, host.slurm_uid)?;
+            let text = files::read_text(from, T::MAX_BYTES)?;
+            let parsed = unwound(|| T::parse(&text, path));
+            Ok((
+                parsed.ok_or_else(|| {
+                    Error(format!("{} crashed its parser; restore it", from.display()))
+                })??,
+                text,
+            ))
+        };
+        match read(path) {
+            Ok((value, text)) => {
+                (self.value, self.fault) = (Some(value), None);
+                if let Err(error) = keep(host, &copy, &text, T::MAX_BYTES) {
+                    host.log(&format!("no last good copy is kept: {error}"));
+                }
+            }
+            Err(error) => {
+                if self.value.is_none() {
+                    self.value = read(&copy).ok().map(|(value, _)| value).or_else(T::fallback);
+                }
+                let never_had_one = self.value.is_some() && !path.exists() && !copy.exists();
+                if !never_had_one && self.fault.as_ref().is_none_or(|(logged, _)| *logged != error)
+                {
+                    let then = if self.value.is_some() {
+                        "keeping the last good one"
+                    } else {
+                        "refusing tagged jobs"
+                    };
+                    host.log(&format!("{error} ({then})"));
+                }
+                self.fault = Some((error, Instant::now()));
+            }
+        }
+    }
+}
+
+/// Makes a directory for the daemon alone, if it is not there.
+pub fn make_private_dir(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(|e| {
+        Error(format!("cannot create {}: {e}; check its parent directory", path.display()))
+    })
+}
+
+fn keep(host: &Host, copy: &Path, text: &str, limit: u64) -> Result<()> {
+    if files::read_text(copy, limit).is_ok_and(|kept| kept == text) {
+        return Ok(());
+    }
+    make_private_dir(&host.state_dir)?;
+    files::check_trusted(&host.state_dir, host.slurm_uid)?;
+    files::write_atomic(copy, text.as_bytes(), 0o600, Durability::Synced)
+}

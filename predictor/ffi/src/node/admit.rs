@@ -1,0 +1,185 @@
+//! Whether a job may run on this node, and how.
+
+use teesched_core::decision::Decision;
+use teesched_core::policy::guarantees;
+use teesched_core::site::{Owner, Platform, Requirement, Site};
+use teesched_core::{Error, Result, fail};
+
+use super::Verdict;
+use crate::controller::COMMENT_MARK;
+use crate::host::Host;
+use crate::last_good::LastGood;
+use crate::options::{Options, is_tag};
+use crate::users::Users;
+
+/// A job as it finally stands, after any `scontrol update`.
+#[derive(Debug, Clone, Default)]
+pub struct Facts<'a> {
+    pub uid: u32,
+    pub gid: u32,
+    pub nodes: u32,
+    pub account: Option<&'a str>,
+    pub partition: &'a str,
+    pub constraints: &'a str,
+    pub options: Options<'a>,
+}
+
+impl<'a> Facts<'a> {
+    /// Reads the prolog's environment, in which only `SPANK_` names are the user's.
+    pub fn from_prolog(environment: &[&'a str]) -> Option<Self> {
+        let value = |name: &str| {
+            environment.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+        };
+        Some(Self {
+            uid: value("SLURM_JOB_UID")?.parse().ok()?,
+            gid: value("SLURM_JOB_GID")?.parse().ok()?,
+            nodes: value("SLURM_JOB_NUM_NODES").and_then(|n| n.parse().ok()).unwrap_or(1),
+            account: value("SLURM_JOB_ACCOUNT"),
+            partition: value("SLURM_JOB_PARTITION")?,
+            constraints: value("SLURM_JOB_CONSTRAINTS").unwrap_or_default(),
+            options: Options::read(
+                environment.iter().copied().filter(|entry| entry.starts_with("SPANK_")),
+            ),
+        })
+    }
+}
+
+pub fn judge(host: &Host, facts: &Facts) -> Verdict {
+    match facts.options.decision {
+        Some(credential) => tagged(host, facts, |site| verify(host, site, credential, facts)),
+        None => untagged(host, facts),
+    }
+    .unwrap_or_else(refuse)
+}
+
+/// For a job whose prolog left no verdict: it started before the plugin was installed, the verdict
+/// could not be written, or slurmd skipped the prolog of a job requeued moments ago. In the last
+/// case `earlier` is its previous run. Users cannot set AdminComment, so it can be believed.
+pub fn judge_unrecorded(
+    host: &Host,
+    facts: &Facts,
+    admin_comment: &str,
+    earlier: Option<Verdict>,
+) -> Verdict {
+    match earlier {
+        _ if !admin_comment.contains(COMMENT_MARK) => untagged(host, facts),
+        Some(Verdict::Launch { decision, .. }) if admin_comment.contains(&decision.id) => {
+            tagged(host, facts, |_| Ok(*decision))
+        }
+        _ => Err(Error(format!(
+            "this node has no record of the job's decision; ask your administrator to check {}",
+            host.state_dir.display()
+        ))),
+    }
+    .unwrap_or_else(refuse)
+}
+
+fn refuse(Error(reason): Error) -> Verdict {
+    Verdict::Refuse { reason }
+}
+
+fn untagged(host: &Host, facts: &Facts) -> Result<Verdict> {
+    if facts.options.levels.iter().any(|level| is_tag(level)) {
+        fail!(
+            "the job is tagged but carries no decision; ask your administrator to check JobSubmitPlugins=tee"
+        );
+    }
+    // Without any site file there are no minimums to apply, and untagged jobs must still run.
+    if let Ok(site) = LastGood::<Site>::default().get(host, &host.config) {
+        let (_, minimum) = minimum(site, facts)?;
+        if !minimum.is_none() {
+            fail!(
+                "the site requires level {0} for this job's account, partition or group; submit it with --tee={0}",
+                minimum.level
+            );
+        }
+    }
+    Ok(Verdict::Leave { record: facts.options.record.map(String::from) })
+}
+
+fn tagged(
+    host: &Host,
+    facts: &Facts,
+    decision: impl FnOnce(&Site) -> Result<Decision>,
+) -> Result<Verdict> {
+    let mut stored = LastGood::<Site>::default();
+    let site = stored.get(host, &host.config).map_err(|e| {
+        Error(format!("this node's site file is unusable; tell your administrator: {e}"))
+    })?;
+    let decision = decision(site)?;
+    let platform = site.platform(&decision.platform)?;
+    check_place(site, platform, &decision, facts)?;
+    let meets = site
+        .levels
+        .iter()
+        .filter(|(_, level)| level.needs.iter().all(|need| platform.provides(need)));
+    Ok(Verdict::Launch {
+        meets: meets.map(|(name, _)| name.clone()).collect(),
+        platform: Box::new(platform.clone()),
+        decision: Box::new(decision),
+    })
+}
+
+fn minimum(site: &Site, facts: &Facts) -> Result<(Owner, Requirement)> {
+    let owner = Users::default().owner(site, facts.uid, facts.gid, facts.account);
+    let requirement = site.requirement(&site.minimum_levels(&owner, &[facts.partition]))?;
+    Ok((owner, requirement))
+}
+
+fn verify(host: &Host, site: &Site, credential: &str, facts: &Facts) -> Result<Decision> {
+    let (payload, signer) = host.services.verify(host.munge_socket(site), credential).map_err(|fault| {
+        Error(format!("munge cannot verify the job's decision ({fault}); submit it again, or tell your administrator"))
+    })?;
+    // Any user can have munge sign anything.
+    if signer != host.slurm_uid {
+        fail!(
+            "the job's decision was signed by uid {signer}, not by the controller; submit it with --tee"
+        );
+    }
+    let decision = Decision::from_json(&payload)?;
+    if decision.uid != facts.uid || decision.cluster != host.cluster {
+        fail!("the job's decision was made for another user or cluster; submit it with --tee");
+    }
+    Ok(decision)
+}
+
+fn check_place(site: &Site, platform: &Platform, decision: &Decision, facts: &Facts) -> Result<()> {
+    let label = platform.label();
+    let unchanged = platform.tee == decision.tee && platform.emulated == decision.emulated;
+    if !unchanged || !decision.needs.iter().all(|need| platform.provides(need)) {
+        fail!("platform {label} has changed since the job was routed to it; submit the job again");
+    }
+    if facts.nodes > 1 {
+        fail!(
+            "the job now has {} nodes, but a TEE does not protect traffic between nodes; submit it again",
+            facts.nodes
+        );
+    }
+    if facts.partition != platform.partition() {
+        fail!(
+            "the job was routed to {label} in partition {}, but was moved to {}; submit it again",
+            platform.partition(),
+            facts.partition
+        );
+    }
+    if let Some(feature) =
+        platform.constraint.as_ref().filter(|feature| !guarantees(facts.constraints, feature))
+    {
+        fail!(
+            "the job was routed to {label}, but no longer has its constraint {feature}; submit it again"
+        );
+    }
+    let (owner, minimum) = minimum(site, facts)?;
+    if minimum.missing_from(platform).next().is_some() {
+        fail!(
+            "the site requires level {0} for this job's account, partition or group, which {label} does not meet; submit it with --tee={0}",
+            minimum.level
+        );
+    }
+    if !platform.admits(&owner) {
+        fail!(
+            "{label} is not open to this job's user or account; submit it with an allowed --account"
+        );
+    }
+    Ok(())
+}

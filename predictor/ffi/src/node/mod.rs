@@ -1,0 +1,10 @@
+//! The node's part. The prolog, which alone sees the signed decision and the job's final account
+//! and partition, judges each job once. Its steps then only read that verdict.
+
+mod admit;
+mod plan;
+mod record;
+
+pub use admit::{Facts, judge, judge_unrecorded};
+pub use plan::{Plan, Start, Step};
+pub use record::{Record, Shelf, Verdict};

@@ -1,0 +1,156 @@
+//! How each task of a step starts.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::os::fd::IntoRawFd;
+use std::path::PathBuf;
+
+use nix::fcntl::{OFlag, open};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::stat::Mode;
+use teesched_core::order::Order;
+
+use super::Verdict;
+use crate::options::{is_tag, split_levels};
+
+#[derive(Debug, Clone, Default)]
+pub struct Step {
+    /// The step's own options, which it may have inherited.
+    pub levels: Option<String>,
+    pub platform: Option<String>,
+    pub record: Option<String>,
+    pub program_dir: PathBuf,
+    pub job_id: u32,
+    /// `None` for the batch script.
+    pub id: Option<u32>,
+    pub restarts: u32,
+    pub tasks: u32,
+    pub cpus: u32,
+    pub mem_mib: u64,
+}
+
+/// With the words that go before the task's own.
+#[derive(Debug, PartialEq)]
+pub enum Start {
+    Plain,
+    Launch(Vec<String>),
+    Record(Vec<String>),
+    Refuse(String),
+}
+
+pub struct Plan {
+    step: Step,
+    verdict: Verdict,
+    devices: BTreeMap<PathBuf, i32>,
+}
+
+impl Plan {
+    pub fn new(step: Step, verdict: Verdict) -> Self {
+        let verdict =
+            objection(&step, &verdict).map_or(verdict, |reason| Verdict::Refuse { reason });
+        Self { step, verdict, devices: BTreeMap::new() }
+    }
+
+    /// The descriptors are left open across exec. The launcher reports any that is missing.
+    pub fn open_devices(&mut self) {
+        if let Verdict::Launch { platform, .. } = &self.verdict {
+            let opened = |path: PathBuf| {
+                Some((path.clone(), open(&path, OFlag::O_RDWR, Mode::empty()).ok()?.into_raw_fd()))
+            };
+            self.devices = platform.devices().into_iter().filter_map(opened).collect();
+        }
+    }
+
+    pub fn start(&self, task: u32) -> Start {
+        let step = &self.step;
+        let words = |program: &str, rest: &[&str]| {
+            let program = step.program_dir.join(program).to_string_lossy().into_owned();
+            std::iter::once(program).chain(rest.iter().map(ToString::to_string)).collect()
+        };
+        match &self.verdict {
+            Verdict::Refuse { reason } => Start::Refuse(reason.clone()),
+            Verdict::Leave { record } => {
+                step.record.as_ref().or(record.as_ref()).map_or(Start::Plain, |target| {
+                    let job = format!("{}.{}", step.job_id, step.restarts);
+                    let name = step.id.map_or_else(|| "batch".into(), |id| id.to_string());
+                    Start::Record(words(
+                        "teesched-profile",
+                        &[
+                            "--record",
+                            target,
+                            "--job",
+                            &job,
+                            "--step",
+                            &name,
+                            "--task",
+                            &task.to_string(),
+                            "--",
+                        ],
+                    ))
+                })
+            }
+            Verdict::Launch { decision, platform, .. } => {
+                let tasks = step.tasks.max(1);
+                // Slurm reports 0 where it does not schedule memory.
+                let mem_mib = Some(step.mem_mib)
+                    .filter(|&mib| mib > 0)
+                    .or(decision.mem_mib)
+                    .unwrap_or_else(node_mib);
+                let order = Order {
+                    decision: (**decision).clone(),
+                    platform: (**platform).clone(),
+                    job_id: step.job_id,
+                    step_id: step.id,
+                    task,
+                    tasks,
+                    cpus: (step.cpus / tasks).max(1),
+                    mem_mib: mem_mib / u64::from(tasks),
+                    devices: self.devices.clone(),
+                };
+                match hand_over(&order) {
+                    Ok(fd) => Start::Launch(words(
+                        "teesched-launch",
+                        &["task", "--order-fd", &fd.to_string(), "--"],
+                    )),
+                    Err(error) => Start::Refuse(format!(
+                        "cannot prepare the launch ({error}); submit the job again"
+                    )),
+                }
+            }
+        }
+    }
+}
+
+/// A step never reaches the controller's plugin, so it can ask for no more than its job has.
+fn objection(step: &Step, verdict: &Verdict) -> Option<String> {
+    let mut asked =
+        step.levels.iter().flat_map(|levels| split_levels(levels)).filter(|level| is_tag(level));
+    match verdict {
+        Verdict::Refuse { .. } => None,
+        Verdict::Leave { .. } => asked.next().map(|level| {
+            format!("this step asks for --tee={level}, but its allocation is not protected; give --tee to sbatch or salloc")
+        }),
+        Verdict::Launch { platform, meets, .. } => {
+            let label = platform.label();
+            if let Some(level) = asked.find(|level| !meets.iter().any(|met| met.eq_ignore_ascii_case(level))) {
+                Some(format!("this step asks for --tee={level}, but its allocation on {label} meets only: {}; give that level to sbatch or salloc", meets.join(", ")))
+            } else if let Some(other) = step.platform.as_ref().filter(|name| **name != platform.name) {
+                Some(format!("this step asks for platform {other}, but its allocation is on {label}; give --tee-platform to sbatch or salloc"))
+            } else {
+                step.record.as_ref().map(|_| "--tee-record is refused in a tagged job; record an untagged job on sample data".into())
+            }
+        }
+    }
+}
+
+fn node_mib() -> u64 {
+    nix::sys::sysinfo::sysinfo().map_or(0, |info| info.ram_total() >> 20)
+}
+
+fn hand_over(order: &Order) -> std::io::Result<i32> {
+    let mut file = File::from(memfd_create("teesched-order", MFdFlags::empty())?);
+    file.write_all(&serde_json::to_vec(order)?)?;
+    file.rewind()?;
+    Ok(file.into_raw_fd())
+}

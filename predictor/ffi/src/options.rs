@@ -1,0 +1,51 @@
+//! The `--tee` options as they travel in a job's SPANK environment. Users control all of it.
+
+/// Slurm's own copy of the last `--tee`.
+const LAST_LEVEL: &str = "_SLURM_SPANK_OPTION_tee_tee";
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Options<'a> {
+    pub levels: Vec<&'a str>,
+    pub profile: Option<&'a str>,
+    /// Why sbatch could not read the profile.
+    pub profile_error: Option<&'a str>,
+    pub record: Option<&'a str>,
+    pub max_slowdown: Option<&'a str>,
+    pub platform: Option<&'a str>,
+    pub keep_time: bool,
+    /// Believed only in the prolog: the controller removes any that a client sends.
+    pub decision: Option<&'a str>,
+}
+
+impl<'a> Options<'a> {
+    /// Reads `NAME=VALUE` entries. Slurm treats `NAME` and `SPANK_NAME` as one.
+    pub fn read(entries: impl IntoIterator<Item = &'a str>) -> Self {
+        let mut options = Self::default();
+        for (name, value) in entries.into_iter().filter_map(|entry| entry.split_once('=')) {
+            match name.strip_prefix("SPANK_").unwrap_or(name) {
+                "TEESCHED_LEVELS" | "TEESCHED_INHERITED" | LAST_LEVEL => {
+                    options.levels.extend(split_levels(value));
+                }
+                "TEESCHED_PROFILE" => options.profile = Some(value),
+                "TEESCHED_PROFILE_ERROR" => options.profile_error = Some(value),
+                "TEESCHED_RECORD" => options.record = Some(value),
+                "TEESCHED_MAX_SLOWDOWN" => options.max_slowdown = Some(value),
+                "TEESCHED_ON_PLATFORM" => options.platform = Some(value),
+                "TEESCHED_KEEP_TIME" => options.keep_time = true,
+                "TEESCHED_DECISION" => options.decision = Some(value),
+                _ => {}
+            }
+        }
+        options
+    }
+}
+
+/// Several levels are joined by `,` on the way in, and by `+` in a decision.
+pub fn split_levels(value: &str) -> impl Iterator<Item = &str> {
+    value.split([',', '+']).map(str::trim)
+}
+
+/// Whether a level's name asks for protection. This must not depend on the site file.
+pub fn is_tag(level: &str) -> bool {
+    !level.eq_ignore_ascii_case("none")
+}

@@ -1,0 +1,21 @@
+//! Decisions and verdicts outlive an upgrade: queued and running jobs hold them.
+
+use teesched_core::decision::Decision;
+use teesched_ffi::node::{Plan, Record, Start, Step, Verdict};
+
+#[test]
+fn a_format_1_decision_opens_whole() {
+    let stored = include_str!("data/decision-1.json");
+    let again = serde_json::to_value(Decision::from_json(stored).unwrap()).unwrap();
+    let stored: serde_json::Value = serde_json::from_str(stored).unwrap();
+    for (key, value) in stored.as_object().unwrap() {
+        assert_eq!(&again[key], value, "{key}");
+    }
+}
+
+#[test]
+fn a_format_1_verdict_still_launches() {
+    let record = Record::from_json(include_str!("data/verdict-1.json")).unwrap();
+    assert!(matches!(&record.verdict, Verdict::Launch { platform, .. } if platform.name == "sgx2"));
+    assert!(matches!(Plan::new(Step::default(), record.verdict).start(0), Start::Launch(_)));
+}

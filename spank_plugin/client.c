@@ -1,0 +1,56 @@
+#include "contexts.h"
+#include "options.h"
+
+#include <stdlib.h>
+
+static int send_value(spank_t spank, const char *name, const char *value)
+{
+    if (value == NULL || spank_job_control_setenv(spank, name, value, 1) == ESPANK_SUCCESS)
+        return 0;
+    slurm_error("teesched: cannot pass %s to the controller; tell your administrator", name);
+    return -1;
+}
+
+/* A bad profile must not fail an untagged job, and only the controller knows which those are. */
+static int send_profile(spank_t spank, const char *file_or_name)
+{
+    char *json = NULL, *error = NULL;
+
+    teesched_read_profile(file_or_name, &json, &error);
+    const int status = send_value(spank, "TEESCHED_PROFILE", json) |
+                       send_value(spank, "TEESCHED_PROFILE_ERROR", error);
+    free(json);
+    free(error);
+    return status;
+}
+
+static int send_record(spank_t spank, const char *file_or_name)
+{
+    char *path = NULL, *error = NULL;
+    int status = -1;
+
+    teesched_locate_record(file_or_name, &path, &error);
+    if (path != NULL)
+        status = send_value(spank, "TEESCHED_RECORD", path);
+    else
+        slurm_error("teesched: --tee-record: %s", error ? error : "out of memory");
+    free(path);
+    free(error);
+    return status;
+}
+
+int tee_client_send(spank_t spank)
+{
+    if (tee_option(TEE_PROFILE) && send_profile(spank, tee_option(TEE_PROFILE)) < 0)
+        return -1;
+    if (tee_option(TEE_RECORD) && send_record(spank, tee_option(TEE_RECORD)) < 0)
+        return -1;
+    /* --export=NONE keeps this variable from the controller, and srun never sends it. */
+    const char *inherited = getenv("TEESCHED_LEVEL");
+
+    return send_value(spank, "TEESCHED_LEVELS", tee_option(TEE_LEVELS)) |
+           send_value(spank, "TEESCHED_INHERITED", inherited && *inherited ? inherited : NULL) |
+           send_value(spank, "TEESCHED_MAX_SLOWDOWN", tee_option(TEE_MAX_SLOWDOWN)) |
+           send_value(spank, "TEESCHED_ON_PLATFORM", tee_option(TEE_PLATFORM)) |
+           send_value(spank, "TEESCHED_KEEP_TIME", tee_option(TEE_KEEP_TIME));
+}

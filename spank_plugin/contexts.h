@@ -1,0 +1,23 @@
+/* What spank_tee.so does in each Slurm context. Only the client may return an error: on a node,
+ * an error from any hook but task_init drains it. */
+#ifndef TEESCHED_CONTEXTS_H
+#define TEESCHED_CONTEXTS_H
+
+#include "teesched.h"
+
+#include <slurm/spank.h>
+
+/* sbatch, salloc and srun: puts the options where the controller can read them. Returns 0 or -1. */
+int tee_client_send(spank_t spank);
+
+/* The prolog and the epilog. */
+void tee_job_begin(spank_t spank, const struct teesched_host *host);
+void tee_job_end(spank_t spank, const struct teesched_host *host);
+
+/* slurmstepd, as root, once for the step. */
+void tee_step_plan(spank_t spank, const struct teesched_host *host);
+/* Each task, first as root and then as the user. The second returns only if the task may go on. */
+void tee_task_open_devices(void);
+void tee_task_start(spank_t spank);
+
+#endif

@@ -1,0 +1,184 @@
+/* job_submit_tee.so: hands each submission to the core and applies its answer. */
+#include "host.h"
+
+#include <limits.h>
+#include <slurm/slurm.h>
+#include <slurm/slurm_errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+const char plugin_name[] = "teesched";
+const char plugin_type[] = "job_submit/tee";
+const uint32_t plugin_version = SLURM_VERSION_NUMBER;
+
+/* Slurm frees a job's strings with its own allocator, which it exports but does not declare. */
+extern char *slurm_xstrdup(const char *text);
+extern void slurm_xstrfmtcat(char **text, const char *format, ...);
+extern void slurm_xfree(void **item);
+extern void *slurm_xrecalloc(void **item, size_t count, size_t size, bool clear, bool may_fail,
+                             const char *file, int line, const char *function);
+extern slurm_conf_t slurm_conf;
+
+static uint32_t given(uint32_t value)
+{
+    return value == NO_VAL ? 0 : value;
+}
+
+static uint32_t given16(uint16_t value)
+{
+    return value == NO_VAL16 ? 0 : value;
+}
+
+static struct teesched_job describe(const job_desc_msg_t *desc)
+{
+    const bool has_memory = desc->pn_min_memory != NO_VAL64;
+
+    return (struct teesched_job){
+        .account = desc->account,
+        .partition = desc->partition,
+        .features = desc->features,
+        .prefer = desc->prefer,
+        .script = desc->script,
+        .container = desc->container,
+        .submit_line = desc->submit_line,
+        .tres_per_node = desc->tres_per_node,
+        .tres_per_job = desc->tres_per_job,
+        .tres_per_socket = desc->tres_per_socket,
+        .tres_per_task = desc->tres_per_task,
+        .argv = desc->argv,
+        .argc = desc->argc,
+        .environment = desc->environment,
+        .environment_size = desc->env_size,
+        .spank_env = desc->spank_job_env,
+        .spank_env_size = desc->spank_job_env_size,
+        .uid = desc->user_id,
+        .gid = desc->group_id,
+        .time_limit = desc->time_limit == 0 ? INFINITE : given(desc->time_limit),
+        .time_min = given(desc->time_min),
+        .min_nodes = given(desc->min_nodes),
+        .min_cpus = given(desc->min_cpus),
+        .tasks = given(desc->num_tasks) ? desc->num_tasks : given16(desc->ntasks_per_node),
+        .cpus_per_task = given16(desc->cpus_per_task),
+        .has_memory = has_memory,
+        .memory_per_cpu = has_memory && (desc->pn_min_memory & MEM_PER_CPU) != 0,
+        .memory = desc->pn_min_memory & ~MEM_PER_CPU,
+        .heterogeneous = desc->het_job_offset != NO_VAL,
+        .names_nodes = desc->req_nodes != NULL || desc->exc_nodes != NULL,
+    };
+}
+
+static void replace(char **field, const char *value)
+{
+    slurm_xfree((void **)field);
+    *field = slurm_xstrdup(value);
+}
+
+/* An earlier job_submit plugin may have written to the field. */
+static void append(char **field, const char *separator, const char *value)
+{
+    slurm_xstrfmtcat(field, "%s%s", *field ? separator : "", value);
+}
+
+/* Removes "NAME=" from the SPANK environment, in both of the spellings that reach the prolog. */
+static void strip(job_desc_msg_t *desc, const char *name)
+{
+    static const char alias[] = "SPANK_";
+    uint32_t kept = 0;
+
+    for (uint32_t i = 0; i < desc->spank_job_env_size; i++) {
+        char *entry = desc->spank_job_env[i];
+        const char *plain = entry ? entry : "";
+
+        desc->spank_job_env[i] = NULL;
+        if (strncmp(plain, alias, strlen(alias)) == 0)
+            plain += strlen(alias);
+        /* Slurm itself ends a name at its '=', and would take a bare name as that name. */
+        const size_t length = strcspn(plain, "=");
+        if (entry == NULL || (length == strlen(name) && strncmp(plain, name, length) == 0))
+            slurm_xfree((void **)&entry);
+        else
+            desc->spank_job_env[kept++] = entry;
+    }
+    desc->spank_job_env_size = kept;
+}
+
+static void apply(job_desc_msg_t *desc, const struct teesched_route *route, bool memory_per_cpu)
+{
+    replace(&desc->partition, route->partition);
+    replace(&desc->features, route->features);
+    replace(&desc->tres_per_node, route->tres_per_node);
+    replace(&desc->script, route->script);
+    append(&desc->admin_comment, "; ", route->admin_comment);
+    desc->time_limit = route->time_limit;
+    if (route->time_min != 0)
+        desc->time_min = route->time_min;
+    desc->pn_min_memory = route->memory | (memory_per_cpu ? MEM_PER_CPU : 0);
+    desc->min_nodes = 1;
+    desc->max_nodes = 1;
+
+    /* Room for the decision and for the NULL that ends the list. */
+    slurm_xrecalloc((void **)&desc->spank_job_env, desc->spank_job_env_size + 2, sizeof(char *),
+                    true, false, __FILE__, __LINE__, __func__);
+    slurm_xstrfmtcat(&desc->spank_job_env[desc->spank_job_env_size++], "TEESCHED_DECISION=%s",
+                     route->credential);
+}
+
+/* The core copies its answer with malloc, which can fail. */
+static bool is_whole(const struct teesched_route *route, const struct teesched_job *job)
+{
+    return route->partition && route->admin_comment && route->credential &&
+           (route->script || !job->script);
+}
+
+int job_submit(job_desc_msg_t *desc, uint32_t submit_uid, char **err_msg)
+{
+    char state_dir[PATH_MAX + sizeof("/teesched")];
+    struct teesched_route route = {0};
+
+    (void)submit_uid;
+    snprintf(state_dir, sizeof(state_dir), "%.*s/teesched", PATH_MAX,
+             slurm_conf.state_save_location);
+    const struct teesched_host host = tee_host(getenv("TEESCHED_CONFIG"), state_dir);
+    const struct teesched_job job = describe(desc);
+    enum teesched_action action = teesched_submit(&host, &job, &route);
+
+    strip(desc, "TEESCHED_DECISION");
+    strip(desc, "TEESCHED_PROFILE");
+    if (action == TEESCHED_LAUNCH && !is_whole(&route, &job))
+        action = TEESCHED_REFUSE;
+    if (action == TEESCHED_LAUNCH)
+        apply(desc, &route, job.memory_per_cpu);
+    if (route.message && err_msg)
+        append(err_msg, "\n", route.message);
+
+    free(route.message);
+    free(route.partition);
+    free(route.features);
+    free(route.tres_per_node);
+    free(route.admin_comment);
+    free(route.credential);
+    free(route.script);
+    return action == TEESCHED_REFUSE ? ESLURM_NOT_SUPPORTED : SLURM_SUCCESS;
+}
+
+/* Public headers do not show whether the job being changed is tagged, so the node checks the
+ * result instead. Slurm 23.02 added a fourth argument, which need not be named to be ignored. */
+int job_modify(job_desc_msg_t *desc, void *job, uint32_t submit_uid)
+{
+    (void)desc;
+    (void)job;
+    (void)submit_uid;
+    return SLURM_SUCCESS;
+}
+
+int init(void)
+{
+    return SLURM_SUCCESS;
+}
+
+int fini(void)
+{
+    teesched_flush();
+    return SLURM_SUCCESS;
+}

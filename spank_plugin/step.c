@@ -1,0 +1,176 @@
+#include "contexts.h"
+#include "options.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <libgen.h>
+#include <slurm/slurm.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Slurm exports options to the job. These describe this job alone, not those that it submits. */
+static const char *const not_inherited[] = {
+    "SLURM_SPANK__SLURM_SPANK_OPTION_tee_tee_profile",
+    "SLURM_SPANK__SLURM_SPANK_OPTION_tee_tee_record",
+    "SLURM_SPANK__SLURM_SPANK_OPTION_tee_tee_keep_time",
+    "SLURM_SPANK__SLURM_SPANK_OPTION_tee_tee_platform",
+    "SLURM_SPANK_TEESCHED_ON_PLATFORM",
+    "SLURM_SPANK_TEESCHED_PROFILE",
+    "SLURM_SPANK_TEESCHED_PROFILE_ERROR",
+    "SLURM_SPANK_TEESCHED_RECORD",
+    "SLURM_SPANK_TEESCHED_KEEP_TIME",
+};
+
+static struct teesched_plan *plan;
+/* The extern step only holds the allocation; it runs nothing of the user's. */
+static bool is_extern;
+
+/* The launcher and the profiler are installed beside this plugin. The caller frees the path. */
+static char *own_path(void)
+{
+    Dl_info self;
+
+    return dladdr(&plan, &self) ? realpath(self.dli_fname, NULL) : NULL;
+}
+
+static int load_job(job_info_msg_t **jobs, uint32_t job_id)
+{
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
+    slurm_step_id_t id = SLURM_STEP_ID_INITIALIZER;
+
+    id.job_id = job_id;
+    return slurm_load_job(jobs, id, SHOW_ALL);
+#else
+    return slurm_load_job(jobs, job_id, SHOW_ALL);
+#endif
+}
+
+static uint32_t id_of(const slurm_job_info_t *job)
+{
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(25, 11, 0)
+    return job->step_id.job_id;
+#else
+    return job->job_id;
+#endif
+}
+
+static void ask_controller(const struct teesched_host *host, const struct teesched_step *step)
+{
+    job_info_msg_t *jobs = NULL;
+
+    if (load_job(&jobs, step->job_id) != SLURM_SUCCESS)
+        return;
+    /* An array's own id returns all of its tasks. */
+    for (uint32_t i = 0; i < jobs->record_count && plan == NULL; i++) {
+        const slurm_job_info_t *job = &jobs->job_array[i];
+        const struct teesched_job_info info = {
+            job->admin_comment, job->account,
+            job->partition,     job->prefer ? job->prefer : job->features,
+            job->group_id,      job->num_nodes};
+
+        if (id_of(job) == step->job_id)
+            plan = teesched_plan_unrecorded(host, step, &info);
+    }
+    slurm_free_job_info_msg(jobs);
+}
+
+void tee_step_plan(spank_t spank, const struct teesched_host *host)
+{
+    struct teesched_step step = {
+        .levels = tee_option(TEE_LEVELS),
+        .platform = tee_option(TEE_PLATFORM),
+        .record = tee_option(TEE_RECORD),
+    };
+    uint16_t cpus = 0;
+
+    if (spank_get_item(spank, S_JOB_ID, &step.job_id) != ESPANK_SUCCESS ||
+        spank_get_item(spank, S_JOB_STEPID, &step.step_id) != ESPANK_SUCCESS ||
+        spank_get_item(spank, S_JOB_UID, &step.uid) != ESPANK_SUCCESS)
+        return;
+    is_extern = step.step_id == SLURM_EXTERN_CONT;
+    if (is_extern)
+        return;
+    step.batch = step.step_id == SLURM_BATCH_SCRIPT;
+    spank_get_item(spank, S_SLURM_RESTART_COUNT, &step.restarts);
+    spank_get_item(spank, S_JOB_NCPUS, &cpus);
+    spank_get_item(spank, step.batch ? S_JOB_ALLOC_MEM : S_STEP_ALLOC_MEM, &step.mem_mib);
+    if (!step.batch)
+        spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step.tasks);
+    step.cpus = cpus;
+
+    char *path = own_path();
+    step.program_dir = path ? dirname(path) : "/nonexistent";
+    plan = teesched_plan(host, &step);
+    if (plan == NULL)
+        ask_controller(host, &step);
+    free(path);
+}
+
+void tee_task_open_devices(void)
+{
+    teesched_open_devices(plan);
+}
+
+/* Puts the prefix before the task's command. Returns 0, or -1 with errno set. */
+static int wrap(spank_t spank, char *const prefix[])
+{
+    int words = 0;
+
+    while (words < TEESCHED_PREFIX_WORDS && prefix[words] != NULL)
+        words++;
+    errno = EINVAL;
+    if (words == 0 || access(prefix[0], X_OK) < 0)
+        return -1;
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(23, 11, 0)
+    return spank_prepend_task_argv(spank, words, (const char **)prefix) == ESPANK_SUCCESS ? 0 : -1;
+#else
+    /* Changing argv in place would leave --multi-prog tasks unwrapped, so take over from Slurm. */
+    int argc = 0;
+    char **argv = NULL, **environment = NULL;
+
+    if (spank_get_item(spank, S_JOB_ARGV, &argc, &argv) != ESPANK_SUCCESS ||
+        spank_get_item(spank, S_JOB_ENV, &environment) != ESPANK_SUCCESS)
+        return -1;
+    char **command = calloc((size_t)words + (size_t)argc + 1, sizeof(char *));
+    if (command == NULL)
+        return -1;
+    memcpy(command, prefix, (size_t)words * sizeof(char *));
+    memcpy(command + words, argv, (size_t)argc * sizeof(char *));
+    execve(prefix[0], command, environment);
+    free(command);
+    return -1;
+#endif
+}
+
+void tee_task_start(spank_t spank)
+{
+    char *prefix[TEESCHED_PREFIX_WORDS] = {0};
+    char *reason = NULL;
+    uint32_t task = 0;
+
+    if (is_extern)
+        return;
+    for (size_t i = 0; i < sizeof(not_inherited) / sizeof(not_inherited[0]); i++)
+        spank_unsetenv(spank, not_inherited[i]);
+    spank_get_item(spank, S_TASK_GLOBAL_ID, &task);
+    switch (teesched_task(plan, task, &prefix, &reason)) {
+    case TEESCHED_LEAVE:
+        return;
+    case TEESCHED_RECORD:
+        if (wrap(spank, prefix) < 0)
+            dprintf(STDERR_FILENO, "teesched: not recording: cannot run %s: %m\n", prefix[0]);
+        return;
+    case TEESCHED_LAUNCH:
+        if (wrap(spank, prefix) == 0)
+            return;
+        dprintf(STDERR_FILENO, "teesched: refused: cannot run %s: %m; tell your administrator\n",
+                prefix[0]);
+        break;
+    case TEESCHED_REFUSE:
+        dprintf(STDERR_FILENO, "teesched: refused: %s\n", reason ? reason : "out of memory");
+        break;
+    }
+    _exit(TEESCHED_EXIT_REFUSED);
+}

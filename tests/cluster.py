@@ -1,0 +1,187 @@
+"""A sandbox for tests, driven through real Slurm commands."""
+
+import json
+import os
+import pwd
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from teesched.sandbox.cluster import Sandbox
+
+ROOT = Path(__file__).resolve().parents[1]
+TEESCHED = Path(sys.executable).with_name("teesched")
+PATIENCE_S = int(os.environ.get("TEESCHED_TEST_PATIENCE", "240"))
+ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL"}
+# The second, unprivileged user. Without root there is only one user to be had.
+USER = pwd.getpwnam("nobody") if os.geteuid() == 0 else pwd.getpwuid(os.geteuid())
+
+
+def wait_for(condition, seconds=PATIENCE_S):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.1)
+    return result
+
+
+@contextmanager
+def edited(path, change):
+    original = path.read_text()
+    path.write_text(change(original))
+    try:
+        yield
+    finally:
+        path.write_text(original)
+
+
+@dataclass
+class Job:
+    id: str
+    fields: dict
+    output: str
+
+    @property
+    def state(self):
+        return self.fields["JobState"]
+
+    @property
+    def exit_code(self):
+        return int(self.fields["ExitCode"].split(":")[0])
+
+
+def assert_refused(job, reason):
+    assert (job.state, job.exit_code) == ("FAILED", 78)
+    assert reason in job.output
+    assert "ran " not in job.output
+
+
+class Cluster:
+    """Commands run as the unprivileged USER in `work`, unless `admin=True`."""
+
+    def __init__(self, base):
+        self.base = base
+        self.root = base / "sandbox"
+        self.sandbox = Sandbox(self.root)
+        self.layout = self.sandbox.layout
+        self.home = self.folder("home")
+        self.work = self.folder("work")
+
+    def folder(self, name):
+        path = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=self.base))
+        path.chmod(0o755)
+        os.chown(path, USER.pw_uid, USER.pw_gid)
+        return path
+
+    def command(self, *argv, admin=False):
+        drop = ["setpriv", f"--reuid={USER.pw_uid}", f"--regid={USER.pw_gid}", "--init-groups"]
+        as_user = [] if admin or os.geteuid() != 0 else drop
+        return [*self.sandbox.entry(), *as_user, *map(str, argv)]
+
+    def environment(self, extra=None):
+        own = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": str(self.home), "LANG": "C.UTF-8"}
+        return own | self.layout.environment() | (extra or {})
+
+    def run(self, *argv, admin=False, check=True, env=None, stdin="", timeout=PATIENCE_S):
+        result = subprocess.run(
+            self.command(*argv, admin=admin),
+            cwd=self.work,
+            env=self.environment(env),
+            input=stdin,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout,
+        )
+        print(f"$ {shlex.join(map(str, argv))[:2000]} -> {result.returncode}")
+        print((result.stdout + result.stderr)[:4000], end="")
+        assert result.returncode == 0 or not check, result.stderr
+        return result
+
+    def teesched(self, *argv, **options):
+        """The CLI runs as the administrator: other users may be unable to reach the checkout."""
+        return self.run(TEESCHED, *argv, admin=True, **options)
+
+    def write(self, name, content):
+        path = self.work / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        path.chmod(0o755)
+        return path
+
+    def submit(self, *argv, **options):
+        return self.run("sbatch", "--parsable", *argv, **options).stdout.strip()
+
+    def refusal(self, *argv, **options):
+        """Returns the message of a submission that must fail."""
+        result = self.run("sbatch", *argv, check=False, **options)
+        assert result.returncode != 0
+        assert result.stdout == ""
+        return result.stderr
+
+    def records(self, job_id):
+        """The fields of the job, or of each task of an array."""
+        shown = subprocess.check_output(
+            self.command("scontrol", "--oneliner", "show", "job", job_id, admin=True),
+            env=self.environment(),
+            text=True,
+        )
+        field = r"(?:^| )([A-Z][\w/:]*)=(.*?)(?= +[A-Z][\w/:]*=| *$)"
+        jobs = re.split(r"\n(?=JobId=)", shown.strip())
+        return [dict(re.findall(field, job.replace("\n", " "))) for job in jobs]
+
+    def show(self, job_id):
+        return self.records(job_id)[0]
+
+    def wait(self, job_id, seconds=PATIENCE_S):
+        wait_for(lambda: all(r["JobState"] in ENDED for r in self.records(job_id)), seconds)
+        fields = self.show(job_id)
+        out = Path(fields.get("StdOut", "/nonexistent"))
+        job = Job(job_id, fields, out.read_text(errors="replace") if out.is_file() else "")
+        print(f"job {job_id}: {job.state} {fields['ExitCode']}\n{job.output[:4000]}")
+        return job
+
+    def batch(self, *argv, **options):
+        """Submits a job and waits for its end."""
+        return self.wait(self.submit(*argv, **options))
+
+    def release(self, job_id):
+        """Releases a held job and waits for its end."""
+        self.run("scontrol", "release", job_id)
+        return self.wait(job_id)
+
+    def audit(self):
+        log = self.layout.log / "audit.jsonl"
+        return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+    def drained(self):
+        return self.run("sinfo", "-h", "--list-reasons").stdout
+
+    def restart_controller(self):
+        self.sandbox.daemons.stop("slurmctld")
+        self.sandbox.start_controller()
+
+
+@contextmanager
+def started(config="", vm=False):
+    """A running cluster. `config` is TOML to add; `vm=True` boots real guests."""
+    base = Path(tempfile.mkdtemp(prefix="teesched-test-", dir="/tmp"))
+    base.chmod(0o755)
+    cluster = Cluster(base)
+    (base / "extra.toml").write_text(config)
+    options = ["--config", base / "extra.toml", *([] if vm else ["--no-vm"])]
+    try:
+        subprocess.run([TEESCHED, "sandbox", "up", cluster.root, *options], check=True)
+        yield cluster
+        assert cluster.drained() == ""
+    finally:
+        subprocess.run([TEESCHED, "sandbox", "down", cluster.root], check=False)
+        for log in sorted(cluster.layout.log.glob("*.out")):
+            print(f"--- {log.name}", *log.read_text(errors="replace").splitlines()[-15:], sep="\n")
+        shutil.rmtree(base, ignore_errors=True)

@@ -1,0 +1,77 @@
+"""Every decision can be found again."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from cluster import edited, wait_for
+from teesched import audit
+from teesched.history import from_comment
+
+DATA = Path(__file__).with_name("data")
+
+
+def explained(cluster, job):
+    return json.loads(cluster.teesched("explain", job, "--json").stdout)
+
+
+def test_stats_count_by_platform_level_and_reason(cluster):
+    assert "routed: 0" in cluster.teesched("stats").stdout
+    cluster.submit("--hold", "--wrap=true")
+    cluster.submit("--hold", "--tee=restricted", "--wrap=true")
+    for _ in range(2):
+        cluster.refusal("--tee=enclave", "--nodes=2", "--wrap=true")
+    wait_for(lambda: len(cluster.audit()) == 3)
+    counts = json.loads(cluster.teesched("stats", "--json").stdout)
+    assert counts["refused"] == [{"reason": "multi-node", "level": "enclave", "count": 2}]
+    metrics = cluster.teesched("stats", "--prometheus").stdout
+    assert 'teesched_routed_total{platform="snp",level="restricted",emulated="true"} 1' in metrics
+    assert "asks for 2 nodes" in cluster.teesched("explain", cluster.audit()[-1]["id"]).stdout
+
+
+def test_a_queued_job_is_explained_with_or_without_the_audit_log(cluster):
+    cluster.write("secret-study.json", '{"format": 1, "elapsed_s": 1}')
+    options = ("--tee=restricted", "--tee-profile=secret-study.json", "-p", "snp")
+    job = cluster.submit("--hold", "--array=1-2", *options, "--wrap=true")
+    comment = cluster.show(job)["AdminComment"]
+    assert "secret" not in comment
+    wait_for(lambda: any(entry["id"] in comment for entry in cluster.audit()))
+    assert (
+        "sev (emulated: no protection): does not provide" in cluster.teesched("explain", job).stdout
+    )
+    with edited(cluster.layout.log / "audit.jsonl", lambda _: ""):
+        found = explained(cluster, f"{job}_2")
+    assert (found["state"], found["decision"]["platform"]) == ("PENDING", "snp")
+    assert "sev: does not meet the level" in found["decision"]["why"]
+
+
+def test_a_job_name_cannot_pass_for_a_decision(cluster):
+    forged = "AdminComment=" + (DATA / "admin-comment-1.txt").read_text().strip()
+    job = cluster.submit("--hold", "-J", forged, "--wrap=true")
+    assert "is not tagged" in cluster.teesched("explain", job).stdout
+
+
+def test_a_job_that_slurm_has_forgotten_is_explained_from_its_receipt(cluster):
+    with edited(cluster.layout.slurm_conf, lambda text: f"MinJobAge=2\n{text}"):
+        job = cluster.batch("--tee=restricted", "--wrap=exit 3").id
+        cluster.restart_controller()
+        wait_for(lambda: cluster.run("scontrol", "show", "job", job, check=False).returncode)
+    found = explained(cluster, job)
+    assert (found["decision"]["platform"], found["receipt"]["exit_code"]) == ("snp", 3)
+    assert "exit 3" in cluster.teesched("explain", job).stdout
+
+
+@pytest.mark.parametrize(("job", "says"), [("99999", "does not know"), ("x;y", "not a job id")])
+def test_an_unknown_job_is_an_error(cluster, job, says):
+    result = cluster.teesched("explain", job, check=False)
+    assert result.returncode == 1
+    assert says in result.stderr
+
+
+def test_format_1_still_opens(tmp_path):
+    torn = tmp_path / "torn.jsonl"
+    torn.write_text('{"format": 1, "id\n\n[]\n')
+    counts = audit.count([DATA / "audit-1.jsonl", torn])
+    assert (counts.routed.total(), counts.refused.total(), counts.unreadable) == (1, 1, 2)
+    assert from_comment((DATA / "admin-comment-1.txt").read_text())["platform"] == "sev"
