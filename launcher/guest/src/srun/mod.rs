@@ -1,0 +1,210 @@
+//! `srun` inside a guest: the step's tasks run here, so they never leave the TEE.
+
+mod io;
+mod options;
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Child, Command, ExitCode, ExitStatus};
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::fcntl::{Flock, FlockArg};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+use options::Options;
+
+/// Holds a lock file for each CPU, and the socket on which init gives out step numbers.
+pub const STATE: &str = "/dev/teesched";
+pub const SOCKET: &str = "/dev/teesched/steps";
+
+struct Step {
+    id: u32,
+    tasks: u32,
+    options: Options,
+}
+
+pub fn run() -> Result<ExitCode> {
+    let options = Options::read()?;
+    let tasks = options
+        .ntasks
+        .or(options.ntasks_per_node)
+        .or_else(|| variable("SLURM_NTASKS"))
+        .or_else(|| variable("SLURM_NTASKS_PER_NODE"))
+        .unwrap_or(1)
+        .max(1);
+    let _cpus = reserve_cpus(&options, tasks)?;
+    let caught: SigSet = SigSet::all().iter().filter(|s| *s != Signal::SIGPIPE).collect();
+    let id = std::io::read_to_string(UnixStream::connect(SOCKET)?)?.parse()?;
+    caught.thread_block()?;
+    let signals = SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC)?;
+    let step = Step { id, tasks, options };
+
+    io::truncate_outputs(&step)?;
+    let (mut children, mut gatherers) = (Vec::new(), Vec::new());
+    for task in 0..tasks {
+        let mut command = task_command(&step, task);
+        gatherers.extend(io::connect(&step, task, &mut command)?);
+        let program = step.options.command[0].to_string_lossy();
+        children.push(command.spawn().with_context(|| format!("cannot run {program}"))?);
+    }
+    io::broadcast(children.iter_mut().filter_map(|child| child.stdin.take()).collect());
+    let statuses = wait(&step, &mut children, &signals)?;
+    for gatherer in gatherers {
+        let _ = gatherer.join();
+    }
+    Ok(report(&step, &statuses))
+}
+
+fn variable<T: FromStr>(name: &str) -> Option<T> {
+    std::env::var(name).ok()?.parse().ok()
+}
+
+/// Waits until enough CPUs are free, as Slurm makes steps do. They are held until exit.
+fn reserve_cpus(options: &Options, tasks: u32) -> Result<Vec<Flock<File>>> {
+    // SAFETY: it takes a plain integer.
+    let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) } as usize;
+    let per_task = options.cpus_per_task.or_else(|| variable("SRUN_CPUS_PER_TASK")).unwrap_or(1);
+    let wanted = tasks as usize * per_task as usize;
+    if wanted > cpus && !options.overcommit && variable::<String>("SLURM_OVERCOMMIT").is_none() {
+        bail!("the step wants {wanted} CPUs and the job has {cpus}; ask for more, or --overcommit");
+    }
+    let wanted = if options.overlap { 0 } else { wanted.min(cpus) };
+    let lock =
+        |name: String, how| Flock::lock(File::create(Path::new(STATE).join(name)).ok()?, how).ok();
+    let _turn = (wanted > 0).then(|| lock("turn".into(), FlockArg::LockExclusive));
+    loop {
+        let free =
+            (0..cpus).filter_map(|n| lock(format!("cpu{n}"), FlockArg::LockExclusiveNonblock));
+        let held: Vec<_> = free.take(wanted).collect();
+        if held.len() == wanted {
+            return Ok(held);
+        }
+        drop(held);
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+fn task_command(step: &Step, task: u32) -> Command {
+    let options = &step.options;
+    let name = Path::new(&options.command[0]);
+    let folder = options.chdir.as_deref().unwrap_or(Path::new("."));
+    // Slurm looks in the working directory too, after PATH.
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let on_path = std::env::split_paths(&path).map(|dir| dir.join(name)).find(|p| p.is_file());
+    let program = on_path.filter(|_| name.components().count() == 1);
+    let mut command = Command::new(program.unwrap_or_else(|| Path::new(".").join(name)));
+    command.args(&options.command[1..]).current_dir(folder);
+    if let Some(list) = options.export.clone().or_else(|| std::env::var_os("SLURM_EXPORT_ENV")) {
+        export(&mut command, &list);
+    }
+
+    let node: String = variable("SLURM_JOB_NODELIST").unwrap_or_else(|| "localhost".into());
+    let ranks: Vec<String> = (0..step.tasks).map(|rank| rank.to_string()).collect();
+    for (names, value) in [
+        ("PROCID LOCALID", task.to_string()),
+        ("NTASKS NPROCS TASKS_PER_NODE STEP_NUM_TASKS STEP_TASKS_PER_NODE", step.tasks.to_string()),
+        ("STEP_ID STEPID", step.id.to_string()),
+        ("NNODES STEP_NUM_NODES", "1".into()),
+        ("NODEID", "0".into()),
+        ("STEP_NODELIST", node),
+        ("GTIDS", ranks.join(",")),
+    ] {
+        command.envs(names.split(' ').map(|name| (format!("SLURM_{name}"), &value)));
+    }
+    command.envs(options.cpus_per_task.map(|cpus| ("SLURM_CPUS_PER_TASK", cpus.to_string())));
+
+    // A task in a group of its own could not read from a terminal.
+    if !std::io::IsTerminal::is_terminal(&std::io::stdin()) {
+        command.process_group(0);
+    }
+    // SAFETY: the closure only makes system calls.
+    unsafe {
+        command.pre_exec(|| {
+            nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+            Ok(SigSet::empty().thread_set_mask()?)
+        });
+    }
+    command
+}
+
+/// Applies `--export=[ALL,]NAME[=VALUE],...` or `--export=NONE`.
+fn export(command: &mut Command, list: &OsStr) {
+    let items: Vec<&[u8]> = list.as_bytes().split(|byte| *byte == b',').collect();
+    if !items.iter().any(|item| item.eq_ignore_ascii_case(b"ALL")) {
+        let kept = |name: &[u8]| {
+            name.starts_with(b"SLURM") || name.starts_with(b"TEESCHED_") || items.contains(&name)
+        };
+        command.env_clear().envs(std::env::vars_os().filter(|(name, _)| kept(name.as_bytes())));
+    }
+    for item in items {
+        if let Some(at) = item.iter().position(|byte| *byte == b'=') {
+            command.env(OsStr::from_bytes(&item[..at]), OsStr::from_bytes(&item[at + 1..]));
+        }
+    }
+}
+
+/// Waits for every task, and passes signals on.
+fn wait(step: &Step, children: &mut [Child], signals: &SignalFd) -> Result<Vec<ExitStatus>> {
+    let strict = step.options.kill_on_bad_exit.or_else(|| variable("SLURM_KILL_BAD_EXIT"));
+    loop {
+        let statuses = children.iter_mut().map(Child::try_wait).collect::<Result<Vec<_>, _>>()?;
+        let failed = statuses.iter().flatten().any(|status| !status.success());
+        if let Some(all) = statuses.into_iter().collect() {
+            // Slurm ends whatever a finished step leaves running.
+            signal_tasks(children, libc::SIGKILL);
+            return Ok(all);
+        }
+        if failed && strict.is_some_and(|on| on != 0) {
+            signal_tasks(children, libc::SIGKILL);
+        }
+        let Some(info) = signals.read_signal()? else { continue };
+        let reached_tasks = info.ssi_code == libc::SI_KERNEL
+            || (info.ssi_code == libc::SI_USER && info.ssi_pid == 1);
+        let number = info.ssi_signo as i32;
+        if number != libc::SIGCHLD && !reached_tasks {
+            signal_tasks(children, number);
+        }
+    }
+}
+
+fn signal_tasks(children: &mut [Child], number: i32) {
+    for child in children {
+        let pid = child.id() as i32;
+        // SAFETY: both take plain integers, and a task's own id is used only while it is unreaped.
+        unsafe {
+            if libc::killpg(pid, number) < 0 && matches!(child.try_wait(), Ok(None)) {
+                libc::kill(pid, number);
+            }
+        }
+    }
+}
+
+/// Names the tasks that failed and returns the highest exit code, as Slurm's srun does.
+fn report(step: &Step, statuses: &[ExitStatus]) -> ExitCode {
+    let node: String = variable("SLURMD_NODENAME").unwrap_or_else(|| "localhost".into());
+    let mut highest = 0;
+    for (task, status) in statuses.iter().enumerate().filter(|(_, status)| !status.success()) {
+        let (code, how) = if let Some(signal) = status.signal() {
+            // SAFETY: strsignal returns a C string for any number.
+            let name = unsafe { std::ffi::CStr::from_ptr(libc::strsignal(signal)) };
+            (128 + signal, name.to_string_lossy().into_owned())
+        } else {
+            let code = status.code().unwrap_or(1);
+            (code, format!("Exited with exit code {code}"))
+        };
+        if !step.options.quiet {
+            // One write, so that the script's own output cannot land inside the line.
+            let line = format!("srun: error: {node}: task {task}: {how}\n");
+            eprint!("{line}");
+        }
+        highest = highest.max(code);
+    }
+    ExitCode::from(highest as u8)
+}

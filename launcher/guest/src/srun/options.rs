@@ -1,0 +1,128 @@
+//! The options of `srun` that mean something inside one guest, and those that cannot.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
+
+/// Options that choose among nodes, queues and memory, which the job's own allocation settled.
+const IGNORED_VALUES: &str = "A:account acctg-freq B:extra-node-info comment C:constraint \
+    cores-per-socket cpu-bind cpu_bind cpu-freq m:distribution hint J:job-name mem mem-bind \
+    mem_bind mem-per-cpu mincpus network ntasks-per-core ntasks-per-socket p:partition profile \
+    q:qos reservation signal slurmd-debug sockets-per-node t:time threads-per-core time-min tmp \
+    W:wait x:exclude tee-profile tee-max-slowdown";
+/// The same, for options that take a value only after `=`.
+const IGNORED_FLAGS: &str = "X:disable-status exact exclusive external-launcher I:immediate nice \
+    k:no-kill E:preserve-env propagate pty quit-on-interrupt s:oversubscribe tee-keep-time \
+    u:unbuffered v:verbose whole";
+
+/// Run tasks in this job's guest.
+#[derive(Debug, Parser)]
+#[command(name = "srun", infer_long_args = true, args_override_self = true)]
+#[allow(clippy::struct_excessive_bools)]
+pub struct Options {
+    #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..=4096))]
+    pub ntasks: Option<u32>,
+    #[arg(long, alias = "tasks-per-node", value_parser = clap::value_parser!(u32).range(1..=4096))]
+    pub ntasks_per_node: Option<u32>,
+    #[arg(short = 'c', long, value_parser = clap::value_parser!(u32).range(1..=4096))]
+    pub cpus_per_task: Option<u32>,
+    #[arg(short = 'N', long)]
+    pub nodes: Option<String>,
+    #[arg(short = 'w', long)]
+    nodelist: Option<String>,
+    #[arg(short = 'O', long)]
+    pub overcommit: bool,
+    #[arg(long)]
+    pub overlap: bool,
+    #[arg(short = 'l', long)]
+    pub label: bool,
+    #[arg(short = 'Q', long)]
+    pub quiet: bool,
+    #[arg(short = 'i', long)]
+    pub input: Option<OsString>,
+    #[arg(short = 'o', long)]
+    pub output: Option<OsString>,
+    #[arg(short = 'e', long)]
+    pub error: Option<OsString>,
+    #[arg(long, value_parser = ["append", "truncate"])]
+    pub open_mode: Option<String>,
+    #[arg(short = 'D', long)]
+    pub chdir: Option<PathBuf>,
+    #[arg(long)]
+    pub export: Option<OsString>,
+    #[arg(short = 'K', long, num_args = 0..=1, require_equals = true, default_missing_value = "1")]
+    pub kill_on_bad_exit: Option<u8>,
+    #[arg(long)]
+    mpi: Option<String>,
+    #[arg(long)]
+    gres: Option<String>,
+    #[arg(long)]
+    jobid: Option<String>,
+    #[arg(long)]
+    tee: Vec<String>,
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+impl Options {
+    pub fn read() -> Result<Self> {
+        let flag = |arg: Arg| arg.num_args(0..=1).require_equals(true);
+        let parser = Self::command()
+            .args(IGNORED_VALUES.split_whitespace().map(ignored))
+            .args(IGNORED_FLAGS.split_whitespace().map(ignored).map(flag));
+        // clap takes an optional value only after `=`.
+        let mut words: Vec<OsString> = std::env::args_os().collect();
+        let own = words.iter_mut().skip(1).take_while(|w| w.as_encoded_bytes().starts_with(b"-"));
+        for word in own.filter(|word| *word == "-K0" || *word == "-K1") {
+            *word = word.to_string_lossy().replace('K', "K=").into();
+        }
+        let matches = match parser.try_get_matches_from(words) {
+            Ok(matches) => matches,
+            Err(error) if !error.use_stderr() => error.exit(),
+            Err(error) => {
+                let text = error.to_string();
+                let fault = text.split("\n\n").next().unwrap_or_default();
+                let fault = fault.trim_start_matches("error: ").replace("\n ", "");
+                bail!("{fault}; in a TEE guest, srun takes the options that `srun --help` lists")
+            }
+        };
+        let options = Self::from_arg_matches(&matches)?;
+        options.check()?;
+        Ok(options)
+    }
+
+    fn check(&self) -> Result<()> {
+        let differs = |given: &str, name| std::env::var(name).ok().as_deref() != Some(given);
+        if self.nodes.as_ref().is_some_and(|range| range.split('-').next() != Some("1"))
+            || self.nodelist.as_ref().is_some_and(|list| differs(list, "SLURM_JOB_NODELIST"))
+            || self
+                .command
+                .windows(2)
+                .any(|w| w[0] == ":" && w[1].as_encoded_bytes().starts_with(b"-"))
+        {
+            bail!("a TEE guest is one node, and its tasks cannot leave it; ask for no other node");
+        }
+        if let Some(mpi) = self.mpi.as_ref().filter(|mpi| *mpi != "none") {
+            bail!("--mpi={mpi} needs Slurm's daemon, which a TEE guest lacks; use mpirun");
+        }
+        if let Some(gres) = self.gres.as_ref().filter(|gres| *gres != "none") {
+            bail!("--gres={gres} cannot be met, since a TEE guest has no devices; leave it out");
+        }
+        if let Some(job) = self.jobid.as_ref().filter(|job| differs(job, "SLURM_JOB_ID")) {
+            bail!("job {job} is outside this TEE guest; run that step from outside");
+        }
+        if let Some(level) = self.tee.iter().find(|l| *l != "none" && differs(l, "TEESCHED_LEVEL"))
+        {
+            bail!("a step cannot change its job's level to {level}; give that level to sbatch");
+        }
+        Ok(())
+    }
+}
+
+/// From `long` or `S:long`.
+fn ignored(names: &'static str) -> Arg {
+    let (short, long) = names.split_once(':').unwrap_or(("", names));
+    Arg::new(long).long(long).short(short.chars().next()).action(ArgAction::Set).help("Ignored")
+}

@@ -1,0 +1,97 @@
+//! The guest's kernel: its own file systems, modules, clock and settings.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::time::UNIX_EPOCH;
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::kmod::init_module;
+use nix::mount::MsFlags;
+use nix::time::ClockId;
+use teesched_guest::Spec;
+
+const SETTINGS: [(&str, &str); 4] = [
+    // The largest value, so that any of the host's descriptor limits can be set.
+    ("fs/nr_open", "2147483584"),
+    // Writes through a shared mapping reach the host within about two seconds.
+    ("vm/dirty_expire_centisecs", "100"),
+    ("vm/dirty_writeback_centisecs", "100"),
+    // The default refuses a mapping larger than memory, and a guest has far less than its node.
+    ("vm/overcommit_memory", "1"),
+];
+
+/// Mounts a file system, and first makes its directory if there is none.
+pub fn mount(source: &str, target: &Path, kind: &str, flags: MsFlags, options: &str) -> Result<()> {
+    fs::create_dir_all(target)
+        .and_then(|()| {
+            Ok(nix::mount::mount(Some(source), target, Some(kind), flags, Some(options))?)
+        })
+        .with_context(|| format!("cannot mount {} in the guest", target.display()))
+}
+
+pub fn mount_kernel_filesystems() -> Result<()> {
+    for (target, kind, options) in [
+        ("/proc", "proc", ""),
+        ("/sys", "sysfs", ""),
+        ("/dev", "devtmpfs", ""),
+        ("/dev/pts", "devpts", "mode=620,ptmxmode=666"),
+        ("/dev/shm", "tmpfs", "mode=1777,size=100%"),
+    ] {
+        mount(kind, Path::new(target), kind, MsFlags::MS_NOSUID, options)?;
+    }
+    symlink("/proc/self/fd", "/dev/fd")?;
+    for (fd, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
+        symlink(format!("/proc/self/fd/{fd}"), format!("/dev/{name}"))?;
+    }
+    Ok(())
+}
+
+/// Loads a directory of modules, whose names sort in the order of their dependencies.
+pub fn load_modules(group: &str) -> Result<()> {
+    let entries = fs::read_dir(Path::new("/modules").join(group)).with_context(|| {
+        format!(
+            "the guest's kernel has no {group} driver; build the image from Linux 6.12 or later"
+        )
+    })?;
+    let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.sort();
+    for path in paths {
+        let module = fs::read(&path)?;
+        match init_module(&lightened(&module), c"").or_else(|_| init_module(&module, c"")) {
+            Ok(()) | Err(Errno::EEXIST) => {}
+            Err(error) => return Err(error).context(format!("cannot load {}", path.display())),
+        }
+    }
+    Ok(())
+}
+
+/// A module without its signature and BPF type data, which take longer to check than the rest takes
+/// to load. It comes from the same initramfs as this program. A locked-down kernel refuses it.
+fn lightened(module: &[u8]) -> Vec<u8> {
+    let mut module =
+        module.strip_suffix(b"~Module signature appended~\n").unwrap_or(module).to_vec();
+    // Section names are near the end. The kernel skips a section that it does not know.
+    if let Some(at) = module.windows(6).rposition(|bytes| bytes == b"\0.BTF\0") {
+        module[at + 1] = b'_';
+    }
+    module
+}
+
+pub fn configure(spec: &Spec) -> Result<()> {
+    // The emulated clock chip is good to a second only, which would confuse make.
+    ClockId::CLOCK_REALTIME.set_time(spec.now.duration_since(UNIX_EPOCH)?.into())?;
+    nix::unistd::sethostname(&spec.hostname)?;
+    for (name, value) in SETTINGS {
+        fs::write(format!("/proc/sys/{name}"), value)
+            .with_context(|| format!("cannot set {name}"))?;
+    }
+    Ok(())
+}
+
+/// How many processes the kernel has killed for want of memory.
+pub fn oom_kills() -> u64 {
+    let counters = fs::read_to_string("/proc/vmstat").unwrap_or_default();
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+}

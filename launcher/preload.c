@@ -1,0 +1,64 @@
+/* Preloaded into QEMU, so that it uses devices which its user may not open, and can create FIFOs.
+ *
+ * The privileged hook opens /dev/kvm and /dev/sev, but QEMU cannot be given a descriptor for the
+ * second (target/i386/sev.c calls open() itself), nor for the first before version 9.0. So a
+ * variable TEESCHED_FD_<path> names the descriptor that opening <path> duplicates.
+ */
+#undef _FORTIFY_SOURCE
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/types.h>
+
+static int open_or_duplicate(const char *path, int flags, mode_t mode)
+{
+    char name[256];
+    const int length = snprintf(name, sizeof name, "TEESCHED_FD_%s", path);
+    const char *held = length > 0 && (size_t)length < sizeof name ? getenv(name) : NULL;
+
+    if (held != NULL) {
+        return fcntl((int)strtol(held, NULL, 10), F_DUPFD_CLOEXEC, 0);
+    }
+    return openat(AT_FDCWD, path, flags, mode);
+}
+
+int open(const char *file, int oflag, ...)
+{
+    va_list rest;
+
+    va_start(rest, oflag);
+    const int creates = (oflag & O_CREAT) != 0 || (oflag & O_TMPFILE) == O_TMPFILE;
+    const mode_t mode = creates ? va_arg(rest, mode_t) : 0;
+    va_end(rest);
+    return open_or_duplicate(file, oflag, mode);
+}
+
+/* What a fortified caller uses when its flags are not constant. */
+static int open_fortified(const char *path, int flags)
+{
+    return open_or_duplicate(path, flags, 0);
+}
+
+int open64(const char *file, int oflag, ...) __attribute__((alias("open")));
+int open_2(const char *path, int flags) __asm__("__open_2")
+    __attribute__((alias("open_fortified")));
+int open64_2(const char *path, int flags) __asm__("__open64_2")
+    __attribute__((alias("open_fortified")));
+
+/* QEMU's 9p server rightly refuses to open special files (CVE-2023-2861). Before 9.2 it also
+ * refuses the O_PATH handle by which it sets the mode of a new FIFO or socket, so a job could
+ * create neither. Such a handle allows no I/O, and later versions exempt it; this does the same for
+ * earlier ones.
+ */
+int fstat64(int fd, struct stat64 *buf)
+{
+    const int result = fstatat64(fd, "", buf, AT_EMPTY_PATH);
+
+    if (result == 0 && (S_ISFIFO(buf->st_mode) || S_ISSOCK(buf->st_mode)) &&
+        (fcntl(fd, F_GETFL) & O_PATH) != 0) {
+        buf->st_mode = (buf->st_mode & ~(mode_t)S_IFMT) | S_IFREG;
+    }
+    return result;
+}

@@ -1,0 +1,112 @@
+//! Turning Gramine's log into the setting to change.
+
+use std::io::BufRead;
+
+use teesched_core::sizing::Enclave;
+
+const MAX_LINES: usize = 20;
+
+/// Words in Gramine 1.9's messages, and what to do about each.
+fn remedy(line: &str, enclave: &Enclave) -> Option<String> {
+    let says = |words: &[&str]| words.iter().any(|word| line.contains(word));
+    Some(if says(&["no available TCS"]) {
+        format!(
+            "all {} thread slots (sgx.max_threads) are in use; raise --cpus-per-task, or give a \
+             --tee-profile of a run with as many threads",
+            enclave.threads
+        )
+    } else if says(&["Allocation of EPC memory", "add-pages IOCTL"]) {
+        format!(
+            "the node could not hold an enclave of {} MiB; lower --mem, or give a --tee-profile so \
+             that memory is reserved for every process",
+            enclave.size_mib
+        )
+    } else if says(&["Out of memory", "Out-of-memory", "ENOMEM", "PAL_ERROR_NOMEM"]) {
+        too_small(enclave)
+    } else if says(&["AESM"]) {
+        "ask your administrator to start aesmd, or to set `attestation = false`".into()
+    } else if says(&["/dev/sgx_enclave"]) {
+        "ask your administrator to let users open /dev/sgx_enclave and to mount /dev without noexec"
+            .into()
+    } else if says(&["EDMM"]) {
+        "this node lacks EDMM; ask your administrator to set `edmm = false`".into()
+    } else {
+        return None;
+    })
+}
+
+pub fn too_small(enclave: &Enclave) -> String {
+    format!(
+        "the enclave of {} MiB (sgx.enclave_size) is too small; raise --mem, or give a \
+         --tee-profile of a larger sample",
+        enclave.size_mib
+    )
+}
+
+/// Gramine's distinct errors, each followed by its remedy if one is known. Its notices are dropped.
+pub fn from_log(log: impl BufRead, enclave: &Enclave, keep_notices: bool) -> Vec<String> {
+    let mut lines = Vec::new();
+    for line in log.split(b'\n').map_while(Result::ok) {
+        let line = String::from_utf8_lossy(&line);
+        let error = line.split_once("error: ").map(|(_, message)| message);
+        let Some(message) = error.or(Some(&line).filter(|_| keep_notices).map(AsRef::as_ref))
+        else {
+            continue;
+        };
+        let shown = format!("gramine: {}", message.trim());
+        let remedy = remedy(message, enclave);
+        let wanted = remedy.as_ref().map_or(lines.len() < MAX_LINES, |r| !lines.contains(r));
+        if wanted && !lines.contains(&shown) && !message.contains("Emulating a raw system") {
+            lines.push(shown);
+            lines.extend(remedy);
+        }
+    }
+    lines
+}
+
+/// Warns of a shell script that sends several commands' output to one file. Gramine's processes
+/// do not share a file's position, so they would overwrite each other without any error.
+pub fn from_script(script: &[u8]) -> Option<String> {
+    let text = String::from_utf8_lossy(script);
+    let interpreter = text.lines().next()?.strip_prefix("#!")?;
+    interpreter.split_whitespace().find(|word| word.ends_with("sh"))?;
+    let line = 1 + text.lines().position(redirects_a_group)?;
+    Some(format!(
+        "warning: line {line} of the script redirects a group of commands, whose output may be \
+         lost under Gramine; write `| cat > FILE` instead of `> FILE`"
+    ))
+}
+
+fn redirects_a_group(line: &str) -> bool {
+    let line = line.trim_start();
+    let to_file = |(at, _): (usize, &str)| {
+        let target = line[at..].trim_start_matches(['>', ' ']);
+        let statement = line[..at].rsplit([';', '|']).next().unwrap_or_default();
+        let before = statement.trim_end_matches(['1', '2', '&']).trim();
+        let group = ["done", "fi", "esac", "}", "exec"].contains(&before)
+            || before.starts_with("done <")
+            || (before.ends_with(')') && line.starts_with(['(', ')']));
+        group && !target.starts_with(['&', '(']) && !target.starts_with("/dev/")
+    };
+    !line.starts_with('#') && line.match_indices('>').any(to_file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn warns(line: &str) -> bool {
+        from_script(format!("#!/usr/bin/env bash\n{line}\n").as_bytes()).is_some()
+    }
+
+    #[test]
+    fn only_a_group_redirected_to_a_file_is_warned_of() {
+        for line in ["for f in *; do wc $f; done > n", "{ a; b; } >>log", "exec 2>e", "(a; b) >f"] {
+            assert!(warns(line), "{line}");
+        }
+        for line in ["a ${b} > f", "a $(b) > f", "echo done > f", "done | cat > f", "} >/dev/null"]
+        {
+            assert!(!warns(line), "{line}");
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The private directory that Gramine runs in, which holds one launch's files.
+//!
+//! Gramine does not check a trusted file whose URI lies under an allowed one. Every allowed host
+//! path is absolute, so the manifest names trusted files relative to this directory.
+
+use std::fs::{self, File, OpenOptions, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use nix::fcntl::{FcntlArg, FdFlag, Flock, FlockArg, OFlag, fcntl};
+use nix::pty::{OpenptyResult, openpty};
+use nix::sys::termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr};
+use nix::unistd::{getuid, ttyname};
+use tempfile::TempDir;
+
+/// The host's root directory, from here. It is no link, which `rm -r` in an enclave would follow.
+pub const HOST: &str = "../../..";
+pub const SCRIPT: &str = "script";
+/// A device for the job's error stream.
+pub const STDERR: &str = "stderr";
+/// The one directory here that the enclave may write to.
+pub const OUT: &str = "out";
+
+const PREFIX: &str = "teesched-enclave-";
+/// Memory first: the manifest holds the job's environment, which should not reach a disk.
+const PARENTS: [&str; 2] = ["/dev/shm", "/tmp"];
+
+pub struct Stage {
+    folder: TempDir,
+    _in_use: Flock<File>,
+}
+
+impl Stage {
+    pub fn new() -> Result<Self> {
+        let create = |parent| {
+            sweep(Path::new(parent));
+            let private = Permissions::from_mode(0o700);
+            tempfile::Builder::new().prefix(PREFIX).permissions(private).tempdir_in(parent)
+        };
+        let folder = create(PARENTS[0])
+            .or_else(|_| create(PARENTS[1]))
+            .context("cannot write to /dev/shm or /tmp; free some space there")?;
+        let in_use = Flock::lock(File::open(&folder)?, FlockArg::LockShared)
+            .map_err(|(_, error)| anyhow!("cannot lock {}: {error}", folder.path().display()))?;
+        let stage = Self { folder, _in_use: in_use };
+        fs::create_dir(stage.path(OUT))?;
+        Ok(stage)
+    }
+
+    pub fn root(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root().join(name)
+    }
+
+    pub fn write(&self, name: &str, bytes: &[u8], mode: u32) -> Result<()> {
+        let path = self.path(name);
+        let file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&path);
+        file.and_then(|mut file| file.write_all(bytes))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Makes [`STDERR`]. It is a raw terminal because Gramine refuses to open a host's pipe.
+    pub fn error_stream(&self) -> Result<OpenptyResult> {
+        let stream =
+            openpty(None, None).context("cannot open a pseudo-terminal; mount /dev/pts")?;
+        let mut modes = tcgetattr(&stream.slave)?;
+        cfmakeraw(&mut modes);
+        tcsetattr(&stream.slave, SetArg::TCSANOW, &modes)?;
+        fcntl(&stream.master, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        for end in [&stream.master, &stream.slave] {
+            fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
+        }
+        symlink(ttyname(&stream.slave)?, self.path(STDERR))?;
+        Ok(stream)
+    }
+}
+
+/// Removes what this user's killed launchers left. A stage is locked before it gets any content.
+fn sweep(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let path = entry.path();
+        let abandoned = entry.file_name().to_string_lossy().starts_with(PREFIX)
+            && entry.metadata().is_ok_and(|meta| meta.is_dir() && meta.uid() == getuid().as_raw())
+            && path.join(OUT).exists()
+            && File::open(&path)
+                .is_ok_and(|folder| Flock::lock(folder, FlockArg::LockExclusiveNonblock).is_ok());
+        if abandoned {
+            // Another launcher may be removing it too.
+            let _ = fs::remove_dir_all(path);
+        }
+    }
+}

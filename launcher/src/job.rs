@@ -1,0 +1,121 @@
+//! The job that a back end is given, the same under Slurm and outside it.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use nix::unistd::{AccessFlags, access};
+use teesched_core::model::Workload;
+use teesched_core::order::Order;
+use teesched_core::profile::Profile;
+use teesched_core::site::Platform;
+use teesched_core::sizing::{self, Enclave};
+
+use crate::limits::{self, Limit};
+
+/// Room above a profile's peak, for input that differs from the sample.
+const PROFILE_HEADROOM: f64 = 1.5;
+
+pub type Environment = BTreeMap<OsString, OsString>;
+
+pub struct Job {
+    pub platform: Platform,
+    /// The absolute path of `argv[0]`.
+    pub program: PathBuf,
+    pub argv: Vec<OsString>,
+    /// A batch step's verified script. Run these bytes: the file at `program` still has its guard.
+    pub script: Option<Vec<u8>>,
+    /// All of the job's environment.
+    pub env: Environment,
+    pub cwd: PathBuf,
+    /// Every resource limit. They are the job's, and do not bind the launcher.
+    pub limits: Vec<Limit>,
+    pub cpus: u32,
+    /// The platform's overhead included.
+    pub mem_mib: u64,
+    pub enclave: Option<Enclave>,
+    /// `None` outside Slurm.
+    pub order: Option<Order>,
+}
+
+impl Job {
+    /// A job in this process's directory, environment and limits.
+    pub fn new(platform: Platform, argv: Vec<OsString>, cpus: u32, mem_mib: u64) -> Result<Self> {
+        let cwd = std::env::current_dir()
+            .context("the working directory is gone; start the job in one that exists")?;
+        let mut env: Environment = std::env::vars_os().collect();
+        env.insert("TEESCHED_PLATFORM".into(), platform.name.clone().into());
+        Ok(Self {
+            program: cwd.join(&argv[0]),
+            platform,
+            argv,
+            script: None,
+            env,
+            cwd,
+            limits: limits::current()?,
+            cpus,
+            mem_mib,
+            enclave: None,
+            order: None,
+        })
+    }
+
+    /// A job outside Slurm. `mem_mib` is the command's own memory.
+    pub fn standalone(
+        platform: Platform,
+        argv: Vec<OsString>,
+        profile: Option<&Profile>,
+        cpus: Option<u32>,
+        mem_mib: Option<u64>,
+    ) -> Result<Self> {
+        let available = std::thread::available_parallelism().map_or(1, |n| n.get() as u64);
+        let threads = profile.and_then(|p| p.peak_threads).unwrap_or(1);
+        let cpus = cpus.unwrap_or(threads.clamp(1, available) as u32);
+        let profiled = profile.and_then(|p| p.peak_resident_mib);
+        let own_mib = mem_mib
+            .or(profiled.map(|peak| ((peak * PROFILE_HEADROOM) as u64).clamp(256, 1 << 32)))
+            .unwrap_or(platform.default_mem_mib());
+        let total_mib = own_mib + platform.overhead_mib(own_mib);
+        let mut job = Self::new(platform, argv, cpus, total_mib)?;
+        let mem_mib = mem_mib.map(|mib| mib as f64);
+        let workload = Workload { mem_mib, cpus: Some(cpus), time_s: None, profile };
+        job.enclave = sizing::enclave(&job.platform, &workload);
+        job.find_program(false)?;
+        Ok(job)
+    }
+
+    /// Looks `argv[0]` up in the job's PATH. Slurm tries the working directory last.
+    pub fn find_program(&mut self, then_cwd: bool) -> Result<()> {
+        let name = Path::new(&self.argv[0]);
+        if name.as_os_str().as_bytes().contains(&b'/') {
+            self.program = self.cwd.join(name).components().collect();
+            if !is_executable(&self.program) {
+                bail!("{} is not an executable file; check its path and mode", name.display());
+            }
+            return Ok(());
+        }
+        let local = Some(self.cwd.join(name)).filter(|path| then_cwd && is_executable(path));
+        self.program = self.which(name).or(local).with_context(|| {
+            format!("{}: command not found; check its name and PATH", name.display())
+        })?;
+        Ok(())
+    }
+
+    /// The first executable of this name in the job's PATH.
+    pub fn which(&self, name: &Path) -> Option<PathBuf> {
+        let path = self.variable("PATH").unwrap_or(OsStr::new("/usr/local/bin:/usr/bin:/bin"));
+        std::env::split_paths(path)
+            .map(|folder| self.cwd.join(folder).join(name))
+            .find(|candidate| is_executable(candidate))
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&OsStr> {
+        self.env.get(OsStr::new(name)).map(OsString::as_os_str)
+    }
+}
+
+pub fn is_executable(path: &Path) -> bool {
+    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
+}

@@ -1,0 +1,248 @@
+//! The launcher's side of a guest's life: hand over the job, carry its streams and signals.
+
+use std::fmt;
+use std::io::{self, BufReader};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::errno::Errno;
+use teesched_guest::{Audience, End, PROTOCOL, Spec, Streams, ToGuest, ToHost, receive, send};
+
+use super::image::Image;
+use super::readable;
+use super::steps::{LISTENING, Relay};
+use super::streams::{self, RawTerminal};
+use crate::backend::warn;
+use crate::job::Job;
+use crate::signals::{Event, Signals};
+
+/// These end a guest that is still booting. Others wait for the job.
+const CANCELLING: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+/// How long a job gets to set its handlers before a signal that came during the boot.
+const SETTLING: Duration = Duration::from_secs(3);
+/// A signal that reaches both the relay and the launcher within this time is one signal.
+const SAME_SIGNAL: Duration = Duration::from_secs(1);
+/// The longest that a job's first `srun` is held up for the relay.
+const RELAY_START: Duration = Duration::from_secs(30);
+
+/// The guest fell silent, and QEMU may know why.
+#[derive(Debug)]
+pub struct Lost(String);
+
+impl fmt::Display for Lost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Lost {}
+
+struct Session<'a> {
+    job: &'a Job,
+    guest: Arc<Mutex<UnixStream>>,
+    on_terminal: bool,
+    raw_terminal: Option<RawTerminal>,
+    started: bool,
+    wants_input: bool,
+    relay: Option<Relay>,
+    /// Messages for the guest, and when each is due. None goes before the job has started.
+    later: Vec<(Instant, ToGuest)>,
+    /// Recent signals that went to every process.
+    broadcasts: Vec<(Instant, i32)>,
+}
+
+/// Runs the job once `confirm` has accepted the guest.
+pub fn run(
+    job: &Job,
+    spec: Spec,
+    guest: UnixStream,
+    signals: &mut Signals,
+    boot_timeout: Duration,
+    confirm: &dyn Fn() -> Result<()>,
+) -> Result<End> {
+    let mut session = Session {
+        job,
+        guest: Arc::new(Mutex::new(guest.try_clone()?)),
+        on_terminal: matches!(spec.streams, Streams::Terminal(_)),
+        raw_terminal: None,
+        started: false,
+        wants_input: false,
+        relay: None,
+        later: Vec::new(),
+        broadcasts: Vec::new(),
+    };
+    let news = copy_output(guest, Arc::clone(&session.guest))?;
+    let (mut spec, stdin) = (Some(spec), io::stdin());
+    let boot_deadline = Instant::now() + boot_timeout;
+    loop {
+        let next_due = session.later.iter().map(|(due, _)| *due).min();
+        let [has_news, signalled, has_input, relayed] = readable(
+            [
+                Some(news.as_fd()),
+                Some(signals.as_fd()),
+                Some(stdin.as_fd()).filter(|_| session.wants_input),
+                session.relay.as_ref().map(AsFd::as_fd),
+            ],
+            if session.started { next_due } else { Some(boot_deadline) },
+        )?;
+        if signalled {
+            if let Some(end) = session.signalled(signals.wait()?) {
+                return Ok(end);
+            }
+        }
+        if let Some(chunk) = has_input.then(streams::read).flatten() {
+            session.wants_input = false;
+            session.tell(&ToGuest::Input(chunk));
+        }
+        if relayed {
+            session.relayed();
+        }
+        if has_news {
+            let stage = if session.started { "ended" } else { "started" };
+            match receive(&news)
+                .map_err(|_| Lost(format!("the guest stopped before the job {stage}")))?
+            {
+                ToHost::Hello(version) => {
+                    confirm()?;
+                    session.hand_over(version, spec.take().context("the guest started twice")?)?;
+                }
+                ToHost::Started => session.begin(),
+                ToHost::WantInput => session.wants_input = true,
+                ToHost::StepStarting => session.start_relay(),
+                ToHost::Finished(end) => return Ok(end),
+                ToHost::Failed(why) => bail!("{why}"),
+                ToHost::Output(..) => {}
+            }
+        }
+        if session.started {
+            session.send_due();
+        } else if Instant::now() >= boot_deadline {
+            let seconds = boot_timeout.as_secs();
+            bail!(Lost(format!(
+                "the guest did not boot within {seconds} s (`qemu.boot_timeout_s`)"
+            )));
+        }
+    }
+}
+
+impl Session<'_> {
+    fn tell(&self, message: &ToGuest) {
+        tell(&self.guest, message);
+    }
+
+    fn hand_over(&self, version: u32, mut spec: Spec) -> Result<()> {
+        let image = Image::find(self.job.platform.qemu.image.as_deref());
+        ensure!(version == PROTOCOL, image.remedy("is from another version of teesched"));
+        spec.now = SystemTime::now();
+        let guest = self.guest.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        send(&*guest, &ToGuest::Job(spec.into())).context("cannot send the job to its guest")
+    }
+
+    fn begin(&mut self) {
+        self.started = true;
+        self.raw_terminal = self.on_terminal.then(RawTerminal::enter).and_then(Result::ok);
+        for (due, _) in &mut self.later {
+            *due = Instant::now() + SETTLING;
+        }
+    }
+
+    /// Returns an end if the signal cancels the job before it has started.
+    fn signalled(&mut self, event: Event) -> Option<End> {
+        let (signal, audience) = match event {
+            Event::Child => return None,
+            Event::ForLeader(signal) => (signal, Audience::Leader),
+            Event::ForAll(signal) => (signal, Audience::All),
+        };
+        if !self.started && CANCELLING.contains(&signal) {
+            return Some(End { status: signal, oom_kills: 0, report: None });
+        }
+        let now = Instant::now();
+        if audience == Audience::All {
+            self.broadcasts.retain(|(when, _)| now - *when < SAME_SIGNAL);
+            self.broadcasts.push((now, signal));
+            self.later
+                .retain(|(_, m)| !matches!(m, ToGuest::Signal(s, Audience::Steps) if *s == signal));
+        }
+        let resized = signal == libc::SIGWINCH && self.on_terminal;
+        let message = if resized {
+            ToGuest::Resize(streams::window())
+        } else {
+            ToGuest::Signal(signal, audience)
+        };
+        self.later.push((now, message));
+        None
+    }
+
+    fn start_relay(&mut self) {
+        self.relay = Relay::start(self.job);
+        let wait = if self.relay.is_some() { RELAY_START } else { Duration::ZERO };
+        self.later.push((Instant::now() + wait, ToGuest::StepMayStart));
+    }
+
+    fn relayed(&mut self) {
+        let now = Instant::now();
+        match self.relay.as_mut().and_then(Relay::next) {
+            heard @ (None | Some(LISTENING)) => {
+                self.relay.take_if(|_| heard.is_none());
+                self.later.retain(|(_, message)| !matches!(message, ToGuest::StepMayStart));
+                self.tell(&ToGuest::StepMayStart);
+            }
+            Some(libc::SIGCONT) => {}
+            Some(signal) => {
+                if !self
+                    .broadcasts
+                    .iter()
+                    .any(|(when, s)| *s == signal && now - *when < SAME_SIGNAL)
+                {
+                    self.later.push((now + SAME_SIGNAL, ToGuest::Signal(signal, Audience::Steps)));
+                }
+            }
+        }
+    }
+
+    fn send_due(&mut self) {
+        let now = Instant::now();
+        let (due, later): (Vec<_>, _) = self.later.drain(..).partition(|(due, _)| *due <= now);
+        self.later = later;
+        for (_, message) in due {
+            self.tell(&message);
+        }
+    }
+}
+
+/// If the guest has gone, reading from it says so.
+fn tell(guest: &Mutex<UnixStream>, message: &ToGuest) {
+    if let Ok(guest) = guest.lock() {
+        let _ = send(&*guest, message);
+    }
+}
+
+/// Writes the job's output on a thread of its own, so that a slow reader delays no signal. The
+/// guest's other messages come out of the returned socket, which closes when the guest's does.
+fn copy_output(from_guest: UnixStream, to_guest: Arc<Mutex<UnixStream>>) -> io::Result<UnixStream> {
+    let (news, news_end) = UnixStream::pair()?;
+    std::thread::spawn(move || {
+        let mut from_guest = BufReader::new(from_guest);
+        let mut closed = [false; 2];
+        while let Ok(message) = receive(&mut from_guest) {
+            let ToHost::Output(stream, bytes) = message else {
+                let _ = send(&news_end, &message);
+                continue;
+            };
+            if closed[stream as usize] {
+                continue;
+            }
+            if let Err(error) = streams::write(stream, &bytes) {
+                closed[stream as usize] = true;
+                tell(&to_guest, &ToGuest::Closed(stream));
+                if error != Errno::EPIPE {
+                    warn(format_args!("cannot write the job's output: {}", error.desc()));
+                }
+            }
+        }
+    });
+    Ok(news)
+}

@@ -1,0 +1,70 @@
+//! Leaving the job's owner a receipt.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use teesched_core::EXIT_REFUSED;
+use teesched_core::files::{self, Durability};
+use teesched_core::order::Order;
+use teesched_core::receipt::{self, Evidence, Receipt};
+
+use crate::backend::Outcome;
+
+/// Writes the receipt of a launch that took `spent`, or warns: the job's result stands either way.
+pub fn write(order: &Order, launch: &Result<Outcome>, spent: Duration) {
+    if let Err(error) = save(&fill(order, launch, spent)) {
+        // Nothing more can be done about a closed stderr.
+        let _ = writeln!(io::stderr(), "teesched: warning: this job has no receipt: {error:#}");
+    }
+}
+
+fn fill(order: &Order, launch: &Result<Outcome>, spent: Duration) -> Receipt {
+    let outcome = launch.as_ref().ok();
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    Receipt {
+        format: receipt::FORMAT,
+        job_id: order.job_id,
+        step_id: order.step_id,
+        task: order.task,
+        platform: order.platform.label(),
+        node: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
+        started_at: now.saturating_sub(spent).as_secs(),
+        predicted_s: order.decision.predicted_s,
+        elapsed_s: outcome.map_or(spent, |o| o.elapsed).as_millis() as f64 / 1000.0,
+        exit_code: outcome.map_or(Some(EXIT_REFUSED.into()), |o| o.status.code()),
+        signal: outcome.and_then(|o| o.status.signal()),
+        failure: launch.as_ref().err().map(|error| format!("{error:#}")),
+        launcher: order.platform.launcher(),
+        settings: outcome.map(|o| o.settings.clone()).unwrap_or_default(),
+        decision: order.decision.clone(),
+        evidence: outcome
+            .and_then(|o| o.evidence.as_ref())
+            .map(|e| Evidence { report: e.report.clone(), certificates: e.aux.clone() }),
+    }
+}
+
+fn save(receipt: &Receipt) -> Result<()> {
+    let folder = receipt::directory()?;
+    DirBuilder::new().recursive(true).mode(0o700).create(&folder).with_context(|| {
+        format!("cannot create {} (set XDG_DATA_HOME to a writable directory)", folder.display())
+    })?;
+    let path = folder.join(receipt.file_name());
+    set_aside(&path)?;
+    let text = serde_json::to_string_pretty(receipt)? + "\n";
+    Ok(files::write_atomic(&path, text.as_bytes(), 0o600, Durability::Cached)?)
+}
+
+/// Keeps the receipt of an earlier run with this job id, as `NAME.earlier-N.json`.
+fn set_aside(path: &Path) -> Result<()> {
+    if !path.exists() {
+        return Ok(());
+    }
+    let mut names = (1..=u32::MAX).map(|run| path.with_extension(format!("earlier-{run}.json")));
+    let free = names.find(|name| !name.exists()).context("too many earlier receipts")?;
+    fs::rename(path, free).with_context(|| format!("cannot set {} aside", path.display()))
+}

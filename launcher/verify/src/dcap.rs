@@ -1,0 +1,97 @@
+//! SGX and TDX quotes.
+
+use dcap_qvl::QuoteCollateralV3;
+use dcap_qvl::quote::Quote;
+use dcap_qvl::verify::QuoteVerifier;
+
+use crate::judge::{Claims, Kind};
+use crate::verdict::{Status, Verdict};
+
+/// Checks a quote against Intel's root, which is built into `dcap-qvl`.
+pub fn check(
+    raw: &[u8],
+    collateral: Option<&QuoteCollateralV3>,
+    now: u64,
+    verdict: &mut Verdict,
+) -> Result<Claims, String> {
+    let claims = Quote::parse(raw).ok().as_ref().and_then(claims).ok_or_else(|| {
+        format!(
+            "these {} bytes are not an SEV-SNP report or an SGX or TDX quote; fetch it again",
+            raw.len()
+        )
+    })?;
+    let Some(collateral) = collateral else {
+        verdict
+            .check("signature", Err("no collateral was found; give it with --collateral".into()));
+        return Ok(claims);
+    };
+    // Debugging is judged with the other claims, as it is for SEV-SNP.
+    match QuoteVerifier::new_prod().allow_debug(true).verify(raw, collateral, now) {
+        Ok(verified) => {
+            verdict.check("signature", Ok("made by Intel's quoting enclave".into()));
+            verdict
+                .check("chain", Ok("leads to Intel's root, and nothing in it is revoked".into()));
+            let mut detail = verified.status.clone();
+            if !verified.advisory_ids.is_empty() {
+                detail = format!("{detail}; see {}", verified.advisory_ids.join(", "));
+            }
+            verdict.note("tcb", standing(&verified.status), detail);
+        }
+        Err(error) => {
+            let reason = format!("{error:#}");
+            let says = |words: &[&str]| words.iter().any(|w| reason.to_lowercase().contains(w));
+            let (name, remedy) = if says(&["tcb level", "tcb status"]) {
+                ("tcb", "the node's firmware or microcode needs an update")
+            } else if says(&["expired", "future", "notvalidyet"]) {
+                ("chain", "fetch new collateral, or set --at to a time when this was current")
+            } else {
+                ("signature", "the quote was changed, or the collateral is another machine's")
+            };
+            verdict.check(name, Err(format!("{reason}; {remedy}")));
+        }
+    }
+    Ok(claims)
+}
+
+/// A platform with current microcode passes, with a warning if Intel advises further measures.
+fn standing(status: &str) -> Status {
+    match status {
+        "UpToDate" => Status::Passed,
+        "SWHardeningNeeded" | "ConfigurationNeeded" | "ConfigurationAndSWHardeningNeeded" => {
+            Status::Warning
+        }
+        _ => Status::Failed,
+    }
+}
+
+fn claims(quote: &Quote) -> Option<Claims> {
+    if let Some(enclave) = quote.report.as_sgx() {
+        return Some(Claims {
+            kind: Kind::Sgx,
+            debug: enclave.attributes[0] & 0x02 != 0,
+            measurement: enclave.mr_enclave.into(),
+            report_data: enclave.report_data,
+        });
+    }
+    let guest = quote.report.as_td10()?;
+    Some(Claims {
+        kind: Kind::Tdx,
+        // Any bit of the "TD under debug" byte lets the host look inside.
+        debug: guest.td_attributes[0] != 0,
+        // MRTD covers only the firmware: the kernel, initramfs and command line are in the RTMRs.
+        measurement: [guest.mr_td, guest.rt_mr0, guest.rt_mr1, guest.rt_mr2].concat(),
+        report_data: guest.report_data,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn outdated_and_unknown_statuses_fail() {
+        for status in ["OutOfDate", "OutOfDateConfigurationNeeded", "TDRelaunchAdvised", "New"] {
+            assert_eq!(standing(status), Status::Failed, "{status}");
+        }
+    }
+}

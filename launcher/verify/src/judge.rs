@@ -1,0 +1,179 @@
+//! Comparing what evidence claims with the receipt, and with what the user expects.
+
+use teesched_core::receipt::Receipt;
+use teesched_core::site::Tee;
+
+use crate::verdict::Verdict;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Snp,
+    Sgx,
+    Tdx,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Snp => "SEV-SNP guest",
+            Self::Sgx => "SGX enclave",
+            Self::Tdx => "TDX guest",
+        }
+    }
+
+    fn of(tee: Tee) -> Option<Self> {
+        match tee {
+            Tee::SevSnp => Some(Self::Snp),
+            Tee::Sgx1 | Tee::Sgx2 => Some(Self::Sgx),
+            Tee::Tdx => Some(Self::Tdx),
+            Tee::Sev | Tee::SevEs | Tee::Custom => None,
+        }
+    }
+}
+
+/// What every kind of evidence says.
+#[derive(Debug)]
+pub struct Claims {
+    pub kind: Kind,
+    pub debug: bool,
+    pub measurement: Vec<u8>,
+    pub report_data: [u8; 64],
+}
+
+/// Values that the user worked out independently.
+#[derive(Debug, Default)]
+pub struct Expected {
+    pub measurement: Option<Vec<u8>>,
+    pub report_data: Option<Vec<u8>>,
+    pub script_sha256: Option<String>,
+}
+
+fn either(good: bool, passed: &str, failed: &str) -> Result<String, String> {
+    if good { Ok(passed.into()) } else { Err(failed.into()) }
+}
+
+pub fn claims(claims: &Claims, expected: &Expected, verdict: &mut Verdict) {
+    let (measurement, data) = (hex::encode(&claims.measurement), hex::encode(claims.report_data));
+    verdict.check("debug", either(!claims.debug, "off", "on, so the host can read all memory"));
+    let kind = claims.kind.name();
+    verdict.proved.push(format!("A genuine {kind}, with debugging off, made this report."));
+    if let Some(wanted) = &expected.measurement {
+        let other = format!("it is {measurement}, so other software was launched");
+        verdict.check("measurement", either(*wanted == claims.measurement, "as expected", &other));
+        verdict.proved.push("It was launched with the expected measurement.".into());
+    } else {
+        verdict
+            .not_proved
+            .push("Which software ran in it: give --measurement a value that you computed.".into());
+    }
+    if let Some(wanted) = &expected.report_data {
+        let (start, padding) = claims.report_data.split_at(wanted.len().min(64));
+        let same = start == wanted && padding.iter().all(|&byte| byte == 0);
+        verdict.check("report-data", either(same, "as expected", &format!("it is {data}")));
+        verdict.proved.push("It carries the expected report data.".into());
+    }
+    verdict.claims.extend([("measurement", measurement), ("report_data", data)]);
+}
+
+/// `binding` is the report data worked out from the receipt; `claims` are its evidence's.
+pub fn receipt(
+    receipt: &Receipt,
+    binding: &[u8; 64],
+    claims: Option<&Claims>,
+    expected: &Expected,
+    verdict: &mut Verdict,
+) {
+    let decision = &receipt.decision;
+    let tee = decision.tee.name();
+    if decision.emulated {
+        let reason = "the platform is emulated: it protects nothing, so it can never verify";
+        verdict.check("platform", Err(reason.into()));
+    } else if receipt.evidence.is_none() {
+        let reason = match Kind::of(decision.tee) {
+            Some(_) => "the job left no hardware report; its error output may say why".into(),
+            None => format!("a {tee} platform gives no hardware report; use sev-snp, tdx or SGX"),
+        };
+        verdict.check("evidence", Err(reason));
+    }
+    if let Some(claims) = claims {
+        if Kind::of(decision.tee) != Some(claims.kind) {
+            let kind = claims.kind.name();
+            verdict.check("platform", Err(format!("the report is of an {kind}, not of {tee}")));
+        }
+        let bound = either(
+            claims.report_data == *binding,
+            "the report was made for this job and decision",
+            "the report was made for another job, or the receipt was changed",
+        );
+        verdict.check("binding", bound);
+    }
+    if let Some(digest) = &expected.script_sha256 {
+        let same = decision.script_sha256.as_ref() == Some(digest);
+        let outcome = either(same, "the decision names this script", "the decision names another");
+        verdict.check("script", outcome);
+    }
+    verdict.proved.push(format!(
+        "The report was made for job {} and its decision, at level {}.",
+        receipt.job_id, decision.level
+    ));
+    verdict.not_proved.extend(
+        [
+            "The exit status, times and settings: the launcher wrote them, outside the TEE.",
+            "That files or programs were secret or intact: the host supplies them in plaintext.",
+            "That the node's administrator is honest: they could make such a report themselves.",
+        ]
+        .map(String::from),
+    );
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: &str = include_str!("../../../tests/receipts/data/receipt-1.json");
+
+    /// Judges `text` as if genuine evidence had been made for `made_for`.
+    fn verifies(text: &str, made_for: &str, kind: Kind, debug: bool) -> bool {
+        let (mut sample, binding) = Receipt::from_json(text).unwrap();
+        sample.evidence = serde_json::from_str(r#"{"report": "00"}"#).unwrap();
+        let report_data = Receipt::from_json(made_for).unwrap().1;
+        let said = Claims { kind, debug, measurement: vec![7; 32], report_data };
+        let mut verdict = Verdict::default();
+        verdict.check("signature", Ok(String::new()));
+        claims(&said, &Expected::default(), &mut verdict);
+        receipt(&sample, &binding, Some(&said), &Expected::default(), &mut verdict);
+        verdict.close(false);
+        verdict.verified
+    }
+
+    fn on_hardware() -> String {
+        SAMPLE.replace(r#""emulated": true"#, r#""emulated": false"#)
+    }
+
+    #[test]
+    fn bound_evidence_of_the_right_kind_verifies() {
+        let text = on_hardware();
+        assert!(verifies(&text, &text, Kind::Sgx, false));
+        assert!(!verifies(&text, &text, Kind::Tdx, false));
+        assert!(!verifies(&text, &text, Kind::Sgx, true));
+    }
+
+    #[test]
+    fn an_emulated_receipt_fails_even_with_bound_evidence() {
+        assert!(!verifies(SAMPLE, SAMPLE, Kind::Sgx, false));
+    }
+
+    #[test]
+    fn a_changed_id_or_decision_breaks_the_binding() {
+        let text = on_hardware();
+        for (old, new) in [
+            (r#""job_id": 4021"#, r#""job_id": 4022"#),
+            (r#""step_id": null"#, r#""step_id": 0"#),
+            (r#""task": 0"#, r#""task": 1"#),
+            (r#""level": "enclave""#, r#""level": "other""#),
+            (r#""level":"#, r#""added": 1, "level":"#),
+        ] {
+            assert!(!verifies(&text.replace(old, new), &text, Kind::Sgx, false), "{new}");
+        }
+    }
+}

@@ -1,0 +1,98 @@
+"""Real guests, through real sbatch and srun."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from cluster import wait_for
+from guests import qemus
+
+VM = True
+ABSENT = "tdx" if Path("/dev/sev").exists() else "sev"
+SITE = f"""
+[platform.claimed]
+tee = "{ABSENT}"
+partition = "claimed"
+"""
+DATA = Path(__file__).with_name("data")
+GUEST = ["--tee=confidential", "--tee-platform=sev", "--time=20"]
+SIGNALLED = """#!/bin/bash
+trap 'echo script USR1' USR1
+trap 'echo script TERM; exit 3' TERM
+srun bash -c 'trap "echo task USR2" USR2; echo ready; while :; do sleep .2; done' &
+while :; do sleep .2; done
+"""
+
+
+def test_steps_give_the_native_output(cluster):
+    outputs = []
+    for tag in ([], GUEST):
+        cluster.work = cluster.folder("work")
+        script = cluster.write("steps.sh", (DATA / "steps.sh").read_bytes())
+        job = cluster.batch(*tag, "--nodes=1", "--ntasks-per-node=2", "--mem-per-cpu=50", script)
+        assert job.state == "COMPLETED"
+        outputs.append(job.output)
+    assert "highest exit code: 3\none node\n1000\n1000\n" in outputs[0]
+    assert outputs[1] == outputs[0]
+
+
+@pytest.mark.parametrize(
+    ("option", "variable"),
+    [("--mem=500", "$SLURM_MEM_PER_NODE"), ("--mem-per-cpu=250", "$((2 * SLURM_MEM_PER_CPU))")],
+)
+def test_a_script_can_use_the_memory_that_slurm_says_it_has(cluster, option, variable):
+    fill = "dd if=/dev/zero of=/dev/null bs=$((mib * 9 / 10))M count=1 status=none"
+    job = cluster.batch(*GUEST, "-c2", option, f"--wrap=mib={variable}; {fill} && echo $mib")
+    assert (job.state, job.output) == ("COMPLETED", "500\n")
+
+
+def test_mpirun_works_and_what_cannot_says_why(cluster):
+    subprocess.run(["mpicc", DATA / "ranks.c", "-o", cluster.work / "ranks"], check=True)
+    script = """
+        command -v prte >/dev/null && SLURM_NODELIST=$(hostname)  # Open MPI 5
+        mpirun --mca pml ob1 --mca btl self,vader --mca osc sm ./ranks
+        echo $TEESCHED_LEVEL $(ulimit -n) $(stat -c %a $TMPDIR)
+        srun --version >version
+        env | grep SLURM_RLIMIT; sbatch --wrap=true
+        srun -N2 true; srun -n9 true; srun --mpi=pmix true; srun --tee=enclave true; exit 5
+    """
+    submit = ["prlimit", "--nofile=777:", "sbatch", "--parsable", *GUEST, "-n2", "--mem=300"]
+    submitted = cluster.run(*submit, "--wrap", script, env={"TMPDIR": f"{cluster.work}/new"})
+    job = cluster.wait(submitted.stdout.strip())
+    assert (job.state, job.exit_code) == ("FAILED", 5)
+    summed, settings, *refusals = job.output.splitlines()
+    assert (summed, settings) == ("sum 3", "confidential 777 700")
+    assert (cluster.work / "version").read_text() == cluster.run("srun", "--version").stdout
+    reasons = ["cannot reach Slurm", "one node", "wants 9 CPUs", "use mpirun", "cannot change"]
+    for refusal, reason in zip(refusals, reasons, strict=True):
+        assert refusal.startswith("teesched: s")
+        assert reason in refusal
+
+
+def test_scancel_reaches_the_script_and_its_steps_once(cluster):
+    job_id = cluster.submit(*GUEST, "--mem=50", "-o", "out", cluster.write("job.sh", SIGNALLED))
+    out = cluster.work / "out"
+
+    def heard(line):
+        wait_for(lambda: out.exists() and line in out.read_text())
+
+    heard("ready")
+    cluster.run("scancel", "--batch", "--signal=USR1", job_id)
+    heard("script USR1")
+    cluster.run("scancel", "--signal=USR2", job_id)
+    heard("task USR2")
+    cluster.run("scancel", job_id)
+    job = cluster.wait(job_id)
+    assert job.state == "CANCELLED"
+    said = [line for line in job.output.splitlines() if line.startswith(("script", "task"))]
+    assert said == ["script USR1", "task USR2", "script TERM"]
+    wait_for(lambda: not qemus(cluster.base))
+
+
+def test_a_platform_that_claims_absent_hardware_fails_the_job(cluster):
+    job = cluster.batch("--tee=confidential", "--tee-platform=claimed", "-t5", "--wrap=touch ran")
+    assert (job.state, job.exit_code) == ("FAILED", 78)
+    assert f"teesched: platform claimed: this node cannot run {ABSENT.upper()} guests" in job.output
+    assert not (cluster.work / "ran").exists()
+    assert cluster.drained() == ""

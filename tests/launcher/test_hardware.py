@@ -1,0 +1,146 @@
+"""Command lines for confidential guests, and detection on the file trees of AMD and Intel nodes."""
+
+import json
+import shlex
+import subprocess
+
+import pytest
+
+from cluster import ROOT, TEESCHED
+
+LAUNCH = ROOT / "build/teesched-launch"
+QEMU = "qemu-system-x86_64"
+
+
+def dry_run(tmp_path, tee, settings=""):
+    (tmp_path / "site.toml").write_text(f'[platform.p]\ntee = "{tee}"\n{settings}')
+    options = ["--config=site.toml", "--platform=p", "--cpus=3", "--mem=2G", "--dry-run"]
+    shown = subprocess.check_output([TEESCHED, "launch", *options, "--", "true"], cwd=tmp_path)
+    return shlex.split(shown.decode())
+
+
+def values(words, option):
+    return [words[i + 1] for i, word in enumerate(words) if word == option]
+
+
+@pytest.mark.parametrize(
+    ("tee", "kind", "policy"),
+    [
+        ("sev", "sev-guest", "policy=0x1"),
+        ("sev-es", "sev-guest", "policy=0x5"),
+        ("sev-snp", "sev-snp-guest", "policy=0x30000"),
+        ("tdx", "tdx-guest", "id=cg"),
+    ],
+)
+def test_the_object_is_attached_and_qemu_takes_the_rest(tmp_path, tee, kind, policy):
+    words = dry_run(tmp_path, tee)
+    memory, protection = values(words, "-object")
+    (board,) = values(words, "-machine")
+    assert protection.split(",")[0] == kind
+    assert {"id=cg", policy} <= set(protection.split(","))
+    assert "confidential-guest-support=cg" in board
+    assert "policy=interleave,host-nodes=" in memory
+    assert (values(words, "-accel"), values(words, "-smp")) == (["kvm"], ["3"])
+    assert 2048 < int(values(words, "-m")[0].rstrip("M")) < 2600
+    assert not values(words, "-netdev")
+
+    # Without the hardware, QEMU can check an object only unattached, and only of a kind it knows.
+    known = kind != "tdx-guest" and kind in subprocess.getoutput(f"{QEMU} -object help")
+    swaps = {
+        "kvm": "tcg",
+        "host": "max",
+        board: board.replace(",confidential-guest-support=cg", "").replace("=split", "=off"),
+        protection: protection if known else "secret,id=cg,data=",
+        values(words, "-bios")[0]: "bios-256k.bin",
+        "socket,id=monitor,fd=4": "stdio,id=monitor",
+        "socket,id=job,fd=3": "null,id=job",
+        "stdio": "none",
+    }
+    paused = subprocess.run(
+        [*(swaps.get(word, word) for word in words), "-S"],
+        input='{"execute": "qmp_capabilities"}\n{"execute": "quit"}\n',
+        capture_output=True,
+        text=True,
+    )
+    assert paused.returncode == 0, paused.stderr
+    assert '"return"' in paused.stdout
+
+
+def test_site_settings_reach_the_command_line(tmp_path):
+    settings = 'numa_policy = "default"\nqemu = {quote_socket = "/run/q,gs", firmware = "/o.fd"}'
+    words = dry_run(tmp_path, "tdx", settings)
+    memory, protection = values(words, "-object")
+    assert "policy" not in memory
+    assert json.loads(protection)["quote-generation-socket"] == {
+        "type": "unix",
+        "path": "/run/q,gs",
+    }
+    assert values(words, "-bios") == ["/o.fd"]
+
+
+def node(flags, files):
+    cpu = "processor\t: {0}\nmodel name\t: Test CPU\nphysical id\t: {0}\nflags\t\t: fpu {1}\n\n"
+    tree = {
+        "proc/cpuinfo": cpu.format(0, flags) + cpu.format(1, flags),
+        "proc/sys/kernel/hostname": "n1.example.org\n",
+        "proc/sys/kernel/osrelease": "6.16.1\n",
+        "dev/kvm": "",
+    }
+    for n in (0, 1):
+        tree[f"sys/devices/system/node/node{n}/cpulist"] = f"{n}\n"
+        tree[f"sys/devices/system/node/node{n}/meminfo"] = f"Node {n} MemTotal:  8388608 kB\n"
+    return tree | files
+
+
+AMD = node(
+    "sev sev_es sev_snp",
+    {f"sys/module/kvm_amd/parameters/{mode}": "Y\n" for mode in ("sev", "sev_es", "sev_snp")}
+    | {"dev/sev": "", "sys/fs/cgroup/misc.capacity": "sev 410\nsev_es 99\n"},
+)
+INTEL = node(
+    "sgx sgx_lc tdx_host_platform",
+    {f"sys/devices/system/node/node{n}/x86/sgx_total_bytes": f"{32 << 30}\n" for n in (0, 1)}
+    | {"sys/module/kvm_intel/parameters/tdx": "Y\n", "sys/fs/cgroup/misc.capacity": "tdx 63\n"}
+    | {"dev/sgx_enclave": ""},
+)
+
+
+def detect(root, tree):
+    for name, text in tree.items():
+        if text is not None:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text)
+    return json.loads(subprocess.check_output([LAUNCH, "detect", "--sysfs", root]))
+
+
+def test_an_amd_node(tmp_path):
+    found = detect(tmp_path, AMD)
+    assert (found["cpu"], found["kernel"], found["sockets"]) == ("Test CPU", "6.16.1", 2)
+    assert found["numa"][1] == {"id": 1, "cpus": "1", "mem_mib": 8192, "epc_mib": 0}
+    assert found["slurm_conf"] == [
+        "GresTypes=sev,sev_es",
+        "NodeName=n1 Features=sev,sev-es,sev-snp Gres=sev:410,sev_es:99",
+    ]
+    assert found["gres_conf"][1] == "NodeName=n1 Name=sev_es Count=99 Flags=CountOnly"
+
+
+def test_an_intel_node(tmp_path):
+    found = detect(tmp_path, INTEL)
+    assert found["slurm_conf"][1] == "NodeName=n1 Features=tdx,sgx1,sgx2 Gres=epc:65536,tdx:63"
+
+
+@pytest.mark.parametrize(
+    ("tree", "tee", "reason"),
+    [
+        (AMD | {"sys/fs/cgroup/misc.capacity": "sev 509\n"}, "sev-es", "no key slots"),
+        (AMD | {"sys/module/kvm_amd/parameters/sev_snp": "N\n"}, "sev-snp", "Linux 6.11"),
+        (AMD | {"dev/sev": None}, "sev", "/dev/sev is missing"),
+        (AMD, "tdx", "lacks the tdx_host_platform flag"),
+        (INTEL | {"dev/sgx_enclave": None}, "sgx1", "/dev/sgx_enclave is missing"),
+        (node("sgx", {"dev/sgx_enclave": ""}), "sgx2", "SGX1 only"),
+    ],
+)
+def test_a_cpu_flag_is_not_enough(tmp_path, tree, tee, reason):
+    found = detect(tmp_path, tree)
+    assert tee not in found["tees"]
+    assert reason in found["unavailable"][tee]
