@@ -1,0 +1,50 @@
+"""Turning a finished case into a row of the measurements schema."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import teesched
+from teesched import state
+from teesched.calibration.case import Case
+from teesched.calibration.drift import versions
+from teesched.calibration.workdir import WorkDir
+from teesched.table import Row
+
+PLATFORM_KEYS = ("tee", "emulated", "runtime", "epc_mib", "edmm", "numa_nodes")
+TIMES = {"native_cpu_s", "native_system_s", "native_ssbd_s"}
+
+
+def row(
+    config: Path | None, platform: Mapping[str, Any], case: Case, work: WorkDir, task: int
+) -> Row:
+    """Return the case's row. `platform` is as it was when the run began."""
+    pairs, stamp = work.pairs(task), work.stamp(task)
+    result: Row = {"study": "site", "platform": platform["name"]}
+    result |= {"workload": case.workload, "family": case.family, "variant": case.variant}
+    if case.kind == "startup":
+        startup_s = median(pair.launch_s for pair in pairs)
+        result |= {"threads": case.threads, "mem_mib": case.mem_mib, "startup_s": startup_s}
+    else:
+        native_s = median(pair.native_s for pair in pairs)
+        tee_s = median(pair.platform_s - pair.overhead_s for pair in pairs)
+        if min(native_s, tee_s) <= 0:
+            raise ValueError("the run is too short to tell from start-up; give it more work")
+        result |= teesched.columns(work.profile(task), platform["name"], config)
+        # The profile is one more run of the same work. Its shares of the time carry over.
+        for key in result.keys() & TIMES:
+            result[key] *= native_s / result["native_s"]
+        result |= {"native_s": native_s, "tee_s": tee_s, "slowdown": tee_s / native_s}
+        # A short run can end before the profiler has seen its threads.
+        result["threads"] = max(case.threads, result.get("threads", 1))
+    result |= {key: platform[key] for key in PLATFORM_KEYS}
+    result |= {"repeats": len(pairs), "baseline": "bare-metal"}
+    result |= {"node": stamp.node, "measured_at": state.timestamp(stamp.ended)}
+    return result | versions(platform, work.detected(task))
+
+
+def summary(result: Row) -> str:
+    if "slowdown" in result:
+        return f"{result['slowdown']:.2f}x"
+    return f"starts in {result['startup_s']:.3g} s"

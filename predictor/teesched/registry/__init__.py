@@ -1,0 +1,1 @@
+"""The site's models: training one, comparing two, and choosing the one that slurmctld uses."""

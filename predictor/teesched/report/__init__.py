@@ -1,0 +1,1 @@
+"""One self-contained HTML page on how well a model fits."""
