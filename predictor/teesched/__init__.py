@@ -1,0 +1,36 @@
+"""Predict what a trusted execution environment would cost a job.
+
+>>> import teesched
+>>> forecast = teesched.predict(mem="8G", cpus=4, time="2:00:00", level="enclave")
+>>> forecast.decision.platform
+'sgx2'
+
+`teesched.training` fits and scores models.
+"""
+
+from teesched._core import TeeschedError, __version__
+from teesched.api import (
+    Cause,
+    Decision,
+    Forecast,
+    Interval,
+    Note,
+    Prediction,
+    columns,
+    predict,
+    predict_table,
+)
+
+__all__ = [
+    "Cause",
+    "Decision",
+    "Forecast",
+    "Interval",
+    "Note",
+    "Prediction",
+    "TeeschedError",
+    "__version__",
+    "columns",
+    "predict",
+    "predict_table",
+]

@@ -1,0 +1,5 @@
+"""`python -m teesched`."""
+
+from teesched.cli import main
+
+raise SystemExit(main())

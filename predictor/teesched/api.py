@@ -1,0 +1,151 @@
+"""The Python interface to prediction. It imports neither numpy nor scikit-learn."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from teesched import _core, units
+from teesched._core import TeeschedError
+from teesched.site import load_site
+
+File = str | PathLike[str]
+MAX_CPUS = 65_536
+
+
+class Cause(NamedTuple):
+    """A cause of the slowdown, and its share of the overhead."""
+
+    cause: str
+    text: str
+    share: float
+
+
+class Note(NamedTuple):
+    """A warning or a piece of advice. `kind` is for programs and `text` for people."""
+
+    kind: str
+    text: str
+
+
+class Prediction(NamedTuple):
+    """One platform's answer. The figures are None for a custom platform with no model."""
+
+    name: str
+    tee: str
+    emulated: bool
+    slowdown: float | None
+    low: float | None
+    high: float | None
+    startup_s: float | None
+    total_s: float | None
+    tier: Literal["request", "profile", "probe"] | None
+    eligible: bool
+    reasons: list[str]
+    causes: list[Cause]
+    advice: list[Note]
+    warnings: list[Note]
+    enclave: dict[str, int] | None
+
+
+class Decision(NamedTuple):
+    """What the controller would do. `platform` is None on a refusal and for level `none`."""
+
+    platform: str | None
+    level: str
+    time_min: int | None
+    mem_mib: int | None
+    message: str
+
+
+class Forecast(NamedTuple):
+    """Every platform's prediction, the decision, and the version of the model behind them."""
+
+    platforms: list[Prediction]
+    decision: Decision
+    model: str
+
+    def to_json(self) -> dict[str, Any]:
+        """Return what `teesched predict --json` prints."""
+        lists = ("causes", "advice", "warnings")
+        platforms = [
+            p._asdict() | {key: [item._asdict() for item in getattr(p, key)] for key in lists}
+            for p in self.platforms
+        ]
+        return {"platforms": platforms, "decision": self.decision._asdict(), "model": self.model}
+
+
+class Interval(NamedTuple):
+    """A slowdown and the ends of its 90% interval."""
+
+    predicted: float
+    low: float
+    high: float
+
+
+def predict(
+    profile: File | None = None,
+    *,
+    mem: str | int | None = None,
+    cpus: int | None = None,
+    time: str | float | None = None,
+    level: str = "confidential",
+    platform: str | None = None,
+    max_slowdown: float | None = None,
+    config: File | None = None,
+) -> Forecast:
+    """Predict a job on each of the site's platforms, or on one, and decide as sbatch would.
+
+    `mem` is MiB and `time` is seconds; as text, each is read as Slurm reads it.
+    """
+    mem_mib = units.parse_memory(str(mem)) if mem is not None else None
+    time_s = units.parse_time(time) if isinstance(time, str) else time
+    if time_s is not None and not time_s > 0:
+        raise TeeschedError(f"a time of {time_s} s is not possible; give a positive one")
+    if cpus is not None and not 1 <= cpus <= MAX_CPUS:
+        raise TeeschedError(f"{cpus} CPUs are not possible; give 1 to {MAX_CPUS}")
+    if max_slowdown is not None and not math.isfinite(max_slowdown):
+        raise TeeschedError(f"{max_slowdown} is not a ceiling; give a number such as 1.5")
+    question = {
+        "level": level,
+        "mem_mib": mem_mib,
+        "cpus": cpus,
+        "time_s": None if time_s == math.inf else time_s,
+        "unlimited": time_s == math.inf,
+        "profile": None if profile is None else _core.load_profile(profile),
+        "max_slowdown": max_slowdown,
+        "platform": platform,
+    }
+    answer = json.loads(_core.decide(_core.Model.live(config), json.dumps(question), config))
+    for entry in answer["platforms"]:
+        entry["causes"] = [Cause(**cause) for cause in entry["causes"]]
+        for key in ("advice", "warnings"):
+            entry[key] = [Note(note["kind"], note["text"]) for note in entry[key]]
+    platforms = [Prediction(**entry) for entry in answer["platforms"]]
+    return Forecast(platforms, Decision(**answer["decision"]), answer["model"])
+
+
+def predict_table(
+    rows: Iterable[Mapping[str, Any]], config: File | None = None
+) -> list[Interval | None]:
+    """Predict rows in the measurements schema, such as `{"tee": "sgx1", "resident_mib": 500}`.
+
+    A row gets None if its platform has no model.
+    """
+    from teesched.table import to_core
+
+    values = memoryview(_core.Model.live(config).predict_rows(to_core(rows))).cast("d")
+    found = (Interval(*values[i : i + 3]) for i in range(0, len(values), 3))
+    return [None if math.isnan(interval.predicted) else interval for interval in found]
+
+
+def columns(profile: File, platform: str, config: File | None = None) -> dict[str, Any]:
+    """Return the columns of a measurements row that a profile and a site's platform fill."""
+    from teesched.table import platform_columns
+
+    settings = load_site(None if config is None else Path(config)).platform(platform)
+    signals = json.loads(_core.signals(_core.load_profile(profile), json.dumps(settings)))
+    measured = {key: value for key, value in signals.items() if value is not None}
+    return {"platform": platform, **platform_columns(settings), **measured}

@@ -1,0 +1,5 @@
+"""One module for each command of the CLI.
+
+A module's docstring is its description, `EXAMPLES` ends its help, `add_arguments(parser)` declares
+its options and `run(args)` returns its exit code. `args.config` is the `--config` path or None.
+"""

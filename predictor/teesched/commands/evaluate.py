@@ -1,0 +1,77 @@
+"""Score the method on the published measurements, with whole program families held out.
+
+Each family is predicted by a model that is fitted, tuned and given its intervals without it. The
+error is the factor between prediction and measurement; the width is an interval's high over low.
+For a site's own model, see `teesched report`.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from teesched.display import aligned
+
+EXAMPLES = """\
+  teesched evaluate
+  teesched evaluate --json --plot held-out.png
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw predicted against measured")
+
+
+def run(args: argparse.Namespace) -> int:
+    from teesched import training
+
+    if args.plot:
+        from teesched import plots
+
+        plots.check_path(args.plot)
+    evaluation = training.evaluate()
+    report = evaluation.report()
+    print(json.dumps(report, indent=2) if args.json else report_text(report))
+    if args.plot:
+        from teesched.training import plot
+
+        plot.draw(evaluation, args.plot)
+    return 0
+
+
+def report_text(report: dict[str, Any]) -> str:
+    """Return the scores as tables."""
+    errors = [("Median error", "rows", "ours", "target", "constant", "90th pct", "coverage")]
+    recipe: list[tuple[str, ...]] = [
+        ("Akram et al.'s recipe", "in-sample R2", "in-sample", "held out", "negative")
+    ]
+    for s in report["subsets"]:
+        missed = s["target"] and s["median_error"] > s["target"]
+        target = f"{'MISSED ' if missed else ''}{s['target']:.2f}" if s["target"] else "-"
+        ours, others = f"{s['median_error']:.3f}", f"{s['constant']:.3f}"
+        tail, coverage = f"{s['p90_error']:.2f}", f"{s['coverage']:.0%}"
+        errors.append((s["name"], str(s["rows"]), ours, target, others, tail, coverage))
+        figures = (f"{s['paper'][key]:.2f}" for key in ("in_sample_r2", "in_sample", "held_out"))
+        recipe.append((s["name"], *figures, str(s["paper"]["held_out_negative"])))
+
+    def common(s: dict[str, Any]) -> list[str]:
+        return [
+            str(s["rows"]),
+            str(s["families"]),
+            f"{s['coverage']:.0%}",
+            f"{s['median_width']:.2f}",
+            f"{s['median_error']:.3f}",
+            f"{s['constant']:.3f}",
+        ]
+
+    headings = ["rows", "families", "coverage", "median width", "error", "constant"]
+    tees = [["90% intervals", *headings]] + [[s["tee"], *common(s)] for s in report["tees"]]
+    tiers = [["By evidence", *headings, "request only"]] + [
+        [f"{s['tee']}, {s['tier']}", *common(s), f"{s['request_only']:.3f}"]
+        for s in report["tiers"]
+    ]
+    left_out = [f"Left out: {e['rows']} rows where {e['reason']}." for e in report["excluded"]]
+    return "\n\n".join(
+        [aligned(errors), aligned(tees), aligned(tiers), aligned(recipe), "\n".join(left_out)]
+    )

@@ -1,0 +1,56 @@
+"""Show where a job went and why.
+
+Queued and recent jobs are found in Slurm, older ones in slurmdbd or in your own receipts.
+"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from teesched import history
+from teesched.site import label
+
+EXAMPLES = """\
+  teesched explain 1234
+  teesched explain 1234_7 --json
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "job", metavar="JOBID", help="a job id, or a decision id from the audit log"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    found = history.explain(args.job, args.config)
+    print(json.dumps(found, indent=2) if args.json else "\n".join(_lines(found)))
+    return 0
+
+
+def _lines(found: dict[str, Any]) -> Iterator[str]:
+    decision, receipt = found["decision"], found["receipt"]
+    subject = f"job {found['job_id']} ({found['state'] or 'ended'})" if found["job_id"] else "a job"
+    if decision is None:
+        yield found.get("message") or f"{subject} is not tagged, so it was not routed"
+        if found["state"] == "FAILED":
+            yield "exit code 78 would mean that its node refused it; its stderr then says why"
+        return
+    platform = label(decision["platform"], decision["emulated"])
+    yield f"{subject} at level {decision['level']} was routed to {platform}"
+    yield (
+        f"predicted  {decision['slowdown']:.2f}x ({decision['low']:.2f} to {decision['high']:.2f}) "
+        f"plus {decision['startup_s']:.0f} s of start-up, from the {decision['tier']}"
+    )
+    if receipt:
+        ending = (
+            f"signal {receipt['signal']}" if receipt["signal"] else f"exit {receipt['exit_code']}"
+        )
+        expected = decision.get("predicted_s")
+        beside = f" against {expected:.0f} s predicted" if expected else ""
+        yield f"ran        {receipt['elapsed_s']:.1f} s{beside}; {receipt['failure'] or ending}"
+        yield f"receipt    {receipt['path']}"
+    yield f"decision   {decision['id']}, by model {decision['model']}"
+    yield from (f"  {line}" for line in decision["why"])

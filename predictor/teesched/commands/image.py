@@ -1,0 +1,48 @@
+"""Build the kernel and initramfs that guests boot.
+
+The kernel's package is downloaded and unpacked, never installed, so this needs no root. The same
+kernel and the same build of teesched give the same bytes.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+EXAMPLES = """\
+  teesched image build
+  teesched image build -o /opt/guest --kernel linux-image-6.12-amd64
+  teesched image build -o /opt/guest --kernel ./linux-image-custom.deb
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", choices=["build"])
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("/var/lib/teesched/guest"),
+        metavar="DIR",
+        help="where to write the image (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--kernel",
+        metavar="PACKAGE|DEB|DIR",
+        help="an apt package, a .deb, or a directory with boot/ and lib/modules/ "
+        "(default: Debian's kernel, 6.12 or later)",
+    )
+    parser.add_argument(
+        "--cache", type=Path, metavar="DIR", help="keep the unpacked kernel here for later builds"
+    )
+    parser.add_argument("--json", action="store_true", help="print the image's manifest")
+
+
+def run(args: argparse.Namespace) -> int:
+    from teesched import image, native
+
+    manifest = image.build(args.output, native.find("teesched-init"), args.kernel, args.cache)
+    if args.json:
+        print(json.dumps(manifest, indent=2))
+    else:
+        print(f"Wrote a guest image with Linux {manifest['kernel']} to {args.output}")
+    return 0

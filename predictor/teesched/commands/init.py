@@ -1,0 +1,100 @@
+"""Draft teesched.toml from the running cluster.
+
+Nodes are recognised by the features that `teesched doctor` prints for them: sev, sev-es, sev-snp,
+tdx, sgx1 and sgx2.
+"""
+
+import argparse
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from teesched import slurm
+from teesched._core import TeeschedError
+
+EXAMPLES = """\
+  teesched init
+  teesched init -o /etc/slurm/teesched.toml
+"""
+HEADING = (
+    "# Drafted by `teesched init`. Read it, then run `teesched doctor`. See teesched.toml(5).\n"
+)
+KEY_SLOT_GRES = {"sev": "sev", "sev-es": "sev_es", "sev-snp": "sev_es", "tdx": "tdx"}
+TEES = (*KEY_SLOT_GRES, "sgx1", "sgx2")
+ALIASES = {"snp": "sev-snp", "sgx": "sgx1"}
+
+Fields = Mapping[str, str]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="write a new file instead of printing"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    platforms = dict(_platforms(slurm.show("partition"), slurm.show("node")))
+    if not platforms:
+        raise TeeschedError(
+            f"no node has one of the features {', '.join(TEES)}; run `teesched doctor` on a TEE "
+            "node, and add the lines that it prints to slurm.conf"
+        )
+    text = HEADING + tomli_w.dumps({"format": 1, "platform": platforms})
+    if args.output is None:
+        print(text, end="")
+    elif args.output.exists():
+        raise TeeschedError(f"{args.output} exists; move it away, or leave out -o to see the draft")
+    else:
+        args.output.write_text(text)
+        args.output.chmod(0o644)
+    return 0
+
+
+def _tees(node: Fields) -> dict[str, str]:
+    """Return the node's TEEs, each with the feature that marks it."""
+    features = node.get("AvailableFeatures", "").split(",")
+    named = {feature.lower().replace("_", "-"): feature for feature in features}
+    found = {ALIASES.get(name, name): feature for name, feature in named.items()}
+    # An SGX2 node also runs SGX1 enclaves, but not at SGX1's cost.
+    return {
+        tee: found[tee] for tee in TEES if tee in found and not (tee == "sgx1" and "sgx2" in found)
+    }
+
+
+def _platforms(
+    partitions: Mapping[str, Fields], nodes: Mapping[str, Fields]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    for tee in TEES:
+        members = {name: slurm.nodes_in(name, nodes).values() for name in partitions}
+        own = {name: [n for n in members[name] if tee in _tees(n)] for name in partitions}
+        # The partition that is most this TEE's own, and then the one with most of its nodes.
+        usable = [name for name in partitions if own[name]]
+        if usable:
+            best = max(
+                usable, key=lambda name: (len(own[name]) / len(members[name]), len(own[name]))
+            )
+            yield tee, _platform(tee, partitions[best], own[best])
+
+
+def _platform(tee: str, partition: Fields, nodes: list[Fields]) -> dict[str, Any]:
+    def fewest(gres: str) -> int:
+        return min(slurm.gres(node).get(gres, 0) for node in nodes)
+
+    keys = {
+        "tee": tee,
+        "partition": partition["PartitionName"],
+        "constraint": _tees(nodes[0])[tee],
+        "max_time_min": slurm.minutes(partition["MaxTime"]),
+        "default_time_min": slurm.minutes(partition["DefaultTime"]),
+        "max_mem_mib": max(int(node["RealMemory"]) for node in nodes),
+        "max_cpus": max(int(node["CPUTot"]) for node in nodes),
+    }
+    if tee in KEY_SLOT_GRES and fewest(KEY_SLOT_GRES[tee]):
+        keys["key_slot_gres"] = KEY_SLOT_GRES[tee]
+    if tee not in KEY_SLOT_GRES and fewest("epc"):
+        keys |= {"epc_gres": "epc", "epc_mib": fewest("epc")}
+    if tee == "sgx2":
+        keys["edmm"] = True
+    return {key: value for key, value in keys.items() if value is not None}

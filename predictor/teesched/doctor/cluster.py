@@ -1,0 +1,102 @@
+"""Whether the running cluster and munge agree with the site file."""
+
+import grp
+import re
+import subprocess
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from teesched import slurm
+from teesched._core import TeeschedError
+from teesched.doctor import Finding
+from teesched.site import Site
+
+
+def check_munge(site: Site, conf: Mapping[str, str]) -> Iterator[Finding]:
+    """Sign and verify, as the plugins do."""
+    given = re.search(r"(?:^|,|socket=)(/[^,]*)", conf.get("authinfo", ""))
+    socket = site.munge_socket or (given[1] if given else None)
+    where = [f"--socket={socket}"] if socket else []
+    remedy = "start munged, and check AuthInfo and munge_socket"
+    try:
+        credential = slurm.ask("munge", "--no-input", *where)
+        unmunge = [slurm.program("unmunge"), *where]
+        subprocess.run(unmunge, input=credential, text=True, capture_output=True, check=True)
+    except (TeeschedError, subprocess.CalledProcessError) as error:
+        yield Finding("fail", "munge", f"{error}; {remedy}")
+    else:
+        yield Finding("ok", "munge", "signs and verifies")
+
+
+def check(site: Site) -> Iterator[Finding]:
+    """Compare each platform with its partition and nodes."""
+    try:
+        partitions, nodes = slurm.show("partition"), slurm.show("node")
+    except TeeschedError as error:
+        yield Finding("fail", "cluster", f"{error}; start slurmctld and munged, then check again")
+        return
+    for rule in site.minimums:
+        unknown = [f"partition {name}" for name in rule["partitions"] if name not in partitions]
+        unknown += [f"group {name}" for name in rule["groups"] if not _is_group(name)]
+        for what in unknown:
+            message = f"there is no {what}, so the rule misses its jobs; correct the name"
+            yield Finding("fail", f"minimum {rule['level']}", message)
+    for name, platform in site.platforms.items():
+        faults = list(_faults(platform, partitions, nodes))
+        yield from (Finding("fail", f"platform {name}", fault) for fault in faults)
+        if not faults:
+            yield Finding(
+                "ok", f"platform {name}", f"agrees with partition {platform['partition']}"
+            )
+
+
+def _is_group(name: str) -> bool:
+    try:
+        grp.getgrnam(name)
+    except KeyError:
+        return False
+    return True
+
+
+def _faults(
+    platform: Mapping[str, Any],
+    partitions: Mapping[str, Mapping[str, str]],
+    nodes: Mapping[str, Mapping[str, str]],
+) -> Iterator[str]:
+    name, feature = platform["partition"], platform["constraint"]
+    if name not in partitions:
+        yield f"Slurm has no partition {name}; add it, or set `partition` to one of: " + ", ".join(
+            partitions
+        )
+        return
+    own = {
+        node: fields
+        for node, fields in slurm.nodes_in(name, nodes).items()
+        if feature is None or feature in fields.get("AvailableFeatures", "").split(",")
+    }
+    if not own:
+        lack = f" with feature {feature}" if feature else ""
+        yield f"partition {name} has no node{lack}; correct slurm.conf, or `constraint`"
+        return
+
+    limit = slurm.minutes(partitions[name]["MaxTime"])
+    if limit is not None and (platform["max_time_min"] or limit + 1) > limit:
+        yield f"raised time limits would exceed partition {name}'s; set max_time_min = {limit}"
+    for key, field in (("max_mem_mib", "RealMemory"), ("max_cpus", "CPUTot")):
+        largest = max(int(fields[field]) for fields in own.values())
+        if (platform[key] or 0) > largest:
+            yield f"{key} = {platform[key]} is more than any node has; set {key} = {largest}"
+    for gres, needed in (
+        (platform["key_slot_gres"], 1),
+        (platform["epc_gres"], platform["epc_mib"]),
+    ):
+        short = [
+            node
+            for node, fields in own.items()
+            if gres and slurm.gres(fields).get(gres, 0) < (needed or 1)
+        ]
+        if short:
+            yield (
+                f"{short[0]} has fewer than {needed} of GRES {gres}; add the lines that "
+                "`teesched doctor` prints on that node to slurm.conf and gres.conf"
+            )

@@ -1,0 +1,100 @@
+"""This host's files, runtimes and hardware."""
+
+import json
+import os
+import pwd
+import shutil
+import stat
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from teesched import _core, native, slurm
+from teesched._core import TeeschedError
+from teesched.doctor import Finding
+from teesched.sandbox.layout import Layout
+from teesched.site import Site
+
+
+def hardware(sysfs: Path | None = None) -> dict[str, Any]:
+    """Return what the launcher detects on this node."""
+    tree = [f"--sysfs={sysfs}"] if sysfs else []
+    found: dict[str, Any] = json.loads(
+        slurm.ask(str(native.find("teesched-launch")), "detect", *tree)
+    )
+    return found
+
+
+def check_files(site: Site, conf: Mapping[str, str], plugins: list[Path]) -> Iterator[Finding]:
+    """Check that users cannot change what root reads, and that the controller can use its files."""
+    name = conf.get("slurmuser", "root")
+    try:
+        controller = pwd.getpwnam(name)
+    except KeyError:
+        raise TeeschedError(f"SlurmUser {name} does not exist here; create that user") from None
+    programs = [path.resolve().with_name("teesched-launch") for path in plugins]
+    guarded = [site.path, site.model_path, site.audit_log.parent, *plugins, *programs]
+    faults = set()
+    for path in filter(os.path.exists, filter(None, guarded)):
+        try:
+            _core.check_trusted(path, controller.pw_uid)
+        except TeeschedError as error:
+            faults.add(str(error))
+    for path in filter(os.path.exists, filter(None, (site.path, site.model_path))):
+        if not _allows(path, controller, stat.S_IROTH):
+            faults.add(f"{name} cannot read {path}; run `chmod a+r {path}`")
+    folder = site.audit_log.parent
+    if slurm.is_installed("slurmctld") and not (
+        folder.is_dir() and _allows(folder, controller, stat.S_IWOTH)
+    ):
+        faults.add(f"{name} cannot write the audit log; run `install -d -o {name} {folder}`")
+    yield from (Finding("fail", "permissions", fault) for fault in sorted(faults))
+    if not faults:
+        yield Finding("ok", "permissions", "users cannot change the site file, model or plugins")
+
+
+def _allows(path: Path, user: pwd.struct_passwd, others_bit: int) -> bool:
+    status = path.stat()
+    in_group = status.st_gid in os.getgrouplist(user.pw_name, user.pw_gid)
+    shift = 6 if status.st_uid == user.pw_uid else 3 if in_group else 0
+    return user.pw_uid == 0 or bool(status.st_mode & others_bit << shift)
+
+
+def check_platforms(site: Site, detected: Mapping[str, Any]) -> Iterator[Finding]:
+    """Check for emulation, and for what each platform that this host serves needs."""
+    in_sandbox = Layout(slurm.conf_path().parent).marker.exists()
+    try:
+        here = slurm.show("node").get(detected["node"], {})
+    except TeeschedError:
+        here = {}
+    for name, platform in site.platforms.items():
+        subject = f"platform {name}"
+        if platform["emulated"] and in_sandbox:
+            yield Finding("warn", subject, "is emulated, as in any sandbox: it protects nothing")
+        elif platform["emulated"]:
+            yield Finding("fail", subject, "is emulated, so its jobs run unprotected; remove it")
+        features = here.get("AvailableFeatures", "").split(",")
+        serves = in_sandbox or (
+            platform["partition"] in here.get("Partitions", "").split(",")
+            and platform["constraint"] in (None, *features)
+        )
+        for fault in _missing(platform, detected):
+            elsewhere = "" if serves else " (only the platform's own nodes need this)"
+            yield Finding("fail" if serves else "warn", subject, fault + elsewhere)
+
+
+def _missing(platform: Mapping[str, Any], detected: Mapping[str, Any]) -> Iterator[str]:
+    if not platform["emulated"] and platform["tee"] in detected["unavailable"]:
+        yield f"{platform['tee']} is not available here: {detected['unavailable'][platform['tee']]}"
+    if platform["launcher"] == "qemu":
+        program = platform["qemu"]["binary"] or "qemu-system-x86_64"
+        image = Path(platform["qemu"]["image"] or native.GUEST_IMAGE)
+        if not (image / "image.json").is_file():
+            yield f"there is no guest image in {image}; run `teesched image build`"
+    elif platform["launcher"] == "gramine":
+        loader = "gramine-direct" if platform["emulated"] else "gramine-sgx"
+        program = Path(platform["gramine"]["bin_dir"] or "", loader)
+    else:
+        program = platform["command"][0]
+    if not shutil.which(program):
+        yield f"{program} is not installed; install it, or give its full path in the site file"

@@ -1,0 +1,112 @@
+"""Finding a job's decision: in Slurm, in its owner's receipt, and in the audit log."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from teesched import _core, audit, slurm
+from teesched._core import TeeschedError
+from teesched.site import load_site
+
+# What the codes in AdminComment mean, for readers who cannot open the audit log.
+PASSED_OVER = {
+    "cost": "eligible, but not the best choice",
+    "level": "does not meet the level",
+    "other-platform": "is not the platform that was asked for",
+    "partition": "is outside --partition",
+    "constraint": "does not fit --constraint or --prefer",
+    "access": "is not open to this user or account",
+    "forks": "cannot fork",
+    "no-model": "has no model",
+    "slowdown": "predicted slowdown is over the ceiling",
+    "cpus": "too many CPUs",
+    "memory": "too much memory",
+    "time": "the expected time is over its limit",
+}
+RECEIPT_KEYS = ("elapsed_s", "exit_code", "signal", "failure")
+
+
+def explain(wanted: str, config: Path | None = None) -> dict[str, Any]:
+    """Return what is known of a job id, or of a decision id. `decision` is None if it has none."""
+    found: dict[str, Any] = {"job_id": None, "state": None, "decision": None, "receipt": None}
+    if re.fullmatch(r"[0-9a-f]{32}", wanted):
+        entry = _audited(wanted, config)
+        if entry is None:
+            raise TeeschedError(f"decision {wanted} is not in the audit log; check the id")
+        return found | {"decision": entry["decision"], "message": entry["message"]}
+    if not re.fullmatch(r"\d{1,10}(_\d{1,10})?", wanted):
+        raise TeeschedError(f"{wanted!r} is not a job id; give one such as 1234 or 1234_5")
+
+    job = _in_controller(wanted) or _in_accounting(wanted)
+    job_id, state, comment = job or (wanted, None, "")
+    decision = from_comment(comment)
+    found |= {"job_id": wanted, "state": state, "decision": decision}
+    for path, receipt in _receipts(job_id):
+        # Job ids are reused, so a receipt must match whatever Slurm still knows.
+        if job is None or (decision and decision["id"] == receipt["decision"]["id"]):
+            outcome = {"path": str(path)} | {key: receipt.get(key) for key in RECEIPT_KEYS}
+            return found | {"decision": receipt["decision"], "receipt": outcome}
+    if job is None:
+        raise TeeschedError(
+            f"Slurm does not know job {wanted} and you have no receipt for it; check the id, "
+            "or ask its owner: without slurmdbd only they keep a record of a finished job"
+        )
+    with suppress(TeeschedError):
+        if decision and (entry := _audited(decision["id"], config)):
+            found["decision"] = entry["decision"]
+    return found
+
+
+def from_comment(comment: str) -> dict[str, Any] | None:
+    """Return the summary that the controller wrote into AdminComment."""
+    match = re.search(r"teesched:1((?: \w+=[^\s;|]*)+)", comment)
+    if match is None:
+        return None
+    fields = dict(item.split("=", 1) for item in match[1].split())
+    others = [item.split(":") for item in fields.pop("others", "").split(",") if ":" in item]
+    numbers = {key: float(fields[key]) for key in ("slowdown", "low", "high", "startup_s")}
+    why = [f"{name}: {PASSED_OVER.get(code, code)}" for name, code in others]
+    return {**fields, **numbers, "emulated": "emulated" in fields, "why": why}
+
+
+def _in_controller(wanted: str) -> tuple[str, str, str] | None:
+    # Not `scontrol show job`, where a job's name could pass for its AdminComment.
+    with suppress(TeeschedError):
+        fields = "--Format=JobID:|,State:|,admin_comment:"
+        return _first_row(slurm.ask("squeue", "-h", "--states=all", f"--jobs={wanted}", fields))
+    return None
+
+
+def _in_accounting(wanted: str) -> tuple[str, str, str] | None:
+    with suppress(TeeschedError):
+        fields = "--format=JobIDRaw,State,AdminComment"
+        return _first_row(slurm.ask("sacct", "-nPX", f"--jobs={wanted}", fields))
+    return None
+
+
+def _first_row(table: str) -> tuple[str, str, str] | None:
+    match = re.match(r"(\d+)\|([^|]*)\|(.*)", table)
+    return (match[1], match[2], match[3]) if match else None
+
+
+def _receipts(job_id: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yield this cluster's receipts for a job, its batch step's first."""
+    try:
+        cluster = slurm.read_conf().get("clustername", "").lower()
+    except TeeschedError:
+        cluster = ""
+    folder = _core.user_data_dir() / "receipts"
+    for path in [*folder.glob(f"*-{job_id}.json"), *sorted(folder.glob(f"*-{job_id}.*.*.json"))]:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            receipt = json.loads(path.read_bytes())
+            if cluster in ("", receipt["decision"]["cluster"]):
+                yield path, receipt
+
+
+def _audited(decision_id: str, config: Path | None) -> dict[str, Any] | None:
+    log = load_site(config).audit_log
+    lines = audit.entries(log, containing=decision_id)
+    return next((entry for entry in lines if entry and entry["id"] == decision_id), None)

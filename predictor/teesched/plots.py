@@ -1,0 +1,57 @@
+"""What the figures of `predict` and `evaluate` share."""
+
+import math
+from pathlib import Path
+from typing import Literal
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from teesched._core import TeeschedError
+
+FORMATS = (".png", ".svg", ".pdf")
+
+
+def check_path(path: Path) -> None:
+    """Raise unless a figure could be saved under this name."""
+    if path.suffix.lower() not in FORMATS:
+        raise TeeschedError(f"cannot draw {path}; end its name with one of {', '.join(FORMATS)}")
+
+
+def panels(count: int, *, share: bool) -> tuple[Figure, list[Axes]]:
+    """Return a figure of `count` panels, three to a row."""
+    if not count:
+        raise TeeschedError("no platform has a model, so there is nothing to draw; calibrate one")
+    columns, rows = min(count, 3), math.ceil(count / 3)
+    figure = Figure(figsize=(0.8 + 3.2 * columns, 0.8 + 2.9 * rows), layout="constrained")
+    made: list[Axes] = []
+    for number in range(count):
+        axes = figure.add_subplot(
+            rows, columns, number + 1, sharey=made[0] if made and share else None
+        )
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+        made.append(axes)
+    return figure, made
+
+
+def log_factors(axes: Axes, which: Literal["x", "y"]) -> None:
+    """Make an axis logarithmic, with labels such as 1x, 3x and 10x."""
+    axes.set(**{f"{which}scale": "log"})
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    axis.set_major_locator(LogLocator(subs=(1, 3)))
+    axis.set_major_formatter("{x:g}x")
+    axis.set_minor_formatter(NullFormatter())
+
+
+def save(figure: Figure, path: Path) -> None:
+    """Write the figure, the same from run to run."""
+    check_path(path)
+    undated = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}.get(path.suffix.lower())
+    try:
+        with matplotlib.rc_context({"svg.hashsalt": "teesched"}):
+            figure.savefig(path, dpi=100, metadata=undated)
+    except OSError as error:
+        raise TeeschedError(f"cannot write {path}: {error.strerror}; check its folder") from error

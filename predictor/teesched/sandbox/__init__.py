@@ -1,0 +1,1 @@
+"""A private Slurm cluster on loopback, with the plugins loaded and emulated platforms."""

@@ -1,0 +1,208 @@
+"""Bringing a sandbox up and down."""
+
+import ipaddress
+import os
+import re
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from teesched import _core, native, slurm
+from teesched._core import TeeschedError
+from teesched.sandbox import settings
+from teesched.sandbox.daemons import NAMESPACE, Daemons, wait_until
+from teesched.sandbox.layout import Layout
+from teesched.site import Site, load_site
+
+INSTALLED = ("spank_tee.so", "job_submit_tee.so", "teesched-launch", "teesched-profile")
+PATIENCE_S = 60
+
+
+class Sandbox:
+    """The cluster in one directory, running or not."""
+
+    def __init__(self, directory: Path) -> None:
+        self.layout = Layout(directory.resolve())
+        self.daemons = Daemons(self.layout)
+
+    def up(self, *, vm: bool = True, additions: Path | None = None) -> Site:
+        """Configure and start it. Models, measurements and logs of an earlier run are kept."""
+        umask = os.umask(0o022)
+        try:
+            self.claim_directory()
+            try:
+                site = self.configure(vm=vm, additions=additions)
+                self.start(settings.node_names(site))
+            except BaseException:
+                self.down()
+                raise
+        finally:
+            os.umask(umask)
+        return site
+
+    def claim_directory(self) -> None:
+        """Make the directory a sandbox, unless that would overwrite anything else."""
+        root = self.layout.root
+        if not re.fullmatch(r"[^\s:,#%\"'\\]+", str(root)):
+            raise TeeschedError(
+                f"Slurm cannot be configured under {str(root)!r}; "
+                "choose a path without spaces, quotes or any of : , # % \\"
+            )
+        if self.daemons.names():
+            raise TeeschedError(f"{root} is already up; run `teesched sandbox down {root}` first")
+        root.mkdir(parents=True, exist_ok=True)
+        ours = {"slurm.conf", "teesched.toml", "gres.conf", "plugstack.conf", "cgroup.conf"}
+        ours |= {"lib", "log", "run", "state"}
+        taken = sorted(ours & {entry.name for entry in root.iterdir()})
+        if taken and not self.layout.marker.exists():
+            raise TeeschedError(f"{root} already holds {taken[0]}; choose an empty directory")
+        _core.check_trusted(root, os.geteuid())
+        self.layout.marker.touch()
+
+    def configure(self, *, vm: bool, additions: Path | None) -> Site:
+        """Write the configuration, and copy in the plugins and programs."""
+        layout = self.layout
+        self._remove_scratch()
+        for folder in (layout.run, layout.lib):
+            shutil.rmtree(folder, ignore_errors=True)
+        for folder in (layout.run / "controller", layout.lib, layout.log, layout.root / "state"):
+            folder.mkdir(parents=True, exist_ok=True)
+        settings.write_site(layout, vm=vm, additions=additions)
+        site = load_site(layout.site_file)
+        for name in INSTALLED:
+            shutil.copyfile(native.find(name), layout.lib / name)
+            (layout.lib / name).chmod(0o755)
+        if vm:
+            shutil.copytree(_guest_image(), layout.lib / "guest", copy_function=shutil.copyfile)
+            (layout.lib / "guest").chmod(0o755)
+
+        scratch = Path(tempfile.mkdtemp(prefix="teesched-", dir="/tmp"))
+        scratch.chmod(0o755)
+        layout.munge.symlink_to(scratch)
+        (scratch / "spool").mkdir()
+        (scratch / "key").touch(0o600)
+        (scratch / "key").write_bytes(os.urandom(128))
+        settings.write_slurm(layout, site, iter(_free_ports(len(site.platforms) + 2)))
+        return site
+
+    def start(self, nodes: list[str]) -> None:
+        """Start munged, slurmctld and a slurmd for each node, and wait until all are idle."""
+        if not (_host_name_is_loopback() or self.daemons.pid(NAMESPACE)):
+            self._start_namespace()
+        self.start_munged()
+        self.start_controller()
+        for node in nodes:
+            self.daemons.start(node, [slurm.program("slurmd"), "-D", "-N", node])
+
+        def all_idle() -> bool:
+            return set(self._ask("sinfo", "-hN", "-o%N:%t").split()) == {f"{n}:idle" for n in nodes}
+
+        wait_until(lambda: all_idle() or not all(map(self.daemons.pid, nodes)), PATIENCE_S)
+        if not all_idle():
+            raise self._failure("the nodes")
+
+    def start_munged(self, *options: str) -> None:
+        folder = self.layout.munge.resolve()
+        files = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
+        paths = [f"--{option}={folder / name}" for option, name in files.items()]
+        self.daemons.start("munged", [slurm.program("munged"), "--foreground", *paths, *options])
+        if not wait_until(self.layout.munge_socket.exists, PATIENCE_S):
+            raise self._failure("munged")
+
+    def start_controller(self) -> None:
+        self.daemons.start("slurmctld", [slurm.program("slurmctld"), "-D"])
+
+        def answers() -> bool:
+            return "UP" in self._ask("scontrol", "ping")
+
+        wait_until(lambda: not self.daemons.pid("slurmctld") or answers(), PATIENCE_S)
+        if not answers():
+            raise self._failure("slurmctld")
+
+    def _start_namespace(self) -> None:
+        # getaddrinfo ignores 127.0.0.1 when it looks for a configured address, hence a second one.
+        setup = (
+            "ip link set lo up && ip addr add 127.0.0.2/8 dev lo && hostname localhost "
+            '&& : > "$0" && exec sleep infinity'
+        )
+        user = [] if os.geteuid() == 0 else ["--map-current-user", "--keep-caps"]
+        ready = self.layout.run / "namespace-ready"
+        self.daemons.start(
+            NAMESPACE, ["unshare", *user, "--net", "--uts", "sh", "-c", setup, ready]
+        )
+        wait_until(lambda: ready.exists() or not self.daemons.pid(NAMESPACE), PATIENCE_S)
+        if not ready.exists():
+            raise self._failure("a private network (needed as the host name is not on loopback)")
+
+    def _failure(self, what: str) -> TeeschedError:
+        return TeeschedError(f"{what} did not start; see the logs in {self.layout.log}")
+
+    def _ask(self, *command: str) -> str:
+        """Return a Slurm command's output, or nothing if the controller does not answer."""
+        own = {k: v for k, v in os.environ.items() if not k.startswith(("SINFO_", "SQUEUE_"))}
+        try:
+            return subprocess.run(
+                [*self.daemons.entry(), slurm.program(command[0]), *command[1:]],
+                env=own | self.layout.environment(),
+                capture_output=True,
+                text=True,
+                timeout=10,
+                check=False,
+            ).stdout
+        except subprocess.TimeoutExpired:
+            return ""
+
+    def down(self) -> None:
+        """Cancel its jobs and stop its daemons. A sandbox that is not up is left as it is."""
+        if not self.layout.marker.exists():
+            raise TeeschedError(f"{self.layout.root} is not a sandbox; check the path")
+        if self.daemons.pid("slurmctld") and self.daemons.pid("munged"):
+            for partition in set(self._ask("sinfo", "-ah", "-o%R").split()):
+                self._ask("scancel", f"--partition={partition}")
+            wait_until(lambda: not self._ask("squeue", "-ah", "-o%i"), PATIENCE_S)
+        self.daemons.stop(*(n for n in self.daemons.names() if n not in ("munged", NAMESPACE)))
+        self.daemons.stop("munged", NAMESPACE)
+        self._remove_scratch()
+
+    def _remove_scratch(self) -> None:
+        if self.layout.munge.is_symlink():
+            shutil.rmtree(self.layout.munge.resolve(), ignore_errors=True)
+            self.layout.munge.unlink()
+
+    def entry(self) -> list[str]:
+        """Return the words that go before a command that should run in this sandbox."""
+        if not self.daemons.names():
+            root = self.layout.root
+            raise TeeschedError(f"no sandbox is up in {root}; run `teesched sandbox up {root}`")
+        return self.daemons.entry()
+
+
+def _guest_image() -> Path:
+    try:
+        return native.find("guest")
+    except TeeschedError:
+        if native.GUEST_IMAGE.is_dir():
+            return native.GUEST_IMAGE
+        raise TeeschedError(
+            "there is no guest image; run `teesched image build`, or add --no-vm"
+        ) from None
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+def _host_name_is_loopback() -> bool:
+    """Slurm can only be told to listen on the host name's address, so that must be loopback."""
+    try:
+        socket.getaddrinfo("127.0.0.1", None, socket.AF_INET, flags=socket.AI_ADDRCONFIG)
+        return ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback
+    except OSError:
+        return False

@@ -1,0 +1,152 @@
+"""The sandbox's teesched.toml, slurm.conf and their companions."""
+
+import os
+import pwd
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from teesched import slurm
+from teesched._core import TeeschedError
+from teesched.sandbox.layout import Layout
+from teesched.site import Site
+from teesched.tomlfile import read_toml
+
+KEY_SLOTS = 2
+# On paper: the nodes share this machine, and Slurm is told to believe these figures.
+NODE_CPUS = 8
+NODE_MIB = 256 * 1024
+PLAIN = "normal"
+
+
+def _default_platforms(layout: Layout, *, vm: bool) -> dict[str, dict[str, Any]]:
+    pass_through = {"launcher": "command", "command": ["env"]}
+    guest = {"launcher": "qemu", "qemu": {"image": str(layout.lib / "guest")}}
+    enclave: Mapping[str, Any] = pass_through
+    if vm and (gramine := shutil.which("gramine-direct")):
+        enclave = {"launcher": "gramine", "gramine": {"bin_dir": str(Path(gramine).parent)}}
+    machine: Mapping[str, Any] = guest if vm else pass_through
+    platforms = {
+        "sev": {"tee": "sev", "key_slot_gres": "sev", **machine},
+        "snp": {"tee": "sev-snp", "key_slot_gres": "sev_es", **machine},
+        "sgx1": {"tee": "sgx1", "epc_gres": "epc", **enclave},
+        "sgx2": {"tee": "sgx2", "epc_gres": "epc", "edmm": True, **enclave},
+    }
+    common = {"emulated": True, "default_mem_mib": 512}
+    return {
+        name: {**keys, **common, "partition": name, "constraint": name}
+        for name, keys in platforms.items()
+    }
+
+
+def _read_additions(path: Path) -> dict[str, Any]:
+    additions = read_toml(path)
+    platforms = additions.get("platform", {})
+    if not isinstance(platforms, dict) or not all(isinstance(p, dict) for p in platforms.values()):
+        raise TeeschedError(f"{path}: write each platform as a [platform.NAME] table")
+    return additions
+
+
+def write_site(layout: Layout, *, vm: bool, additions: Path | None) -> None:
+    """Write teesched.toml: the four emulated platforms, and what `additions` adds or changes."""
+    site = _read_additions(additions) if additions else {}
+    platforms = _default_platforms(layout, vm=vm)
+    for name, keys in site.get("platform", {}).items():
+        base = platforms.get(name, {})
+        if "launcher" in keys:
+            base.pop("command", None)
+        platforms[name] = base | keys
+    # A production site file must not make the sandbox use production's model, log or munged.
+    site.pop("munge_socket", None)
+    own = {"state_dir": "state", "audit_log": "log/audit.jsonl"}
+    layout.site_file.write_text(tomli_w.dumps(site | own | {"platform": platforms}))
+
+
+def node_names(site: Site) -> list[str]:
+    """Return the plain node, then one for each platform."""
+    return ["plain", *(f"{name}-node" for name in site.platforms)]
+
+
+def _gres(platform: Mapping[str, Any]) -> dict[str, int]:
+    counts = {platform["key_slot_gres"]: KEY_SLOTS, platform["epc_gres"]: platform["epc_mib"]}
+    return {name: count for name, count in counts.items() if name and count}
+
+
+def _nodes_and_partitions(site: Site, ports: Iterator[int]) -> Iterator[str]:
+    plain, *others = node_names(site)
+    address = "NodeHostname=localhost NodeAddr=127.0.0.1"
+    partitions = {PLAIN: [plain]}
+    limits: dict[str, list[int | None]] = {PLAIN: [None]}
+    yield f"NodeName=DEFAULT CPUs={NODE_CPUS} RealMemory={NODE_MIB}"
+    yield f"NodeName={plain} {address} Port={next(ports)} Features=plain"
+    for node, (name, platform) in zip(others, site.platforms.items(), strict=True):
+        gres = ",".join(f"{kind}:{count}" for kind, count in _gres(platform).items())
+        line = f"NodeName={node} {address} Port={next(ports)}"
+        yield f"{line} Features={platform['constraint'] or name}" + (
+            f" Gres={gres}" if gres else ""
+        )
+        partitions.setdefault(platform["partition"], []).append(node)
+        limits.setdefault(platform["partition"], []).append(platform["max_time_min"])
+    for name, nodes in partitions.items():
+        longest = max(filter(None, limits[name])) if all(limits[name]) else "INFINITE"
+        default = "YES" if name == PLAIN else "NO"
+        yield f"PartitionName={name} Nodes={','.join(nodes)} MaxTime={longest} Default={default}"
+
+
+def write_slurm(layout: Layout, site: Site, ports: Iterator[int]) -> None:
+    """Write slurm.conf, gres.conf and plugstack.conf."""
+    user = pwd.getpwuid(os.geteuid()).pw_name
+    by_node = dict(zip(node_names(site)[1:], map(_gres, site.platforms.values()), strict=True))
+    kinds = sorted({kind for gres in by_node.values() for kind in gres})
+    settings = {
+        "ClusterName": "sandbox",
+        "SlurmctldHost": "localhost(127.0.0.1)",
+        "SlurmctldPort": next(ports),
+        "SlurmUser": user,
+        "SlurmdUser": user,
+        "AuthType": "auth/munge",
+        "AuthInfo": f"socket={layout.munge_socket}",
+        "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
+        "StateSaveLocation": layout.run / "controller",
+        "SlurmdSpoolDir": layout.munge.resolve() / "spool" / "%n",
+        "SlurmctldPidFile": layout.run / "slurmctld.pid",
+        "SlurmdPidFile": layout.run / "%n.pid",
+        "SlurmctldLogFile": layout.log / "slurmctld.log",
+        "SlurmdLogFile": layout.log / "%n.log",
+        "PlugStackConfig": layout.root / "plugstack.conf",
+        "PluginDir": f"{layout.lib}:{slurm.plugin_dir()}",
+        "JobSubmitPlugins": "tee",
+        "PrologFlags": "Alloc",
+        "EnforcePartLimits": "ALL",
+        "GresTypes": ",".join(kinds),
+        "ProctrackType": "proctrack/linuxproc",
+        "TaskPlugin": "task/none",
+        "MpiDefault": "none",
+        "MailProg": "/bin/true",
+        "SelectType": "select/cons_tres",
+        "SelectTypeParameters": "CR_Core_Memory",
+        "DefMemPerCPU": 100,
+        "SlurmdParameters": "config_overrides",
+        "SchedulerParameters": "batch_sched_delay=0,sched_interval=1,bf_interval=1",
+        "MaxJobCount": 100_000,
+        "ReturnToService": 2,
+        "KillWait": 10,
+    }
+    lines = [f"{key}={value}" for key, value in settings.items()]
+    layout.slurm_conf.write_text("\n".join([*lines, *_nodes_and_partitions(site, ports), ""]))
+    (layout.root / "gres.conf").write_text(
+        "".join(
+            f"NodeName={node} Name={kind} Count={count} Flags=CountOnly\n"
+            for node, gres in by_node.items()
+            for kind, count in gres.items()
+        )
+    )
+    (layout.root / "plugstack.conf").write_text(
+        f"required {layout.lib / 'spank_tee.so'} state={layout.run / 'node'}\n"
+    )
+    # Newer slurmds load a cgroup plugin whatever else is set, and would touch the system's tree.
+    if slurm.release() >= (24, 5):
+        (layout.root / "cgroup.conf").write_text("CgroupPlugin=disabled\n")

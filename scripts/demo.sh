@@ -1,0 +1,61 @@
+#!/bin/bash
+# Profiles Bowtie2, predicts its slowdown, and submits three jobs to a private Slurm cluster.
+set -euo pipefail
+PATH=$(cd "$(dirname "$0")/../.venv/bin" && pwd):$PATH
+examples=/usr/share/doc/bowtie2/examples
+demo=$(mktemp -d /tmp/teesched-demo-XXXXXX)
+chmod 755 "$demo"
+mkdir "$demo/work"
+cd "$demo/work"
+export XDG_DATA_HOME=$demo/data
+
+finish() {
+    [[ ! -d $demo/cluster ]] || teesched sandbox down "$demo/cluster"
+    rm -rf "$demo"
+}
+trap finish EXIT
+
+heading() { printf '\n== %s\n' "$1"; }
+fail() { echo "demo: $1" >&2; exit 1; }
+show() {
+    echo "\$ $*"
+    teesched sandbox run "$demo/cluster" -- "$@"
+}
+
+heading "A private Slurm cluster. Its TEEs are emulated and protect nothing."
+teesched sandbox up "$demo/cluster"
+
+heading "Profile Bowtie2 natively, on Debian's sample reads"
+zcat "$examples/reference/lambda_virus.fa.gz" >lambda.fa
+zcat "$examples/reads/reads_1.fq.gz" >reads.fq
+bowtie2-build --quiet lambda.fa lambda >/dev/null
+cat >align.sh <<'SCRIPT'
+#!/bin/sh
+#SBATCH --mem=256M --time=5
+bowtie2 --quiet --no-head -x lambda -U reads.fq -S "$1"
+echo "aligned $(wc -l <"$1") reads on Linux $(uname -r), platform ${TEESCHED_PLATFORM:-none}"
+SCRIPT
+show teesched profile -o align.json -- sh align.sh native.sam
+
+heading "Predict what each TEE would cost it"
+show teesched predict align.json --mem 256M --time 5
+
+heading "1. A confidential job runs in a guest"
+show sbatch --wait -o 1.out --tee=confidential --tee-profile=align.json --tee-platform=sev \
+    align.sh guest.sam
+cat 1.out
+cmp native.sam guest.sam || fail "the guest's alignments differ from the native ones"
+echo "The guest's alignments equal the native ones."
+
+heading "2. A small enclave job goes to an SGX node"
+# shellcheck disable=SC2016 # The job expands these.
+show sbatch --wait -o 2.out --tee=enclave --mem=64M --time=1 \
+    --wrap 'echo "ran on $SLURMD_NODENAME, platform $TEESCHED_PLATFORM"'
+grep 'platform sgx' 2.out || fail "the job did not run on an SGX node"
+
+heading "3. A large one with a tight ceiling is refused"
+if show sbatch --tee=enclave --tee-max-slowdown=1.2 --mem=128G -c 8 --time=600 align.sh big.sam; then
+    fail "the job was not refused"
+fi
+
+heading "Done. Predictions are for real TEEs; these runs were emulated, so their times say nothing."
