@@ -1,0 +1,124 @@
+"""doctor finds each fault and names its remedy; init drafts a site file that passes."""
+
+import json
+import re
+import shutil
+import subprocess
+import tomllib
+
+import pytest
+
+from cluster import ROOT, edited, started
+from teesched.site import load_site
+
+RULE = '[[minimum]]\nlevel = "enclave"\ngroups = ["genomcs"]'
+SITE = "[platform.sev]\nmax_time_min = 600\n"
+
+
+def failures(cluster, *options):
+    result = cluster.teesched("doctor", "--json", *options, check=False)
+    report = json.loads(result.stdout)
+    found = [check["message"] for check in report["checks"] if check["status"] == "fail"]
+    assert result.returncode == bool(found)
+    return found
+
+
+def test_a_sandbox_passes_and_says_that_it_is_emulated(cluster):
+    report = cluster.teesched("doctor").stdout
+    assert "protects nothing" in report
+    assert "NUMA node" in report
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "says"),
+    [
+        ("slurm.conf", "PrologFlags=Alloc", "", "add PrologFlags=Alloc"),
+        ("slurm.conf", "JobSubmitPlugins=tee", "", "add tee to JobSubmitPlugins"),
+        ("plugstack.conf", "required", "#", "spank_tee.so is not loaded"),
+        ("plugstack.conf", "required", "optional", "change `optional` to `required`"),
+        ("teesched.toml", 'partition = "sev"', 'partition = "amd"', "no partition amd"),
+        ("teesched.toml", "max_time_min = 600", "", "set max_time_min = 600"),
+        ("teesched.toml", "max_time_min = 600", "max_time_min = 6\nmax_cpus = 9", "max_cpus = 8"),
+        ("teesched.toml", '_gres = "sev"', '_gres = "asid"', "fewer than 1 of GRES asid"),
+        ("teesched.toml", "edmm = true", "epc_mib = 70000", "fewer than 70000 of GRES epc"),
+        ("teesched.toml", 'constraint = "sev"', 'constraint = "x"', "no node with feature x"),
+        ("teesched.toml", '"env"', '"occlum-absent"', "occlum-absent is not installed"),
+        ("teesched.toml", "state_dir", 'munge_socket = "/absent"\nstate_dir', "start munged"),
+        ("teesched.toml", "[platform.snp]", f"{RULE}\n[platform.snp]", "no group genomcs"),
+        ("teesched.toml", "edmm", "edm", "did you mean `edmm`"),
+    ],
+)
+def test_a_fault_is_named_with_its_remedy(cluster, file, old, new, says):
+    with edited(cluster.root / file, lambda text: text.replace(old, new)):
+        found = failures(cluster)
+    assert found
+    assert all(says in message for message in found)
+
+
+def test_a_plugin_for_another_release_is_caught_before_a_restart(cluster):
+    plugin = cluster.layout.lib / "job_submit_tee.so"
+    source = (
+        "#include <slurm/slurm_version.h>\nconst int plugin_version = SLURM_VERSION_NUMBER + 1;"
+    )
+    plugin.rename(plugin.with_suffix(".kept"))
+    try:
+        subprocess.run(
+            ["cc", "-shared", "-xc", "-", "-o", plugin], input=source.encode(), check=True
+        )
+        plugin.chmod(0o755)
+        (message,) = failures(cluster)
+    finally:
+        plugin.with_suffix(".kept").rename(plugin)
+    assert "rebuild it before slurmctld restarts" in message
+
+
+def test_unsafe_permissions_are_caught(cluster):
+    cluster.layout.site_file.chmod(0o666)
+    found = failures(cluster)
+    cluster.layout.site_file.chmod(0o644)
+    assert [message for message in found if "chmod go-w" in message] == found != []
+
+
+def test_emulation_fails_outside_a_sandbox(cluster):
+    cluster.layout.marker.unlink()
+    found = failures(cluster)
+    cluster.layout.marker.touch()
+    assert found == ["is emulated, so its jobs run unprotected; remove it"] * 4
+
+
+def test_init_drafts_what_the_cluster_has(cluster):
+    draft = cluster.work / "draft.toml"
+    cluster.teesched("init", "-o", draft)
+    platforms = tomllib.loads(draft.read_text())["platform"]
+    assert sorted(platforms) == ["sev", "sev-snp", "sgx1", "sgx2"]
+    assert platforms["sev"]["max_time_min"] == 600
+    assert platforms["sev-snp"]["key_slot_gres"] == "sev_es"
+    assert (platforms["sgx1"]["epc_mib"], platforms["sgx2"]["epc_mib"]) == (93, 65536)
+    assert (
+        cluster.teesched("doctor", "--config", draft, check=False).stdout.count("agrees with") == 4
+    )
+    assert "exists" in cluster.teesched("init", "-o", draft, check=False).stderr
+
+
+def test_the_shipped_files_configure_a_cluster():
+    etc = {file.name: file.read_text() for file in (ROOT / "etc").iterdir()}
+    with started(etc["teesched.toml"]) as cluster:
+        assert load_site(cluster.layout.site_file).state_dir == cluster.root / "state"
+        sandbox, layout = cluster.sandbox, cluster.layout
+        sandbox.daemons.stop(*(name for name in sandbox.daemons.names() if name != "namespace"))
+        shutil.rmtree(layout.run / "controller")
+        ours = r"(?m)^(JobSubmitPlugins|PrologFlags|EnforcePartLimits|GresTypes)=.*"
+        others = r"(?m)^(Node|Partition)Name=(sev|sgx1|sgx2)\b.*"
+        rest = re.sub(others, "", re.sub(ours, "", layout.slurm_conf.read_text()))
+        files = {
+            "slurm.conf": etc["slurm.conf"] + rest.replace("sev_es:2", "sev_es:99"),
+            "gres.conf": etc["gres.conf"],
+            "plugstack.conf": etc["plugstack.conf"].replace("/usr/lib/teesched", str(layout.lib)),
+            "teesched.toml": etc["teesched.toml"].replace('"/var/', f'"{cluster.root}/'),
+        }
+        for name, text in files.items():
+            (cluster.root / name).write_text(text)
+        sandbox.start(["plain", "sgx-node", "snp-node"])
+        dry = ("sbatch", "--test-only", "--wrap=true")
+        assert "clinical job goes to snp:" in cluster.run(*dry, "-A", "patient-data").stderr
+        assert "goes to sgx:" in cluster.run(*dry, "--tee=enclave").stderr

@@ -1,0 +1,44 @@
+"""The manual's commands run, and its links and keys are real."""
+
+import re
+
+import pytest
+
+from cluster import ROOT, TEESCHED
+from teesched.cli import build_parser
+from teesched.site import load_site
+
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/user-guide.md"])
+def test_a_users_commands_run(cluster, page):
+    commands = re.findall(r"^\$ (.*)", (ROOT / page).read_text(), re.MULTILINE)
+    assert commands
+    cluster.write("job.sh", "#!/bin/sh\nseq 100000 | sort -r | head -n 1\n")
+    path = {"PATH": f"{TEESCHED.parent}:/usr/bin:/bin"}
+    cluster.run("bash", "-exc", "\n".join(commands), admin=True, env=path)
+
+
+def test_the_administrators_commands_parse():
+    """Their effects have tests of their own, and clean-tree.sh follows the guide to the letter."""
+    commands = re.findall(
+        r"^(?:# )?teesched (?!never)(.*)", (ROOT / "docs/admin-guide.md").read_text(), re.MULTILINE
+    )
+    assert len(commands) > 5
+    for command in commands:
+        assert build_parser().parse_args(command.split()).run
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_platform_key_is_documented():
+    manual = "".join(page.read_text() for page in PAGES)
+    platform = load_site(ROOT / "etc/teesched.toml").platforms["snp"]
+    keys = {*platform, *platform["gramine"]} - {"name"}
+    keys |= {f"qemu.{key}" for key in platform["qemu"]}
+    assert [key for key in keys if f"`{key}`" not in manual and f".{key}]`" not in manual] == []
