@@ -32,14 +32,22 @@ def wait_for(condition, seconds=PATIENCE_S):
     return result
 
 
+def rewrite(path, text):
+    """In one step, since a prolog or epilog that reads half a slurm.conf drains its node."""
+    draft = path.with_name(f"{path.name}.new")
+    draft.write_text(text)
+    shutil.copymode(path, draft)
+    draft.replace(path)
+
+
 @contextmanager
 def edited(path, change):
     original = path.read_text()
-    path.write_text(change(original))
+    rewrite(path, change(original))
     try:
         yield
     finally:
-        path.write_text(original)
+        rewrite(path, original)
 
 
 @dataclass
@@ -162,6 +170,11 @@ class Cluster:
 
     def drained(self):
         return self.run("sinfo", "-h", "--list-reasons").stdout
+
+    def settle(self):
+        """Waits for the epilogs of the jobs that have ended."""
+        completing = self.command("squeue", "-h", "--states=CG", admin=True)
+        wait_for(lambda: not subprocess.check_output(completing, env=self.environment()))
 
     def restart_controller(self):
         self.sandbox.daemons.stop("slurmctld")

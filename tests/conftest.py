@@ -15,6 +15,9 @@ def module_cluster(request):
 
 @pytest.fixture
 def cluster(module_cluster):
-    """The file's cluster, with a new empty working directory."""
+    """The file's cluster, at rest, with a new empty working directory."""
+    module_cluster.settle()
+    # Otherwise each job for that node would be waited for in vain.
+    assert module_cluster.drained() == ""
     module_cluster.work = module_cluster.folder("work")
     return module_cluster
