@@ -24,7 +24,11 @@ _FORMULA = re.compile(r"\s*([=@]|[+-].*[(|!])", re.DOTALL)
 
 
 def read_text(path: Path) -> str:
-    """Read a file, or standard input for `-`, in UTF-8, UTF-16 or Windows-1252."""
+    return decode(read_bytes(path), path)
+
+
+def read_bytes(path: Path) -> bytes:
+    """Read a file, or standard input for `-`."""
     try:
         if str(path) == "-":
             data = sys.stdin.buffer.read(MAX_BYTES + 1)
@@ -35,6 +39,11 @@ def read_text(path: Path) -> str:
         raise TeeschedError(f"cannot read {path}: {error.strerror}; check the path") from error
     if len(data) > MAX_BYTES:
         raise TeeschedError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB; split it")
+    return data
+
+
+def decode(data: bytes, path: Path) -> str:
+    """Return the text of a file in UTF-8, UTF-16 or Windows-1252."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", errors="replace")
     if b"\0" in data:

@@ -1,8 +1,11 @@
+import hashlib
 import json
 import math
+import subprocess
 
 import pytest
 
+from cluster import TEESCHED
 from teesched import training
 from teesched.calibration.store import Store
 from teesched.registry.versions import Registry, shipped
@@ -32,6 +35,15 @@ def test_a_spreadsheets_file_trains_the_same_model(site, timings, teesched):
     assert first["sha256"] == second["sha256"]
     assert second["files"][0]["rows"] == 24
     assert not site.model_path.exists()
+
+
+def test_timings_may_come_from_a_pipe_and_include_an_ordinary_vm(site):
+    rows = "tee,workload,native_s,tee_s\nsev-snp,align,100,150\nvm,align,100,102\n"
+    argv = [TEESCHED, "train", "-", "--promote", "--json"]
+    record = json.loads(subprocess.check_output(argv, input=rows, text=True))
+    assert record["promoted"]
+    assert [score["platform"] for score in record["scores"]] == ["sev-snp"]
+    assert record["files"][0]["sha256"] == hashlib.sha256(rows.encode()).hexdigest()
 
 
 def test_a_bad_row_is_named_and_nothing_is_kept(site, timings, teesched):

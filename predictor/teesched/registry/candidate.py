@@ -10,14 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from teesched import state, training
+from teesched import spreadsheet, state, training
 from teesched._core import TeeschedError, __version__
 from teesched.calibration.drift import stamps
 from teesched.calibration.store import Store
 from teesched.registry.compare import CALIBRATION, TIMINGS, compare, flatten, label
 from teesched.registry.versions import Registry, Version
 from teesched.site import Site
-from teesched.table import Row, read_measurements
+from teesched.table import Row, parse_measurements
 
 
 def train(site: Site, files: Sequence[Path], recipe: str) -> Version:
@@ -25,12 +25,12 @@ def train(site: Site, files: Sequence[Path], recipe: str) -> Version:
     kept = sorted((site.state_dir / "timings").glob("[!.]*.[cC][sS][vV]"))
     timings: list[Row] = []
     sources = []
-    for path in dict.fromkeys(path.resolve() for path in [*kept, *files]):
-        read = read_measurements(path, platforms=site.platforms)
+    for path in dict.fromkeys(p.resolve() if p.is_file() else p for p in [*kept, *files]):
+        data = spreadsheet.read_bytes(path)
+        read = parse_measurements(spreadsheet.decode(data, path), str(path), site.platforms)
         if not read and path not in map(Path.resolve, kept):
             raise TeeschedError(f"{path} has a heading but no rows; add timings, or leave it out")
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.sha256(data).hexdigest()
         sources.append({"path": str(path), "sha256": digest, "rows": len(read)})
         timings += read
     rows = {CALIBRATION: Store(site.state_dir).current(), TIMINGS: timings}

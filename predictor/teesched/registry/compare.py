@@ -104,7 +104,8 @@ def compare(
     tests: list[Row] = []
     for source, rows in sources.items():
         for row in rows:
-            if "slowdown" in row:
+            # No job goes to an ordinary VM, so a site's rows of one are not fitted.
+            if "slowdown" in row and row["tee"] != "vm":
                 places.setdefault((label(row), source), []).append(len(tests))
                 tests.append(row)
     groups = []
