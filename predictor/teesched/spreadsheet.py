@@ -6,6 +6,7 @@ import io
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, takewhile
 from pathlib import Path
 
 from teesched._core import TeeschedError
@@ -117,14 +118,22 @@ class Sheet:
         except csv.Error as error:
             raise TeeschedError(f"{self.name}, line {line}: {error}; check its quotes") from error
 
+    def cells(self, columns: Collection[int]) -> Iterator[str]:
+        """Yield every cell of these columns."""
+        if columns:
+            yield from (cells[i] for _, cells in self for i in columns)
+
 
 class Numbers:
-    """Reads numbers with the decimal mark that a file's unambiguous cells show."""
+    """Reads numbers with the decimal mark that a file's unambiguous cells show.
 
-    def __init__(self, cells: Iterable[str], separator: str) -> None:
+    `unread` cells count only if none of `cells` shows it.
+    """
+
+    def __init__(self, cells: Iterable[str], unread: Iterable[str], separator: str) -> None:
         marks: set[str] = set()
         commas = False
-        for cell in cells:
+        for cell in chain(cells, takewhile(lambda _: not marks, unread)):
             if "," in cell or ("." in cell and "." not in marks):
                 commas = commas or "," in cell
                 readings = self._readings(cell.strip().translate(_SPACERS))

@@ -38,6 +38,7 @@ _SPELLINGS = {tee.replace("-", ""): tee for tee in TEES} | {
 _TRUTH = dict.fromkeys(["1", "1.0", "1,0", "true", "yes", "y", "on", "wahr", "vrai"], True)
 _TRUTH |= dict.fromkeys(["0", "0.0", "0,0", "false", "no", "n", "off", "falsch", "faux"], False)
 _NOT_MEASURED = {"-", "\u2013", "\u2014", "na", "nan", "n/a", "#n/a", "null", "none"}
+_NUMA_POLICIES = ("default", "interleave", "local", "half-local", "remote")
 _LARGEST = 1e18
 # As alike as resident_mb and resident_mib, and more than two different counters.
 _MISSPELT = 0.9
@@ -126,7 +127,9 @@ def rows_of(
         (i, key) for i, key in enumerate(sheet.keys) if key and (results or key not in _RESULTS)
     ]
     numeric = [i for i, key in read if key in _NUMBERS]
-    number = Numbers((cells[i] for _, cells in sheet for i in numeric), sheet.separator)
+    unread = [i for i, key in enumerate(sheet.keys) if key in _NUMBERS and i not in numeric]
+    number = Numbers(sheet.cells(numeric), sheet.cells(unread), sheet.separator)
+    policies = set(_NUMA_POLICIES)
     defaults = {name: platform_columns(platform) for name, platform in platforms.items()}
     for line, cells in sheet:
         row: Row = {}
@@ -141,6 +144,13 @@ def rows_of(
             raise TeeschedError(
                 f"{sheet.name}, line {line}, column {key}: {shown} {error}"
             ) from None
+        if (policy := row.get("numa_policy")) and policy not in policies:
+            policies.add(policy)
+            print(
+                f"teesched: {sheet.name}, line {line}, column numa_policy: {policy[:40]!r} is not "
+                f"known, and is read as local; give one of {', '.join(_NUMA_POLICIES)}",
+                file=sys.stderr,
+            )
         yield line, cells, row
 
 

@@ -6,6 +6,7 @@ import io
 import pytest
 
 from teesched import TeeschedError, spreadsheet, table
+from teesched.cli import main
 
 CLEAN = "workload,tee,resident_mib,native_s,tee_s\ncafé,sgx1,1500,1.5,3.75\nb,sev-snp,,0.25,0.5\n"
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -107,3 +108,26 @@ def test_a_column_that_is_nearly_right_is_pointed_out(capsys):
     assert capsys.readouterr().err == ""
     table.parse_measurements(CLEAN.replace("resident_mib", "Resident (MB)"), "typed")
     assert "'Resident (MB)' is not read; if it holds resident_mib" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "tee\tresident_mib\ttee_s\nsgx1\t2.100\t2609,65\n",
+        'tee,resident_mib,tee_s\nsgx1,"2,100","2,609.65"\n',
+        "tee;resident_mib;native_s;tee_s\nsgx1;2.100;139,5;1.5\n",
+    ],
+)
+def test_unread_results_settle_the_decimal_mark_only_if_nothing_else_does(saved):
+    ((_, _, row),) = table.rows_of(table.open_sheet(saved, "t.csv"), {}, results=False)
+    assert row["resident_mib"] == 2100
+    assert "tee_s" not in row
+
+
+def test_predict_table_says_once_what_it_assumed(tmp_path, capfd):
+    path = tmp_path / "t.csv"
+    path.write_text("tee,numa_policy\nsev,Default\nsev,defualt\nsev,defualt\nsgx1,\nsgx1,\n")
+    assert main(["predict", "--table", str(path)]) == 0
+    policy, size = capfd.readouterr().err.splitlines()
+    assert "line 3, column numa_policy: 'defualt' is not known" in policy
+    assert "2 sgx1 rows, from line 5" in size

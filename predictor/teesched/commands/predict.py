@@ -7,6 +7,7 @@ sample is then scaled to the request. A refusal is an answer, and exits 0.
 import argparse
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -119,8 +120,21 @@ def _table(args: argparse.Namespace) -> int:
     from teesched.site import load_site
 
     sheet = table.open_sheet(spreadsheet.read_text(args.table), str(args.table))
-    rows = table.rows_of(sheet, load_site(args.config).platforms, results=False)
-    intervals = api.predict_table((row for _, _, row in rows), args.config)
+    unsized = []
+
+    def rows() -> Iterator[table.Row]:
+        for line, _, row in table.rows_of(sheet, load_site(args.config).platforms, results=False):
+            if row["tee"] == "sgx1" and not row.get("resident_mib"):
+                unsized.append(line)
+            yield row
+
+    intervals = api.predict_table(rows(), args.config)
+    if unsized:
+        print(
+            f"teesched: {len(unsized)} sgx1 rows, from line {unsized[0]}, are taken to fit the "
+            "EPC, and would be far slower if they do not; give their resident_mib",
+            file=sys.stderr,
+        )
     if missing := intervals.count(None):
         print(
             f"teesched: {missing} rows are left empty, as their platform has no model; "
