@@ -76,8 +76,16 @@ def _add_config(parser: argparse.ArgumentParser, default: str | None) -> None:
     )
 
 
+def _fill_closed_streams() -> None:
+    """Python leaves a closed stream as None. The stand-ins close on exec, as a command expects."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the CLI. What follows the first `--` reaches the command untouched, as `args.command`."""
+    _fill_closed_streams()
     words = list(sys.argv[1:] if argv is None else argv)
     split = words.index("--") if "--" in words else len(words)
     own = words[:split]

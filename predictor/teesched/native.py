@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from teesched._core import TeeschedError
 
@@ -39,6 +39,22 @@ def caller_environment() -> dict[str, str]:
         if entry.startswith(b"LC_CTYPE="):
             environment["LC_CTYPE"] = os.fsdecode(entry.partition(b"=")[2])
     return environment
+
+
+def call(argv: Sequence[str | Path], stdout: TextIO | None) -> int:
+    """Run `argv` to its end. A request to terminate goes to it, so that it is not left behind."""
+    import subprocess
+
+    with subprocess.Popen(argv, stdout=stdout, env=caller_environment()) as child:
+        before = {
+            number: signal.signal(number, lambda received, _: child.send_signal(received))
+            for number in (signal.SIGTERM, signal.SIGHUP)
+        }
+        try:
+            return child.wait()
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
 
 def become(argv: Sequence[str | Path], extra: Mapping[str, str] | None = None) -> NoReturn:

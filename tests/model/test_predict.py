@@ -3,6 +3,7 @@
 import doctest
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import teesched
+from cluster import TEESCHED, wait_for
 from teesched import table, units
 
 PAGING = Path(teesched.__file__).parent / "data/profiles/npb-cg.json"
@@ -68,6 +70,28 @@ def test_a_command_is_profiled_and_keeps_out_of_the_json(cli):
     assert "status 3" in cli("predict", "--", "sh", "-c", "exit 3", code=1)
     cli("predict", "--level", "secret", "--", "touch", "ran", code=1)
     assert not Path("ran").exists()
+
+
+def test_terminating_predict_ends_its_command_and_leaves_no_files(tmp_path):
+    scratch, pid = tmp_path / "scratch", tmp_path / "pid"
+    scratch.mkdir()
+    argv = [TEESCHED, "predict", "--", "sh", "-c", "echo $$ >new; mv new pid; exec sleep 100"]
+    with subprocess.Popen(argv, env=os.environ | {"TMPDIR": str(scratch)}) as process:
+        wait_for(pid.exists)
+        process.terminate()
+    assert process.returncode == 1
+    assert not Path("/proc", pid.read_text().strip()).exists()
+    assert list(scratch.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [("predict >&-", 0), ("profile -o p.json -- true >&-", 0), ("predict --table - <&-", 1)],
+)
+def test_a_closed_stream_is_no_crash(words, code):
+    done = subprocess.run(["sh", "-c", f'"$0" {words}', TEESCHED], capture_output=True, text=True)
+    assert done.returncode == code
+    assert "Traceback" not in done.stderr
 
 
 def test_a_sweep_crosses_the_epc_and_is_drawn(cli):

@@ -72,15 +72,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _profile(args: argparse.Namespace, path: Path) -> Path:
-    import subprocess
-
     from teesched import native
 
     probe = ["--probe"] if args.probe else []
-    code = subprocess.call(
+    code = native.call(
         [native.find("teesched-profile"), "-o", path, *probe, "--", *args.command],
         stdout=sys.stderr if args.json else None,
-        env=native.caller_environment(),
     )
     if code:
         raise TeeschedError(
