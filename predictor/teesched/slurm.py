@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def is_installed(name: str) -> bool:
     return shutil.which(name, path=_with_sbin()) is not None
 
 
-def ask(name: str, *arguments: str) -> str:
+def ask(name: str, *arguments: str, remedy: str = "check that `sinfo` works here") -> str:
     """Return a command's output, or raise with its complaint."""
     try:
         result = subprocess.run(
@@ -42,7 +42,7 @@ def ask(name: str, *arguments: str) -> str:
         raise TeeschedError(f"{name} did not answer; check that slurmctld is up") from error
     if result.returncode != 0:
         complaint = (result.stderr or result.stdout).strip().rpartition("\n")[2]
-        raise TeeschedError(f"{name} failed: {complaint}; check that `sinfo` works here")
+        raise TeeschedError(f"{name} failed: {complaint}; {remedy}")
     return result.stdout
 
 
@@ -118,6 +118,19 @@ def nodes_in(
     """Return those of `show("node")` that are in a partition."""
     return {
         n: node for n, node in nodes.items() if partition in node.get("Partitions", "").split(",")
+    }
+
+
+def capacity(partition: Mapping[str, str], nodes: Collection[Mapping[str, str]]) -> dict[str, int]:
+    """Return the most that a job can have on one of these nodes, by teesched.toml's keys."""
+
+    def most(field: str, cap: str) -> int:
+        largest = max(int(node[field]) for node in nodes)
+        return min(largest, int(partition[cap])) if partition.get(cap, "").isdigit() else largest
+
+    return {
+        "max_mem_mib": most("RealMemory", "MaxMemPerNode"),
+        "max_cpus": most("CPUTot", "MaxCPUsPerNode"),
     }
 
 

@@ -55,6 +55,20 @@ def test_a_fault_is_named_with_its_remedy(cluster, file, old, new, says):
     assert all(says in message for message in found)
 
 
+def test_a_partitions_own_limits_count(cluster):
+    update = ("scontrol", "update", "PartitionName=sev")
+    cluster.run(*update, "MaxMemPerNode=4000", admin=True)
+    try:
+        drafted = tomllib.loads(cluster.teesched("init").stdout)["platform"]["sev"]
+        limit, more = "max_time_min = 600", "\nmax_mem_mib = 5000"
+        with edited(cluster.layout.site_file, lambda t: t.replace(limit, limit + more)):
+            (found,) = failures(cluster)
+    finally:
+        cluster.run(*update, "MaxMemPerNode=0", admin=True)
+    assert drafted["max_mem_mib"] == 4000
+    assert "set max_mem_mib = 4000" in found
+
+
 def test_a_plugin_for_another_release_is_caught_before_a_restart(cluster):
     plugin = cluster.layout.lib / "job_submit_tee.so"
     source = (

@@ -88,8 +88,7 @@ def _platform(tee: str, partition: Fields, nodes: list[Fields]) -> dict[str, Any
         "constraint": _tees(nodes[0])[tee],
         "max_time_min": slurm.minutes(partition["MaxTime"]),
         "default_time_min": slurm.minutes(partition["DefaultTime"]),
-        "max_mem_mib": max(int(node["RealMemory"]) for node in nodes),
-        "max_cpus": max(int(node["CPUTot"]) for node in nodes),
+        **slurm.capacity(partition, nodes),
     }
     if tee in KEY_SLOT_GRES and fewest(KEY_SLOT_GRES[tee]):
         keys["key_slot_gres"] = KEY_SLOT_GRES[tee]

@@ -19,10 +19,12 @@ def check_munge(site: Site, conf: Mapping[str, str]) -> Iterator[Finding]:
     where = [f"--socket={socket}"] if socket else []
     remedy = "start munged, and check AuthInfo and munge_socket"
     try:
-        credential = slurm.ask("munge", "--no-input", *where)
+        credential = slurm.ask("munge", "--no-input", *where, remedy=remedy)
         unmunge = [slurm.program("unmunge"), *where]
         subprocess.run(unmunge, input=credential, text=True, capture_output=True, check=True)
-    except (TeeschedError, subprocess.CalledProcessError) as error:
+    except TeeschedError as error:
+        yield Finding("fail", "munge", str(error))
+    except subprocess.CalledProcessError as error:
         yield Finding("fail", "munge", f"{error}; {remedy}")
     else:
         yield Finding("ok", "munge", "signs and verifies")
@@ -82,10 +84,9 @@ def _faults(
     limit = slurm.minutes(partitions[name]["MaxTime"])
     if limit is not None and (platform["max_time_min"] or limit + 1) > limit:
         yield f"raised time limits would exceed partition {name}'s; set max_time_min = {limit}"
-    for key, field in (("max_mem_mib", "RealMemory"), ("max_cpus", "CPUTot")):
-        largest = max(int(fields[field]) for fields in own.values())
+    for key, largest in slurm.capacity(partitions[name], own.values()).items():
         if (platform[key] or 0) > largest:
-            yield f"{key} = {platform[key]} is more than any node has; set {key} = {largest}"
+            yield f"{key} = {platform[key]} is more than a job can have there; set {key} = {largest}"
     for gres, needed in (
         (platform["key_slot_gres"], 1),
         (platform["epc_gres"], platform["epc_mib"]),

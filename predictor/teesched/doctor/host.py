@@ -19,9 +19,9 @@ from teesched.site import Site
 def hardware(sysfs: Path | None = None) -> dict[str, Any]:
     """Return what the launcher detects on this node."""
     tree = [f"--sysfs={sysfs}"] if sysfs else []
-    found: dict[str, Any] = json.loads(
-        slurm.ask(str(native.find("teesched-launch")), "detect", *tree)
-    )
+    launcher = str(native.find("teesched-launch"))
+    report = slurm.ask(launcher, "detect", *tree, remedy="no hardware was checked")
+    found: dict[str, Any] = json.loads(report)
     return found
 
 
