@@ -1,8 +1,11 @@
 //! SGX and TDX quotes.
 
+use std::time::Duration;
+
 use dcap_qvl::QuoteCollateralV3;
 use dcap_qvl::quote::Quote;
 use dcap_qvl::verify::QuoteVerifier;
+use x509_cert::der::DateTime;
 
 use crate::judge::{Claims, Kind};
 use crate::verdict::{Status, Verdict};
@@ -38,7 +41,7 @@ pub fn check(
             verdict.note("tcb", standing(&verified.status), detail);
         }
         Err(error) => {
-            let reason = format!("{error:#}");
+            let reason = with_dates(&format!("{error:#}"));
             let says = |words: &[&str]| words.iter().any(|w| reason.to_lowercase().contains(w));
             let (name, remedy) = if says(&["tcb level", "tcb status"]) {
                 ("tcb", "the node's firmware or microcode needs an update")
@@ -51,6 +54,16 @@ pub fn check(
         }
     }
     Ok(claims)
+}
+
+/// Spells out the times in a certificate error, so that they can be given to `--at`.
+fn with_dates(error: &str) -> String {
+    let dated = |part: &str| {
+        let (seconds, rest) = part.split_once(')')?;
+        let date = DateTime::from_unix_duration(Duration::from_secs(seconds.parse().ok()?)).ok()?;
+        Some(format!("{date}{rest}"))
+    };
+    error.split("UnixTime(").map(|part| dated(part).unwrap_or_else(|| part.into())).collect()
 }
 
 /// A platform with current microcode passes, with a warning if Intel advises further measures.
@@ -87,6 +100,12 @@ fn claims(quote: &Quote) -> Option<Claims> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn times_are_shown_as_dates() {
+        let shown = with_dates("CrlExpired { next_update: UnixTime(1775215317) } (twice)");
+        assert_eq!(shown, "CrlExpired { next_update: 2026-04-03T11:21:57Z } (twice)");
+    }
 
     #[test]
     fn outdated_and_unknown_statuses_fail() {
