@@ -6,7 +6,6 @@ import io
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, takewhile
 from pathlib import Path
 
 from teesched._core import TeeschedError
@@ -131,20 +130,27 @@ class Numbers:
     """
 
     def __init__(self, cells: Iterable[str], unread: Iterable[str], separator: str) -> None:
-        marks: set[str] = set()
-        commas = False
-        for cell in chain(cells, takewhile(lambda _: not marks, unread)):
-            if "," in cell or ("." in cell and "." not in marks):
-                commas = commas or "," in cell
-                readings = self._readings(cell.strip().translate(_SPACERS))
-                if len(readings) == 1:
-                    marks |= readings
+        marks, commas = self._shown(cells)
+        marks = marks or self._shown(unread)[0]
         if not marks and separator == ";":
             # Such files mostly come from countries where 1,500 is a fraction and 1.500 is not.
             marks = {","} if commas else set()
         elif not commas and "," not in marks:
             marks = {"."}
         self._mark = marks.pop() if len(marks) == 1 else None
+
+    @classmethod
+    def _shown(cls, cells: Iterable[str]) -> tuple[set[str], bool]:
+        """Return the marks that some cell can only be read with, and whether any has a comma."""
+        marks: set[str] = set()
+        commas = False
+        for cell in cells:
+            if "," in cell or ("." in cell and "." not in marks):
+                commas = commas or "," in cell
+                readings = cls._readings(cell.strip().translate(_SPACERS))
+                if len(readings) == 1:
+                    marks |= readings
+        return marks, commas
 
     @staticmethod
     def _readings(cell: str) -> set[str]:

@@ -86,7 +86,7 @@ def _faults(
         yield f"raised time limits would exceed partition {name}'s; set max_time_min = {limit}"
     for key, largest in slurm.capacity(partitions[name], own.values()).items():
         if (platform[key] or 0) > largest:
-            yield f"{key} = {platform[key]} is more than a job can have there; set {key} = {largest}"
+            yield f"{key} = {platform[key]} is more than a job can get; set {key} = {largest}"
     for gres, needed in (
         (platform["key_slot_gres"], 1),
         (platform["epc_gres"], platform["epc_mib"]),
