@@ -56,7 +56,7 @@ def test_a_link_or_a_pipe_is_written_through(profiler):
     assert json.loads(profiler.run("true", options=["-o", "/dev/stdout"]).stdout)["format"] == 1
 
 
-@pytest.mark.parametrize("output", ["missing/out.json", "./", "", "x" * 300 + ".json"])
+@pytest.mark.parametrize("output", ["missing/out.json", "./", ".", "-", "", "x" * 300 + ".json"])
 def test_an_unwritable_output_is_refused_before_the_run(profiler, output):
     result = profiler.run("echo", "ran", options=[f"--output={output}"])
     assert (result.returncode != 0, result.stdout) == (True, "")

@@ -202,7 +202,11 @@ pub fn locate(file_or_name: &Path) -> Result<PathBuf> {
     if text.is_empty() {
         return Err(Error("the profile's name is empty; give a file or a name".into()));
     }
+    if text == "-" {
+        return Err(Error("\"-\" is not a profile's name; give a file or a name".into()));
+    }
     if text.contains('/')
+        || matches!(&*text, "." | "..")
         || file_or_name.extension().is_some_and(|e| e.eq_ignore_ascii_case("json"))
         || file_or_name.is_file()
     {
