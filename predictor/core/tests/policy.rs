@@ -48,3 +48,16 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_choice_that_rests_on_the_profiles_time_says_so() {
+    let site = Site::reference();
+    let sample = Profile { elapsed_s: Some(0.04), ..Profile::default() };
+    let says_so = |profile, time_s| {
+        let levels = vec!["confidential".into()];
+        let request = Request { levels, profile, time_s, ..Request::default() };
+        decide(&site, Model::shipped(), &request).unwrap().message().contains("give --time")
+    };
+    assert!(says_so(Some(&sample), None));
+    assert!(!says_so(Some(&sample), Some(600.0)) && !says_so(None, None));
+}

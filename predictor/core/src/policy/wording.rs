@@ -48,7 +48,7 @@ impl Outcome<'_> {
         let note = |applies: bool, text: &'static str| if applies { text } else { "" };
         let by_default = " (from the platform's default)";
         Some(format!(
-            "{} job goes to {}: predicted {:.2}x ({:.2} to {:.2}) from {evidence}; time {}{}{}, memory {}{}",
+            "{} job goes to {}: predicted {:.2}x ({:.2} to {:.2}) from {evidence}; time {}{}{}, memory {}{}{}",
             self.requirement.level,
             platform.label(),
             prediction.slowdown,
@@ -59,6 +59,10 @@ impl Outcome<'_> {
             note(limits.capped, " (capped at the platform's limit)"),
             limits.mem_mib.map_or_else(|| "the whole node's".into(), |mib| format!("{mib}M")),
             note(limits.default_mem, by_default),
+            note(
+                limits.default_time && prediction.native_s.is_some(),
+                "; chosen for a job as short as the profile, so give --time if it is longer"
+            ),
         ))
     }
 
