@@ -6,6 +6,7 @@ import pty
 import signal
 import socket
 import termios
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,23 @@ def test_a_job_sees_what_it_would_natively(launcher):
     assert wrapped.stdout.partition(b"uid=")[2] == native.stdout.partition(b"uid=")[2]
     assert (launcher.work / "made").stat().st_uid == USER.pw_uid
     assert not qemus(launcher.base)
+
+
+def test_appends_lose_nothing_to_other_writers(launcher):
+    outputs = []
+    for name, way in (("native", []), ("in a guest", launcher.on("guest", "--cpus=2"))):
+        folder = launcher.folder(name)
+        script = ["bash", "-c", (DATA / "appends.sh").read_text()]
+        # As under Slurm, the output is a pipe of the user's own.
+        piped = ["bash", "-c", '"$@" | cat', "-"]
+        with launcher.start("env", "-C", folder, *way, *piped, *script) as job:
+            outputs.append(list(takewhile(lambda line: line != b"waiting\n", job.stdout)))
+            with (folder / "held").open("a") as held:
+                held.write("second\n")
+            job.communicate(b"\n", timeout=120)
+        assert (folder / "held").read_text() == "first\nsecond\nthird\n"
+    assert outputs[0][0] == b"100\n"
+    assert outputs[1] == outputs[0]
 
 
 @pytest.mark.parametrize("platform", ["plain", "guest"])

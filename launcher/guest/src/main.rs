@@ -1,6 +1,7 @@
 //! `teesched-init`: a guest's first process. It sets the guest up like the host, runs one job and
 //! reports how it ended. Under the name of a Slurm command, it stands in for that command.
 
+mod appends;
 mod attest;
 mod clients;
 mod job;
@@ -14,7 +15,7 @@ mod system;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use teesched_guest::{End, PROTOCOL, ToGuest, ToHost};
 
 use crate::port::Port;
@@ -50,6 +51,8 @@ fn run(port: &'static Port) -> Result<End> {
     network::start(spec.network)?;
     let report = spec.attest.as_ref().map(|ask| attest::report(ask).map_err(|e| format!("{e:#}")));
     mounts::enter_host_tree(&spec)?;
+    appends::serve(&spec.shares)
+        .context("the guest's kernel lacks seccomp; build the image from another")?;
     let status = job::run(&spec, port)?;
     nix::unistd::sync();
     Ok(End { status, oom_kills: system::oom_kills(), report })

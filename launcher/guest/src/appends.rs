@@ -1,0 +1,202 @@
+//! Keeping `>>` atomic in shared directories.
+//!
+//! On a 9p mount that allows shared mappings, Linux 6.12 hides `O_APPEND` from the host for a
+//! write-only file, and writes where it last saw the end. Two writers then overwrite each other.
+//! A read-write file keeps the flag. So a seccomp filter stops each such open, and init makes it
+//! read-write on the caller's behalf. Whatever init cannot open so is left to the kernel.
+
+use std::ffi::CStr;
+use std::fs::{self, File};
+use std::mem::offset_of;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use libc::{seccomp_data, seccomp_notif, sock_filter};
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{setfsgid, setfsuid};
+use teesched_guest::Share;
+
+const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+
+nix::ioctl_readwrite!(receive, b'!', 0, seccomp_notif);
+nix::ioctl_readwrite!(reply, b'!', 1, libc::seccomp_notif_resp);
+nix::ioctl_write_ptr!(add_descriptor, b'!', 3, libc::seccomp_notif_addfd);
+
+/// Serves every process that the calling thread starts from now on.
+pub fn serve(shares: &[Share]) -> nix::Result<()> {
+    let mounts = shares.iter().filter_map(|share| fs::metadata(&share.path).ok());
+    let devices: Vec<u64> = mounts.map(|mount| mount.dev()).collect();
+    let listener = Arc::new(listen()?);
+    let own = Arc::clone(&listener);
+    let (sender, calls) = mpsc::channel();
+    // A signal can interrupt a call until it is received, so this thread does nothing else.
+    thread::spawn(move || {
+        loop {
+            // SAFETY: it is plain data, which the kernel wants zeroed.
+            let mut call: seccomp_notif = unsafe { std::mem::zeroed() };
+            // SAFETY: the pointer is to a live structure of the request's type.
+            if unsafe { receive(own.as_raw_fd(), &raw mut call) }.is_ok() {
+                let _ = sender.send(call);
+            }
+        }
+    });
+    thread::spawn(move || {
+        // For a umask of its own.
+        let _ = unshare(CloneFlags::CLONE_FS);
+        for call in calls {
+            answer(&listener, &call, &devices);
+        }
+    });
+    Ok(())
+}
+
+fn listen() -> nix::Result<OwnedFd> {
+    let step = |code: u32, k: u32, jt, jf| sock_filter { code: code as u16, jt, jf, k };
+    let load = |at: usize| step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, at as u32, 0, 0);
+    let equal = |k, then, otherwise| step(libc::BPF_JMP | libc::BPF_JEQ, k, then, otherwise);
+    let argument = |index: usize| load(offset_of!(seccomp_data, args) + 8 * index);
+    let mask = libc::O_ACCMODE | libc::O_APPEND | libc::O_PATH;
+    // A jump's numbers are the steps that it skips.
+    let mut steps = [
+        load(offset_of!(seccomp_data, arch)),
+        equal(AUDIT_ARCH_X86_64, 0, 9),
+        load(offset_of!(seccomp_data, nr)),
+        equal(libc::SYS_open as u32, 0, 2),
+        argument(1),
+        step(libc::BPF_JMP | libc::BPF_JA, 2, 0, 0),
+        equal(libc::SYS_openat as u32, 0, 4),
+        argument(2),
+        step(libc::BPF_ALU | libc::BPF_AND, mask as u32, 0, 0),
+        equal((libc::O_WRONLY | libc::O_APPEND) as u32, 0, 1),
+        step(libc::BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0, 0),
+        step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // This is no sandbox, so it should not turn on a sandbox's costly mitigations.
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER
+        | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
+        | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    // SAFETY: the program outlives the call, which returns a new descriptor.
+    unsafe {
+        let mode = libc::SECCOMP_SET_MODE_FILTER;
+        let fd = Errno::result(libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program))?;
+        Ok(OwnedFd::from_raw_fd(fd as i32))
+    }
+}
+
+fn answer(listener: &OwnedFd, call: &seccomp_notif, devices: &[u64]) {
+    let wanted = Open::of(call);
+    // Init's copy is closed before the caller goes on, since a file open for writing cannot be run.
+    let given = wanted.read_write(devices).and_then(|file| {
+        let addition = libc::seccomp_notif_addfd {
+            id: call.id,
+            flags: 0,
+            srcfd: file.as_raw_fd() as u32,
+            newfd: 0,
+            newfd_flags: (wanted.flags & OFlag::O_CLOEXEC).bits() as u32,
+        };
+        // SAFETY: the pointer is to a live structure of the request's type.
+        unsafe { add_descriptor(listener.as_raw_fd(), &raw const addition) }.ok()
+    });
+    let mut response = libc::seccomp_notif_resp {
+        id: call.id,
+        val: given.unwrap_or(0).into(),
+        error: 0,
+        flags: if given.is_some() { 0 } else { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 },
+    };
+    // SAFETY: as above. It fails only if the caller has been killed.
+    let _ = unsafe { reply(listener.as_raw_fd(), &raw mut response) };
+}
+
+/// A stopped `open` or `openat`.
+struct Open {
+    /// Its thread's directory in /proc.
+    caller: PathBuf,
+    folder: i32,
+    path_address: u64,
+    flags: OFlag,
+    mode: Mode,
+}
+
+impl Open {
+    fn of(call: &seccomp_notif) -> Self {
+        let (folder, rest) = match &call.data.args {
+            [folder, rest @ ..] if i64::from(call.data.nr) == libc::SYS_openat => {
+                (*folder as i32, &rest[..])
+            }
+            all => (libc::AT_FDCWD, &all[..]),
+        };
+        let flags = OFlag::from_bits_retain(rest[1] as i32);
+        let mode = if flags.contains(OFlag::O_CREAT) { rest[2] as u32 } else { 0 };
+        Self {
+            caller: format!("/proc/{}", call.pid).into(),
+            folder,
+            path_address: rest[0],
+            flags,
+            mode: Mode::from_bits_truncate(mode),
+        }
+    }
+
+    /// Opens the file as the caller would, if it is new or is a regular file on one of `devices`.
+    fn read_write(&self, devices: &[u64]) -> Option<OwnedFd> {
+        self.take_on_identity()?;
+        let mut bytes = [0; libc::PATH_MAX as usize];
+        let memory = File::open(self.caller.join("mem")).ok()?;
+        let length = memory.read_at(&mut bytes, self.path_address).ok()?;
+        let path = CStr::from_bytes_until_nul(&bytes[..length]).ok()?;
+        let (start, bounds) = self.start(path.to_bytes().starts_with(b"/"))?;
+        // A link such as /dev/stdout would lead to init's own files.
+        let how = OpenHow::new().resolve(bounds | ResolveFlag::RESOLVE_NO_MAGICLINKS);
+
+        let look = OFlag::O_PATH | (self.flags & OFlag::O_NOFOLLOW);
+        match openat2(&start, path, how.flags(look)).map(File::from) {
+            Ok(found) => {
+                found.metadata().ok().filter(|it| it.is_file() && devices.contains(&it.dev()))?;
+            }
+            Err(Errno::ENOENT) => {}
+            Err(_) => return None,
+        }
+        let flags = (self.flags - OFlag::O_WRONLY) | OFlag::O_RDWR | OFlag::O_CLOEXEC;
+        openat2(&start, path, how.flags(flags).mode(self.mode)).ok()
+    }
+
+    /// Gives this thread the caller's user, groups and umask.
+    fn take_on_identity(&self) -> Option<()> {
+        let status = fs::read(self.caller.join("status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let numbers = |key: &str, radix| -> Option<Vec<u32>> {
+            let words = status.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace();
+            words.map(|word| u32::from_str_radix(word, radix).ok()).collect()
+        };
+        let groups = numbers("Groups:", 10)?;
+        // SAFETY: the list is live. The C library's function would change every thread.
+        Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) })
+            .ok()?;
+        // The last of four ids is the one for files.
+        setfsgid(numbers("Gid:", 10)?.pop()?.into());
+        setfsuid(numbers("Uid:", 10)?.pop()?.into());
+        umask(Mode::from_bits_truncate(numbers("Umask:", 8)?.pop()?));
+        Some(())
+    }
+
+    /// The directory that the path starts from, and what keeps it inside a container's own root.
+    fn start(&self, absolute: bool) -> Option<(OwnedFd, ResolveFlag)> {
+        let same = |link| {
+            self.caller.join(link).read_link().ok()
+                == Path::new("/proc/self").join(link).read_link().ok()
+        };
+        let (link, bounds) = match self.folder {
+            _ if absolute => ("root".into(), ResolveFlag::RESOLVE_IN_ROOT),
+            libc::AT_FDCWD => ("cwd".into(), ResolveFlag::RESOLVE_BENEATH),
+            fd => (format!("fd/{fd}"), ResolveFlag::RESOLVE_BENEATH),
+        };
+        let start = open(&self.caller.join(link), OFlag::O_PATH, Mode::empty()).ok()?;
+        Some((start, if same("root") && same("ns/mnt") { ResolveFlag::empty() } else { bounds }))
+    }
+}
