@@ -33,7 +33,8 @@ def test_steps_give_the_native_output(cluster):
         job = cluster.batch(*tag, "--nodes=1", "--ntasks-per-node=2", "--mem-per-cpu=50", script)
         assert job.state == "COMPLETED"
         outputs.append(job.output)
-    assert "highest exit code: 3\none node\n1000\n1000\n" in outputs[0]
+    assert "highest exit code: 3\nfarm\nspared\n0: 0\n1: two  words 1 0\n" in outputs[0]
+    assert outputs[0].endswith("one node\n1000\n1000\n")
     assert outputs[1] == outputs[0]
 
 

@@ -7,5 +7,9 @@ srun -n1 --export=ALL,COLOUR='dark red' --chdir=/usr sh -c 'echo "$COLOUR"; pwd 
 srun --output='task-%2t.txt' printenv SLURM_PROCID && tail task-*.txt
 srun sh -c 'exit $((SLURM_PROCID * 3))' 2>/dev/null
 echo "highest exit code: $?"
+srun -n 1 -K1 -r0 -J farm printenv SLURM_JOB_NAME
+srun -n 2 -K0 sh -c '[ $SLURM_PROCID = 1 ] && sleep 1 && echo spared' 2>/dev/null
+printf '%s\n' "# ranks" "1 echo 'two  words' %t %o" '0 printenv SLURM_PROCID' >tasks.conf
+srun --label --multi-prog tasks.conf | sort
 test "$(scontrol show hostnames "$SLURM_JOB_NODELIST")" = "$SLURMD_NODENAME" && echo one node
 seq 1000 | srun wc -l

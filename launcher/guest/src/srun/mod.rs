@@ -1,9 +1,10 @@
 //! `srun` inside a guest: the step's tasks run here, so they never leave the TEE.
 
 mod io;
+mod multi_prog;
 mod options;
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -39,6 +40,7 @@ pub fn run() -> Result<ExitCode> {
         .or_else(|| variable("SLURM_NTASKS_PER_NODE"))
         .unwrap_or(1)
         .max(1);
+    let commands = commands(&options, tasks)?;
     let _cpus = reserve_cpus(&options, tasks)?;
     let caught: SigSet = SigSet::all().iter().filter(|s| *s != Signal::SIGPIPE).collect();
     let id = std::io::read_to_string(UnixStream::connect(SOCKET)?)?.parse()?;
@@ -48,10 +50,10 @@ pub fn run() -> Result<ExitCode> {
 
     io::truncate_outputs(&step)?;
     let (mut children, mut gatherers) = (Vec::new(), Vec::new());
-    for task in 0..tasks {
-        let mut command = task_command(&step, task);
+    for (task, words) in (0..).zip(&commands) {
+        let mut command = task_command(&step, task, words);
         gatherers.extend(io::connect(&step, task, &mut command)?);
-        let program = step.options.command[0].to_string_lossy();
+        let program = words[0].to_string_lossy();
         children.push(command.spawn().with_context(|| format!("cannot run {program}"))?);
     }
     io::broadcast(children.iter_mut().filter_map(|child| child.stdin.take()).collect());
@@ -64,6 +66,19 @@ pub fn run() -> Result<ExitCode> {
 
 fn variable<T: FromStr>(name: &str) -> Option<T> {
     std::env::var(name).ok()?.parse().ok()
+}
+
+/// Each task's program and arguments.
+fn commands(options: &Options, tasks: u32) -> Result<Vec<Vec<OsString>>> {
+    if !options.multi_prog {
+        return Ok(vec![options.command.clone(); tasks as usize]);
+    }
+    let (file, shared) = (Path::new(&options.command[0]), &options.command[1..]);
+    let read = || {
+        let text = std::fs::read_to_string(file)?;
+        (0..tasks).map(|task| multi_prog::command(&text, task, shared)).collect::<Result<_>>()
+    };
+    read().with_context(|| format!("--multi-prog {}", file.display()))
 }
 
 /// Waits until enough CPUs are free, as Slurm makes steps do. They are held until exit.
@@ -91,16 +106,16 @@ fn reserve_cpus(options: &Options, tasks: u32) -> Result<Vec<Flock<File>>> {
     }
 }
 
-fn task_command(step: &Step, task: u32) -> Command {
+fn task_command(step: &Step, task: u32, words: &[OsString]) -> Command {
     let options = &step.options;
-    let name = Path::new(&options.command[0]);
+    let name = Path::new(&words[0]);
     let folder = options.chdir.as_deref().unwrap_or(Path::new("."));
     // Slurm looks in the working directory too, after PATH.
     let path = std::env::var_os("PATH").unwrap_or_default();
     let on_path = std::env::split_paths(&path).map(|dir| dir.join(name)).find(|p| p.is_file());
     let program = on_path.filter(|_| name.components().count() == 1);
     let mut command = Command::new(program.unwrap_or_else(|| Path::new(".").join(name)));
-    command.args(&options.command[1..]).current_dir(folder);
+    command.args(&words[1..]).current_dir(folder);
     if let Some(list) = options.export.clone().or_else(|| std::env::var_os("SLURM_EXPORT_ENV")) {
         export(&mut command, &list);
     }
@@ -119,6 +134,7 @@ fn task_command(step: &Step, task: u32) -> Command {
         command.envs(names.split(' ').map(|name| (format!("SLURM_{name}"), &value)));
     }
     command.envs(options.cpus_per_task.map(|cpus| ("SLURM_CPUS_PER_TASK", cpus.to_string())));
+    command.envs(options.job_name.as_ref().map(|name| ("SLURM_JOB_NAME", name)));
 
     // A task in a group of its own could not read from a terminal.
     if !std::io::IsTerminal::is_terminal(&std::io::stdin()) {

@@ -8,7 +8,7 @@ use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
 /// Options that choose among nodes, queues and memory, which the job's own allocation settled.
 const IGNORED_VALUES: &str = "A:account acctg-freq B:extra-node-info comment C:constraint \
-    cores-per-socket cpu-bind cpu_bind cpu-freq m:distribution hint J:job-name mem mem-bind \
+    cores-per-socket cpu-bind cpu_bind cpu-freq m:distribution hint mem mem-bind \
     mem_bind mem-per-cpu mincpus network ntasks-per-core ntasks-per-socket p:partition profile \
     q:qos reservation signal slurmd-debug sockets-per-node t:time threads-per-core time-min tmp \
     W:wait x:exclude tee-profile tee-max-slowdown";
@@ -54,6 +54,19 @@ pub struct Options {
     pub export: Option<OsString>,
     #[arg(short = 'K', long, num_args = 0..=1, require_equals = true, default_missing_value = "1")]
     pub kill_on_bad_exit: Option<u8>,
+    // clap takes an optional value only after `=`, so it reads `-K0` and `-K1` as two flags.
+    #[arg(short = '0', hide = true, requires = "kill_on_bad_exit")]
+    never_kill: bool,
+    #[arg(short = '1', hide = true, requires = "kill_on_bad_exit")]
+    kill: bool,
+    #[arg(short = 'J', long)]
+    pub job_name: Option<OsString>,
+    #[arg(long)]
+    pub multi_prog: bool,
+    #[arg(short = 'r', long)]
+    relative: Option<u32>,
+    #[arg(short = 'G', long, aliases = ["gpus-per-node", "gpus-per-task"])]
+    gpus: Option<String>,
     #[arg(long)]
     mpi: Option<String>,
     #[arg(long)]
@@ -72,13 +85,7 @@ impl Options {
         let parser = Self::command()
             .args(IGNORED_VALUES.split_whitespace().map(ignored))
             .args(IGNORED_FLAGS.split_whitespace().map(ignored).map(flag));
-        // clap takes an optional value only after `=`.
-        let mut words: Vec<OsString> = std::env::args_os().collect();
-        let own = words.iter_mut().skip(1).take_while(|w| w.as_encoded_bytes().starts_with(b"-"));
-        for word in own.filter(|word| *word == "-K0" || *word == "-K1") {
-            *word = word.to_string_lossy().replace('K', "K=").into();
-        }
-        let matches = match parser.try_get_matches_from(words) {
+        let matches = match parser.try_get_matches() {
             Ok(matches) => matches,
             Err(error) if !error.use_stderr() => error.exit(),
             Err(error) => {
@@ -88,7 +95,10 @@ impl Options {
                 bail!("{fault}; in a TEE guest, srun takes the options that `srun --help` lists")
             }
         };
-        let options = Self::from_arg_matches(&matches)?;
+        let mut options = Self::from_arg_matches(&matches)?;
+        if options.never_kill {
+            options.kill_on_bad_exit = Some(0);
+        }
         options.check()?;
         Ok(options)
     }
@@ -97,6 +107,7 @@ impl Options {
         let differs = |given: &str, name| std::env::var(name).ok().as_deref() != Some(given);
         if self.nodes.as_ref().is_some_and(|range| range.split('-').next() != Some("1"))
             || self.nodelist.as_ref().is_some_and(|list| differs(list, "SLURM_JOB_NODELIST"))
+            || self.relative.is_some_and(|node| node > 0)
             || self
                 .command
                 .windows(2)
@@ -107,8 +118,13 @@ impl Options {
         if let Some(mpi) = self.mpi.as_ref().filter(|mpi| *mpi != "none") {
             bail!("--mpi={mpi} needs Slurm's daemon, which a TEE guest lacks; use mpirun");
         }
-        if let Some(gres) = self.gres.as_ref().filter(|gres| *gres != "none") {
-            bail!("--gres={gres} cannot be met, since a TEE guest has no devices; leave it out");
+        let is_some = |item: &str| !matches!(item.rsplit(':').next(), Some("0" | "none"));
+        for (name, list) in [("gres", &self.gres), ("gpus", &self.gpus)] {
+            if let Some(list) = list.as_ref().filter(|list| list.split(',').any(is_some)) {
+                bail!(
+                    "--{name}={list} cannot be met, since a TEE guest has no devices; leave it out"
+                );
+            }
         }
         if let Some(job) = self.jobid.as_ref().filter(|job| differs(job, "SLURM_JOB_ID")) {
             bail!("job {job} is outside this TEE guest; run that step from outside");
