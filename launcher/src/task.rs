@@ -28,7 +28,10 @@ pub fn job(order_fd: i32, argv: Vec<OsString>) -> Result<Job> {
     if let Some(gres) = &decision.step_gres {
         job.env.insert("SLURM_GRES".into(), gres.into());
     }
-    hide_overhead(&mut job.env, decision);
+    // The steps of a batch script ask for the figures that the script was given.
+    if order.step_id.is_none() || decision.script_sha256.is_none() {
+        hide_overhead(&mut job.env, decision);
+    }
     limits::apply_propagated(&mut job.limits, &mut job.env);
     make_tmpdir(&mut job.env);
     if order.step_id.is_none() {

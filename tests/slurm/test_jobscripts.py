@@ -48,6 +48,7 @@ def test_the_output_is_the_same_in_a_guest(cluster, name):
 def test_what_cannot_run_is_refused_with_its_cause(cluster, name, cause):
     script = cluster.write("job.sbatch", (SCRIPTS / f"{name}.sbatch").read_bytes())
     assert cause in cluster.refusal("--tee=confidential", script)
+    assert cause in cluster.refusal("--test-only", "--tee=confidential", script)
 
 
 def test_a_nested_submission_fails_with_its_cause(cluster):

@@ -1,5 +1,7 @@
 """Key slots and EPC are scheduled."""
 
+import pytest
+
 from cluster import wait_for
 
 SITE = """
@@ -45,3 +47,16 @@ def test_a_paging_job_reserves_the_whole_epc_and_still_runs(cluster):
     job = cluster.batch("--tee=enclave", "--tee-platform=sgx1", "--mem=1G", "--wrap=true")
     assert job.state == "COMPLETED"
     assert job.fields["TresPerNode"].endswith("epc:93")
+
+
+def test_more_tasks_than_key_slots_are_refused_with_the_reason(cluster):
+    refused = cluster.run("srun", *SEV, "-n3", "true", check=False)
+    assert refused.returncode != 0
+    assert "needs 3 key slots" in refused.stderr
+
+
+@pytest.mark.parametrize(("option", "name"), [("mem", "NODE"), ("mem-per-cpu", "CPU")])
+def test_a_step_is_told_the_same_memory_as_its_script(cluster, option, name):
+    show = f"printenv SLURM_MEM_PER_{name}"
+    job = cluster.batch(*SEV, f"--{option}=1G", "--wrap", f"{show}; srun {show}")
+    assert job.output == "1024\n1024\n"

@@ -172,6 +172,10 @@ def test_what_cannot_be_protected_is_refused_with_the_reason(cluster, options, r
 def test_a_gpu_is_refused(cluster, option):
     with edited(cluster.layout.slurm_conf, lambda c: c.replace("GresTypes=", "GresTypes=gpu,")):
         assert "asks for a GPU" in cluster.refusal(*SEV, "-n1", option, "--wrap=true")
+        none = cluster.run(
+            "sbatch", "--test-only", *SEV, "--gres=gpu:0", "--wrap=true", check=False
+        )
+    assert "job goes to sev" in none.stderr
 
 
 def test_a_tag_on_a_later_component_refuses_the_whole_job(cluster):

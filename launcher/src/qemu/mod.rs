@@ -74,12 +74,14 @@ impl Backend for Guest {
         drop(qemu);
 
         if end.oom_kills > 0 {
+            let split = job.order.as_ref().is_some_and(|order| order.tasks > 1);
             warn(format_args!(
                 "out of memory: the {} MiB guest of platform {} killed {} of the job's processes; \
-                 raise --mem",
+                 raise --mem{}",
                 machine.mem_mib,
                 job.platform.label(),
-                end.oom_kills
+                end.oom_kills,
+                if split { ", of which each task's guest gets an equal share" } else { "" }
             ));
         }
         settings.insert("oom_kills".into(), end.oom_kills.into());

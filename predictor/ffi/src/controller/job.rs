@@ -3,7 +3,7 @@
 use teesched_core::policy::Request;
 use teesched_core::profile::Profile;
 
-use super::Refusal;
+use super::{Refusal, script};
 use crate::options::{Options, split_levels};
 
 /// A compact profile is a few KiB; a longer one was not sent by our plugin.
@@ -84,7 +84,10 @@ impl<'a> Job<'a> {
     pub fn check_shape(&self) -> Result<(), Refusal> {
         let tres =
             self.tres_per_node.iter().chain(&self.other_tres).flat_map(|list| list.split(','));
-        let (code, text) = if self.heterogeneous {
+        let tres = tres.filter(|item| item.rsplit([':', '=']).next() != Some("0"));
+        // `sbatch --test-only` sends each component as a job of its own.
+        let (code, text) = if self.heterogeneous || self.script.is_some_and(script::has_components)
+        {
             ("heterogeneous", "a heterogeneous job (hetjob) cannot run in one TEE; submit each component as a job of its own".into())
         } else if self.min_nodes > 1 {
             (

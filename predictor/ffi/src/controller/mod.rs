@@ -266,8 +266,14 @@ impl Case<'_> {
         } else {
             ""
         };
+        let slots = match request.launchers() {
+            tasks @ 2.. if platform.key_slot_gres.is_some() => format!(
+                "; it needs {tasks} key slots on one node, since each task gets a guest (under sbatch they share one)"
+            ),
+            _ => String::new(),
+        };
         let route = Route {
-            message: outcome.message() + hint + warning,
+            message: outcome.message() + &slots + hint + warning,
             partition: decision.partition.clone(),
             features: offer.constraint.clone(),
             tres_per_node,

@@ -43,6 +43,16 @@ pub fn scan(script: &str) -> Directives {
     found
 }
 
+/// Whether the script's header describes a heterogeneous job.
+pub fn has_components(script: &[u8]) -> bool {
+    let lines = script.split(|byte| *byte == b'\n');
+    let mut header = lines.take_while(|line| matches!(line.trim_ascii(), [] | [b'#', ..]));
+    header.any(|line| {
+        let word = line.strip_prefix(MARK.as_bytes()).unwrap_or_default().trim_ascii();
+        word.eq_ignore_ascii_case(b"hetjob") || word.eq_ignore_ascii_case(b"packjob")
+    })
+}
+
 /// The values of `--tee` among a directive's words, which may be quoted and end in a comment.
 fn levels_in(directive: &str) -> Vec<String> {
     let mut words = vec![String::new()];
