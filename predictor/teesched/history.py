@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from teesched import _core, audit, slurm
 from teesched._core import TeeschedError
@@ -29,6 +29,15 @@ PASSED_OVER = {
 RECEIPT_KEYS = ("elapsed_s", "exit_code", "signal", "failure")
 
 
+class Job(NamedTuple):
+    """`name` is as users write it. For an array's task, `raw_id` is a number of its own."""
+
+    raw_id: str
+    name: str
+    state: str
+    comment: str
+
+
 def explain(wanted: str, config: Path | None = None) -> dict[str, Any]:
     """Return what is known of a job id, or of a decision id. `decision` is None if it has none."""
     found: dict[str, Any] = {"job_id": None, "state": None, "decision": None, "receipt": None}
@@ -40,10 +49,13 @@ def explain(wanted: str, config: Path | None = None) -> dict[str, Any]:
     if not re.fullmatch(r"\d{1,10}(_\d{1,10})?", wanted):
         raise TeeschedError(f"{wanted!r} is not a job id; give one such as 1234 or 1234_5")
 
-    job = _in_controller(wanted) or _in_accounting(wanted)
-    job_id, state, comment = job or (wanted, None, "")
+    jobs = in_slurm(wanted)
+    job = jobs[0] if jobs else None
+    job_id, name, state, comment = job or (wanted, wanted, None, "")
     decision = from_comment(comment)
     found |= {"job_id": wanted, "state": state, "decision": decision}
+    if len(jobs) > 1:
+        found["array"] = {"shown": name, "states": {task.name: task.state for task in jobs}}
     for path, receipt in _receipts(job_id):
         # Job ids are reused, so a receipt must match whatever Slurm still knows.
         if job is None or (decision and decision["id"] == receipt["decision"]["id"]):
@@ -72,24 +84,18 @@ def from_comment(comment: str) -> dict[str, Any] | None:
     return {**fields, **numbers, "emulated": "emulated" in fields, "why": why}
 
 
-def _in_controller(wanted: str) -> tuple[str, str, str] | None:
-    # Not `scontrol show job`, where a job's name could pass for its AdminComment.
-    with suppress(TeeschedError):
-        fields = "--Format=JobID:|,State:|,admin_comment:"
-        return _first_row(slurm.ask("squeue", "-h", "--states=all", f"--jobs={wanted}", fields))
-    return None
-
-
-def _in_accounting(wanted: str) -> tuple[str, str, str] | None:
-    with suppress(TeeschedError):
-        fields = "--format=JobIDRaw,State,AdminComment"
-        return _first_row(slurm.ask("sacct", "-nPX", f"--jobs={wanted}", fields))
-    return None
-
-
-def _first_row(table: str) -> tuple[str, str, str] | None:
-    match = re.match(r"(\d+)\|([^|]*)\|(.*)", table)
-    return (match[1], match[2], match[3]) if match else None
+def in_slurm(wanted: str) -> list[Job]:
+    """Return a job, or the tasks of an array, from the controller or else from accounting."""
+    for query in (
+        # Not `scontrol show job`, where a job's name could pass for its AdminComment.
+        ("squeue", "-h", "--states=all", "--Format=JobID:|,JobArrayID:|,State:|,admin_comment:"),
+        ("sacct", "-nPX", "--format=JobIDRaw,JobID,State,AdminComment"),
+    ):
+        with suppress(TeeschedError):
+            table = slurm.ask(*query, f"--jobs={wanted}")
+            if rows := re.findall(r"(?m)^(\d+)\|([^|]*)\|([^|]*)\|(.*)", table):
+                return [Job(*row) for row in rows]
+    return []
 
 
 def _receipts(job_id: str) -> Iterator[tuple[Path, dict[str, Any]]]:

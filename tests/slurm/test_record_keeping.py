@@ -46,6 +46,16 @@ def test_a_queued_job_is_explained_with_or_without_the_audit_log(cluster):
     assert "sev: does not meet the level" in found["decision"]["why"]
 
 
+def test_an_array_is_not_taken_for_one_of_its_tasks(cluster):
+    job = cluster.batch("--tee=restricted", "--array=0-2", "--wrap=exit $SLURM_ARRAY_TASK_ID").id
+    assert "is an array (1 COMPLETED, 2 FAILED)" in cluster.teesched("explain", job).stdout
+    assert explained(cluster, job)["array"]["states"][f"{job}_0"] == "COMPLETED"
+    task = explained(cluster, f"{job}_1")
+    assert (task["receipt"]["exit_code"], "array" in task) == (1, False)
+    checked = json.loads(cluster.teesched("verify", "--json", f"{job}_1", check=False).stdout)
+    assert [result["file"] for result in checked["results"]] == [task["receipt"]["path"]]
+
+
 def test_a_job_name_cannot_pass_for_a_decision(cluster):
     forged = "AdminComment=" + (DATA / "admin-comment-1.txt").read_text().strip()
     job = cluster.submit("--hold", "-J", forged, "--wrap=true")

@@ -81,7 +81,7 @@ pub fn resolve(argument: &Path) -> Result<Vec<PathBuf>> {
     }
     ensure!(
         !id.contains('_'),
-        "receipts go by each array task's own job id; find it with `sacct -j {id} -o JobIDRaw`"
+        "Slurm does not know the job id of array task {id}; give the path of its receipt"
     );
     let folder = receipt::directory()?;
     let mut clusters = BTreeSet::new();

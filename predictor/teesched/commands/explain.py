@@ -5,6 +5,7 @@ Queued and recent jobs are found in Slurm, older ones in slurmdbd or in your own
 
 import argparse
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +34,11 @@ def run(args: argparse.Namespace) -> int:
 def _lines(found: dict[str, Any]) -> Iterator[str]:
     decision, receipt = found["decision"], found["receipt"]
     subject = f"job {found['job_id']} ({found['state'] or 'ended'})" if found["job_id"] else "a job"
+    if array := found.get("array"):
+        states = Counter(array["states"].values())
+        counts = ", ".join(f"{count} {state}" for state, count in sorted(states.items()))
+        yield f"job {found['job_id']} is an array ({counts}), whose tasks share one decision"
+        subject = f"task {array['shown']} ({found['state']})"
     if decision is None:
         yield found.get("message") or f"{subject} is not tagged, so it was not routed"
         if found["state"] == "FAILED":

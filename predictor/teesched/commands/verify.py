@@ -5,10 +5,12 @@ The exit code is 0 if everything verifies, and 1 otherwise. An emulated job neve
 """
 
 import argparse
+import re
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import NoReturn
 
-from teesched import native
+from teesched import history, native
 
 EXAMPLES = """\
   teesched verify 4021
@@ -67,9 +69,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def _by_raw_id(target: str) -> str:
+    """Receipts go by each array task's own job id, which only Slurm knows."""
+    task = re.fullmatch(r"(\d+_\d+)([.\d]*)", target)
+    jobs = history.in_slurm(task[1]) if task and not Path(target).exists() else []
+    return jobs[0].raw_id + task[2] if task and jobs else target
+
+
 def run(args: argparse.Namespace) -> NoReturn:
     given = vars(args)
     options = [f"--{name}={given[name]}" for name in ("at", *_VALUES) if given[name] is not None]
     options += [f"--certs={path}" for path in args.certs]
     options += [f"--{name}" for name in ("strict", "json") if given[name]]
-    native.become([native.find("teesched-verify"), *options, "--", *args.targets, *args.command])
+    targets = map(_by_raw_id, [*args.targets, *args.command])
+    native.become([native.find("teesched-verify"), *options, "--", *targets])
