@@ -157,13 +157,27 @@ impl Open {
         let look = OFlag::O_PATH | (self.flags & OFlag::O_NOFOLLOW);
         match openat2(&start, path, how.flags(look)).map(File::from) {
             Ok(found) => {
-                found.metadata().ok().filter(|it| it.is_file() && devices.contains(&it.dev()))?;
+                let file = found.metadata().ok()?;
+                if !file.is_file() || !devices.contains(&file.dev()) || self.maps(file.ino())? {
+                    return None;
+                }
             }
             Err(Errno::ENOENT) => {}
             Err(_) => return None,
         }
         let flags = (self.flags - OFlag::O_WRONLY) | OFlag::O_RDWR | OFlag::O_CLOEXEC;
         openat2(&start, path, how.flags(flags).mode(self.mode)).ok()
+    }
+
+    /// Whether the caller has a shared mapping of a file. The kernel writes changed pages through
+    /// the file's newest descriptor, so they would be appended.
+    fn maps(&self, inode: u64) -> Option<bool> {
+        let (maps, inode) = (fs::read(self.caller.join("maps")).ok()?, inode.to_string());
+        Some(String::from_utf8_lossy(&maps).lines().any(|line| {
+            let mut fields = line.split(' ');
+            fields.nth(1).is_some_and(|access| access.ends_with('s'))
+                && fields.nth(2) == Some(&inode)
+        }))
     }
 
     /// Gives this thread the caller's user, groups and umask.
