@@ -57,6 +57,16 @@ def test_arguments_variables_and_paths_arrive_unchanged(extra, tmp_path):
     assert {name + b"=" + value for name, value in env.items()} <= set(seen)
 
 
+def test_the_documented_ways_to_share_a_file_lose_nothing(tmp_path):
+    script = """
+        { echo a; seq 2; echo b; } | cat > log
+        echo c | cat >> log; seq 2 >> log; echo d | cat >> log
+        : > late; seq 2 > late; /usr/bin/test -s late
+    """
+    assert launch(tmp_path, "--", "bash", "-c", script).returncode == 0
+    assert (tmp_path / "log").read_text().split() == list("a12bc12d")
+
+
 def test_streams_umask_and_exit_code_are_the_jobs_own(tmp_path):
     script = "cat; seq 30000 >&2; umask; exit 3"
     run = launch(tmp_path, "--", "sh", "-c", script, input=b"in\n", umask=0o027)

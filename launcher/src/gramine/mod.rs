@@ -6,6 +6,7 @@ mod advice;
 mod entry;
 mod install;
 mod manifest;
+mod script;
 mod stage;
 
 use std::collections::BTreeMap;
@@ -55,7 +56,7 @@ impl Backend for Gramine {
         stage.write("job.manifest", manifest.render()?.as_bytes(), 0o400)?;
         if let Some(script) = &job.script {
             stage.write(stage::SCRIPT, script, 0o500)?;
-            if let Some(warning) = advice::from_script(script) {
+            if let Some(warning) = script::warning(script) {
                 tell(&warning);
             }
         }
