@@ -11,7 +11,6 @@ use std::mem::offset_of;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
 use std::thread;
 
 use libc::{seccomp_data, seccomp_notif, sock_filter};
@@ -19,7 +18,7 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::{setfsgid, setfsuid};
+use nix::unistd::{chroot, setfsgid, setfsuid};
 use teesched_guest::Share;
 
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
@@ -31,26 +30,21 @@ nix::ioctl_write_ptr!(add_descriptor, b'!', 3, libc::seccomp_notif_addfd);
 /// Serves every process that the calling thread starts from now on.
 pub fn serve(shares: &[Share]) -> nix::Result<()> {
     let mounts = shares.iter().filter_map(|share| fs::metadata(&share.path).ok());
-    let devices: Vec<u64> = mounts.map(|mount| mount.dev()).collect();
-    let listener = Arc::new(listen()?);
-    let own = Arc::clone(&listener);
-    let (sender, calls) = mpsc::channel();
-    // A signal can interrupt a call until it is received, so this thread does nothing else.
+    let devices: &[u64] = Vec::leak(mounts.map(|mount| mount.dev()).collect());
+    let listener: &OwnedFd = Box::leak(Box::new(listen()?));
     thread::spawn(move || {
         loop {
             // SAFETY: it is plain data, which the kernel wants zeroed.
             let mut call: seccomp_notif = unsafe { std::mem::zeroed() };
             // SAFETY: the pointer is to a live structure of the request's type.
-            if unsafe { receive(own.as_raw_fd(), &raw mut call) }.is_ok() {
-                let _ = sender.send(call);
+            if unsafe { receive(listener.as_raw_fd(), &raw mut call) }.is_err() {
+                continue;
             }
-        }
-    });
-    thread::spawn(move || {
-        // For a umask of its own.
-        let _ = unshare(CloneFlags::CLONE_FS);
-        for call in calls {
-            answer(&listener, &call, &devices);
+            // A signal can interrupt a call until it is received, so none should wait for another.
+            let work = move || answer(listener, &call, Open::of(&call).read_write(devices));
+            if thread::Builder::new().spawn(work).is_err() {
+                answer(listener, &call, None);
+            }
         }
     });
     Ok(())
@@ -90,16 +84,16 @@ fn listen() -> nix::Result<OwnedFd> {
     }
 }
 
-fn answer(listener: &OwnedFd, call: &seccomp_notif, devices: &[u64]) {
-    let wanted = Open::of(call);
+/// Ends a call with `file` as its result, or else lets the kernel carry it out.
+fn answer(listener: &OwnedFd, call: &seccomp_notif, file: Option<OwnedFd>) {
     // Init's copy is closed before the caller goes on, since a file open for writing cannot be run.
-    let given = wanted.read_write(devices).and_then(|file| {
+    let given = file.and_then(|file| {
         let addition = libc::seccomp_notif_addfd {
             id: call.id,
             flags: 0,
             srcfd: file.as_raw_fd() as u32,
             newfd: 0,
-            newfd_flags: (wanted.flags & OFlag::O_CLOEXEC).bits() as u32,
+            newfd_flags: (Open::of(call).flags & OFlag::O_CLOEXEC).bits() as u32,
         };
         // SAFETY: the pointer is to a live structure of the request's type.
         unsafe { add_descriptor(listener.as_raw_fd(), &raw const addition) }.ok()
@@ -144,21 +138,30 @@ impl Open {
     }
 
     /// Opens the file as the caller would, if it is new or is a regular file on one of `devices`.
+    /// The calling thread is left with the caller's identity and root directory.
     fn read_write(&self, devices: &[u64]) -> Option<OwnedFd> {
+        unshare(CloneFlags::CLONE_FS).ok()?;
         self.take_on_identity()?;
         let mut bytes = [0; libc::PATH_MAX as usize];
         let memory = File::open(self.caller.join("mem")).ok()?;
         let length = memory.read_at(&mut bytes, self.path_address).ok()?;
         let path = CStr::from_bytes_until_nul(&bytes[..length]).ok()?;
-        let (start, bounds) = self.start(path.to_bytes().starts_with(b"/"))?;
+        let link = match self.folder {
+            fd if fd == libc::AT_FDCWD || path.to_bytes().starts_with(b"/") => "cwd".into(),
+            fd => format!("fd/{fd}"),
+        };
+        let start = open(&self.caller.join(link), OFlag::O_PATH, Mode::empty()).ok()?;
+        let mappable = self.mappable()?;
+        chroot(&self.caller.join("root")).ok()?;
         // A link such as /dev/stdout would lead to init's own files.
-        let how = OpenHow::new().resolve(bounds | ResolveFlag::RESOLVE_NO_MAGICLINKS);
+        let how = OpenHow::new().resolve(ResolveFlag::RESOLVE_NO_MAGICLINKS);
 
         let look = OFlag::O_PATH | (self.flags & OFlag::O_NOFOLLOW);
         match openat2(&start, path, how.flags(look)).map(File::from) {
             Ok(found) => {
                 let file = found.metadata().ok()?;
-                if !file.is_file() || !devices.contains(&file.dev()) || self.maps(file.ino())? {
+                let shared = file.is_file() && devices.contains(&file.dev());
+                if !shared || mappable.contains(&file.ino()) {
                     return None;
                 }
             }
@@ -169,48 +172,47 @@ impl Open {
         openat2(&start, path, how.flags(flags).mode(self.mode)).ok()
     }
 
-    /// Whether the caller has a shared mapping of a file. The kernel writes changed pages through
-    /// the file's newest descriptor, so they would be appended.
-    fn maps(&self, inode: u64) -> Option<bool> {
-        let (maps, inode) = (fs::read(self.caller.join("maps")).ok()?, inode.to_string());
-        Some(String::from_utf8_lossy(&maps).lines().any(|line| {
+    /// The inodes that the caller has a shared mapping of, or could map for writing. The kernel
+    /// writes changed pages through a file's newest descriptor, so they would be appended.
+    fn mappable(&self) -> Option<Vec<u64>> {
+        let mapped = |line: &str| {
             let mut fields = line.split(' ');
-            fields.nth(1).is_some_and(|access| access.ends_with('s'))
-                && fields.nth(2) == Some(&inode)
-        }))
+            fields.nth(1).filter(|access| access.ends_with('s'))?;
+            fields.nth(2)?.parse().ok()
+        };
+        let read_write = |entry: fs::DirEntry| {
+            let info = text(&entry.path())?;
+            let flags = numbers(&info, "flags:", 8)?.pop()? as i32;
+            let wanted = flags & (libc::O_ACCMODE | libc::O_APPEND) == libc::O_RDWR;
+            numbers(&info, "ino:", 10)?.pop().filter(|_| wanted)
+        };
+        let held = fs::read_dir(self.caller.join("fdinfo")).ok()?.flatten().filter_map(read_write);
+        Some(text(&self.caller.join("maps"))?.lines().filter_map(mapped).chain(held).collect())
     }
 
     /// Gives this thread the caller's user, groups and umask.
     fn take_on_identity(&self) -> Option<()> {
-        let status = fs::read(self.caller.join("status")).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        let numbers = |key: &str, radix| -> Option<Vec<u32>> {
-            let words = status.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace();
-            words.map(|word| u32::from_str_radix(word, radix).ok()).collect()
-        };
-        let groups = numbers("Groups:", 10)?;
+        let status = text(&self.caller.join("status"))?;
+        // The last of four ids is the one for files.
+        let last = |key, radix| Some(numbers(&status, key, radix)?.pop()? as u32);
+        let groups: Vec<_> = numbers(&status, "Groups:", 10)?.iter().map(|id| *id as u32).collect();
         // SAFETY: the list is live. The C library's function would change every thread.
         Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) })
             .ok()?;
-        // The last of four ids is the one for files.
-        setfsgid(numbers("Gid:", 10)?.pop()?.into());
-        setfsuid(numbers("Uid:", 10)?.pop()?.into());
-        umask(Mode::from_bits_truncate(numbers("Umask:", 8)?.pop()?));
+        setfsgid(last("Gid:", 10)?.into());
+        setfsuid(last("Uid:", 10)?.into());
+        umask(Mode::from_bits_truncate(last("Umask:", 8)?));
         Some(())
     }
+}
 
-    /// The directory that the path starts from, and what keeps it inside a container's own root.
-    fn start(&self, absolute: bool) -> Option<(OwnedFd, ResolveFlag)> {
-        let same = |link| {
-            self.caller.join(link).read_link().ok()
-                == Path::new("/proc/self").join(link).read_link().ok()
-        };
-        let (link, bounds) = match self.folder {
-            _ if absolute => ("root".into(), ResolveFlag::RESOLVE_IN_ROOT),
-            libc::AT_FDCWD => ("cwd".into(), ResolveFlag::RESOLVE_BENEATH),
-            fd => (format!("fd/{fd}"), ResolveFlag::RESOLVE_BENEATH),
-        };
-        let start = open(&self.caller.join(link), OFlag::O_PATH, Mode::empty()).ok()?;
-        Some((start, if same("root") && same("ns/mnt") { ResolveFlag::empty() } else { bounds }))
-    }
+/// A file of /proc, in which names need not be UTF-8.
+fn text(path: &Path) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into())
+}
+
+/// The numbers on the line that starts with `key`.
+fn numbers(text: &str, key: &str, radix: u32) -> Option<Vec<u64>> {
+    let words = text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace();
+    words.map(|word| u64::from_str_radix(word, radix).ok()).collect()
 }

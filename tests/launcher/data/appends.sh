@@ -16,10 +16,10 @@ echo 1000 >>/proc/self/oom_score_adj && cat /proc/self/oom_score_adj
 chmod 400 secret && { echo refused >>secret || echo missing >>absent/file; } 2>&1 | grep -c 'line'
 /usr/bin/python3 -S - <<'PYTHON'
 import mmap
-with open("mapped", "w+b", 0) as file:
-    file.write(b"abc")
-    with mmap.mmap(file.fileno(), 0) as mapped, open("mapped", "ab", 0) as end:
-        end.write(b"def")
+with open("mapped", "w+b", 0) as file, open("mapped", "ab", 0) as early:
+    early.write(b"abc")
+    with mmap.mmap(file.fileno(), 0) as mapped, open("mapped", "ab", 0) as late:
+        late.write(b"def")
         mapped[:1] = b"A"
         mapped.flush()
 print(open("mapped", "rb").read())
