@@ -33,6 +33,11 @@ pub fn serve(shares: &[Share]) -> nix::Result<()> {
     let devices: &[u64] = Vec::leak(mounts.map(|mount| mount.dev()).collect());
     let listener: &OwnedFd = Box::leak(Box::new(listen()?));
     thread::spawn(move || {
+        // A signal can interrupt a call until it is received, so this thread never waits its turn.
+        let (policy, priority) =
+            (libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, libc::sched_param { sched_priority: 1 });
+        // SAFETY: the pointer is to a live structure.
+        unsafe { libc::sched_setscheduler(0, policy, &raw const priority) };
         loop {
             // SAFETY: it is plain data, which the kernel wants zeroed.
             let mut call: seccomp_notif = unsafe { std::mem::zeroed() };
@@ -40,7 +45,6 @@ pub fn serve(shares: &[Share]) -> nix::Result<()> {
             if unsafe { receive(listener.as_raw_fd(), &raw mut call) }.is_err() {
                 continue;
             }
-            // A signal can interrupt a call until it is received, so none should wait for another.
             let work = move || answer(listener, &call, Open::of(&call).read_write(devices));
             if thread::Builder::new().spawn(work).is_err() {
                 answer(listener, &call, None);
