@@ -1,6 +1,7 @@
 /* job_submit_tee.so: hands each submission to the core and applies its answer. */
 #include "host.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <slurm/slurm.h>
 #include <slurm/slurm_errno.h>
@@ -169,6 +170,9 @@ int job_modify(job_desc_msg_t *desc, void *job, uint32_t submit_uid)
     (void)desc;
     (void)job;
     (void)submit_uid;
+    /* For a job without an association, slurmctld takes errno as the result of a change of
+     * partition or account. An earlier request on this thread may have left one. */
+    errno = 0;
     return SLURM_SUCCESS;
 }
 
