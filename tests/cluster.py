@@ -176,6 +176,17 @@ class Cluster:
         completing = self.command("squeue", "-h", "--states=CG", admin=True)
         wait_for(lambda: not subprocess.check_output(completing, env=self.environment()))
 
+    @contextmanager
+    def keeping_no_verdicts(self):
+        """Puts a file where the prologs want their folder."""
+        jobs = self.layout.run / "node" / "jobs"
+        shutil.rmtree(jobs, ignore_errors=True)
+        jobs.touch()
+        try:
+            yield
+        finally:
+            jobs.unlink()
+
     def restart_controller(self):
         self.sandbox.daemons.stop("slurmctld")
         self.sandbox.start_controller()

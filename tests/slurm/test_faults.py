@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from contextlib import contextmanager
 
 import pytest
@@ -120,13 +119,8 @@ def test_a_damaged_profile_refuses_only_a_tagged_job(cluster, damage):
 
 
 def test_a_node_that_cannot_keep_verdicts_runs_untagged_jobs_only(cluster):
-    jobs = cluster.layout.run / "node" / "jobs"
-    shutil.rmtree(jobs, ignore_errors=True)
-    jobs.touch()
-    try:
+    with cluster.keeping_no_verdicts():
         plain, tagged = outputs(cluster)
-    finally:
-        jobs.unlink()
     assert plain == "bare"
     assert "no record of the job's decision" in tagged
 

@@ -4,13 +4,12 @@ import grp
 import json
 import os
 import subprocess
-import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
 
-from cluster import USER, assert_refused, edited, wait_for
+from cluster import USER, Cluster, assert_refused, edited, wait_for
 
 SITE = """
 # It has no GRES that would hold a job on its node, and shares its partition.
@@ -68,17 +67,18 @@ def test_minimums_by_group_and_partition(cluster):
         assert_refused(cluster.batch("--wrap", SHOW), "requires level restricted")
 
 
-# slurmd skips the prolog of a job that it sees again within the same second.
-@pytest.mark.parametrize("pause_s", [0, 2])
-def test_a_requeued_job_is_protected_again(cluster, pause_s):
+# slurmd may skip the prolog of a job that it sees again at once, which leaves no new verdict.
+@pytest.mark.parametrize("second_run", [nullcontext, Cluster.keeping_no_verdicts])
+def test_a_requeued_job_is_protected_again(cluster, second_run):
     script = f'{SHOW} >> runs; [ -n "$SLURM_RESTART_COUNT" ] || exec sleep 300'
     job_id = cluster.submit(TAG, "--wrap", script)
     wait_for((cluster.work / "runs").exists)
     cluster.run("scontrol", "requeue", job_id)
     wait_for(lambda: cluster.show(job_id)["JobState"] == "PENDING")
-    time.sleep(pause_s)
-    cluster.run("scontrol", "update", f"JobId={job_id}", "StartTime=now", admin=True)
-    assert cluster.wait(job_id).state == "COMPLETED"
+    with second_run(cluster):
+        # Slurm fails any job that starts again in the second in which it was requeued.
+        cluster.run("scontrol", "update", f"JobId={job_id}", "StartTime=now+2", admin=True)
+        assert cluster.wait(job_id).state == "COMPLETED"
     assert (cluster.work / "runs").read_text() == "ran snp\n" * 2
 
 
