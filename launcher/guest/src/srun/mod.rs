@@ -40,8 +40,8 @@ pub fn run() -> Result<ExitCode> {
         .or_else(|| variable("SLURM_NTASKS_PER_NODE"))
         .unwrap_or(1)
         .max(1);
-    let commands = commands(&options, tasks)?;
     let _cpus = reserve_cpus(&options, tasks)?;
+    let commands = commands(&options, tasks)?;
     let caught: SigSet = SigSet::all().iter().filter(|s| *s != Signal::SIGPIPE).collect();
     let id = std::io::read_to_string(UnixStream::connect(SOCKET)?)?.parse()?;
     caught.thread_block()?;
