@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NoReturn
 
-from teesched import history, native
+from teesched import native
 
 EXAMPLES = """\
   teesched verify 4021
@@ -72,8 +72,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _by_raw_id(target: str) -> str:
     """Receipts go by each array task's own job id, which only Slurm knows."""
     task = re.fullmatch(r"(\d+_\d+)([.\d]*)", target)
-    jobs = history.in_slurm(task[1]) if task and not Path(target).exists() else []
-    return jobs[0].raw_id + task[2] if task and jobs else target
+    if not task or Path(target).exists():
+        return target
+    from teesched import history
+
+    jobs = history.in_slurm(task[1])
+    return jobs[0].raw_id + task[2] if jobs else target
 
 
 def run(args: argparse.Namespace) -> NoReturn:
