@@ -21,6 +21,8 @@ extern void *slurm_xrecalloc(void **item, size_t count, size_t size, bool clear,
                              const char *file, int line, const char *function);
 extern slurm_conf_t slurm_conf;
 
+#define STATE_DIR_BYTES (PATH_MAX + sizeof("/teesched"))
+
 static uint32_t given(uint32_t value)
 {
     return value == NO_VAL ? 0 : value;
@@ -110,6 +112,8 @@ static void apply(job_desc_msg_t *desc, const struct teesched_route *route, bool
     replace(&desc->features, route->features);
     replace(&desc->tres_per_node, route->tres_per_node);
     replace(&desc->script, route->script);
+    /* A federation would offer its other clusters the request as the client sent it. */
+    replace(&desc->clusters, slurm_conf.cluster_name);
     append(&desc->admin_comment, "; ", route->admin_comment);
     desc->time_limit = route->time_limit;
     if (route->time_min != 0)
@@ -132,15 +136,20 @@ static bool is_whole(const struct teesched_route *route, const struct teesched_j
            (route->script || !job->script);
 }
 
+/* The result lasts until state_dir does. */
+static struct teesched_host controller(char state_dir[static STATE_DIR_BYTES])
+{
+    snprintf(state_dir, STATE_DIR_BYTES, "%.*s/teesched", PATH_MAX, slurm_conf.state_save_location);
+    return tee_host(getenv("TEESCHED_CONFIG"), state_dir);
+}
+
 int job_submit(job_desc_msg_t *desc, uint32_t submit_uid, char **err_msg)
 {
-    char state_dir[PATH_MAX + sizeof("/teesched")];
+    char state_dir[STATE_DIR_BYTES];
     struct teesched_route route = {0};
 
     (void)submit_uid;
-    snprintf(state_dir, sizeof(state_dir), "%.*s/teesched", PATH_MAX,
-             slurm_conf.state_save_location);
-    const struct teesched_host host = tee_host(getenv("TEESCHED_CONFIG"), state_dir);
+    const struct teesched_host host = controller(state_dir);
     const struct teesched_job job = describe(desc);
     enum teesched_action action = teesched_submit(&host, &job, &route);
 
@@ -178,6 +187,10 @@ int job_modify(job_desc_msg_t *desc, void *job, uint32_t submit_uid)
 
 int init(void)
 {
+    char state_dir[STATE_DIR_BYTES];
+    const struct teesched_host host = controller(state_dir);
+
+    teesched_start_controller(&host);
     return SLURM_SUCCESS;
 }
 

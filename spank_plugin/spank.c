@@ -26,8 +26,10 @@ static struct teesched_host node(int argc, char **argv)
 
 int slurm_spank_init(spank_t spank, int argc, char **argv)
 {
-    (void)argc;
-    (void)argv;
+    if (spank_context() == S_CTX_SLURMD) {
+        const struct teesched_host host = node(argc, argv);
+        teesched_start_node(&host);
+    }
     if (spank_context() == S_CTX_SLURMD || spank_context() == S_CTX_JOB_SCRIPT)
         return 0;
     return tee_options_register(spank) < 0 && !spank_remote(spank) ? -1 : 0;

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import shutil
 import socket
 import subprocess
@@ -106,3 +107,35 @@ def test_a_job_that_never_ran_is_explained_from_accounting(cluster):
     cluster.restart_controller()
     wait_for(lambda: cluster.run("scontrol", "show", "job", job_id, check=False).returncode)
     assert "routed to snp (emulated" in cluster.teesched("explain", job_id).stdout
+
+
+def test_doctor_finds_an_account_that_does_not_exist(cluster):
+    with edited(cluster.layout.site_file, lambda text: text.replace('"clinic"', '"clinc"')):
+        assert "there is no account clinc" in cluster.teesched("doctor", check=False).stdout
+
+
+def test_a_federation_offers_a_tagged_job_to_no_other_cluster(cluster):
+    other = cluster.base / "other"
+    other.mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    # The same partitions, on a controller without the plugin. Its nodes never come up.
+    own = {"ClusterName": "other", "SlurmctldPort": port, "JobSubmitPlugins": ""}
+    own |= {"StateSaveLocation": other, "SlurmctldPidFile": other / "pid"}
+    text = re.sub(r" Port=\d+", f" Port={port} State=DOWN", cluster.layout.slurm_conf.read_text())
+    for key, value in own.items():
+        text = re.sub(rf"(?m)^{key}=.*", f"{key}={value}" if value else "", text)
+    (other / "slurm.conf").write_text(text)
+    cluster.run("sacctmgr", "-i", "add", "cluster", "other", admin=True)
+    cluster.sandbox.daemons.start(
+        "other", [slurm.program("slurmctld"), "-D", "-f", other / "slurm.conf"]
+    )
+    cluster.run("sacctmgr", "-i", "add", "federation", "both", "clusters=sandbox,other", admin=True)
+    wait_for(lambda: "other:127.0.0.1" in cluster.run("scontrol", "show", "federation").stdout)
+
+    def offered_to(*options):
+        job = cluster.submit("--begin=now+1hour", "-A", "lab", *options, "--wrap=true")
+        return sorted(cluster.show(job)["FedViableSiblings"].split(","))
+
+    assert offered_to() == ["other", "sandbox"]
+    assert offered_to("--tee=restricted") == ["sandbox"]

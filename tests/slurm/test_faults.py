@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from cluster import ROOT, edited, started, wait_for
+from cluster import ROOT, assert_refused, edited, started, wait_for
 
 SHOW = 'echo "${TEESCHED_PLATFORM-bare}"'
 TAG = "--tee=restricted"
@@ -88,9 +88,33 @@ def test_a_site_file_that_users_can_write_is_not_read(cluster):
     assert "other users can write to it" in log(cluster)
 
 
+def forget_the_site_file(cluster):
+    cluster.layout.site_file.unlink()
+    for folder in ("controller/teesched", "node"):
+        (cluster.layout.run / folder / "teesched.toml.good").unlink()
+    cluster.restart_controller()
+
+
+def test_the_last_good_site_file_is_kept_from_the_start():
+    with started() as cluster, damaged(cluster.layout.site_file, truncated):
+        assert outputs(cluster) == ["bare", "snp"]
+
+
+def test_minimums_that_have_never_been_readable_fail_every_job():
+    with started() as cluster:
+        queued, text = (
+            cluster.submit("--hold", "--wrap", SHOW),
+            cluster.layout.site_file.read_text(),
+        )
+        forget_the_site_file(cluster)
+        cluster.layout.site_file.write_text(f'{text}[[minimum]]\nlevel="enclave"\naccounts=["a "]')
+        assert "can never match" in cluster.refusal("--wrap", SHOW)
+        assert_refused(cluster.release(queued), "cannot read the site's minimum levels")
+
+
 def test_with_no_site_file_ever_only_tagged_jobs_are_refused():
     with started() as cluster:
-        cluster.layout.site_file.unlink()
+        forget_the_site_file(cluster)
         assert cluster.batch("--wrap", SHOW).output == "bare\n"
         assert "teesched.toml: No such file" in cluster.refusal(TAG, "--wrap", SHOW)
 

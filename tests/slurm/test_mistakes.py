@@ -83,3 +83,39 @@ def test_a_saved_script_can_be_submitted_again(cluster):
     cluster.run("scontrol", "write", "batch_script", first, "saved.sh")
     assert cluster.batch("--tee=restricted", "saved.sh").output == "snp\n"
     assert cluster.batch("saved.sh").exit_code == 78
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "#SBATCH -J run#1 --tee=restricted",
+        "#SBATCH -J x \\\n#  --tee=restricted",
+        "#SBATCH -J it's --tee=restricted --comment=it's",
+        "#SBATCH --comment \u2013tee=restricted",
+        "#SBATCH -J x # --tee restricted",
+        "# SBATCH --tee=restricted",
+        "#SBACTH --tee=restricted",
+        "#!SBATCH --TEE=restricted",
+        "SBATCH --tee=restricted",
+        "#SBATCH --tee=confidential -J a#b --tee=restricted",
+    ],
+)
+def test_a_level_that_is_hidden_from_slurm_is_refused_unless_the_job_has_it(cluster, header):
+    script = cluster.write("job.sh", f"#!/bin/sh\n{header}\n{SHOW}\n")
+    assert "does not read the --tee on line" in cluster.refusal(script)
+    assert "goes to snp" in cluster.run("sbatch", "--test-only", "--tee=restricted", script).stderr
+
+
+@pytest.mark.parametrize("line", ["##SBATCH --tee=restricted", "# sbatch --tee=restricted job.sh"])
+def test_a_comment_is_a_comment_and_the_user_is_told(cluster, line):
+    script = cluster.write("job.sh", f"#!/bin/sh\n{line}\n{SHOW}\n")
+    assert "line 2 is in a comment" in cluster.run("sbatch", "--test-only", script).stderr
+
+
+def test_recording_never_replaces_the_program(cluster):
+    program = cluster.write("align", "#!/bin/sh\necho aligned\n")
+    assert cluster.batch("--tee-record=align", "--wrap=./align").output.startswith("aligned")
+    assert (cluster.home / ".local/share/teesched/profiles/align.json").exists()
+    refused = cluster.batch("--tee-record=./align", "--wrap=./align").output
+    assert "would overwrite" in refused and refused.endswith("aligned\n")
+    assert program.read_text() == "#!/bin/sh\necho aligned\n"

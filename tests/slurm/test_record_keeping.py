@@ -1,5 +1,6 @@
 """Every decision can be found again."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -85,3 +86,52 @@ def test_format_1_still_opens(tmp_path):
     counts = audit.count([DATA / "audit-1.jsonl", torn])
     assert (counts.routed.total(), counts.refused.total(), counts.unreadable) == (1, 1, 2)
     assert from_comment((DATA / "admin-comment-1.txt").read_text())["platform"] == "sev"
+
+
+def test_a_torn_line_costs_only_itself(cluster, tmp_path):
+    log = cluster.layout.log / "audit.jsonl"
+    whole = (DATA / "audit-1.jsonl").read_text()
+    with edited(log, lambda _: whole[:70]):
+        cluster.submit("--hold", "--tee=restricted", "--wrap=true")
+        wait_for(lambda: log.read_text().endswith("\n"))
+        assert json.loads(log.read_text().splitlines()[1])["level"] == "restricted"
+    (tmp_path / "joined").write_text(whole[:300] + whole)
+    counts = audit.count([tmp_path / "joined"])
+    assert (counts.routed.total(), counts.refused.total(), counts.unreadable) == (1, 1, 1)
+
+
+def test_rotated_logs_are_read_and_a_damaged_one_is_named(cluster):
+    def routed(result):
+        return sum(row["count"] for row in json.loads(result.stdout)["routed"])
+
+    log, old = cluster.layout.log / "audit.jsonl", (DATA / "audit-1.jsonl").read_bytes()
+    before, ids = (
+        cluster.teesched("stats", "--json"),
+        [json.loads(n)["id"] for n in old.splitlines()],
+    )
+    rotated, damaged = log.with_name("audit.jsonl.2.gz"), log.with_name("audit.jsonl-20260101.gz")
+    rotated.write_bytes(gzip.compress(old))
+    assert routed(cluster.teesched("stats", "--json")) == routed(before) + 1
+    damaged.write_bytes(gzip.compress(old)[:14] + b"\xff" * 50)
+    assert all(explained(cluster, decision)["message"] for decision in ids)
+    partly = cluster.teesched("stats", "--json", check=False)
+    rotated.unlink()
+    damaged.unlink()
+    assert (partly.returncode, routed(partly)) == (1, routed(before) + 1)
+    assert f"{damaged} is damaged" in partly.stderr
+
+
+def test_verifying_an_array_checks_every_task(cluster):
+    def checked(job):
+        results = json.loads(cluster.teesched("verify", "--json", job, check=False).stdout)[
+            "results"
+        ]
+        return [result["file"] for result in results], results[-1]["checks"][0]["detail"]
+
+    job = cluster.batch("--tee=restricted", "--array=1,4,9", "--wrap=true").id
+    files, _ = checked(job)
+    assert len(set(files)) == 3
+    assert [checked(f"{job}_{index}")[0] for index in (9, 1, 4)] == [[file] for file in files]
+    for gone, file in enumerate(files[:2], 1):
+        Path(file).unlink()
+        assert checked(job)[1].startswith(f"{gone} of its tasks have no receipt")

@@ -3,6 +3,7 @@
 mod decide;
 mod model;
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 
 use pyo3::create_exception;
@@ -54,6 +55,28 @@ fn user_data_dir() -> PyResult<PathBuf> {
     teesched_core::files::user_data_dir().map_err(raise)
 }
 
+/// The text of a file's bytes, or None if they are not text.
+#[pyfunction]
+fn decode<'py>(py: Python<'py>, data: &[u8]) -> PyResult<Option<Bound<'py, PyAny>>> {
+    // PyO3's own conversion panics where Python would raise MemoryError.
+    let convert = |text: Cow<str>| {
+        // SAFETY: the pointer and length are those of live UTF-8, and the result is a new object.
+        unsafe {
+            let made =
+                pyo3::ffi::PyUnicode_FromStringAndSize(text.as_ptr().cast(), text.len() as _);
+            Bound::from_owned_ptr_or_err(py, made)
+        }
+    };
+    teesched_core::files::decode(data).map(convert).transpose()
+}
+
+/// The receipts of `JOBID[.STEP[.TASK]]` in the user's directory, the batch script's first.
+#[pyfunction]
+#[pyo3(signature = (job, cluster=None))]
+fn receipts(job: &str, cluster: Option<&str>) -> PyResult<Vec<PathBuf>> {
+    teesched_core::receipt::Folder::open().and_then(|all| all.of_job(job, cluster)).map_err(raise)
+}
+
 #[pymodule]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("TeeschedError", module.py().get_type::<TeeschedError>())?;
@@ -64,6 +87,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(model::causes, module)?)?;
     module.add_function(wrap_pyfunction!(model::load_profile, module)?)?;
     module.add_function(wrap_pyfunction!(model::signals, module)?)?;
+    module.add_function(wrap_pyfunction!(decode, module)?)?;
+    module.add_function(wrap_pyfunction!(receipts, module)?)?;
     module.add_function(wrap_pyfunction!(load_site, module)?)?;
     module.add_function(wrap_pyfunction!(check_trusted, module)?)?;
     module.add_function(wrap_pyfunction!(user_data_dir, module)?)

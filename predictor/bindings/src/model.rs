@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use pyo3::exceptions::PyIndexError;
+use pyo3::exceptions::{PyIndexError, PyMemoryError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use teesched_core::model::{self, Cause, Features, Job, Row, Tier, Workload};
@@ -30,7 +30,9 @@ impl Rows {
     }
 
     fn extend(&mut self, text: &str) -> PyResult<()> {
-        self.0.extend(serde_json::from_str::<Vec<Row>>(text).map_err(raise)?);
+        let rows: Vec<Row> = serde_json::from_str(text).map_err(raise)?;
+        self.0.try_reserve(rows.len()).map_err(|_| PyMemoryError::new_err(()))?;
+        self.0.extend(rows);
         Ok(())
     }
 

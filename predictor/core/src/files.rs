@@ -1,10 +1,12 @@
 //! Bounded reads, ownership checks and atomic writes.
 
+use std::borrow::Cow;
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use nix::fcntl::OFlag;
 
 use crate::{Error, Result, fail};
@@ -13,9 +15,8 @@ fn unreadable(path: &Path, error: &std::io::Error) -> Error {
     Error(format!("cannot read {}: {error}; check the path and its permissions", path.display()))
 }
 
-/// Reads a regular file of at most `limit` bytes as text, in UTF-8 or (with a byte-order mark)
-/// UTF-16. Never blocks on a pipe or a device.
-pub fn read_text(path: &Path, limit: u64) -> Result<String> {
+/// Reads a regular file of at most `limit` bytes. Never blocks on a pipe or a device.
+pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let file = OpenOptions::new()
         .read(true)
         .custom_flags(OFlag::O_NONBLOCK.bits())
@@ -36,20 +37,21 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
             limit / 1024
         );
     }
-    decode(bytes).ok_or_else(|| Error(format!("{} is not text; save it as UTF-8", path.display())))
+    Ok(bytes)
 }
 
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
-        String::from_utf16(&units).ok()
-    };
-    match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
-        _ => String::from_utf8(bytes).ok(),
-    }
+/// As [`read_bytes`], for a file that must be text.
+pub fn read_text(path: &Path, limit: u64) -> Result<String> {
+    let text = decode(&read_bytes(path, limit)?).map(Cow::into_owned);
+    text.ok_or_else(|| Error(format!("{} is not text; save it as UTF-8", path.display())))
+}
+
+/// The text of a file that a person saved, or `None` if it is not text. Every reader uses this.
+pub fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(bytes, true);
+    let (text, _, malformed) = detector.guess(None, Utf8Detection::Allow).decode(bytes);
+    (!malformed && !text.contains('\0')).then_some(text)
 }
 
 /// Checks that only root and `admin` can change `path`: they own it and every directory above
@@ -95,7 +97,7 @@ pub fn write_atomic(path: &Path, bytes: &[u8], mode: u32, durability: Durability
     };
     write().map(drop).map_err(|e| {
         Error(format!(
-            "cannot write {}: {e}; check that its directory exists and is writable",
+            "cannot write {}: {e}; check that its directory exists, is writable and has room",
             path.display()
         ))
     })

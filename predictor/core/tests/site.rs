@@ -31,6 +31,12 @@ fn faults_name_the_value_and_the_remedy() {
         ("[level.none]\nneeds = [\"small-tcb\"]", "`none` must not"),
         ("[[minimum]]\nlevel = \"secret\"\ngroups = [\"g\"]", "unknown level \"secret\""),
         ("[[minimum]]\nlevel = \"enclave\"", "matches no job"),
+        ("[[minimum]]\nlevel = \"enclave\"\naccounts = [\"a \"]", "\"a \", which can never"),
+        ("[[minimum]]\nlevel = \"enclave\"\naccounts = [\"a,b\"]", "can never match"),
+        ("[[minimum]]\nlevel = \"enclave\"\naccounts = [\"a\u{200b}\"]", "a\\u{200b}"),
+        ("[[minimum]]\nlevel = \"enclave\"\npartitions = [\"\"]", "can never match"),
+        ("[[minimum]]\nlevel = \"enclave\"\ngroups = [\"lab-*\"]", "can never match"),
+        ("allow_users = [\" me\"]", "`allow_users` has"),
     ] {
         let message = parse(&format!("{SEV}{addition}")).unwrap_err();
         assert!(message.contains(says), "{message}");

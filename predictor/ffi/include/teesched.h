@@ -58,6 +58,8 @@ struct teesched_route {
     uint32_t time_limit, time_min;
 };
 
+/* Keeps last good copies of the site file and the model. */
+void teesched_start_controller(const struct teesched_host *host);
 enum teesched_action teesched_submit(const struct teesched_host *host,
                                      const struct teesched_job *job, struct teesched_route *route);
 /* Waits briefly for the audit log to be written. */
@@ -65,6 +67,8 @@ void teesched_flush(void);
 
 /* ---- node ---- */
 
+/* Keeps a last good copy of the site file. */
+void teesched_start_node(const struct teesched_host *host);
 /* Judges a job from the prolog's environment and records the verdict for its steps. */
 void teesched_prolog(const struct teesched_host *host, uint32_t job_id, char *const *environment);
 void teesched_epilog(const struct teesched_host *host, uint32_t job_id);

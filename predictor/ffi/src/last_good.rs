@@ -5,6 +5,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
 use teesched_core::files::{self, Durability};
 use teesched_core::model::{self, Model};
 use teesched_core::site::{self, Site};
@@ -21,6 +23,9 @@ pub trait Stored: Sized {
     const COPY: &str;
     const MAX_BYTES: u64;
     fn parse(text: &str, path: &Path) -> Result<Self>;
+    fn parse_copy(text: &str, path: &Path) -> Result<Self> {
+        Self::parse(text, path)
+    }
     /// What applies while there has never been a good file.
     fn fallback() -> Option<Self>;
 }
@@ -31,6 +36,10 @@ impl Stored for Site {
 
     fn parse(text: &str, path: &Path) -> Result<Self> {
         Self::from_toml(text, path)
+    }
+
+    fn parse_copy(text: &str, path: &Path) -> Result<Self> {
+        Self::from_accepted_toml(text, path)
     }
 
     fn fallback() -> Option<Self> {
@@ -87,7 +96,8 @@ impl<T: Stored> LastGood<T> {
         let read = |from: &Path| -> Result<(T, String)> {
             files::check_trusted(from, host.slurm_uid)?;
             let text = files::read_text(from, T::MAX_BYTES)?;
-            let parsed = unwound(|| T::parse(&text, path));
+            let parse = if from == copy { T::parse_copy } else { T::parse };
+            let parsed = unwound(|| parse(&text, path));
             Ok((
                 parsed.ok_or_else(|| {
                     Error(format!("{} crashed its parser; restore it", from.display()))
@@ -119,6 +129,19 @@ impl<T: Stored> LastGood<T> {
                 self.fault = Some((error, Instant::now()));
             }
         }
+    }
+}
+
+/// For a daemon that has never had a usable site file: whether the one that it cannot use has
+/// minimum levels, or may have. No job can then be told to be free of them.
+pub fn may_have_minimums(path: &Path) -> bool {
+    let is_rule = |line: &str| {
+        let setting = line.split('#').next().unwrap_or_default();
+        setting.trim_start_matches(['[', ' ', '\t', '"']).to_lowercase().starts_with("minim")
+    };
+    match files::read_text(path, site::MAX_BYTES) {
+        Ok(text) => text.lines().any(is_rule),
+        Err(_) => access(path, AccessFlags::R_OK) == Err(Errno::EACCES),
     }
 }
 

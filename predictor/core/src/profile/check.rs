@@ -57,7 +57,7 @@ fn syntax_error(text: &str, error: &serde_json::Error) -> Error {
         Some(key) => format!("not a profile: {error}, after `{}`; {REMEDY}", label(key)),
         None => format!(
             "not a profile ({error}); make one with `teesched profile`, \
-             whose --import reads `perf stat` and `time -v` output"
+             whose --import reads the output of perf stat, GNU time, sacct and seff"
         ),
     })
 }

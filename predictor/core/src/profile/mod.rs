@@ -180,9 +180,31 @@ impl Profile {
         self.sources.extend(keys.iter().map(|key| ((*key).into(), source.clone())));
     }
 
+    /// Sets each count to the sum of the parts'. A sum is a bound if any part's count is one, or is missing.
+    pub fn add_totals(&mut self, parts: &[&Self]) {
+        let totals: Vec<_> = parts.iter().map(|part| part.totals()).collect();
+        for (index, (key, _)) in self.totals().into_iter().enumerate() {
+            let counts = || totals.iter().map(|part| part[index].1);
+            let sources = || parts.iter().filter_map(|part| part.sources.get(key));
+            let Some(weakest) = sources().max_by_key(|source| source.lower_bound) else { continue };
+            let source = Source {
+                from: weakest.from.clone(),
+                lower_bound: weakest.lower_bound || counts().any(|count| count.is_none()),
+                coverage: sources().filter_map(|source| source.coverage).reduce(f64::min),
+            };
+            self.credit(&[key], &source);
+            if let Some(total) = self.total_mut(key) {
+                *total = counts().flatten().reduce(u64::saturating_add);
+            }
+        }
+    }
+
     /// Loads `FILE|NAME`, as [`locate`] reads it.
     pub fn load(file_or_name: &Path) -> Result<Self> {
-        let path = locate(file_or_name)?;
+        let mut path = locate(file_or_name)?;
+        if !path.exists() && file_or_name.is_file() {
+            path = file_or_name.into();
+        }
         if path != file_or_name && !path.exists() {
             let (name, path) = (file_or_name.display(), path.display());
             return Err(Error(format!(
@@ -195,8 +217,26 @@ impl Profile {
     }
 }
 
-/// Resolves `FILE|NAME`: a value with a slash or a `.json` ending, or one that names an existing
-/// file, is a file; any other is a name in the user's data directory.
+/// Whether a file holds a profile. Other JSON with a `format` would load as an empty one, so a
+/// profile must have been written by teesched, or else have no key of another kind.
+pub fn is_profile(path: &Path) -> bool {
+    let keys = |text: &str| {
+        let map: BTreeMap<String, serde_json::Value> = serde_json::from_str(text).ok()?;
+        Some(map.into_keys().collect::<Vec<_>>())
+    };
+    let check = || {
+        let text = files::read_text(path, MAX_BYTES).ok()?;
+        let known = keys(&serde_json::to_string(&check::parse(&text).ok()?).ok()?)?;
+        let own = keys(&text)?;
+        let is_ours = ["machine", "sources"].iter().all(|key| own.iter().any(|own| own == key));
+        Some(is_ours || own.iter().all(|key| known.contains(key)))
+    };
+    check() == Some(true)
+}
+
+/// Resolves `FILE|NAME`. A value with a slash or a `.json` ending is a file, and so is one that
+/// names an empty file or a JSON object. Any other is a name in the user's data directory, even
+/// if a program or its input has that name too.
 pub fn locate(file_or_name: &Path) -> Result<PathBuf> {
     let text = file_or_name.to_string_lossy();
     if text.is_empty() {
@@ -208,7 +248,8 @@ pub fn locate(file_or_name: &Path) -> Result<PathBuf> {
     if text.contains('/')
         || matches!(&*text, "." | "..")
         || file_or_name.extension().is_some_and(|e| e.eq_ignore_ascii_case("json"))
-        || file_or_name.is_file()
+        || files::read_text(file_or_name, MAX_BYTES)
+            .is_ok_and(|content| content.is_empty() || content.trim_start().starts_with('{'))
     {
         return Ok(file_or_name.into());
     }

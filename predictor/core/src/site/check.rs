@@ -176,3 +176,43 @@ fn check_levels(site: &Site) -> Result<()> {
     }
     Ok(())
 }
+
+/// Refuses a name in a rule or an access list that no job can have.
+pub(super) fn check_entries(site: &Site) -> Result<()> {
+    let rules = site.minimums.iter().flat_map(|rule| {
+        [
+            ("accounts", &rule.accounts),
+            ("partitions", &rule.partitions),
+            ("groups", &rule.groups),
+            ("except_users", &rule.except_users),
+        ]
+    });
+    let access = site.platforms.values().flat_map(|platform| {
+        [
+            ("allow_accounts", &platform.allow_accounts),
+            ("allow_groups", &platform.allow_groups),
+            ("allow_users", &platform.allow_users),
+        ]
+    });
+    for (key, entries) in rules.chain(access) {
+        // Directory services have names such as `DOMAIN\domain users`.
+        let fits = |c: char| {
+            (c.is_alphanumeric() || c.is_ascii_punctuation() || (c == ' ' && key != "partitions"))
+                && !",;|*?[]\"".contains(c)
+        };
+        let unusable = |entry: &&String| {
+            entry.is_empty()
+                || entry.trim() != *entry
+                || entry.starts_with(['@', '%', '\''])
+                || !entry.chars().all(fits)
+        };
+        if let Some(entry) = entries.iter().find(unusable) {
+            fail!(
+                "`{key}` has \"{}\", which can never match; give each exact name in quotes of its \
+                 own, without stray spaces, commas or wildcards",
+                entry.chars().take(64).flat_map(char::escape_default).collect::<String>()
+            );
+        }
+    }
+    Ok(())
+}

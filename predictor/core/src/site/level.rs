@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Platform, Site, Tee, check};
-use crate::Result;
+use super::{Owner, Platform, Site, Tee, check};
+use crate::{Result, fail};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -23,27 +23,6 @@ pub struct Minimum {
     pub partitions: Vec<String>,
     pub groups: Vec<String>,
     pub except_users: Vec<String>,
-}
-
-/// Whose job it is, as far as is known.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Owner {
-    pub user: Option<String>,
-    pub groups: Vec<String>,
-    pub account: Option<String>,
-}
-
-impl Owner {
-    /// Whether any list names this owner. Slurm ignores the case of accounts.
-    pub fn is_in(&self, users: &[String], groups: &[String], accounts: &[String]) -> bool {
-        self.user.as_ref().is_some_and(|user| users.contains(user))
-            || self.groups.iter().any(|group| groups.contains(group))
-            || self
-                .account
-                .as_ref()
-                .is_some_and(|own| accounts.iter().any(|a| a.eq_ignore_ascii_case(own)))
-    }
 }
 
 /// All of a job's levels together: every need, and the lowest ceiling.
@@ -104,23 +83,49 @@ impl Site {
         })
     }
 
-    /// The minimum levels of a job in any of `partitions`.
-    pub fn minimum_levels(&self, owner: &Owner, partitions: &[impl AsRef<str>]) -> Vec<&str> {
+    /// The minimum levels of a job in any of `partitions`, which already has the levels `asked`.
+    /// It is an error if a rule that would raise them cannot be evaluated.
+    pub fn minimum_levels(
+        &self,
+        owner: &Owner,
+        partitions: &[impl AsRef<str>],
+        asked: &[String],
+    ) -> Result<Vec<String>> {
+        let rules =
+            || self.minimums.iter().filter(|rule| !owner.is_in(&rule.except_users, &[], &[]));
         let applies = |rule: &&Minimum| {
-            let by_partition =
-                partitions.iter().any(|p| rule.partitions.iter().any(|r| r == p.as_ref()));
-            (by_partition || owner.is_in(&[], &rule.groups, &rule.accounts))
-                && !owner.is_in(&rule.except_users, &[], &[])
+            partitions.iter().any(|p| rule.partitions.iter().any(|r| r == p.as_ref()))
+                || owner.is_in(&[], &rule.groups, &rule.accounts)
         };
-        self.minimums.iter().filter(applies).map(|rule| rule.level.as_str()).collect()
+        let levels: Vec<String> = rules().filter(applies).map(|rule| rule.level.clone()).collect();
+        for rule in rules() {
+            let unknown = rule.groups.iter().find(|group| owner.unknown_groups.contains(group));
+            if let Some(group) =
+                unknown.filter(|_| !self.covers(&[asked, &levels].concat(), &rule.level))
+            {
+                fail!(
+                    "group {group} needs level {0}, and this user's groups cannot be looked up; \
+                     try again later, give --tee={0}, or ask your administrator to check the \
+                     directory service and that group's name",
+                    rule.level
+                );
+            }
+        }
+        Ok(levels)
     }
 
-    /// Whether any rule goes by user or group name. Looking names up can be slow.
-    pub fn names_users(&self) -> bool {
-        self.minimums.iter().any(|rule| !rule.groups.is_empty() || !rule.except_users.is_empty())
-            || self
-                .platforms
-                .values()
-                .any(|p| !p.allow_users.is_empty() || !p.allow_groups.is_empty())
+    /// Whether a job with `levels` has all that `other` needs. An unknown level is never covered.
+    pub fn covers(&self, levels: &[String], other: &str) -> bool {
+        let both = self.requirement(levels).ok().zip(self.requirement(&[other]).ok());
+        both.is_some_and(|(own, other)| other.needs.iter().all(|need| own.needs.contains(need)))
+    }
+
+    /// The groups that rules and access lists name, or `None` if they name no user or group at
+    /// all. Looking names up can be slow.
+    pub fn named_groups(&self) -> Option<BTreeSet<&str>> {
+        let rules = self.minimums.iter().map(|rule| (&rule.groups, &rule.except_users));
+        let lists = rules.chain(self.platforms.values().map(|p| (&p.allow_groups, &p.allow_users)));
+        let named = lists.clone().any(|(groups, users)| groups.len() + users.len() > 0);
+        named.then(|| lists.flat_map(|(groups, _)| groups).map(String::as_str).collect())
     }
 }

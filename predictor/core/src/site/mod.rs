@@ -3,6 +3,7 @@
 mod check;
 mod gramine;
 mod level;
+mod owner;
 mod platform;
 mod qemu;
 
@@ -13,7 +14,8 @@ use serde::{Deserialize, Serialize};
 
 pub use check::suggestion;
 pub use gramine::GramineSettings;
-pub use level::{Level, Minimum, Owner, Requirement};
+pub use level::{Level, Minimum, Requirement};
+pub use owner::Owner;
 pub use platform::{Launcher, Network, NumaPolicy, Platform, Tee, label};
 pub use qemu::QemuSettings;
 
@@ -69,6 +71,14 @@ impl Site {
 
     /// Parses and checks the text of the site file at `path`, which relative paths start from.
     pub fn from_toml(text: &str, path: &Path) -> Result<Self> {
+        let site = Self::from_accepted_toml(text, path)?;
+        check::check_entries(&site).map_err(|e| Error(format!("{}: {e}", path.display())))?;
+        Ok(site)
+    }
+
+    /// For a file that an earlier release may have accepted: one entry that matches nothing must
+    /// not take its other rules out of force.
+    pub fn from_accepted_toml(text: &str, path: &Path) -> Result<Self> {
         let mut site = check::parse(text).map_err(|e| Error(format!("{}: {e}", path.display())))?;
         let file = std::path::absolute(path).unwrap_or_else(|_| path.into());
         let folder = file.parent().unwrap_or(Path::new("/"));

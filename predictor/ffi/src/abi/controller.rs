@@ -147,6 +147,11 @@ extern "C" fn teesched_submit(host: &CHost, job: &CJob, out: &mut CRoute) -> Act
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn teesched_start_controller(host: &CHost) {
+    unwound(|| controller().start(&host.host()));
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn teesched_flush() {
     unwound(|| controller().flush());
 }

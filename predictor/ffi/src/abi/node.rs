@@ -1,7 +1,10 @@
 use std::borrow::Cow;
 use std::ffi::c_char;
 
+use teesched_core::site::Site;
+
 use super::{Action, CHost, CRASHED, Text, give, texts};
+use crate::last_good::LastGood;
 use crate::node::{Facts, Plan, Record, Shelf, Start, Step, judge, judge_unrecorded};
 use crate::unwound;
 
@@ -48,6 +51,14 @@ struct CJobInfo {
     constraints: Text,
     gid: u32,
     nodes: u32,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn teesched_start_node(c_host: &CHost) {
+    unwound(|| {
+        let host = c_host.host();
+        let _ = LastGood::<Site>::default().get(&host, &host.config);
+    });
 }
 
 #[unsafe(no_mangle)]

@@ -1,9 +1,9 @@
 //! The audit log: one JSON line for each decision, written by a thread of its own so that a slow
 //! or full disk never holds up the controller.
 
-use std::fs::OpenOptions;
+use std::fs::{File, Metadata, OpenOptions};
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::time::Duration;
@@ -79,13 +79,24 @@ fn write_all(queue: &Receiver<Work>, log: &Logger) {
                     .mode(0o640)
                     .custom_flags(libc::O_NOFOLLOW)
                     .open(&path);
-                if let Err(error) =
-                    file.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()))
-                {
+                let text =
+                    format!("{}{line}\n", if ends_in_a_torn_line(&path) { "\n" } else { "" });
+                if let Err(error) = file.and_then(|mut file| file.write_all(text.as_bytes())) {
                     log(&format!("cannot write {}: {error}; unwritten: {line}", path.display()));
                 }
             }
             Work::Flush(done) => drop(done),
         }
     }
+}
+
+/// A full disk or a crash can leave half a line, which the next must not be joined to.
+fn ends_in_a_torn_line(path: &Path) -> bool {
+    let last_byte = || {
+        let last = path.metadata().ok().filter(Metadata::is_file)?.len().checked_sub(1)?;
+        let mut byte = [0];
+        File::open(path).ok()?.read_exact_at(&mut byte, last).ok()?;
+        Some(byte[0])
+    };
+    last_byte().is_some_and(|byte| byte != b'\n')
 }

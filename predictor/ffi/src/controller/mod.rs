@@ -14,9 +14,9 @@ use teesched_core::policy::{self, Outcome, Reason};
 use teesched_core::site::{Owner, Site};
 
 pub use self::route::{COMMENT_MARK, Route};
-use self::{audit::Audit, job::Job};
+use self::{audit::Audit, job::Job, script::Directives};
 use crate::host::Host;
-use crate::last_good::LastGood;
+use crate::last_good::{LastGood, may_have_minimums};
 use crate::options::{is_tag, split_levels};
 use crate::users::Users;
 
@@ -99,13 +99,24 @@ impl Controller {
         );
         let site = self.site.get(host, &host.config);
         let mut owner = Owner::default();
-        if let Ok(site) = site {
-            owner = self.users.owner(site, job.uid, job.gid, job.account);
-            levels.extend(
-                site.minimum_levels(&owner, &job.partitions()).into_iter().map(String::from),
-            );
-        }
-        let mistake = mistake(job, site.as_ref().ok().copied(), &levels, directives.ignored_line);
+        let minimums = match &site {
+            Ok(site) => {
+                owner = self.users.owner(site, job.uid, job.gid, job.account);
+                site.minimum_levels(&owner, &job.partitions(), &levels)
+                    .map_err(|fault| Refusal::new("groups", &fault.0))
+            }
+            Err(fault) if may_have_minimums(&host.config) => Err(Refusal::new(
+                "config",
+                &format!(
+                    "the site's minimum levels cannot be read; tell your administrator: {fault}"
+                ),
+            )),
+            Err(_) => Ok(Vec::new()),
+        };
+        let mistake = minimums
+            .map(|minimums| levels.extend(minimums))
+            .err()
+            .or_else(|| mistake(job, site.as_ref().ok().copied(), &levels, &directives));
         if mistake.is_none() && !levels.iter().any(|level| is_tag(level)) {
             let stray = levels.is_empty()
                 && (job
@@ -115,7 +126,10 @@ impl Controller {
                     .or(job.options.max_slowdown)
                     .is_some()
                     || job.options.keep_time);
-            return Verdict::Leave(stray.then(|| "this job has no --tee=LEVEL, so it runs unprotected and its other --tee options do nothing".into()));
+            let commented = directives.commented_line.filter(|_| levels.is_empty()).map(|line| {
+                format!("the --tee on line {line} is in a comment, so this job runs unprotected")
+            });
+            return Verdict::Leave(commented.or(stray.then(|| "this job has no --tee=LEVEL, so it runs unprotected and its other --tee options do nothing".into())));
         }
 
         let time = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs());
@@ -159,6 +173,13 @@ impl Controller {
         }
     }
 
+    /// Reads the site file and the model, so that there are last good copies before any edit.
+    pub fn start(&mut self, host: &Host) {
+        if let Ok(site) = self.site.get(host, &host.config) {
+            let _ = self.model.get(host, &site.model_path());
+        }
+    }
+
     pub fn flush(&self) {
         self.audit.flush();
     }
@@ -169,15 +190,25 @@ fn mistake(
     job: &Job,
     site: Option<&Site>,
     levels: &[String],
-    ignored_line: Option<usize>,
+    directives: &Directives,
 ) -> Option<Refusal> {
-    if let Some(line) = ignored_line {
+    if let Some(line) = directives.ignored_line {
         return Some(Refusal::new(
             "late-directive",
             &format!(
                 "Slurm ignores the `#SBATCH --tee` on line {line}; write it in capitals at the start of a line, above the first command"
             ),
         ));
+    }
+    let is_lost = |level: &str| match site {
+        Some(site) => !site.covers(levels, level),
+        None => is_tag(level) && levels.is_empty(),
+    };
+    if let Some((level, line)) = directives.unread.iter().find(|(level, _)| is_lost(level)) {
+        let reason = format!(
+            "Slurm does not read the --tee on line {line}; write `#SBATCH --tee={level}` on a line of its own, or start that line with ## if it is only a comment"
+        );
+        return Some(Refusal::new("late-directive", &reason));
     }
     // A script may have a --tee of its own, so only the name of a level counts.
     let is_level = |name: &String| {

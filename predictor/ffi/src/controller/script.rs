@@ -1,5 +1,9 @@
 //! Finding `#SBATCH --tee` in a batch script: those that Slurm honours, and those it ignores.
 
+use std::collections::BTreeMap;
+
+use crate::options::is_tag;
+
 /// Each unclosed quote or here-document costs a scan to the end, so only so many are followed.
 const MAX_UNCLOSED: u32 = 16;
 const MARK: &str = "#SBATCH";
@@ -10,37 +14,85 @@ pub struct Directives {
     pub levels: Vec<String>,
     /// The line of the first `#SBATCH --tee` that Slurm ignores.
     pub ignored_line: Option<usize>,
+    /// The level and first line of each `--tee` that is meant as a directive, but is hidden from Slurm
+    /// by a quote, a `#`, a continued line or a misspelling.
+    pub unread: BTreeMap<String, usize>,
+    /// The first line of the header that has a `--tee` in what is plainly a comment.
+    pub commented_line: Option<usize>,
 }
 
 pub fn scan(script: &str) -> Directives {
     let mut found = Directives::default();
-    if !script.contains("--tee") {
+    if mentions(script).next().is_none() && !script.contains("--tee") {
         return found;
     }
     let mut shell = Shell { rest: script, unclosed: 0 };
-    let mut in_header = true;
+    let (mut in_header, mut continued, mut number) = (true, false, 1);
     while !shell.rest.is_empty() {
-        let line = shell.rest.split_inclusive('\n').next().unwrap_or_default();
+        let rest = shell.rest;
+        let line = rest.split_inclusive('\n').next().unwrap_or_default();
         let text = line.trim();
-        if !text.is_empty() && !text.starts_with('#') {
-            in_header = false;
-            shell.skip_command();
-            continue;
-        }
+        let is_command = !text.is_empty() && !text.starts_with('#');
         let directive =
             text.split_at_checked(MARK.len()).filter(|(mark, _)| mark.eq_ignore_ascii_case(MARK));
         let levels = directive.map(|(_, words)| levels_in(words)).unwrap_or_default();
+        let is_meant = continued || looks_like_a_directive(text, in_header);
+        if is_meant {
+            let hidden = mentions(text).filter(|level| !levels.iter().any(|read| read == level));
+            for level in hidden {
+                found.unread.entry(level.into()).or_insert(number);
+            }
+        } else if in_header && !is_command && mentions(text).any(is_tag) {
+            found.commented_line.get_or_insert(number);
+        }
+        continued = is_meant && text.ends_with('\\');
         // Slurm also ignores a directive that is indented, or not in capitals.
         if in_header && line.starts_with(MARK) {
             found.levels.extend(levels);
         } else if !levels.is_empty() {
-            found.ignored_line =
-                Some(1 + script[..script.len() - shell.rest.len()].matches('\n').count());
+            found.ignored_line = Some(number);
             break;
         }
-        shell.rest = &shell.rest[line.len()..];
+        if is_command {
+            in_header = false;
+            shell.skip_command();
+        } else {
+            shell.rest = &rest[line.len()..];
+        }
+        number += rest[..rest.len() - shell.rest.len()].matches('\n').count();
     }
     found
+}
+
+/// Whether a line was meant for Slurm. `##SBATCH` and `# sbatch ...` are how people write comments.
+fn looks_like_a_directive(line: &str, in_header: bool) -> bool {
+    let start = line.trim_start_matches(|c: char| !c.is_ascii_graphic());
+    let (is_comment, after) = start.strip_prefix('#').map_or((false, start), |rest| (true, rest));
+    let words = after.trim_start_matches(|c: char| !c.is_ascii_graphic() || c == '!');
+    let word = words.split(|c: char| !c.is_ascii_alphabetic()).next().unwrap_or_default();
+    let is_spaced = after.starts_with(' ');
+    let mark = if is_spaced || !is_comment { word.into() } else { word.to_ascii_uppercase() };
+    let is_mark = mark.len() <= 8 && strsim::damerau_levenshtein(&mark, "SBATCH") <= 2;
+    let is_near = ["SLURM", "PBS", "BSUB"].contains(&&*mark) && !is_spaced;
+    let is_option = words.starts_with("--tee") || after.starts_with('!');
+    (is_mark && (is_comment || in_header)) || (is_comment && in_header && (is_near || is_option))
+}
+
+/// The value of everything that reads like `--tee=LEVEL`, also with a word processor's dashes.
+fn mentions(text: &str) -> impl Iterator<Item = &str> {
+    let is_dash = |c: char| c == '-' || ('\u{2010}'..='\u{2015}').contains(&c) || c == '\u{2212}';
+    let is_name = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    text.match_indices(is_dash).filter_map(move |(at, dash)| {
+        let (option, rest) = text[at + dash.len()..].split_at_checked(3)?;
+        let is_inside_a_word = dash == "-" && text[..at].ends_with(char::is_alphanumeric);
+        if !option.eq_ignore_ascii_case("tee") || is_inside_a_word || rest.starts_with(is_name) {
+            return None;
+        }
+        let value =
+            rest.trim_start_matches(|c: char| !c.is_ascii_graphic() || "=:\\\"'".contains(c));
+        let length = value.bytes().take(64).take_while(|byte| is_name(char::from(*byte))).count();
+        Some(value[..length].trim_end_matches('.')).filter(|level| !level.is_empty())
+    })
 }
 
 /// Whether the script's header describes a heterogeneous job.

@@ -2,13 +2,13 @@
 
 use teesched_core::decision::Decision;
 use teesched_core::policy::guarantees;
-use teesched_core::site::{Owner, Platform, Requirement, Site};
+use teesched_core::site::{Level, Owner, Platform, Requirement, Site};
 use teesched_core::{Error, Result, fail};
 
 use super::Verdict;
 use crate::controller::COMMENT_MARK;
 use crate::host::Host;
-use crate::last_good::LastGood;
+use crate::last_good::{LastGood, may_have_minimums};
 use crate::options::{Options, is_tag};
 use crate::users::Users;
 
@@ -84,15 +84,22 @@ fn untagged(host: &Host, facts: &Facts) -> Result<Verdict> {
             "the job is tagged but carries no decision; ask your administrator to check JobSubmitPlugins=tee"
         );
     }
-    // Without any site file there are no minimums to apply, and untagged jobs must still run.
-    if let Ok(site) = LastGood::<Site>::default().get(host, &host.config) {
-        let (_, minimum) = minimum(site, facts)?;
-        if !minimum.is_none() {
-            fail!(
-                "the site requires level {0} for this job's account, partition or group; submit it with --tee={0}",
-                minimum.level
-            );
+    match LastGood::<Site>::default().get(host, &host.config) {
+        Ok(site) => {
+            let (_, minimum) = minimum(site, facts, &[])?;
+            if !minimum.is_none() {
+                fail!(
+                    "the site requires level {0} for this job's account, partition or group; submit it with --tee={0}",
+                    minimum.level
+                );
+            }
         }
+        Err(error) if may_have_minimums(&host.config) => {
+            fail!(
+                "this node cannot read the site's minimum levels; tell your administrator: {error}"
+            )
+        }
+        Err(_) => {}
     }
     Ok(Verdict::Leave { record: facts.options.record.map(String::from) })
 }
@@ -109,21 +116,23 @@ fn tagged(
     let decision = decision(site)?;
     let platform = site.platform(&decision.platform)?;
     check_place(site, platform, &decision, facts)?;
-    let meets = site
-        .levels
-        .iter()
-        .filter(|(_, level)| level.needs.iter().all(|need| platform.provides(need)));
     Ok(Verdict::Launch {
-        meets: meets.map(|(name, _)| name.clone()).collect(),
+        meets: levels_met(site, platform),
         platform: Box::new(platform.clone()),
         decision: Box::new(decision),
     })
 }
 
-fn minimum(site: &Site, facts: &Facts) -> Result<(Owner, Requirement)> {
+fn minimum(site: &Site, facts: &Facts, met: &[String]) -> Result<(Owner, Requirement)> {
     let owner = Users::default().owner(site, facts.uid, facts.gid, facts.account);
-    let requirement = site.requirement(&site.minimum_levels(&owner, &[facts.partition]))?;
+    let requirement = site.requirement(&site.minimum_levels(&owner, &[facts.partition], met)?)?;
     Ok((owner, requirement))
+}
+
+/// The levels that a platform meets.
+fn levels_met(site: &Site, platform: &Platform) -> Vec<String> {
+    let met = |level: &Level| level.needs.iter().all(|need| platform.provides(need));
+    site.levels.iter().filter(|(_, level)| met(level)).map(|(name, _)| name.clone()).collect()
 }
 
 fn verify(host: &Host, site: &Site, credential: &str, facts: &Facts) -> Result<Decision> {
@@ -169,7 +178,7 @@ fn check_place(site: &Site, platform: &Platform, decision: &Decision, facts: &Fa
             "the job was routed to {label}, but no longer has its constraint {feature}; submit it again"
         );
     }
-    let (owner, minimum) = minimum(site, facts)?;
+    let (owner, minimum) = minimum(site, facts, &levels_met(site, platform))?;
     if minimum.missing_from(platform).next().is_some() {
         fail!(
             "the site requires level {0} for this job's account, partition or group, which {label} does not meet; submit it with --tee={0}",

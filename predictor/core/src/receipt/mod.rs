@@ -1,5 +1,7 @@
 //! The receipt format: what a tagged job leaves its owner. See docs/receipts.md.
 
+mod folder;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
@@ -7,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha512};
 
+pub use self::folder::{Folder, Found, is_job_id};
 use crate::decision::Decision;
 use crate::order::Order;
 use crate::site::Launcher;
@@ -25,6 +28,7 @@ pub struct Receipt {
     /// `None` for the batch script.
     pub step_id: Option<u32>,
     pub task: u32,
+    pub array: Option<ArrayTask>,
     /// The platform as messages name it, so an emulated one says so.
     pub platform: String,
     pub node: String,
@@ -36,13 +40,23 @@ pub struct Receipt {
     /// `None` if a signal ended the job.
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
-    /// Why the launcher could not run the job.
+    /// Why the launcher could not run the job, or could not write its output.
     pub failure: Option<String>,
     pub launcher: Launcher,
     /// The back end's own settings. They hold no arguments and no environment.
     pub settings: BTreeMap<String, Value>,
     pub decision: Decision,
     pub evidence: Option<Evidence>,
+}
+
+/// A job's place in a job array.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ArrayTask {
+    /// The array's id. Its last task to start has this id too.
+    pub job_id: u32,
+    pub index: u32,
+    /// How many tasks the array has.
+    pub count: u32,
 }
 
 /// A hardware report, as the guest or the enclave got it. Bytes are stored in hexadecimal.
