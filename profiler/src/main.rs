@@ -42,7 +42,7 @@ struct Options {
     /// system calls exactly
     #[arg(long)]
     probe: bool,
-    /// Read and merge saved `perf stat` and `time -v` output, and run nothing
+    /// Read and merge the saved output of perf stat, GNU time, sacct and seff, and run nothing
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with = "probe")]
     import: Vec<PathBuf>,
     /// Measure one part of a Slurm job, as the SPANK plugin does for --tee-record
@@ -77,13 +77,6 @@ impl Options {
 fn import(options: &Options) -> Result<Exit> {
     ensure!(options.command.is_empty(), "--import runs no command; leave out what follows `--`");
     let output = options.output()?;
-    for input in options.import.iter().filter(|input| output.is(input)) {
-        ensure!(
-            Profile::load(input).is_ok(),
-            "the profile would overwrite {}; give another file to -o",
-            input.display()
-        );
-    }
     let profile = import::read(&options.import)?;
     output.save(&profile)?;
     options.confirm(&output, &profile);

@@ -1,11 +1,13 @@
 //! Where a profile is saved.
 
 use std::fs::{self, DirBuilder};
-use std::io::Write;
-use std::os::unix::fs::DirBuilderExt;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::stat::fstat;
 use teesched_core::files::{self, Durability};
 use teesched_core::profile::{self, Profile};
 
@@ -13,6 +15,8 @@ pub struct Output {
     pub path: PathBuf,
     /// A device or a pipe, such as /dev/null: it is written once, and never replaced.
     is_stream: bool,
+    /// The file was there and empty before the run. One that the command creates is its own.
+    was_empty: bool,
 }
 
 impl Output {
@@ -34,9 +38,19 @@ impl Output {
         // /dev/stdout may lead to a regular file, which belongs to whoever redirected it.
         let is_descriptor =
             ["/dev/stdout", "/dev/stderr", "/dev/fd"].iter().any(|p| named.starts_with(p));
-        if is_descriptor || existing.is_some_and(|meta| !meta.is_file()) {
-            return Ok(Self { path: named, is_stream: true });
+        let kind = existing.as_ref().map(fs::Metadata::file_type);
+        if is_descriptor || kind.is_some_and(|kind| kind.is_char_device() || kind.is_fifo()) {
+            return Ok(Self { path: named, is_stream: true, was_empty: false });
         }
+        let is_open_as = |stream: BorrowedFd| {
+            let both = existing.as_ref().zip(fstat(stream).ok());
+            both.is_some_and(|(file, open)| (file.dev(), file.ino()) == (open.st_dev, open.st_ino))
+        };
+        ensure!(
+            !is_open_as(io::stdout().as_fd()) && !is_open_as(io::stderr().as_fd()),
+            "the profile would overwrite {shown}, which takes the command's output; give another \
+             file or name"
+        );
         // Replace what a link points to, not the link.
         let path = if named.is_symlink() {
             fs::canonicalize(&named).unwrap_or(named.clone())
@@ -45,16 +59,26 @@ impl Output {
         };
         let folder = path.parent().filter(|p| !p.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let too_long =
-            fs::symlink_metadata(&path).err().filter(|e| e.kind() != std::io::ErrorKind::NotFound);
+            fs::symlink_metadata(&path).err().filter(|e| e.kind() != io::ErrorKind::NotFound);
         if let Some(error) = too_long.or_else(|| tempfile::tempfile_in(folder).err()) {
             bail!("cannot write {shown}: {error}; check that its directory exists and is writable");
         }
-        Ok(Self { path, is_stream: false })
+        let was_empty = existing.is_some_and(|meta| meta.is_file() && meta.len() == 0);
+        let output = Self { path, is_stream: false, was_empty };
+        output.check_replaceable()?;
+        Ok(output)
     }
 
-    pub fn is(&self, other: &Path) -> bool {
-        fs::canonicalize(&self.path)
-            .is_ok_and(|own| fs::canonicalize(other).is_ok_and(|other| own == other))
+    /// Asked again before each write, since the command may have put a file of its own there.
+    fn check_replaceable(&self) -> Result<()> {
+        let Ok(file) = fs::metadata(&self.path) else { return Ok(()) };
+        ensure!(
+            (self.was_empty && file.len() == 0) || profile::is_profile(&self.path),
+            "the profile would overwrite {}, which is not a profile; give another file or name, \
+             or remove that file",
+            self.path.display()
+        );
+        Ok(())
     }
 
     /// Saves a run that is still going. A failure here will be reported by [`Self::save`].
@@ -76,6 +100,7 @@ impl Output {
                 .and_then(|mut stream| stream.write_all(text.as_bytes()))
                 .with_context(|| format!("cannot write {}", self.path.display()));
         }
+        self.check_replaceable()?;
         Ok(files::write_atomic(&self.path, text.as_bytes(), 0o600, durability)?)
     }
 }

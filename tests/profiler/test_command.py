@@ -10,6 +10,7 @@ import pytest
 
 from cluster import TEESCHED, wait_for
 
+OLD = '{"format": 1, "program": "old"}'
 SLEEPER = ["sh", "-c", "echo $$; exec sleep 60"]
 
 
@@ -49,7 +50,7 @@ def test_a_named_profile_goes_to_the_data_directory(profiler):
 
 
 def test_a_link_or_a_pipe_is_written_through(profiler):
-    profiler.output.write_text("old")
+    profiler.output.write_text(OLD)
     (profiler.work / "link.json").symlink_to("out.json")
     profiler.run("true", options=["-o", "link.json"])
     assert profiler.saved()["program"] == "true"
@@ -73,10 +74,10 @@ def test_a_profile_whose_directory_vanishes_is_kept_elsewhere(profiler):
 
 @pytest.mark.parametrize(("program", "code"), [("no-such-program", 127), ("/etc/passwd", 126)])
 def test_a_command_that_cannot_start_leaves_the_old_profile(profiler, program, code):
-    profiler.output.write_text("old")
+    profiler.output.write_text(OLD)
     result = profiler.run(program)
     assert result.returncode == code and f"cannot run {program}" in result.stderr
-    assert profiler.output.read_text() == "old"
+    assert profiler.output.read_text() == OLD
 
 
 @pytest.mark.parametrize("words", [["ls", "-l"], []])
@@ -121,3 +122,35 @@ def test_a_signal_arrives_exactly_once(profiler, send, wrapper):
         send(process.pid, signal.SIGRTMIN)
         assert process.stdout.read() == "1\n"
     assert not profiler.saved()["partial"]
+
+
+def test_a_name_that_a_program_has_too_is_still_a_name(profiler):
+    program = profiler.work / "align"
+    program.write_text("#!/bin/sh\n")
+    program.chmod(0o755)
+    assert profiler.run("./align", options=["-o", "align"]).returncode == 0
+    assert program.read_text() == "#!/bin/sh\n"
+    assert profiler.execute([TEESCHED, "predict", "align"]).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["./data", "data", "link.json"])
+@pytest.mark.parametrize("content", ['{"format": 1, "tees": {}}', '{"patients": [1]}', "{ a; }"])
+def test_only_a_profile_is_replaced(profiler, name, content):
+    (profiler.work / "data").write_text(content)
+    (profiler.work / "link.json").symlink_to("data")
+    result = profiler.run("echo", "ran", options=["-o", name])
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "not a profile" in result.stderr and (profiler.work / "data").read_text() == content
+
+
+def test_an_empty_file_is_replaced_unless_it_takes_the_commands_output(profiler):
+    with profiler.output.open("w") as taken:
+        assert "command's output" in profiler.run("echo", "result", stdout=taken).stderr
+    assert profiler.measure("true")["program"] == "true"
+
+
+def test_a_file_that_the_command_makes_is_not_replaced(profiler):
+    script = "exec > out.json; sleep 1.5; echo result"
+    result = profiler.run("sh", "-c", script, env={"TMPDIR": str(profiler.work)})
+    assert (result.returncode, profiler.output.read_text()) == (1, "result\n")
+    assert "the profile is in" in result.stderr

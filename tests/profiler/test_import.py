@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import pytest
 from pytest import approx
 
 from cluster import ROOT, TEESCHED
 
 SAMPLES = ROOT.parent / "shared/samples/perf"
+OWN = Path(__file__).parent / "data/imports"
 # Instructions, elapsed seconds and peak resident KiB.
 TRUE_VALUES = {
     "perf-text-plain.txt": (5927885177, 0.449450377, None),
@@ -142,3 +145,72 @@ def test_an_oversized_file_is_refused(profiler):
     with (profiler.work / "huge.txt").open("w") as file:
         file.truncate(1 << 30)
     assert "larger than the limit" in run_import(profiler, "huge.txt").stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("sacct", {"elapsed_s": 8715, "peak_resident_mib": 5266672 / 1024, "cpu_s": None}),
+        ("seff", {"elapsed_s": 1200, "cpu_s": 4200, "peak_resident_mib": 5.02 * 1024}),
+        (
+            "gnu-time-default",
+            {"elapsed_s": 1.17, "cpu_s": 0.3, "peak_resident_mib": 218192 / 1024}
+            | {"minor_faults": 60623, "read_bytes": None, "voluntary_switches": None},
+        ),
+        ("hybrid-system-wide", {"cycles": 338449431, "cpu_s": None}),
+        ("apple-pmu", {"instructions": 8920000000}),
+    ],
+)
+@pytest.mark.parametrize("label", ["", " 0: "])
+def test_what_slurms_users_have_at_hand_imports(profiler, name, expected, label):
+    lines = (OWN / f"{name}.txt").read_text().splitlines(keepends=True)
+    profile = imported(profiler, written(profiler, "".join(label + line for line in lines)))
+    assert {key: profile[key] for key in expected} == approx(expected)
+    assert profile["sources"].get("peak_resident_mib", {"lower_bound": True})["lower_bound"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "JobID|State|Elapsed|TotalCPU|CPUTime|MaxRSS|\n7|TIMEOUT|1-00:00:10|12:30.500|9-00:00:00||\n"
+            "7.batch|CANCELLED|1-00:00:10|12:30.500|9-00:00:00|1.50G|\n",
+            {"elapsed_s": 86410, "cpu_s": 750.5, "peak_resident_mib": 1536, "partial": True},
+        ),
+        (
+            "JobID|Elapsed|TotalCPU|MaxRSS\n7|00:01:00|00:00:00|\n7.batch|00:01:00|00:00:00|0\n",
+            {"elapsed_s": 60, "cpu_s": None, "peak_resident_mib": None},
+        ),
+        (
+            "Job ID: 7\nState: FAILED (exit code 3)\nCPU Utilized: 00:00:00\n"
+            "Job Wall-clock time: 00:00:09\nMemory Utilized: 8.00 GB (estimated maximum)\n",
+            {"elapsed_s": 9, "cpu_s": None, "peak_resident_mib": None, "exit_code": 3},
+        ),
+    ],
+)
+def test_what_accounting_did_not_measure_stays_null(profiler, text, expected):
+    profile = imported(profiler, written(profiler, text))
+    assert {key: profile[key] for key in expected} == expected
+
+
+def test_the_tasks_of_a_step_add_up(profiler):
+    first, second = (OWN / "gnu-time-default.txt").read_text().splitlines()
+    slower = first.replace("0:01.17", "0:02.00")
+    text = f"1: working\n0: {first}\n1: {slower}\n1: {second}\n0: {second}\n"
+    profile = imported(profiler, written(profiler, text))
+    assert [profile[key] for key in ("elapsed_s", "cpu_s", "minor_faults")] == [2, 0.6, 121246]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ((OWN / "busybox-time.txt").read_text(), "busybox"),
+        ((OWN / "macos-time.txt").read_text() + "  5000  instructions retired\n", "macOS"),
+        ("\nreal\t0m1.002s\nuser\t0m0.001s\nsys\t0m0.000s\n", "no measurement"),
+        ("JobID|Elapsed\n7_1|00:01:00\n7_2|00:09:00\n", "2 jobs"),
+        ((OWN / "sacct.txt").read_text().replace("5266672K", "5266672+"), "line 5, maxrss"),
+    ],
+)
+def test_other_output_is_refused_with_what_is_read(profiler, content, cause):
+    result = run_import(profiler, written(profiler, content))
+    assert result.returncode == 1 and cause in result.stderr and "`sacct`" in result.stderr

@@ -1,29 +1,68 @@
-//! The output of GNU `time -v`.
+//! The output of GNU `time`, with and without `-v`.
 
-use anyhow::{Context, Result};
-use teesched_core::profile::{Profile, Source};
+use anyhow::{Context, Result, ensure};
+use teesched_core::profile::Profile;
 
-use super::{number, program_in};
+use super::{credit_all, number, program_in};
 use crate::run::rounded;
 
 pub const HEADER: &str = "command being timed";
-const FROM: &str = "time -v";
 
 /// `h:mm:ss` or `m:ss.cc`.
 fn clock(text: &str) -> Result<f64> {
+    ensure!(
+        !text.ends_with('s'),
+        "this is busybox's time, whose resident size can be four times too large"
+    );
     text.split(':').try_fold(0.0, |sum, part| Ok(sum * 60.0 + number::seconds(part)?))
+}
+
+/// The two lines that `time` prints without `-v`, as the words after each figure and the line of
+/// `-v` that has that figure.
+const BRIEF: [&[(&str, &str)]; 2] = [
+    &[
+        ("user ", "user time (seconds):"),
+        ("system ", "system time (seconds):"),
+        ("elapsed ", "elapsed (wall clock) time (h:mm:ss or m:ss):"),
+        ("maxresident)k", "maximum resident set size (kbytes):"),
+    ],
+    &[
+        ("inputs+", "file system inputs:"),
+        ("outputs (", "file system outputs:"),
+        ("major+", "major (requiring i/o) page faults:"),
+        ("minor)pagefaults", "minor (reclaiming a frame) page faults:"),
+    ],
+];
+
+/// Whether a lower-case line starts the output of `time` without `-v`.
+pub fn is_brief(line: &str) -> bool {
+    line.contains("maxresident)k")
+}
+
+/// A lower-case line as `-v` would have put it: several lines if it is one of [`BRIEF`].
+fn spelt_out(line: String) -> Vec<String> {
+    let figures = |fields: &&[(&str, &str)]| {
+        let mut rest = line.as_str();
+        let take = |(word, label): &(&str, &str)| {
+            let (before, after) = rest.split_once(word)?;
+            rest = after;
+            // The command's last output may have no line end, and then comes just before.
+            let figure = before.rsplit(|c: char| !c.is_ascii_digit() && !".,:".contains(c)).next();
+            Some(format!("{label} {}", figure?))
+        };
+        fields.iter().map(take).collect::<Option<Vec<_>>>()
+    };
+    BRIEF.iter().find_map(figures).unwrap_or(vec![line])
 }
 
 /// Reads the output of one run, whose first line is line `first_line` of its file.
 pub fn read(text: &str, first_line: usize) -> Result<Profile> {
     let lines: Vec<(usize, String)> = (first_line..)
         .zip(text.lines())
-        .filter(|(_, line)| {
-            line.len() < 1024
-                && !line.trim_start().starts_with(|c: char| c.is_ascii_digit() || c == '{')
-        })
-        .map(|(number, line)| {
-            (number, line.split_whitespace().collect::<Vec<_>>().join(" ").to_ascii_lowercase())
+        .filter(|(_, line)| line.len() < 1024)
+        .flat_map(|(number, line)| {
+            let plain = line.split_whitespace().collect::<Vec<_>>().join(" ").to_ascii_lowercase();
+            spelt_out(plain).into_iter().map(move |line| (number, line))
         })
         .collect();
     let value = |label: &str, parse: fn(&str) -> Result<f64>| {
@@ -62,24 +101,7 @@ pub fn read(text: &str, first_line: usize) -> Result<Profile> {
         written_bytes: bytes("file system outputs:")?,
         ..Profile::default()
     };
-    let amounts = [
-        ("elapsed_s", profile.elapsed_s),
-        ("cpu_s", profile.cpu_s),
-        ("system_s", system_s),
-        ("peak_resident_mib", profile.peak_resident_mib),
-    ];
-    let totals = profile.totals().into_iter().map(|(key, count)| (key, count.is_some()));
-    for (key, _) in amounts
-        .map(|(key, amount)| (key, amount.is_some()))
-        .into_iter()
-        .chain(totals)
-        .filter(|entry| entry.1)
-    {
-        // `time` knows only the largest process, not the sum of those that ran together.
-        let is_bound = key.ends_with("_bytes") || key == "peak_resident_mib";
-        profile
-            .credit(&[key], &if is_bound { Source::at_least(FROM) } else { Source::exact(FROM) });
-    }
+    credit_all(&mut profile, if command.is_some() { "time -v" } else { "time" });
     Ok(profile)
 }
 

@@ -1,20 +1,24 @@
-//! Making a profile from saved `perf stat` and `time -v` output.
+//! Making a profile from the saved output of `perf stat`, GNU `time`, `sacct` and `seff`.
 
+mod accounting;
 mod gnu_time;
 mod number;
 mod perf_stat;
 mod rows;
+mod tasks;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use teesched_core::files;
 use teesched_core::profile::{FORMAT, Profile, Source, label};
 
 use crate::say;
 
+const READS: &str = "teesched reads the output of `perf stat`, GNU `time` (/usr/bin/time, best with \
+    -v), `sacct` and `seff` for one job, unedited and best in the C locale";
 const MAX_BYTES: u64 = 32 << 20;
 /// Values further apart than this factor probably come from different workloads.
 const DISAGREEMENT: f64 = 1.5;
@@ -29,6 +33,21 @@ pub struct Report {
 /// The base name of a command line's program.
 fn program_in(command: &str) -> Option<String> {
     Some(label(command.split_whitespace().next()?.rsplit('/').next()?))
+}
+
+/// Credits every value to a tool that sees only the largest process, and only I/O to a disk.
+fn credit_all(profile: &mut Profile, tool: &str) {
+    let amounts = [
+        ("elapsed_s", profile.elapsed_s),
+        ("cpu_s", profile.cpu_s),
+        ("system_s", profile.system_s),
+        ("peak_resident_mib", profile.peak_resident_mib),
+    ];
+    let totals = profile.totals().into_iter().map(|(key, count)| (key, count.map(|n| n as f64)));
+    for (key, _) in amounts.into_iter().chain(totals).filter(|(_, value)| value.is_some()) {
+        let lower_bound = key.ends_with("_bytes") || key == "peak_resident_mib";
+        profile.credit(&[key], &Source { lower_bound, ..Source::exact(tool) });
+    }
 }
 
 /// Reads what the profiler's own `perf stat` printed.
@@ -70,22 +89,40 @@ fn reports_in(path: &Path) -> Result<Vec<Report>> {
         let profile = Profile::from_json(&text).with_context(|| shown.to_string())?;
         return Ok(vec![Report { profile, whole_machine: false }]);
     }
-    let mut reports = reports(&text).map_err(|error| anyhow!("{shown}: {error:#}; give the file as perf or time wrote it, or measure again with LC_ALL=C"))?;
-    reports.retain(|report| !report.profile.sources.is_empty());
-    if reports.is_empty() {
-        bail!(
-            "{shown} holds no measurement that teesched can use; save one with `perf stat -o FILE CMD` or `/usr/bin/time -v -o FILE CMD`"
-        );
-    }
+    let reports =
+        labelled_reports(&text).map_err(|error| anyhow!("{shown}: {error:#}; {READS}"))?;
+    ensure!(!reports.is_empty(), "{shown} holds no measurement that teesched can use; {READS}");
     for report in &reports {
         report.profile.check().with_context(|| shown.to_string())?;
     }
     Ok(reports)
 }
 
-/// A file may hold several runs, from both tools, between lines of the command's own output.
+/// Where `srun --label` marked the lines, the tasks make one report between them.
+fn labelled_reports(text: &str) -> Result<Vec<Report>> {
+    let (labelled, rest) = tasks::separate(text);
+    let (mut profiles, mut whole_machine) = (Vec::new(), false);
+    for (task, lines) in labelled {
+        let mut profile = Profile::default();
+        for report in reports(&lines).with_context(|| format!("among the lines of task {task}"))? {
+            whole_machine |= report.whole_machine;
+            merge(&mut profile, &report.profile)?;
+        }
+        profiles.extend(Some(profile).filter(|profile| !profile.sources.is_empty()));
+    }
+    // Tasks on one node that each counted all of it counted the same events.
+    profiles.truncate(if whole_machine { 1 } else { profiles.len() });
+    let step =
+        (!profiles.is_empty()).then(|| Report { profile: tasks::add_up(&profiles), whole_machine });
+    Ok(step.into_iter().chain(reports(&rest)?).collect())
+}
+
+/// A file may hold several runs, from several tools, between lines of the command's own output.
 fn reports(text: &str) -> Result<Vec<Report>> {
     let lower = text.to_ascii_lowercase();
+    // Its lines for instructions and cycles would pass for perf's.
+    let is_bsd = |line: &str| line.trim_end().ends_with("  maximum resident set size");
+    ensure!(!lower.lines().any(is_bsd), "this is the `time` of macOS or BSD");
     let mut reports = Vec::new();
     let has_header = lower.contains(perf_stat::HEADER);
     let opens_perf = |line: &str, _: &str| {
@@ -98,11 +135,14 @@ fn reports(text: &str) -> Result<Vec<Report>> {
     let is_status =
         |line: &str| line.contains("command exited with") || line.contains("command terminated by");
     let opens_time = |line: &str, previous: &str| {
-        is_status(line) || (line.contains(gnu_time::HEADER) && !is_status(previous))
+        let is_first = line.contains(gnu_time::HEADER) || gnu_time::is_brief(line);
+        is_status(line) || (is_first && !is_status(previous))
     };
     for (first_line, run) in runs(text, &lower, opens_time) {
         reports.push(Report { profile: gnu_time::read(run, first_line)?, whole_machine: false });
     }
+    reports.push(Report { profile: accounting::read(&lower)?, whole_machine: false });
+    reports.retain(|report| !report.profile.sources.is_empty());
     Ok(reports)
 }
 

@@ -26,10 +26,11 @@ impl Count {
     }
 
     /// On a hybrid CPU perf scales each kind of core's count to the whole run, so the rows are
-    /// estimates of one number. Only where they ran at the same time are they its parts.
-    fn across_kinds_of_core(counts: &[Self]) -> Option<Self> {
+    /// estimates of one number. They are its parts only where they ran at the same time, as they
+    /// always do when the whole machine is counted.
+    fn across_kinds_of_core(counts: &[Self], whole_machine: bool) -> Option<Self> {
         let coverage: f64 = counts.iter().map(|count| count.coverage).sum();
-        if coverage > 1.02 || coverage <= 0.0 {
+        if whole_machine || coverage > 1.02 || coverage <= 0.0 {
             return Self::sum(counts);
         }
         let counted: f64 = counts.iter().map(|count| count.value * count.coverage).sum();
@@ -37,7 +38,7 @@ impl Count {
     }
 }
 
-fn total(rows: &[Row], name: &str, scope: Scope) -> Option<Count> {
+fn total(rows: &[Row], name: &str, scope: Scope, whole_machine: bool) -> Option<Count> {
     let own = || rows.iter().filter(|row| row.event.name == name && row.event.scope == scope);
     let has_intervals = own().any(|row| !row.interval.is_empty());
     let mut cells: BTreeMap<_, BTreeMap<&str, Count>> = BTreeMap::new();
@@ -49,14 +50,14 @@ fn total(rows: &[Row], name: &str, scope: Scope) -> Option<Count> {
         kinds.entry(&row.event.pmu).or_insert(Count { value, coverage: row.coverage });
     }
     let cell = |kinds: &BTreeMap<&str, Count>| {
-        Count::across_kinds_of_core(&kinds.values().copied().collect::<Vec<_>>())
+        Count::across_kinds_of_core(&kinds.values().copied().collect::<Vec<_>>(), whole_machine)
     };
     Count::sum(&cells.values().filter_map(cell).collect::<Vec<_>>())
 }
 
-fn quantity(rows: &[Row], key: &str, name: &str) -> Option<(f64, Source)> {
-    let [all, user, kernel] =
-        [Scope::All, Scope::User, Scope::Kernel].map(|scope| total(rows, name, scope));
+fn quantity(rows: &[Row], key: &str, name: &str, whole_machine: bool) -> Option<(f64, Source)> {
+    let [all, user, kernel] = [Scope::All, Scope::User, Scope::Kernel]
+        .map(|scope| total(rows, name, scope, whole_machine));
     let whole = all.or_else(|| Count::sum(&[user?, kernel?]));
     // Switches happen in the kernel, so `:u` always counts none. Clocks ignore the modifier.
     let count = whole.or(user.filter(|_| key != "context_switches"))?;
@@ -101,7 +102,9 @@ pub fn read(text: &str, first_line: usize) -> Result<Report> {
             subject.strip_prefix('\'').and_then(|rest| program_in(rest.split('\'').next()?));
     }
     for (key, names) in EVENTS {
-        let Some((value, source)) = names.iter().find_map(|name| quantity(&rows, key, name)) else {
+        let Some((value, source)) =
+            names.iter().find_map(|name| quantity(&rows, key, name, report.whole_machine))
+        else {
             continue;
         };
         match *key {

@@ -85,7 +85,7 @@ fn is_name_char(c: char) -> bool {
 /// Reads `NAME`, `NAME:u`, `PMU/NAME/`, `PMU/NAME/u` or `PMU/NAME:u/`, and returns what follows.
 fn event(text: &str) -> Option<(Event, &str)> {
     let is_pmu = |name: &str| {
-        (name.starts_with("cpu") || name.starts_with("arm"))
+        (name.starts_with("cpu") || name.starts_with("arm") || name.ends_with("_pmu"))
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
     };
     let (pmu, text) = text.split_once('/').filter(|(pmu, _)| is_pmu(pmu)).unwrap_or(("", text));

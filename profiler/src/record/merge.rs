@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use teesched_core::profile::{FORMAT, Profile, Source};
+use teesched_core::profile::{FORMAT, Profile};
 
 use crate::curve::Curve;
 use crate::machine;
@@ -46,7 +46,7 @@ pub fn merge(parts: &[&Measured]) -> Measured {
     if !cpus.is_empty() {
         machine::set_affinity(&mut profile.machine, &cpus);
     }
-    add_totals(&mut profile, parts);
+    profile.add_totals(&profiles().collect::<Vec<_>>());
     // Parts that run together fill a memory together, so each has only its share of any size.
     let mut curve = Curve::default();
     for part in parts {
@@ -62,28 +62,9 @@ pub fn merge(parts: &[&Measured]) -> Measured {
     Measured { profile, timeline }
 }
 
-/// A sum is a bound if any part's count is one, or is missing.
-fn add_totals(whole: &mut Profile, parts: &[&Measured]) {
-    let totals: Vec<_> = parts.iter().map(|part| part.profile.totals()).collect();
-    for (index, (key, _)) in whole.totals().into_iter().enumerate() {
-        let counts = || totals.iter().map(|part| part[index].1);
-        let sources = || parts.iter().filter_map(|part| part.profile.sources.get(key));
-        let Some(weakest) = sources().max_by_key(|source| source.lower_bound) else { continue };
-        let source = Source {
-            from: weakest.from.clone(),
-            lower_bound: weakest.lower_bound || counts().any(|count| count.is_none()),
-            coverage: sources().filter_map(|source| source.coverage).reduce(f64::min),
-        };
-        whole.credit(&[key], &source);
-        if let Some(total) = whole.total_mut(key) {
-            *total = counts().flatten().reduce(u64::saturating_add);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use teesched_core::profile::Footprint;
+    use teesched_core::profile::{Footprint, Source};
 
     use super::*;
     use crate::timeline::tests::holding;

@@ -1,0 +1,37 @@
+//! Output that `srun --label` gathered from several tasks.
+
+use std::collections::BTreeMap;
+
+use teesched_core::profile::Profile;
+
+use crate::run::rounded;
+
+/// Each task's own lines. Those without a label are left in place, so they keep their numbers.
+pub fn separate(text: &str) -> (BTreeMap<u32, String>, String) {
+    let (mut tasks, mut rest) = (BTreeMap::<u32, String>::new(), String::new());
+    for line in text.lines() {
+        let (label, own) = line.split_once(':').unwrap_or_default();
+        match label.trim_start().parse().ok().filter(|_| own.is_empty() || own.starts_with(' ')) {
+            Some(task) => tasks.entry(task).or_default().extend([own, "\n"]),
+            None => rest.push_str(line),
+        }
+        rest.push('\n');
+    }
+    (tasks, rest)
+}
+
+/// The tasks ran together, so counts and CPU times add up. Their peaks may not have coincided, so
+/// the largest stands as a lower bound.
+pub fn add_up(tasks: &[Profile]) -> Profile {
+    let mut whole = tasks.first().cloned().unwrap_or_default();
+    let sum = |value: fn(&Profile) -> Option<f64>| tasks.iter().map(value).sum::<Option<f64>>();
+    let most = |value: fn(&Profile) -> Option<f64>| tasks.iter().filter_map(value).reduce(f64::max);
+    whole.partial = tasks.iter().any(|task| task.partial);
+    whole.exit_code = tasks.iter().filter_map(|task| task.exit_code).max();
+    whole.elapsed_s = most(|task| task.elapsed_s);
+    whole.peak_resident_mib = most(|task| task.peak_resident_mib);
+    whole.cpu_s = sum(|task| task.cpu_s).map(rounded);
+    whole.system_s = sum(|task| task.system_s).map(rounded);
+    whole.add_totals(&tasks.iter().collect::<Vec<_>>());
+    whole
+}
