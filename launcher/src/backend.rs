@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fmt::Display;
 use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::Result;
+use nix::errno::Errno;
 
 use crate::job::Job;
 use crate::signals::Signals;
@@ -31,6 +33,21 @@ pub struct Outcome {
     /// How the platform was set up, for the receipt. Holds nothing of the job's own.
     pub settings: BTreeMap<String, serde_json::Value>,
     pub evidence: Option<Evidence>,
+    /// Why some of the job's output could not be written, which the job itself cannot know.
+    pub lost_output: Option<Errno>,
+}
+
+impl Outcome {
+    /// The job's status. Natively its own write would have failed, so lost output is a failure.
+    pub fn final_status(&self) -> ExitStatus {
+        let hid_a_loss = self.status.success() && self.lost_output.is_some();
+        if hid_a_loss { ExitStatus::from_raw(1 << 8) } else { self.status }
+    }
+
+    pub fn failure(&self) -> Option<String> {
+        let cause = self.lost_output?.desc();
+        Some(format!("some of the job's output was lost: {cause}; check the file that takes it"))
+    }
 }
 
 /// A hardware report, as the platform gave it.

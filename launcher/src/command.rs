@@ -56,6 +56,7 @@ impl Backend for Wrapper {
             elapsed: started.elapsed(),
             settings: BTreeMap::from([("command".into(), words.into())]),
             evidence: None,
+            lost_output: None,
         })
     }
 }

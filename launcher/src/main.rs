@@ -133,5 +133,9 @@ fn launch(job: &Job) -> Result<ExitCode> {
     if let Some(order) = &job.order {
         receipt::write(order, &outcome, started.elapsed());
     }
-    Ok(process::end_like(outcome?.status))
+    let outcome = outcome?;
+    if let Some(failure) = outcome.failure() {
+        backend::warn(failure);
+    }
+    Ok(process::end_like(outcome.final_status()))
 }

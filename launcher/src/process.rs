@@ -2,9 +2,12 @@
 
 use std::ffi::OsStr;
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitCode, ExitStatus};
 
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 
@@ -38,6 +41,20 @@ pub fn supervise(mut child: Child, signals: &mut Signals) -> io::Result<ExitStat
             unsafe { libc::kill(child.id() as i32, signal) };
         }
     }
+}
+
+/// Writes at once and in full, even to a descriptor that somebody made non-blocking.
+pub fn write_all(fd: BorrowedFd, mut bytes: &[u8]) -> nix::Result<()> {
+    while !bytes.is_empty() {
+        match nix::unistd::write(fd, bytes) {
+            Ok(count) => bytes = &bytes[count..],
+            Err(Errno::EAGAIN | Errno::EINTR) => {
+                let _ = poll(&mut [PollFd::new(fd, PollFlags::POLLOUT)], PollTimeout::NONE);
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
 }
 
 /// Dies of the signal that killed the job, or else returns its exit code.

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use teesched_core::EXIT_REFUSED;
 use teesched_core::files::{self, Durability};
 use teesched_core::order::Order;
-use teesched_core::receipt::{self, Evidence, Receipt};
+use teesched_core::receipt::{self, ArrayTask, Evidence, Receipt};
 
 use crate::backend::Outcome;
 
@@ -31,14 +31,15 @@ fn fill(order: &Order, launch: &Result<Outcome>, spent: Duration) -> Receipt {
         job_id: order.job_id,
         step_id: order.step_id,
         task: order.task,
+        array: array_task(),
         platform: order.platform.label(),
         node: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
         started_at: now.saturating_sub(spent).as_secs(),
         predicted_s: order.decision.predicted_s,
         elapsed_s: outcome.map_or(spent, |o| o.elapsed).as_millis() as f64 / 1000.0,
-        exit_code: outcome.map_or(Some(EXIT_REFUSED.into()), |o| o.status.code()),
-        signal: outcome.and_then(|o| o.status.signal()),
-        failure: launch.as_ref().err().map(|error| format!("{error:#}")),
+        exit_code: outcome.map_or(Some(EXIT_REFUSED.into()), |o| o.final_status().code()),
+        signal: outcome.and_then(|o| o.final_status().signal()),
+        failure: launch.as_ref().map_or_else(|error| Some(format!("{error:#}")), Outcome::failure),
         launcher: order.platform.launcher(),
         settings: outcome.map(|o| o.settings.clone()).unwrap_or_default(),
         decision: order.decision.clone(),
@@ -46,6 +47,15 @@ fn fill(order: &Order, launch: &Result<Outcome>, spent: Duration) -> Receipt {
             .and_then(|o| o.evidence.as_ref())
             .map(|e| Evidence { report: e.report.clone(), certificates: e.aux.clone() }),
     }
+}
+
+fn array_task() -> Option<ArrayTask> {
+    let number = |name| std::env::var(format!("SLURM_ARRAY_{name}")).ok()?.parse().ok();
+    Some(ArrayTask {
+        job_id: number("JOB_ID")?,
+        index: number("TASK_ID")?,
+        count: number("TASK_COUNT")?,
+    })
 }
 
 fn save(receipt: &Receipt) -> Result<()> {

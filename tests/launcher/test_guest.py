@@ -168,3 +168,22 @@ def test_a_broken_image_is_named(launcher, manifest, message):
     job = launcher.run(launcher.program, "run", "--config", config, "--platform=g", "--", "true")
     assert (job.returncode, job.stdout, job.stderr.count(b"\n")) == (78, b"", 1)
     assert message in job.stderr
+
+
+def test_a_job_that_lost_output_did_not_succeed(launcher):
+    with open("/dev/full", "wb") as full:  # noqa: PTH123
+        for way in ([], launcher.on("guest")):
+            with launcher.start(*way, "seq", "100", stdout=full) as job:
+                assert b"No space left on device" in job.stderr.read()
+            assert job.returncode == 1
+
+
+@pytest.mark.parametrize("start", ["/tmp", "/var"])
+def test_private_tmp_holds_wherever_the_job_starts(launcher, start):
+    tmpdir = launcher.folder(f"tmp for {start[1:]}")
+    names = [Path(top, f"{launcher.base.name}-private") for top in ("/tmp", "/var/tmp", tmpdir)]
+    argv = ["env", "-C", start, *launcher.on("open"), "touch", *names, launcher.home / "kept"]
+    job = launcher.run(*argv, env={"TMPDIR": str(tmpdir)})
+    assert job.returncode == 0 and (launcher.home / "kept").exists()
+    assert [name for name in names if name.exists()] == []
+    assert (b"is private to this job" in job.stderr) == (start == "/tmp")

@@ -97,3 +97,11 @@ def test_a_platform_that_claims_absent_hardware_fails_the_job(cluster):
     assert f"teesched: platform claimed: this node cannot run {ABSENT.upper()} guests" in job.output
     assert not (cluster.work / "ran").exists()
     assert cluster.drained() == ""
+
+
+def test_lost_output_fails_the_job_and_its_steps(cluster):
+    script = "srun -l -o /dev/full echo lost; echo srun $? >&2; echo lost"
+    job = cluster.batch(*GUEST, "--mem=50", "-o", "/dev/full", "-e", "err", "--wrap", script)
+    assert (job.state, job.exit_code) == ("FAILED", 1)
+    assert "srun 1" in (cluster.work / "err").read_text()
+    assert "output was lost" in cluster.teesched("explain", job.id).stdout

@@ -200,3 +200,44 @@ def test_a_wrong_file_is_named(content, message, tmp_path):
     assert run.returncode == 1
     assert message in run.stderr
     assert str(tmp_path / "wrong") in run.stderr
+
+
+@needs_samples
+def test_azures_wrapper_is_unwrapped(tmp_path):
+    wrapped = SAMPLES / "azure-hcl/hcl-report.bin"
+    assert not failed(wrapped, "--at=2025-06-01")
+    (tmp_path / "tdx").write_bytes(wrapped.read_bytes()[:32] + b"\x81" + bytes(2000))
+    assert "Azure's HCL wrapper" in verify(tmp_path / "tdx").stderr
+
+
+@needs_samples
+def test_a_missing_part_is_named():
+    vlek = verify(SAMPLES / "vlek/test-vlek-report.bin", "--at=2025-06-01")
+    assert vlek.returncode == 1 and "intermediate certificate for VLEKs" in vlek.stdout
+    info = SAMPLES / "intel-pcs/sample_tcbinfo_response_v5"
+    for option in ("--collateral", "--"):
+        said = verify(SAMPLES / "intel-pcs/quote_v5_sample.dat", option, info).stderr
+        assert "Intel's TCB info" in said and "--collateral takes" in said
+
+
+@needs_samples
+def test_turins_fmc_level_is_shown_and_can_be_required():
+    turin = [SAMPLES / "turin/attestation_report.bin", "--at=2026-06-01"]
+    assert "(FMC 1)" in verify(*turin).stdout
+    assert [failed(*turin, f"--min-tcb=0,0,0,0{fmc}") for fmc in ("", ",1", ",2")] == [
+        set(),
+        set(),
+        {"tcb"},
+    ]
+    assert failed(SNP, f"--at={SNP_TIME}", "--min-tcb=0,0,0,0,1") == {"tcb"}
+
+
+def test_an_arrays_receipts_without_their_index_are_found_by_their_decision(tmp_path):
+    folder = tmp_path / "teesched/receipts"
+    folder.mkdir(parents=True)
+    for job, decision in [(7, "a"), (8, "a"), (9, "b"), (10, "a")]:
+        path = receipt(folder / f"c-{job}.json", id=decision)
+        path.write_text(path.read_text().replace('"job_id": 4021', f'"job_id": {job}'))
+    options = {"env": {"XDG_DATA_HOME": str(tmp_path)}, "cwd": tmp_path}
+    found = [[Path(r["file"]).stem for r in results(job, **options)] for job in (7, 8)]
+    assert found == [["c-7", "c-8", "c-10"], ["c-8"]]

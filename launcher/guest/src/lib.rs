@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// Raise it with any change to the types below: an image may be older than the launcher.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 /// Holds what the node's `srun --version` prints. Open MPI 5 crashes without an answer.
 pub const SLURM_VERSION_FILE: &str = "/dev/slurm-version";
 /// Room for Slurm's largest usual script and a full argument list.

@@ -1,5 +1,6 @@
 //! The job's view of files: the host's tree over 9p, with a few files replaced.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
@@ -40,11 +41,14 @@ pub fn enter_host_tree(spec: &Spec) -> Result<()> {
     attach(".", Path::new("/"), MsFlags::MS_MOVE)?;
     nix::unistd::chroot(".")?;
 
-    for folder in &spec.private {
-        system::mount("tmpfs", Path::new(folder), "tmpfs", MsFlags::MS_NOSUID, "size=100%")?;
-    }
-    for (index, share) in spec.shares.iter().enumerate().skip(1) {
-        mount_share(index, share, Path::new(&share.path))?;
+    // Parents first, since either kind of directory may lie inside the other.
+    let private = spec.private.iter().map(|path| (Path::new(path), None));
+    let shared = spec.shares.iter().enumerate().skip(1).map(|n| (Path::new(&n.1.path), Some(n)));
+    for (target, share) in private.chain(shared).collect::<BTreeMap<_, _>>() {
+        match share {
+            Some((index, share)) => mount_share(index, share, target)?,
+            None => system::mount("tmpfs", target, "tmpfs", MsFlags::MS_NOSUID, "size=100%")?,
+        }
     }
     let commands = spec.slurm_commands.iter().map(|path| (&init, path));
     for (source, target) in replacements.iter().map(|(file, path)| (file, *path)).chain(commands) {

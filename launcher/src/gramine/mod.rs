@@ -18,6 +18,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::fstat;
 use serde_json::Value;
@@ -66,7 +67,8 @@ impl Backend for Gramine {
         }
 
         let errors = stage.error_stream()?;
-        let status = supervise(start(job, &gramine, &stage)?, signals, errors.master.as_fd())?;
+        let (status, lost_output) =
+            supervise(start(job, &gramine, &stage)?, signals, errors.master.as_fd())?;
 
         let quote = fs::read(stage.path(stage::OUT).join(entry::QUOTE)).ok();
         let never_ran = quote.is_none() && !was_stopped(status);
@@ -86,7 +88,7 @@ impl Backend for Gramine {
         }
         let evidence = quote.filter(|quote| !quote.is_empty());
         let evidence = evidence.map(|report| Evidence { report, aux: Vec::new() });
-        Ok(Outcome { status, elapsed: started.elapsed(), settings, evidence })
+        Ok(Outcome { status, elapsed: started.elapsed(), settings, evidence, lost_output })
     }
 }
 
@@ -157,19 +159,25 @@ fn start(job: &Job, gramine: &Installation, stage: &Stage) -> Result<Child> {
     command.spawn().with_context(|| format!("cannot run {}", gramine.runner.display()))
 }
 
-/// Waits for Gramine, passing signals in and the job's error stream out.
-fn supervise(mut child: Child, signals: &mut Signals, errors: BorrowedFd) -> Result<ExitStatus> {
-    let mut buffer = [0; 4096];
+/// Waits for Gramine, passing signals in and the job's error stream out. Also returns why
+/// that stream could not be written.
+fn supervise(
+    mut child: Child,
+    signals: &mut Signals,
+    errors: BorrowedFd,
+) -> Result<(ExitStatus, Option<Errno>)> {
+    let (mut buffer, mut lost) = ([0; 4096], None);
     loop {
         let ended = child.try_wait()?;
         // Enough to empty the terminal, while a flood still cannot hold up a signal.
         for _ in 0..64 {
             let Ok(length @ 1..) = nix::unistd::read(errors, &mut buffer) else { break };
             // A closed error stream must not stall the job.
-            let _ = io::stderr().write_all(&buffer[..length]);
+            let written = process::write_all(io::stderr().as_fd(), &buffer[..length]);
+            lost = lost.or(written.err().filter(|error| *error != Errno::EPIPE));
         }
         if let Some(status) = ended {
-            return Ok(status);
+            return Ok((status, lost));
         }
         let mut ready = [signals.as_fd(), errors].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         if poll(&mut ready, PollTimeout::NONE).is_err() || ready[0].any() != Some(true) {

@@ -60,7 +60,7 @@ pub struct Machine {
     pub mem_mib: u64,
     /// The NUMA nodes to interleave over; empty for the kernel's own placement.
     pub nodes: Vec<u32>,
-    pub shares: Vec<Share>,
+    pub directories: spec::Directories,
     pub network: bool,
     cpus: u32,
     cpu_model: String,
@@ -86,7 +86,7 @@ impl Machine {
             image: Image::find(settings.image.as_deref()),
             mem_mib: QemuSettings::guest_mib(job.mem_mib),
             nodes: if interleave { numa::own_nodes() } else { Vec::new() },
-            shares: spec::shares(job)?,
+            directories: spec::directories(job)?,
             network: platform.network == Network::User,
             cpus: job.cpus.max(1),
             cpu_model: settings.cpu_model.clone().unwrap_or_else(|| usual_cpu.into()),
@@ -131,7 +131,7 @@ impl Machine {
         let virtio = |device: &str| format!("{device},disable-legacy=on{dma}");
         add("-device", &virtio("virtio-serial-pci,max_ports=2"));
         add("-device", &"virtserialport,chardev=job");
-        for (index, share) in self.shares.iter().enumerate() {
+        for (index, share) in self.directories.shares.iter().enumerate() {
             add("-fsdev", &export(index, share));
             add(
                 "-device",

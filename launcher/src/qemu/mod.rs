@@ -14,6 +14,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -66,11 +67,13 @@ impl Backend for Guest {
             monitor.set_read_timeout(Some(timeout))?;
             machine.tee.map_or(Ok(()), |tee| monitor::confirm_protection(&monitor, tee))
         };
-        let end = match session::run(job, spec, guest, signals, timeout, &confirm) {
-            Ok(end) => end,
-            Err(error) if error.is::<session::Lost>() => return Err(qemu.explain(&error)),
-            Err(error) => return Err(error),
-        };
+        let lost = Arc::default();
+        let end =
+            match session::run(job, spec, guest, signals, timeout, &confirm, Arc::clone(&lost)) {
+                Ok(end) => end,
+                Err(error) if error.is::<session::Lost>() => return Err(qemu.explain(&error)),
+                Err(error) => return Err(error),
+            };
         drop(qemu);
 
         if end.oom_kills > 0 {
@@ -94,6 +97,7 @@ impl Backend for Guest {
             elapsed: started.elapsed(),
             settings,
             evidence: report.map(|r| Evidence { report: r.report, aux: r.aux }),
+            lost_output: lost.get().copied(),
         })
     }
 }

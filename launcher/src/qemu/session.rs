@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{self, BufReader};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -15,7 +15,6 @@ use super::image::Image;
 use super::readable;
 use super::steps::{LISTENING, Relay};
 use super::streams::{self, RawTerminal};
-use crate::backend::warn;
 use crate::job::Job;
 use crate::signals::{Event, Signals};
 
@@ -54,7 +53,7 @@ struct Session<'a> {
     broadcasts: Vec<(Instant, i32)>,
 }
 
-/// Runs the job once `confirm` has accepted the guest.
+/// Runs the job once `confirm` has accepted the guest. `lost_output` gets the first failed write.
 pub fn run(
     job: &Job,
     spec: Spec,
@@ -62,6 +61,7 @@ pub fn run(
     signals: &mut Signals,
     boot_timeout: Duration,
     confirm: &dyn Fn() -> Result<()>,
+    lost_output: Arc<OnceLock<Errno>>,
 ) -> Result<End> {
     let mut session = Session {
         job,
@@ -74,7 +74,7 @@ pub fn run(
         later: Vec::new(),
         broadcasts: Vec::new(),
     };
-    let news = copy_output(guest, Arc::clone(&session.guest))?;
+    let news = copy_output(guest, Arc::clone(&session.guest), lost_output)?;
     let (mut spec, stdin) = (Some(spec), io::stdin());
     let boot_deadline = Instant::now() + boot_timeout;
     loop {
@@ -222,7 +222,11 @@ fn tell(guest: &Mutex<UnixStream>, message: &ToGuest) {
 
 /// Writes the job's output on a thread of its own, so that a slow reader delays no signal. The
 /// guest's other messages come out of the returned socket, which closes when the guest's does.
-fn copy_output(from_guest: UnixStream, to_guest: Arc<Mutex<UnixStream>>) -> io::Result<UnixStream> {
+fn copy_output(
+    from_guest: UnixStream,
+    to_guest: Arc<Mutex<UnixStream>>,
+    lost: Arc<OnceLock<Errno>>,
+) -> io::Result<UnixStream> {
     let (news, news_end) = UnixStream::pair()?;
     std::thread::spawn(move || {
         let mut from_guest = BufReader::new(from_guest);
@@ -238,8 +242,9 @@ fn copy_output(from_guest: UnixStream, to_guest: Arc<Mutex<UnixStream>>) -> io::
             if let Err(error) = streams::write(stream, &bytes) {
                 closed[stream as usize] = true;
                 tell(&to_guest, &ToGuest::Closed(stream));
+                // A reader that has gone, as `head` does, wanted no more.
                 if error != Errno::EPIPE {
-                    warn(format_args!("cannot write the job's output: {}", error.desc()));
+                    let _ = lost.set(error);
                 }
             }
         }

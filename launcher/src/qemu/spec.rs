@@ -16,7 +16,7 @@ use teesched_guest::{Attest, Replacement, SLURM_VERSION_FILE, Share, Spec};
 
 use super::machine::Machine;
 use super::{steps, streams};
-use crate::backend::ReportData;
+use crate::backend::{ReportData, warn};
 use crate::command::SYSTEM_PATH;
 use crate::job::Job;
 
@@ -26,27 +26,51 @@ const MAX_SHARES: usize = 24;
 const SLURM_COMMANDS: &str = "sacct sacctmgr salloc sattach sbatch sbcast scancel scontrol \
     scrontab sdiag sinfo sprio squeue sreport srun sshare sstat strigger";
 
-/// The host's root, then each directory that the job may write, parents first.
-pub fn shares(job: &Job) -> Result<Vec<Share>> {
-    let private_tmp = job.platform.qemu.private_tmp;
-    let named = ["HOME", "TMPDIR"].iter().filter_map(|name| job.variable(name)).map(PathBuf::from);
-    let passwd_home = User::from_uid(unistd::getuid()).ok().flatten().map(|user| user.dir);
-    let usual = named.chain(passwd_home).chain(TEMPORARY.map(PathBuf::from));
-    let usual = usual.filter_map(|path| job.cwd.join(path).canonicalize().ok()).filter(|path| {
-        path != Path::new("/") && !(private_tmp && TEMPORARY.iter().any(|t| path == Path::new(t)))
-    });
-    let chosen = job.platform.shared_paths.iter().chain([&job.cwd]);
+/// What a guest mounts over the host's root, which is the first share.
+pub struct Directories {
+    /// The host's directories that the job may write, parents first.
+    pub shares: Vec<Share>,
+    /// Those that start empty and stay in the guest's memory.
+    pub private: BTreeSet<PathBuf>,
+}
+
+pub fn directories(job: &Job) -> Result<Directories> {
     // A site's list may name directories that this node lacks, or that this user may not read.
-    let wanted: BTreeSet<PathBuf> = chosen
-        .filter_map(|path| path.canonicalize().ok())
-        .chain(usual)
-        .filter(|path| fs::read_dir(path).is_ok() && !is_the_kernels(path))
-        .collect();
+    let real = |path: &Path| {
+        let path = job.cwd.join(path).canonicalize().ok()?;
+        (fs::read_dir(&path).is_ok() && !is_the_kernels(&path)).then_some(path)
+    };
+    let below_root = |path: &Path| real(path).filter(|path| path.parent().is_some());
+    let named = |variable| below_root(Path::new(job.variable(variable)?));
+    let passwd_home = User::from_uid(unistd::getuid()).ok().flatten().map(|user| user.dir);
+    let chosen = job.platform.shared_paths.iter().chain([&job.cwd]).filter_map(|path| real(path));
+    let mut wanted: BTreeSet<PathBuf> =
+        chosen.chain(named("HOME")).chain(passwd_home.as_deref().and_then(below_root)).collect();
+
+    let temporary = TEMPORARY.iter().filter_map(|path| real(Path::new(path)));
+    let mut private = BTreeSet::new();
+    if job.platform.qemu.private_tmp {
+        private.extend(temporary);
+        wanted.retain(|path| !private.contains(path));
+    } else {
+        wanted.extend(temporary);
+    }
+    // The nearest directory that is mounted above a path decides what is seen there.
+    let is_private = |path: &Path, private: &BTreeSet<PathBuf>, shared: &BTreeSet<PathBuf>| {
+        let mut above = path.ancestors().filter(|up| up.parent().is_some());
+        above.find_map(|up| {
+            (private.contains(up) || shared.contains(up)).then(|| private.contains(up))
+        })
+    };
+    if let Some(tmpdir) = named("TMPDIR") {
+        let stays_inside = is_private(&tmpdir, &private, &wanted) == Some(true);
+        if stays_inside { &mut private } else { &mut wanted }.insert(tmpdir);
+    }
 
     let mut shares = vec![Share { path: "/".into(), writable: wanted.contains(Path::new("/")) }];
-    for path in wanted.iter().filter(|path| path.parent().is_some()) {
-        // The root is left out: the guest's own /dev/shm and private directories cover parts of it.
-        if !shares[1..].iter().any(|share| path.starts_with(&share.path)) {
+    for path in &wanted {
+        // The root does not count: the guest's own /dev/shm covers a part of it.
+        if path.parent().is_some_and(|up| is_private(up, &private, &wanted) != Some(false)) {
             shares.push(Share { path: path.into(), writable: true });
         }
     }
@@ -55,7 +79,7 @@ pub fn shares(job: &Job) -> Result<Vec<Share>> {
         "a guest can share {MAX_SHARES} directories, not {}; list their parents in `shared_paths`",
         shares.len()
     );
-    Ok(shares)
+    Ok(Directories { shares, private })
 }
 
 /// Whether a directory is one that the guest's own kernel must provide.
@@ -87,8 +111,13 @@ pub fn build(job: &Job, machine: &Machine, report_data: &ReportData) -> Result<S
         files.push(Replacement { path: job.program.clone().into(), content: script.clone() });
     }
     let has_report = machine.tee.filter(|tee| matches!(tee, Tee::SevSnp | Tee::Tdx));
-    let private =
-        TEMPORARY.iter().filter(|p| job.platform.qemu.private_tmp && Path::new(p).is_dir());
+    if machine.directories.private.contains(&job.cwd) {
+        warn(format_args!(
+            "warning: the working directory {} is private to this job, so it starts empty and its \
+             files end with the job; start elsewhere to keep them",
+            job.cwd.display()
+        ));
+    }
     Ok(Spec {
         program: job.program.clone().into(),
         argv: job.argv.clone(),
@@ -102,8 +131,8 @@ pub fn build(job: &Job, machine: &Machine, report_data: &ReportData) -> Result<S
         hostname,
         now: SystemTime::now(),
         streams: streams::kind(),
-        shares: machine.shares.clone(),
-        private: private.map(Into::into).collect(),
+        shares: machine.directories.shares.clone(),
+        private: machine.directories.private.iter().map(Into::into).collect(),
         files,
         slurm_commands: slurm_commands(job).into_iter().map(Into::into).collect(),
         network: machine.network,

@@ -4,11 +4,12 @@ use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::{fstat, stat};
 use nix::sys::termios::{self, SetArg, Termios};
 use nix::unistd;
 use teesched_guest::{CHUNK_BYTES, Stream, Streams, Window};
+
+use crate::process::write_all;
 
 pub fn kind() -> Streams {
     let identity = |file: nix::sys::stat::FileStat| (file.st_dev, file.st_ino);
@@ -41,20 +42,9 @@ pub fn read() -> Option<Vec<u8>> {
     Some(chunk)
 }
 
-/// Writes at once and in full, even to a descriptor that somebody made non-blocking.
-pub fn write(stream: Stream, mut bytes: &[u8]) -> nix::Result<()> {
+pub fn write(stream: Stream, bytes: &[u8]) -> nix::Result<()> {
     let (stdout, stderr) = (io::stdout(), io::stderr());
-    let fd = if stream == Stream::Stdout { stdout.as_fd() } else { stderr.as_fd() };
-    while !bytes.is_empty() {
-        match unistd::write(fd, bytes) {
-            Ok(count) => bytes = &bytes[count..],
-            Err(Errno::EAGAIN | Errno::EINTR) => {
-                let _ = poll(&mut [PollFd::new(fd, PollFlags::POLLOUT)], PollTimeout::NONE);
-            }
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
+    write_all(if stream == Stream::Stdout { stdout.as_fd() } else { stderr.as_fd() }, bytes)
 }
 
 /// While this lives, keys go to the guest's terminal untouched.

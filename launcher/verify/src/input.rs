@@ -4,14 +4,21 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use dcap_qvl::QuoteCollateralV3;
 use serde_json::Value;
 use teesched_core::files;
-use teesched_core::receipt::{self, MAX_BYTES, Receipt};
+use teesched_core::receipt::{self, Found, MAX_BYTES, Receipt};
 use x509_cert::Certificate;
 use x509_cert::der::Decode;
+
+use crate::snp::REPORT_BYTES;
+
+const COLLATERAL: &str = "the one JSON file that the dcap-qvl library saves, which has the TCB \
+    info, the quoting enclave's identity, the revocation lists and their certificate chains";
+/// The first byte of a TDREPORT. An SEV-SNP report starts with its small version number.
+const TDX_REPORT: u8 = 0x81;
 
 pub enum Input {
     /// With the report data that its evidence must carry.
@@ -23,25 +30,25 @@ pub enum Input {
 
 /// Reads JSON, PEM, or bytes that are raw, in hexadecimal or in base64.
 pub fn read(path: &Path) -> Result<Input> {
-    let shown = path.display();
-    let meta =
-        fs::metadata(path).map_err(|e| anyhow!("cannot read {shown}: {e}; check the path"))?;
-    ensure!(meta.is_file(), "{shown} is not a regular file; give the path of a file");
-    ensure!(
-        meta.len() <= MAX_BYTES,
-        "{shown} is larger than the limit of {} KiB; check that it is the right file",
-        MAX_BYTES >> 10
-    );
-    match files::read_text(path, MAX_BYTES) {
-        Ok(text) if !text.contains('\0') => from_text(text.trim()),
-        _ => fs::read(path).map(from_bytes).map_err(Into::into),
-    }
-    .with_context(|| shown.to_string())
+    let bytes = files::read_bytes(path, MAX_BYTES)?;
+    files::decode(&bytes)
+        .map_or_else(|| from_bytes(&bytes), |text| from_text(text.trim()))
+        .with_context(|| path.display().to_string())
 }
 
 fn from_text(text: &str) -> Result<Input> {
     if text.starts_with('{') {
-        if serde_json::from_str::<Value>(text).is_ok_and(|json| json.get("tcb_info").is_some()) {
+        let json: Value = serde_json::from_str(text).unwrap_or_default();
+        for (key, part) in
+            [("tcbInfo", "TCB info"), ("enclaveIdentity", "quoting enclave identity")]
+        {
+            ensure!(
+                json.get(key).is_none(),
+                "this is Intel's {part}, which is only one part of the collateral; --collateral \
+                 takes {COLLATERAL}"
+            );
+        }
+        if json.get("tcb_info").is_some() {
             return Ok(Input::Collateral(
                 serde_json::from_str(text).context("the collateral is damaged; fetch it again")?,
             ));
@@ -65,49 +72,36 @@ fn from_text(text: &str) -> Result<Input> {
         .or_else(|_| BASE64_STANDARD.decode(&packed))
         .ok()
         .filter(|bytes| !bytes.is_empty())
-        .map(from_bytes)
         .context("not a receipt, report, quote, certificate or collateral; check the path")
+        .and_then(|bytes| from_bytes(&bytes))
 }
 
-fn from_bytes(bytes: Vec<u8>) -> Input {
-    Certificate::from_der(&bytes).map_or(Input::Evidence(bytes), |c| Input::Certificates(vec![c]))
+fn from_bytes(bytes: &[u8]) -> Result<Input> {
+    // Azure's paravisor puts a 32-byte header before the hardware's report, and its own claims after.
+    if let Some(wrapped) = bytes.strip_prefix(b"HCLA") {
+        let report = wrapped.get(28..28 + REPORT_BYTES).filter(|report| report[0] != TDX_REPORT);
+        return Ok(Input::Evidence(report.map(Vec::from).context(
+            "this is Azure's HCL wrapper, but it holds no SEV-SNP report; for TDX, give the quote",
+        )?));
+    }
+    Ok(Certificate::from_der(bytes)
+        .map_or_else(|_| Input::Evidence(bytes.into()), |found| Input::Certificates(vec![found])))
 }
 
-/// The files that an argument stands for: itself, or the receipts of `JOBID[.STEP[.TASK]]`.
-pub fn resolve(argument: &Path) -> Result<Vec<PathBuf>> {
+/// The files that an argument stands for: itself, or the receipts of a job or of a whole array.
+pub fn resolve(argument: &Path) -> Result<Found> {
     let id = argument.to_string_lossy();
-    if argument.exists() || !is_job_id(&id.replacen('_', ".", 1)) {
-        return Ok(vec![argument.into()]);
+    if argument.exists() || !receipt::is_job_id(&id) {
+        return Ok(Found { receipts: vec![argument.into()], missing_tasks: 0 });
     }
+    let folder = receipt::Folder::open()?;
+    let found = folder.of_job_or_array(&id)?;
     ensure!(
-        !id.contains('_'),
-        "Slurm does not know the job id of array task {id}; give the path of its receipt"
+        !found.receipts.is_empty(),
+        "job {id} has no receipt in {}; a tagged job leaves one when it ends",
+        folder.path.display()
     );
-    let folder = receipt::directory()?;
-    let mut clusters = BTreeSet::new();
-    let mut found = Vec::new();
-    for path in list(&folder) {
-        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let Some((cluster, own)) = name.strip_suffix(".json").and_then(|n| n.rsplit_once('-'))
-        else {
-            continue;
-        };
-        let wanted = is_job_id(own) && (own == id || own.starts_with(&format!("{id}.")));
-        if wanted && !cluster.ends_with(".earlier") {
-            clusters.insert(cluster.to_owned());
-            found.push(path);
-        }
-    }
-    let folder = folder.display();
-    match clusters.len() {
-        0 => bail!("job {id} has no receipt in {folder}; a tagged job leaves one when it ends"),
-        1 => Ok(found),
-        _ => bail!("job {id} ran on clusters {clusters:?}; give the path of a receipt in {folder}"),
-    }
-}
-
-fn is_job_id(text: &str) -> bool {
-    text.split('.').all(|part| !part.is_empty() && part.bytes().all(|b| b.is_ascii_digit()))
+    Ok(found)
 }
 
 fn list(folder: &Path) -> BTreeSet<PathBuf> {
@@ -141,6 +135,6 @@ pub fn collateral_beside(file: &Path) -> Result<Option<QuoteCollateralV3>> {
 pub fn collateral(path: &Path) -> Result<QuoteCollateralV3> {
     match read(path)? {
         Input::Collateral(collateral) => Ok(*collateral),
-        _ => bail!("{} is not DCAP collateral; give the JSON that dcap-qvl saves", path.display()),
+        _ => bail!("{} is not DCAP collateral; give {COLLATERAL}", path.display()),
     }
 }

@@ -46,7 +46,7 @@ struct Options {
     #[arg(long)]
     script: Option<PathBuf>,
     #[arg(long, value_parser = tcb_levels)]
-    min_tcb: Option<[u8; 4]>,
+    min_tcb: Option<Box<[u8]>>,
     #[arg(long)]
     strict: bool,
     #[arg(long)]
@@ -58,11 +58,11 @@ fn hexadecimal(text: &str) -> Result<Box<[u8]>> {
     Ok(bytes.filter(|b| !b.is_empty()).context("give pairs of hexadecimal digits")?.into())
 }
 
-fn tcb_levels(text: &str) -> Result<[u8; 4]> {
-    let levels: Option<Vec<u8>> = text.split(',').map(|n| n.trim().parse().ok()).collect();
+fn tcb_levels(text: &str) -> Result<Box<[u8]>> {
+    let levels: Option<Box<[u8]>> = text.split(',').map(|n| n.trim().parse().ok()).collect();
     levels
-        .and_then(|l| l.try_into().ok())
-        .context("give BOOTLOADER,TEE,SNP,MICROCODE, as 3,0,8,115")
+        .filter(|levels| (4..=5).contains(&levels.len()))
+        .context("give BOOTLOADER,TEE,SNP,MICROCODE, as 3,0,8,115; from Turin on, ,FMC may follow")
 }
 
 /// Everything that evidence is checked against.
@@ -70,7 +70,7 @@ struct Verifier {
     certificates: Vec<Certificate>,
     collateral: Option<QuoteCollateralV3>,
     expected: Expected,
-    min_tcb: Option<[u8; 4]>,
+    min_tcb: Option<Box<[u8]>>,
     now: u64,
 }
 
@@ -94,7 +94,7 @@ impl Verifier {
                 report_data: options.report_data.as_deref().map(Vec::from),
                 script_sha256: options.script.as_deref().map(script_digest).transpose()?,
             },
-            min_tcb: options.min_tcb,
+            min_tcb: options.min_tcb.clone(),
             now: options.at.unwrap_or(SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs()),
         })
     }
@@ -134,7 +134,7 @@ impl Verifier {
                 certificates = input::certificates_in(input::folder_of(file));
             }
             certificates.extend(snp::table(&evidence.certificates));
-            snp::check(&evidence.report, &certificates, self.min_tcb, self.now, verdict)
+            snp::check(&evidence.report, &certificates, self.min_tcb.as_deref(), self.now, verdict)
         } else {
             let collateral = match &self.collateral {
                 Some(given) => Some(given.clone()),
@@ -159,9 +159,19 @@ fn script_digest(path: &Path) -> Result<String> {
 
 fn run(options: &Options) -> Result<bool> {
     let mut verifier = Verifier::new(options)?;
-    let mut subjects = Vec::new();
+    let (mut subjects, mut gaps) = (Vec::new(), Vec::new());
     for target in &options.targets {
-        for file in input::resolve(target)? {
+        let found = input::resolve(target)?;
+        if found.missing_tasks > 0 {
+            let subject = format!("job array {}", target.display());
+            let file = input::folder_of(&found.receipts[0]).display().to_string();
+            let mut verdict = Verdict { file, subject, ..Verdict::default() };
+            let why = "have not ended, were cancelled or were killed; `sacct` shows which";
+            let fault = format!("{} of its tasks have no receipt: they {why}", found.missing_tasks);
+            verdict.check("tasks", Err(fault));
+            gaps.push(verdict);
+        }
+        for file in found.receipts {
             match input::read(&file)? {
                 Input::Certificates(found) => verifier.certificates.extend(found),
                 Input::Collateral(collateral) => {
@@ -185,6 +195,7 @@ fn run(options: &Options) -> Result<bool> {
         verdict.close(options.strict);
         verdicts.push(verdict);
     }
+    verdicts.extend(gaps);
     let all_good = verdicts.iter().all(|verdict| verdict.verified);
     let text = if options.json {
         format!("{:#}\n", json!({"verified": all_good, "at": verifier.now, "results": verdicts}))

@@ -27,7 +27,7 @@ const ROOTS: [(&str, &[u8], &[u8]); 3] = [
 pub fn check(
     raw: &[u8],
     certificates: &[Certificate],
-    min_tcb: Option<[u8; 4]>,
+    min_tcb: Option<&[u8]>,
     now: u64,
     verdict: &mut Verdict,
 ) -> Result<Claims, String> {
@@ -43,7 +43,7 @@ pub fn check(
                 Status::Warning,
                 format!(
                     "{} is certified, but AMD's status cannot be known offline; set --min-tcb",
-                    show(levels(report.reported_tcb))
+                    show(&levels(report.reported_tcb))
                 ),
             ),
             (Ok(()), Some(minimum)) => verdict.check("tcb", at_least(&report, minimum)),
@@ -118,6 +118,13 @@ fn chain(leaf: &Certificate, others: &[Certificate], now: u64) -> Result<String,
         }
         return Ok(format!("leads to AMD's {product} root"));
     }
+    let issuer = &leaf.tbs_certificate.issuer;
+    let has_issuer = others.iter().any(|other| other.tbs_certificate.subject == *issuer);
+    if issuer.to_string().contains("SEV-VLEK") && !has_issuer {
+        return Err("the key is a cloud provider's VLEK; add AMD's intermediate certificate for \
+                    VLEKs (the ASVK, in its key service's vlek/v1/PRODUCT/cert_chain) with --certs"
+            .into());
+    }
     Err("the signing key does not lead to AMD's Milan, Genoa or Turin root".into())
 }
 
@@ -130,8 +137,9 @@ fn certified(report: &AttestationReport, signer: &Certificate) -> Result<(), Str
     };
     let level = |suffix| u8::from_der(extension(suffix)?).ok();
     let tcb = report.reported_tcb;
-    if ["3.1", "3.2", "3.3", "3.8"].map(level) != levels(tcb).map(Some) || level("3.9") != tcb.fmc {
-        return Err(format!("the key is not certified for {}", show(levels(tcb))));
+    let certified = ["3.1", "3.2", "3.3", "3.8", "3.9"].into_iter().map_while(level);
+    if !certified.eq(levels(tcb)) {
+        return Err(format!("the key is not certified for {}", show(&levels(tcb))));
     }
     let masked = report.chip_id == [0; 64];
     if !masked && extension("4").is_some_and(|chip| !report.chip_id.starts_with(chip)) {
@@ -141,25 +149,30 @@ fn certified(report: &AttestationReport, signer: &Certificate) -> Result<(), Str
 }
 
 /// The guest must have been launched at the minimum too: an update does not undo an exploit.
-fn at_least(report: &AttestationReport, minimum: [u8; 4]) -> Result<String, String> {
+fn at_least(report: &AttestationReport, minimum: &[u8]) -> Result<String, String> {
     for actual in [levels(report.reported_tcb), levels(report.launch_tcb)] {
-        if actual.iter().zip(&minimum).any(|(has, needs)| has < needs) {
+        if actual.len() < minimum.len() {
+            return Err("chips before Turin have no FMC level; give --min-tcb four levels".into());
+        }
+        if actual.iter().zip(minimum).any(|(has, needs)| has < needs) {
             return Err(format!(
                 "{} is below {}; update the firmware",
-                show(actual),
+                show(&actual),
                 show(minimum)
             ));
         }
     }
-    Ok(format!("{} meets the minimum", show(levels(report.reported_tcb))))
+    Ok(format!("{} meets the minimum", show(&levels(report.reported_tcb))))
 }
 
-fn levels(tcb: TcbVersion) -> [u8; 4] {
-    [tcb.bootloader, tcb.tee, tcb.snp, tcb.microcode]
+/// In the order of `--min-tcb`. Chips from Turin on also have a level for their first mutable code.
+fn levels(tcb: TcbVersion) -> Vec<u8> {
+    [tcb.bootloader, tcb.tee, tcb.snp, tcb.microcode].into_iter().chain(tcb.fmc).collect()
 }
 
-fn show(levels: [u8; 4]) -> String {
-    format!("TCB {}", levels.map(|level| level.to_string()).join(","))
+fn show(levels: &[u8]) -> String {
+    let list = levels.iter().map(u8::to_string).collect::<Vec<_>>().join(",");
+    format!("TCB {list}{}", levels.get(4).map(|fmc| format!(" (FMC {fmc})")).unwrap_or_default())
 }
 
 /// The certificates in a host's table: entries of GUID, offset and length, ended by a zero one.

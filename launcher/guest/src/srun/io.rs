@@ -14,7 +14,11 @@ use teesched_guest::CHUNK_BYTES;
 use super::{Step, variable};
 
 /// Connects one task's streams. Returns the threads that gather its output.
-pub fn connect(step: &Step, task: u32, command: &mut Command) -> Result<Vec<JoinHandle<()>>> {
+pub fn connect(
+    step: &Step,
+    task: u32,
+    command: &mut Command,
+) -> Result<Vec<JoinHandle<io::Result<()>>>> {
     let options = &step.options;
     let only_reader = options.input.as_ref().and_then(|name| name.to_str()?.parse::<u32>().ok());
     command.stdin(match options.input.as_deref() {
@@ -71,14 +75,17 @@ pub fn broadcast(mut tasks: Vec<ChildStdin>) {
     });
 }
 
-fn gather(from: os_pipe::PipeReader, mut to: File, label: String) -> JoinHandle<()> {
+fn gather(from: os_pipe::PipeReader, mut to: File, label: String) -> JoinHandle<io::Result<()>> {
     thread::spawn(move || {
         let mut from = BufReader::new(from);
         loop {
             let mut line = label.clone().into_bytes();
-            let read = from.by_ref().take(CHUNK_BYTES as u64).read_until(b'\n', &mut line);
-            if !matches!(read, Ok(1..)) || to.write_all(&line).is_err() {
-                break;
+            if from.by_ref().take(CHUNK_BYTES as u64).read_until(b'\n', &mut line)? == 0 {
+                return Ok(());
+            }
+            match to.write_all(&line) {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
+                written => written?,
             }
         }
     })

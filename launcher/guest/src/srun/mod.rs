@@ -58,10 +58,10 @@ pub fn run() -> Result<ExitCode> {
     }
     io::broadcast(children.iter_mut().filter_map(|child| child.stdin.take()).collect());
     let statuses = wait(&step, &mut children, &signals)?;
-    for gatherer in gatherers {
-        let _ = gatherer.join();
-    }
-    Ok(report(&step, &statuses))
+    let written: Vec<_> = gatherers.into_iter().filter_map(|thread| thread.join().ok()).collect();
+    let code = report(&step, &statuses);
+    written.into_iter().collect::<Result<(), _>>().context("some of the step's output was lost")?;
+    Ok(code)
 }
 
 fn variable<T: FromStr>(name: &str) -> Option<T> {
