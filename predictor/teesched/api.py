@@ -134,9 +134,9 @@ def predict_table(
 
     A row gets None if its platform has no model.
     """
-    from teesched.table import to_core
+    from teesched.table import checked, predictions
 
-    values = memoryview(_core.Model.live(config).predict_rows(to_core(rows))).cast("d")
+    values = predictions(_core.Model.live(config), map(checked, rows))
     found = (Interval(*values[i : i + 3]) for i in range(0, len(values), 3))
     return [None if math.isnan(interval.predicted) else interval for interval in found]
 

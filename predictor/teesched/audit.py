@@ -1,10 +1,17 @@
 """Reading the controller's audit log."""
 
+import bz2
+import glob
 import gzip
 import json
+import lzma
+import os
+import re
+import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +19,55 @@ from teesched._core import TeeschedError
 
 FORMAT = 1
 MAX_LINE_BYTES = 1 << 20
+# A line that a full disk tore may have the next entry joined to it.
+_ENTRY_START = re.compile(rb'(?=\{"format":\d+,"id":"\w+","time":)')
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
-def entries(path: Path, containing: str = "") -> Iterator[dict[str, Any] | None]:
-    """Yield each entry whose line holds `containing`, or None for a line that is not an entry."""
-    try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as log:
-            while line := log.readline(MAX_LINE_BYTES):
-                if line.strip() and containing.encode() in line:
-                    yield _entry(line, path)
-    except (OSError, EOFError) as error:
-        raise TeeschedError(
-            f"cannot read the audit log {path}: {getattr(error, 'strerror', None) or error}; "
-            "it is on the controller, for root and SlurmUser"
-        ) from error
+def logs(live: Path) -> list[Path]:
+    """Return the live log and those that logrotate made of it, the most recently written first."""
+    if not live.parent.is_dir() or not os.access(live.parent, os.R_OK | os.X_OK):
+        return [live]
+    rotated = live.parent.glob(f"{glob.escape(live.name)}[._-][0-9]*")
+    newest_first = sorted(rotated, key=lambda path: -path.stat().st_mtime)
+    # The controller creates the live log with its next decision.
+    return [*filter(Path.exists, [live]), *newest_first]
+
+
+class Reader:
+    """Reads logs. Damage costs only what it destroyed, and is kept in `unreadable` and `damage`."""
+
+    def __init__(self) -> None:
+        self.unreadable = 0
+        self.damage: list[str] = []
+
+    def entries(self, paths: Iterable[Path], containing: str = "") -> Iterator[dict[str, Any]]:
+        """Yield each entry whose line holds `containing`."""
+        for path in paths:
+            lines = (line for line in self._lines(path) if containing.encode() in line)
+            for text in filter(bytes.strip, chain.from_iterable(map(_ENTRY_START.split, lines))):
+                if entry := _entry(text, path):
+                    yield entry
+                else:
+                    self.unreadable += 1
+
+    def _lines(self, path: Path) -> Iterator[bytes]:
+        if path.suffix in (".zst", ".lz4", ".Z", ".zip"):
+            self.damage.append(f"{path} is not read; unpack it, or have logrotate use gzip")
+            return
+        try:
+            log = _OPENERS.get(path.suffix, open)(path, "rb")
+        except OSError as error:
+            raise TeeschedError(
+                f"cannot read the audit log {path}: {error.strerror}; "
+                "it is on the controller, for root and SlurmUser"
+            ) from error
+        try:
+            with log:
+                while line := log.readline(MAX_LINE_BYTES):
+                    yield line
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            self.damage.append(f"{path} is damaged ({error}), so part of it is lost; restore it")
 
 
 def _entry(line: bytes, path: Path) -> dict[str, Any] | None:
@@ -52,18 +94,19 @@ class Counts:
     refused: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By reason and level. Several reasons are joined by `+`, so each refusal counts once."""
     unreadable: int = 0
+    damage: list[str] = field(default_factory=list)
 
 
 def count(paths: Iterable[Path]) -> Counts:
-    """Count the decisions in audit logs."""
-    counts = Counts()
-    for path in paths:
-        for entry in entries(path):
-            if entry is None:
-                counts.unreadable += 1
-            elif decision := entry["decision"]:
-                emulated = bool(decision.get("emulated"))
-                counts.routed[decision["platform"], entry["level"], emulated] += 1
-            else:
-                counts.refused["+".join(entry["reasons"]), entry["level"]] += 1
+    """Count the decisions in audit logs. One that is in two of them counts once."""
+    counts, reader, seen = Counts(), Reader(), set()
+    for entry in reader.entries(paths):
+        if entry["id"] in seen:
+            continue
+        seen.add(entry["id"])
+        if decision := entry["decision"]:
+            counts.routed[decision["platform"], entry["level"], bool(decision.get("emulated"))] += 1
+        else:
+            counts.refused["+".join(entry["reasons"]), entry["level"]] += 1
+    counts.unreadable, counts.damage = reader.unreadable, reader.damage
     return counts

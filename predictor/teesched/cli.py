@@ -1,6 +1,7 @@
 """The `teesched` command: parse, run one command, print one error."""
 
 import argparse
+import errno
 import importlib
 import os
 import signal
@@ -83,6 +84,11 @@ def _fill_closed_streams() -> None:
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
 
 
+def _discard_output() -> None:
+    """Otherwise Python tries again to write it at exit, and prints a traceback."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the CLI. What follows the first `--` reaches the command untouched, as `args.command`."""
     _fill_closed_streams()
@@ -95,13 +101,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         code: int = args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 128 + signal.SIGPIPE
     except (TeeschedError, OSError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}; check the path and its permissions"
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message = f"cannot write the output: {error.strerror}; free some space"
+            _discard_output()
         print(f"teesched: {message}", file=sys.stderr)
+        return 1
+    except MemoryError:
+        print("teesched: out of memory; give a smaller file, or raise `ulimit -v`", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

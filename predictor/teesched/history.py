@@ -43,8 +43,6 @@ def explain(wanted: str, config: Path | None = None) -> dict[str, Any]:
     found: dict[str, Any] = {"job_id": None, "state": None, "decision": None, "receipt": None}
     if re.fullmatch(r"[0-9a-f]{32}", wanted):
         entry = _audited(wanted, config)
-        if entry is None:
-            raise TeeschedError(f"decision {wanted} is not in the audit log; check the id")
         return found | {"decision": entry["decision"], "message": entry["message"]}
     if not re.fullmatch(r"\d{1,10}(_\d{1,10})?", wanted):
         raise TeeschedError(f"{wanted!r} is not a job id; give one such as 1234 or 1234_5")
@@ -67,8 +65,8 @@ def explain(wanted: str, config: Path | None = None) -> dict[str, Any]:
             "or ask its owner: without slurmdbd only they keep a record of a finished job"
         )
     with suppress(TeeschedError):
-        if decision and (entry := _audited(decision["id"], config)):
-            found["decision"] = entry["decision"]
+        if decision:
+            found["decision"] = _audited(decision["id"], config)["decision"]
     return found
 
 
@@ -104,15 +102,17 @@ def _receipts(job_id: str) -> Iterator[tuple[Path, dict[str, Any]]]:
         cluster = slurm.read_conf().get("clustername", "").lower()
     except TeeschedError:
         cluster = ""
-    folder = _core.user_data_dir() / "receipts"
-    for path in [*folder.glob(f"*-{job_id}.json"), *sorted(folder.glob(f"*-{job_id}.*.*.json"))]:
+    for path in _core.receipts(job_id, cluster or None):
         with suppress(OSError, ValueError, KeyError, TypeError):
             receipt = json.loads(path.read_bytes())
-            if cluster in ("", receipt["decision"]["cluster"]):
+            if receipt["decision"]["id"]:
                 yield path, receipt
 
 
-def _audited(decision_id: str, config: Path | None) -> dict[str, Any] | None:
-    log = load_site(config).audit_log
-    lines = audit.entries(log, containing=decision_id)
-    return next((entry for entry in lines if entry and entry["id"] == decision_id), None)
+def _audited(decision_id: str, config: Path | None) -> dict[str, Any]:
+    reader = audit.Reader()
+    for entry in reader.entries(audit.logs(load_site(config).audit_log), decision_id):
+        if entry["id"] == decision_id:
+            return entry
+    remedy = "; ".join(reader.damage) or "check the id"
+    raise TeeschedError(f"decision {decision_id} is not in the audit log; {remedy}")

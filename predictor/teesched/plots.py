@@ -1,5 +1,6 @@
 """What the figures of `predict` and `evaluate` share."""
 
+import io
 import math
 from pathlib import Path
 from typing import Literal
@@ -9,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from teesched import userfiles
 from teesched._core import TeeschedError
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -18,6 +20,7 @@ def check_path(path: Path) -> None:
     """Raise unless a figure could be saved under this name."""
     if path.suffix.lower() not in FORMATS:
         raise TeeschedError(f"cannot draw {path}; end its name with one of {', '.join(FORMATS)}")
+    userfiles.check_replaceable(path, "plot", b"Matplotlib")
 
 
 def panels(count: int, *, share: bool) -> tuple[Figure, list[Axes]]:
@@ -50,8 +53,7 @@ def save(figure: Figure, path: Path) -> None:
     """Write the figure, the same from run to run."""
     check_path(path)
     undated = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}.get(path.suffix.lower())
-    try:
-        with matplotlib.rc_context({"svg.hashsalt": "teesched"}):
-            figure.savefig(path, dpi=100, metadata=undated)
-    except OSError as error:
-        raise TeeschedError(f"cannot write {path}: {error.strerror}; check its folder") from error
+    picture = io.BytesIO()
+    with matplotlib.rc_context({"svg.hashsalt": "teesched"}):
+        figure.savefig(picture, format=path.suffix[1:].lower(), dpi=100, metadata=undated)
+    userfiles.write(path, picture.getvalue())

@@ -1,11 +1,13 @@
 """The sandbox keeps to itself."""
 
 import os
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from cluster import TEESCHED, started
+from cluster import TEESCHED, started, wait_for
 
 
 def sandbox(*words):
@@ -48,3 +50,18 @@ def test_a_bad_site_file_is_named(tmp_path, text, says):
     (tmp_path / "extra.toml").write_text(text)
     result = sandbox("up", tmp_path / "box", "--no-vm", "--config", tmp_path / "extra.toml")
     assert (result.returncode, says in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("dead", ["slurmctld", "munged", "snp-node"])
+def test_down_leaves_nothing_whatever_has_died(dead):
+    with started() as cluster:
+        script = (
+            "setsid env -i sleep 600 & echo $! $$ $PPID > pids.new; mv pids.new pids; sleep 600"
+        )
+        cluster.submit("--tee=restricted", "--wrap", script)
+        wait_for((cluster.work / "pids").exists)
+        job = [int(pid) for pid in (cluster.work / "pids").read_text().split()]
+        os.kill(cluster.sandbox.daemons.pid(dead), signal.SIGKILL)
+        assert sandbox("down", cluster.root).returncode == 0
+        assert [pid for pid in job if Path(f"/proc/{pid}/exe").exists()] == []
+        assert sandbox("up", cluster.root, "--no-vm").returncode == 0

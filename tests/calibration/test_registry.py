@@ -142,3 +142,11 @@ def test_a_registry_of_format_1_still_reads(site, teesched):
     assert len(Registry(site).get("latest").rows()["calibration"]) == 42
     teesched("model", "rollback")
     assert live(site) == record["version"]
+
+
+def test_the_latest_version_does_not_depend_on_the_clock(site, teesched, timings, monkeypatch):
+    with monkeypatch.context() as wrong:
+        wrong.setattr("time.time", lambda: 4e9)
+        teesched("train", timings(families=1))
+    last = teesched("train", timings(families=2), "--json")["version"]
+    assert teesched("model", "show", "latest", "--json")["version"] == last

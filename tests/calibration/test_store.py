@@ -80,3 +80,24 @@ def test_drift_is_seen_on_a_node_of_the_platform_only(site):
     assert "calibrated as 'Z80'" in cpu
     assert f"the kernel is {here.release!r}" in kernel
     assert "teesched calibrate --platform traced" in runtime
+
+
+def test_the_newest_row_does_not_depend_on_a_nodes_clock(tmp_path):
+    Store(tmp_path).add("a", ROW | {"kernel": "6.1", "measured_at": "2099-01-01"})
+    Store(tmp_path).add("b", ROW | {"kernel": "6.8", "measured_at": "2030-01-01"})
+    assert [row["kernel"] for row in Store(tmp_path).current()] == ["6.8"]
+
+
+def test_text_comes_back_as_it_was_stored(tmp_path):
+    Store(tmp_path).add("a", ROW | {"cpu": "=1+1", "workload": "#1; a"})
+    (row,) = Store(tmp_path).rows()
+    assert (row["cpu"], row["workload"]) == ("=1+1", "#1; a")
+
+
+@pytest.mark.parametrize(("old", "new"), [(",", ";"), (",2,", ',"2,5",'), (",2,", ",")])
+def test_a_stored_row_that_was_edited_is_not_guessed_at(tmp_path, old, new):
+    Store(tmp_path).add("a", ROW)
+    path = tmp_path / "measurements" / "a.csv"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(TeeschedError, match=r"a\.csv is not a row as"):
+        Store(tmp_path).rows()

@@ -2,10 +2,13 @@
 
 import csv
 import io
+import json
+import subprocess
 
 import pytest
 
-from teesched import TeeschedError, spreadsheet, table
+from cluster import TEESCHED
+from teesched import TeeschedError, predict_table, spreadsheet, table
 from teesched.cli import main
 
 CLEAN = "workload,tee,resident_mib,native_s,tee_s\ncafé,sgx1,1500,1.5,3.75\nb,sev-snp,,0.25,0.5\n"
@@ -28,6 +31,9 @@ PLATFORMS = {"traced": {"tee": "custom", "emulated": True, "epc_mib": None}}
         CLEAN.replace(",,", ",N/A,").encode(),
         CLEAN.replace(",,", ",NaN,").encode(),
         f"Timings, by workload\n\n{CLEAN}".encode(),
+        CLEAN.replace("\nb,", '\n# bad run,sev,1,1,9\n#a "remark, with a quote\nb,').encode(),
+        CLEAN.replace("tee_s", "tee_s,note").encode(),
+        CLEAN.replace("\nb,", f"\n\ufeff{CLEAN.splitlines()[0]}\nb,").encode(),
         GERMAN.encode(),
         f"sep=;\n{GERMAN}".replace("1500", "1.500").encode(),
         GERMAN.replace("1500", "1\u202f500").encode(),
@@ -60,6 +66,20 @@ def test_saved_forms_read_like_the_clean_file(saved, tmp_path):
         ("workload,platform,slowdown\na,tracd,2\n", "'tracd' is not a platform here"),
         ("workload,slowdown\na,2\n", "neither a tee nor a platform"),
         ("", "no heading"),
+        ("workload,tee,slowdown\na,sev,9%\n", "line 2, column slowdown: '9%' is a percentage"),
+        ("workload,tee,Slowdown (%)\na,sev,9\n", "line 1, column slowdown: .* is a percentage"),
+        ("workload,tee,slowdown\na,sev,0.09\n", "line 2, column slowdown: 0.09 would be"),
+        ("workload,tee,native_s,tee_s,slowdown\na,sev,100,109,9\n", "slowdown: 9 contradicts"),
+        ("workload,tee,slowdown,threads\na,sev,2\n", "line 2, column threads: the row ends"),
+        (CLEAN.replace("\nb,", "\n#b,"), "line 3, column workload: '#b' could be a comment"),
+        ("tee;workload;resident_mib;slowdown\nsev;a;2,100;2\n", "resident_mib: '2,100' could be"),
+        ("tee\tworkload\tnative_s\ttee_s\nsev\ta\t998\t1.100\n", "tee_s: '1.100' could be"),
+        (CLEAN.replace("1500", "1 5"), "line 2, column resident_mib: '1 5' is not a number"),
+        ("workload,tee,threads,slowdown\na,sev,1.024,2\n", "threads: '1.024' is not a whole"),
+        (CLEAN.replace("resident_mib", "Resident (MB)"), "line 2, column resident_mb: .* not read"),
+        (CLEAN.replace("resident_mib", "resident_gb"), "name that column resident_mib, in MiB"),
+        (CLEAN.replace("resident_mib", "MaxRSS"), "name that column resident_mib"),
+        (CLEAN.replace("resident_mib", "cpus"), "name that column threads"),
     ],
 )
 def test_a_bad_row_is_named(text, named):
@@ -97,7 +117,8 @@ def test_predict_table_keeps_rows_and_ignores_names_and_results(cli, tmp_path):
     )
     first, second, small, vm = csv.DictReader(io.StringIO(cli("predict", "--table", path)))
     assert list(first)[-4:] == ["mine", "predicted", "low", "high"]
-    assert (first["slowdown"], first["mine"], second["mine"]) == ("76", "-n64", "'=1+1")
+    assert (first["slowdown"], first["mine"], second["mine"]) == ("76", "'-n64", "'=1+1")
+    assert first["input_low"] == "1"
     assert first["predicted"] == second["predicted"]
     assert float(first["low"]) < float(first["predicted"]) < float(first["high"])
     assert float(first["predicted"]) > 5 > float(small["predicted"]) > float(vm["predicted"]) >= 1
@@ -106,8 +127,8 @@ def test_predict_table_keeps_rows_and_ignores_names_and_results(cli, tmp_path):
 def test_a_column_that_is_nearly_right_is_pointed_out(capsys):
     table.parse_measurements(CLEAN, "clean")
     assert capsys.readouterr().err == ""
-    table.parse_measurements(CLEAN.replace("resident_mib", "Resident (MB)"), "typed")
-    assert "'Resident (MB)' is not read; if it holds resident_mib" in capsys.readouterr().err
+    table.parse_measurements(CLEAN.replace("resident_mib", "Native syscall"), "typed")
+    assert "'Native syscall' is not read; if it holds native_syscalls" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -131,3 +152,46 @@ def test_predict_table_says_once_what_it_assumed(tmp_path, capfd):
     policy, size = capfd.readouterr().err.splitlines()
     assert "line 3, column numa_policy: 'defualt' is not known" in policy
     assert "2 sgx1 rows, from line 5" in size
+
+
+def test_text_in_another_alphabet_keeps_its_letters(tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_bytes(CLEAN.replace("café", "Расчёт белка").encode("cp1251"))
+    assert table.read_measurements(path)[0]["workload"] == "Расчёт белка"
+
+
+def test_times_with_three_decimals_read_without_other_evidence():
+    (row,) = table.parse_measurements("tee\tworkload\tnative_s\ttee_s\nsev\ta\t2.000\t2.500\n", "t")
+    assert (row["native_s"], row["tee_s"]) == (2, 2.5)
+
+
+def test_a_size_is_never_ignored(cli, tmp_path):
+    (tmp_path / "t.csv").write_text("tee,mem_mib\nsgx1,900\n")
+    (row,) = json.loads(cli("predict", "--table", "t.csv", "--json"))
+    by_name, by_request = predict_table(
+        {"tee": "sgx1", k: 900} for k in ("resident_mib", "mem_mib")
+    )
+    assert by_name == by_request and row["predicted"] == pytest.approx(by_name.predicted, 1e-5)
+    with pytest.raises(TeeschedError, match="name that column resident_mib"):
+        predict_table([{"tee": "sgx1", "resident_gb": 1}])
+
+
+def test_every_column_and_text_of_the_users_is_kept(cli, tmp_path):
+    (tmp_path / "t.csv").write_text("tee,x,x,high\nsev,+A1,-2+3,-1.5\n")
+    assert cli("predict", "--table", "t.csv").splitlines()[1].startswith("sev,'+A1,'-2+3,-1.5,")
+    (row,) = json.loads(cli("predict", "--table", "t.csv", "--json"))
+    assert list(row.values())[:4] == ["sev", "+A1", "-2+3", "-1.5"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "padding", "says"),
+    [(100_000, 0, ""), (1_100_000, 0, "limit of 1,000,000 rows"), (1, 1 << 30, "over 128 MiB")],
+)
+def test_a_large_table_is_predicted_or_refused_under_a_memory_cap(tmp_path, rows, padding, says):
+    with (tmp_path / "t.csv").open("w") as file:
+        file.write("tee,workload,threads,resident_mib\n" + "sev,w,4,2000\n" * rows)
+        file.truncate(padding or None)
+    argv = ["prlimit", f"--as={250 << 20}", TEESCHED, "predict", "--table", "t.csv"]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("\n")) == ((1, 0) if says else (0, rows + 1))
+    assert says in done.stderr

@@ -8,7 +8,7 @@ from typing import Any
 
 from teesched._core import TeeschedError
 from teesched.calibration.case import SUITE, Case, Effort
-from teesched.tomlfile import read_toml
+from teesched.userfiles import read_toml
 
 FORMAT = 1
 FILE_NAME = "calibration.toml"

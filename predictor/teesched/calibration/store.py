@@ -11,7 +11,8 @@ from pathlib import Path
 
 from teesched import state
 from teesched._core import TeeschedError
-from teesched.table import Row, as_text, read_measurements
+from teesched.spreadsheet import as_text
+from teesched.table import Row, stored_value
 
 FORMAT = 1
 SOFTWARE = ("kernel", "runtime_version")
@@ -21,18 +22,22 @@ CASE = ("platform", "tee", "emulated", "cpu", "workload", "variant", "threads")
 class Store:
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / "measurements"
+        self._last: int | None = None
 
     def add(self, name: str, row: Row) -> None:
         """Store a row under `name`. Adding that name again changes nothing."""
-        cells = {key: _cell(value) for key, value in ({"format": FORMAT} | row).items()}
+        if self._last is None:
+            self._last = max((_order(row)[0] for row in self.rows()), default=0)
+        self._last += 1
+        row = {"format": FORMAT} | row | {"sequence": self._last}
+        cells = {key: _cell(value) for key, value in row.items()}
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows([cells.keys(), cells.values()])
         state.create(self.path / f"{name}.csv", text.getvalue().encode())
 
     def rows(self) -> list[Row]:
-        """Return every stored row, oldest first."""
-        rows = [row for path in sorted(self.path.glob("[!.]*.csv")) for row in _read(path)]
-        return sorted(rows, key=lambda row: row.get("measured_at", ""))
+        """Return every stored row, in the order in which they were added."""
+        return sorted(map(_read, sorted(self.path.glob("[!.]*.csv"))), key=_order)
 
     def current(self) -> list[Row]:
         """Return the rows, less those of cases measured again under another kernel or runtime."""
@@ -53,9 +58,26 @@ def _cell(value: object) -> str:
     return "" if value is None else as_text(str(value))
 
 
-def _read(path: Path) -> list[Row]:
-    rows = read_measurements(path)
-    for row in rows:
-        if (found := str(row.pop("format", FORMAT))) != str(FORMAT):
+def _order(row: Row) -> tuple[int, str]:
+    """A node's clock may be wrong, so the time orders only the rows that have no number."""
+    return row.get("sequence", 0), row.get("measured_at", "")
+
+
+def _read(path: Path) -> Row:
+    try:
+        with path.open(encoding="utf-8", newline="") as file:
+            keys, cells = csv.reader(file, strict=True)
+        filled = {key: cell for key, cell in zip(keys, cells, strict=True) if cell}
+        if (found := filled.pop("format")) != str(FORMAT):
             raise TeeschedError(f"{path} has format {found}, not {FORMAT}; upgrade teesched")
-    return rows
+        row: Row = {key: stored_value(key, cell) for key, cell in filled.items()}
+        if "tee" not in row or not {"slowdown", "startup_s"} & row.keys():
+            raise KeyError("tee, slowdown or startup_s")
+        return {"family": row["workload"]} | row | {"sequence": int(row.get("sequence", 0))}
+    except TeeschedError:
+        raise
+    except (ValueError, KeyError, csv.Error) as error:
+        raise TeeschedError(
+            f"{path} is not a row as `teesched calibrate` stores it ({error!r}); delete it, or if "
+            f"it holds your own timings, move it to {path.parent.with_name('timings')}"
+        ) from error

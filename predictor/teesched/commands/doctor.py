@@ -79,6 +79,9 @@ def _findings(config: Path | None, detected: Mapping[str, Any]) -> Iterator[Find
         yield from _attempt(
             "permissions", lambda: host.check_files(site, conf, plugins.installed(conf))
         )
+        if "use_client_ids" in conf.get("authinfo", "") and any(r["groups"] for r in site.minimums):
+            need = "every controller and node must be able to look users and groups up"
+            yield Finding("warn", "minimum", f"with use_client_ids and a rule by group, {need}")
         yield from cluster.check_munge(site, conf)
         yield from cluster.check(site)
 

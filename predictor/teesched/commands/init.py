@@ -11,7 +11,7 @@ from typing import Any
 
 import tomli_w
 
-from teesched import slurm
+from teesched import slurm, userfiles
 from teesched._core import TeeschedError
 
 EXAMPLES = """\
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.output.exists():
         raise TeeschedError(f"{args.output} exists; move it away, or leave out -o to see the draft")
     else:
-        args.output.write_text(text)
+        userfiles.write(args.output, text.encode())
         args.output.chmod(0o644)
     return 0
 

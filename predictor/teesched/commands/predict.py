@@ -7,7 +7,6 @@ sample is then scaled to the request. A refusal is an answer, and exits 0.
 import argparse
 import json
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,6 @@ EXAMPLES = """\
   teesched predict --table jobs.csv > predicted.csv
 """
 
-_ADDED = ["predicted", "low", "high"]
 _JOB_OPTIONS = ("mem", "cpus", "time", "level", "platform", "max_slowdown")
 
 
@@ -49,7 +47,10 @@ def run(args: argparse.Namespace) -> int:
     if args.table:
         if job or args.profile or args.command or args.sweep or args.plot or args.probe:
             raise TeeschedError("--table takes each job from its row; give no other job or option")
-        return _table(args)
+        from teesched import predicted_table
+
+        predicted_table.write(args.table, args.config, as_json=args.json)
+        return 0
     if args.probe and not args.command:
         raise TeeschedError(
             "--probe runs a command; add `-- CMD`, or use `teesched profile --probe`"
@@ -106,55 +107,4 @@ def _show(args: argparse.Namespace, profile: api.File | None, job: dict[str, Any
         if args.plot:
             sweep.plot(args.plot)
     print(json.dumps(answer, indent=2) if args.json else text)
-    return 0
-
-
-def _table(args: argparse.Namespace) -> int:
-    import csv
-    import io
-
-    from teesched import spreadsheet, table
-    from teesched.site import load_site
-
-    sheet = table.open_sheet(spreadsheet.read_text(args.table), str(args.table))
-    unsized = []
-
-    def rows() -> Iterator[table.Row]:
-        for line, _, row in table.rows_of(sheet, load_site(args.config).platforms, results=False):
-            if row["tee"] == "sgx1" and not row.get("resident_mib"):
-                unsized.append(line)
-            yield row
-
-    intervals = api.predict_table(rows(), args.config)
-    if unsized:
-        print(
-            f"teesched: {len(unsized)} sgx1 rows, from line {unsized[0]}, are taken to fit the "
-            "EPC, and would be far slower if they do not; give their resident_mib",
-            file=sys.stderr,
-        )
-    if missing := intervals.count(None):
-        print(
-            f"teesched: {missing} rows are left empty, as their platform has no model; "
-            "`teesched calibrate` and `teesched train --promote` make one",
-            file=sys.stderr,
-        )
-    kept = [i for i, key in enumerate(sheet.keys) if key not in _ADDED]
-    headings = [sheet.headings[i].strip() for i in kept] + _ADDED
-    lines = (
-        (
-            [cells[i] for i in kept],
-            [float(f"{v:.6g}") for v in interval] if interval else [None] * 3,
-        )
-        for (_, cells), interval in zip(sheet, intervals, strict=True)
-    )
-    if args.json:
-        print(
-            json.dumps([dict(zip(headings, [*own, *added], strict=True)) for own, added in lines])
-        )
-    else:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(map(table.as_text, headings))
-        writer.writerows([*map(table.as_text, own), *added] for own, added in lines)
     return 0

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="FILE",
-        help="read and merge saved `perf stat` and `time -v` output, and run nothing",
+        help="merge the saved output of perf stat, GNU time, sacct and seff, and run nothing",
     )
     parser.add_argument("misplaced", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 

@@ -7,7 +7,7 @@ and the change from the previous model. Without site rows it shows the published
 import argparse
 from pathlib import Path
 
-from teesched._core import TeeschedError
+from teesched import userfiles
 from teesched.calibration.drift import drift
 from teesched.calibration.store import Store
 from teesched.registry.versions import Registry
@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
     from teesched.registry.compare import compare
     from teesched.report.page import page
 
+    userfiles.check_replaceable(args.output, "report", b"<title>teesched model ")
     site = load_site(args.config)
     registry = Registry(site)
     version, live = registry.get(args.version), registry.live()
@@ -50,9 +51,6 @@ def run(args: argparse.Namespace) -> int:
         previous = registry.previous() if version.name == live.name else live
     groups = compare(version, previous, Store(site.state_dir).current(), published=True)
     html = page(version, previous, groups, drift(site, version.record.get("stamps", {})))
-    try:
-        args.output.write_text(html, encoding="utf-8")
-    except OSError as error:
-        raise TeeschedError(f"cannot write {args.output}: {error.strerror}; change -o") from error
+    userfiles.write(args.output, html.encode())
     print(args.output)
     return 0

@@ -22,7 +22,11 @@ EXAMPLES = """\
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "logs", nargs="*", type=Path, metavar="LOG", help="plain or .gz (default: the site's)"
+        "logs",
+        nargs="*",
+        type=Path,
+        metavar="LOG",
+        help="plain or compressed (default: the site's, old and new)",
     )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
@@ -30,12 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    logs = args.logs
-    if not logs:
-        log = load_site(args.config).audit_log
-        # The controller creates it with its first decision.
-        logs = [] if log.parent.is_dir() and not log.exists() else [log]
-    counts = audit.count(logs)
+    counts = audit.count(args.logs or audit.logs(load_site(args.config).audit_log))
     tables = {
         "routed": [
             {"platform": platform, "level": level, "emulated": emulated, "count": n}
@@ -52,7 +51,9 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(tables | {"unreadable": counts.unreadable}, indent=2))
     else:
         print(*(_prometheus(tables) if args.prometheus else _text(counts)), sep="\n")
-    return 0
+    for damage in counts.damage:
+        print(f"teesched: {damage}", file=sys.stderr)
+    return int(bool(counts.damage))
 
 
 def _text(counts: audit.Counts) -> Iterator[str]:

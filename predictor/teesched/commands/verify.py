@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NoReturn
 
-from teesched import native
+from teesched import _core, native
 
 EXAMPLES = """\
   teesched verify 4021
@@ -23,7 +23,10 @@ _VALUES = {
     "measurement": ("HEX", "require this launch measurement"),
     "report-data": ("HEX", "require this report data"),
     "script": ("FILE", "require that the decision names this batch script"),
-    "min-tcb": ("B,T,S,M", "lowest SEV-SNP bootloader, TEE, firmware and microcode levels"),
+    "min-tcb": (
+        "B,T,S,M[,F]",
+        "lowest SEV-SNP bootloader, TEE, firmware, microcode and FMC levels",
+    ),
 }
 _LAST_SECOND = int(datetime(9999, 12, 31, tzinfo=UTC).timestamp())
 
@@ -51,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "targets",
         nargs="+",
         metavar="RECEIPT",
-        help="a receipt, JOBID[.STEP[.TASK]], or evidence files with their certificates",
+        help="a receipt, JOBID[.STEP[.TASK]], an array's id, or evidence with its certificates",
     )
     parser.add_argument(
         "--at", type=unix_time, metavar="TIME", help="check as of this date or Unix time, not now"
@@ -69,15 +72,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _by_raw_id(target: str) -> str:
-    """Receipts go by each array task's own job id, which only Slurm knows."""
+def _files(target: str) -> list[str]:
+    """Not every receipt says which task of an array it is, so Slurm is asked while it knows."""
     task = re.fullmatch(r"(\d+_\d+)([.\d]*)", target)
     if not task or Path(target).exists():
-        return target
+        return [target]
     from teesched import history
 
     jobs = history.in_slurm(task[1])
-    return jobs[0].raw_id + task[2] if jobs else target
+    return [str(path) for job in jobs for path in _core.receipts(job.raw_id + task[2])] or [target]
 
 
 def run(args: argparse.Namespace) -> NoReturn:
@@ -85,5 +88,5 @@ def run(args: argparse.Namespace) -> NoReturn:
     options = [f"--{name}={given[name]}" for name in ("at", *_VALUES) if given[name] is not None]
     options += [f"--certs={path}" for path in args.certs]
     options += [f"--{name}" for name in ("strict", "json") if given[name]]
-    targets = map(_by_raw_id, [*args.targets, *args.command])
+    targets = [file for target in (*args.targets, *args.command) for file in _files(target)]
     native.become([native.find("teesched-verify"), *options, "--", *targets])

@@ -37,11 +37,15 @@ def check(site: Site) -> Iterator[Finding]:
     except TeeschedError as error:
         yield Finding("fail", "cluster", f"{error}; start slurmctld and munged, then check again")
         return
+    accounts = _accounts()
     for rule in site.minimums:
         unknown = [f"partition {name}" for name in rule["partitions"] if name not in partitions]
         unknown += [f"group {name}" for name in rule["groups"] if not _is_group(name)]
+        unknown += [
+            f"account {n}" for n in rule["accounts"] if accounts and n.lower() not in accounts
+        ]
         for what in unknown:
-            message = f"there is no {what}, so the rule misses its jobs; correct the name"
+            message = f"there is no {what}, so the rule cannot match; correct the name"
             yield Finding("fail", f"minimum {rule['level']}", message)
     for name, platform in site.platforms.items():
         faults = list(_faults(platform, partitions, nodes))
@@ -52,9 +56,17 @@ def check(site: Site) -> Iterator[Finding]:
             )
 
 
+def _accounts() -> list[str]:
+    """Without slurmdbd there is no list, and a job may name any account."""
+    try:
+        return slurm.ask("sacctmgr", "-nP", "list", "accounts", "format=account").splitlines()
+    except TeeschedError:
+        return []
+
+
 def _is_group(name: str) -> bool:
     try:
-        grp.getgrnam(name)
+        grp.getgrgid(int(name)) if name.isdecimal() else grp.getgrnam(name)
     except KeyError:
         return False
     return True

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import os
 import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from teesched import userfiles
 from teesched._core import TeeschedError
 from teesched.image import cpio, kernel, package
 
@@ -24,6 +26,7 @@ MODULES = {
 
 def build(output: Path, init: Path, source: str | None, cache: Path | None) -> dict[str, Any]:
     """Write the image to `output` and return its manifest."""
+    _check_replaceable(output)
     try:
         output.mkdir(parents=True, exist_ok=True)
         staging = tempfile.TemporaryDirectory(dir=output, prefix=".build-")
@@ -48,6 +51,18 @@ def build(output: Path, init: Path, source: str | None, cache: Path | None) -> d
         for name in files:
             (Path(scratch) / name).replace(output / name)
     return manifest
+
+
+def _check_replaceable(output: Path) -> None:
+    """A directory such as /boot has files of the same names."""
+    manifest = output / "image.json"
+    userfiles.check_replaceable(manifest, "guest image", b'"initramfs.cpio"')
+    for name in () if manifest.exists() else ("vmlinuz", "vmlinux", "initramfs.cpio"):
+        if os.path.lexists(output / name):
+            raise TeeschedError(
+                f"the guest image would overwrite {output / name}, which is not part of one; "
+                "give another directory to -o"
+            )
 
 
 def _initramfs(linux: kernel.Kernel, init: Path) -> bytes:

@@ -1,5 +1,6 @@
 """Getting a kernel's files from apt without installing it."""
 
+import hashlib
 import re
 import shutil
 import subprocess
@@ -32,8 +33,10 @@ def unpacked(source: str | None, cache: Path) -> Path:
     with tempfile.TemporaryDirectory(dir=cache, prefix=".download-") as scratch:
         if source and (source.endswith(".deb") or "/" in source):
             deb = Path(source).absolute()
-            target = cache / "file"
-            shutil.rmtree(target, ignore_errors=True)
+            with deb.open("rb") as file:
+                target = cache / f"deb-{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
+            if target.is_dir():
+                return target
         else:
             options = [] if source else _security_archive(Path(scratch).absolute())
             name = _resolve(source, options)

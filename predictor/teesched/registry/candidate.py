@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from teesched import spreadsheet, state, training
+from teesched import spreadsheet, state, training, userfiles
 from teesched._core import TeeschedError, __version__
 from teesched.calibration.drift import stamps
 from teesched.calibration.store import Store
@@ -26,8 +26,8 @@ def train(site: Site, files: Sequence[Path], recipe: str) -> Version:
     timings: list[Row] = []
     sources = []
     for path in dict.fromkeys(p.resolve() if p.is_file() else p for p in [*kept, *files]):
-        data = spreadsheet.read_bytes(path)
-        read = parse_measurements(spreadsheet.decode(data, path), str(path), site.platforms)
+        data = userfiles.read_bytes(path, spreadsheet.MAX_BYTES)
+        read = parse_measurements(userfiles.decode(data, path, "CSV"), str(path), site.platforms)
         if not read and path not in map(Path.resolve, kept):
             raise TeeschedError(f"{path} has a heading but no rows; add timings, or leave it out")
         digest = hashlib.sha256(data).hexdigest()

@@ -66,7 +66,8 @@ class Registry:
         """Keep a model under a name made from its content. The record comes last, and commits."""
         name = f"site-{_digest(text)[:8]}"
         text = state.to_json(json.loads(text) | {"version": name}).decode()
-        return self._keep(name, text, record, rows)
+        last = max((known.get("sequence", 0) for known in self.records()), default=0)
+        return self._keep(name, text, record | {"sequence": last + 1}, rows)
 
     def _keep(
         self, name: str, text: str, record: dict[str, Any], rows: dict[str, list[Row]]
@@ -92,7 +93,8 @@ class Registry:
                 records.append(state.read_json(path, FORMAT, ""))
             except TeeschedError:
                 continue
-        return sorted(records, key=lambda record: record["trained_s"])
+        # A clock may be wrong, so the time orders only the records that have no number.
+        return sorted(records, key=lambda record: (record.get("sequence", 0), record["trained_s"]))
 
     def get(self, name: str) -> Version:
         """Return a version by name or unique start of one, or `live`, `latest` or `shipped`."""

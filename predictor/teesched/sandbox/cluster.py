@@ -13,7 +13,7 @@ from pathlib import Path
 from teesched import _core, native, slurm
 from teesched._core import TeeschedError
 from teesched.sandbox import settings
-from teesched.sandbox.daemons import NAMESPACE, Daemons, wait_until
+from teesched.sandbox.daemons import NAMESPACE, Daemons, end, wait_until
 from teesched.sandbox.layout import Layout
 from teesched.site import Site, load_site
 
@@ -61,6 +61,7 @@ class Sandbox:
             raise TeeschedError(f"{root} already holds {taken[0]}; choose an empty directory")
         _core.check_trusted(root, os.geteuid())
         self.layout.marker.touch()
+        end(self.daemons.descendants)
 
     def configure(self, *, vm: bool, additions: Path | None) -> Site:
         """Write the configuration, and copy in the plugins and programs."""
@@ -156,16 +157,20 @@ class Sandbox:
             return ""
 
     def down(self) -> None:
-        """Cancel its jobs and stop its daemons. A sandbox that is not up is left as it is."""
+        """End its jobs and daemons, whichever of them are left."""
         if not self.layout.marker.exists():
             raise TeeschedError(f"{self.layout.root} is not a sandbox; check the path")
-        if self.daemons.pid("slurmctld") and self.daemons.pid("munged"):
+        if all(map(self.daemons.pid, ("slurmctld", "munged"))):
             for partition in set(self._ask("sinfo", "-ah", "-o%R").split()):
                 self._ask("scancel", f"--partition={partition}")
-            wait_until(lambda: not self._ask("squeue", "-ah", "-o%i"), PATIENCE_S)
+            wait_until(lambda: not self._ask("squeue", "-ah", "-o%i"), settings.KILL_WAIT_S + 2)
         self.daemons.stop(*(n for n in self.daemons.names() if n not in ("munged", NAMESPACE)))
         self.daemons.stop("munged", NAMESPACE)
+        ended = end(self.daemons.descendants)
         self._remove_scratch()
+        if not ended:
+            left = " ".join(map(str, self.daemons.descendants()))
+            raise TeeschedError(f"processes {left} of the sandbox did not end; kill them as root")
 
     def _remove_scratch(self) -> None:
         if self.layout.munge.is_symlink():

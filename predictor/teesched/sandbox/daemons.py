@@ -1,15 +1,19 @@
 """Starting and stopping the sandbox's processes, and no others."""
 
+import hashlib
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from teesched.sandbox.layout import Layout
 
 NAMESPACE = "namespace"
+GRACE_S = 10
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> bool:
@@ -38,6 +42,9 @@ class Daemons:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._folder = layout.run / "pids"
+        # Slurm's steps leave their parents, and a job may clear its environment. But every process
+        # inherits its resource limits, and Linux ignores the one on file locks, so it is a label.
+        self._label = int(hashlib.sha256(bytes(layout.root)).hexdigest()[:15], 16)
 
     def names(self) -> list[str]:
         """Return the daemons that are running."""
@@ -57,7 +64,7 @@ class Daemons:
         return ["nsenter", *user, "--net", "--uts", f"--target={pid}", "--"] if pid else []
 
     def start(self, name: str, command: Sequence[str | Path]) -> None:
-        argv = [*self.entry(), *map(str, command)]
+        argv = ["prlimit", f"--locks={self._label}:", *self.entry(), *map(str, command)]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_")}
         append = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         pid = os.posix_spawnp(
@@ -75,10 +82,31 @@ class Daemons:
         self._folder.mkdir(exist_ok=True)
         (self._folder / name).write_text(f"{pid} {_birth(pid)}")
 
+    def descendants(self) -> list[int]:
+        """Return every process that a daemon started, jobs included, and the daemons."""
+        label = re.compile(rf"Max file locks +{self._label} ")
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if label.search((process / "limits").read_text()) and _birth(int(process.name)):
+                    found.append(int(process.name))
+        return [pid for pid in found if pid != os.getpid()]
+
     def stop(self, *names: str) -> None:
-        for ending in (signal.SIGTERM, signal.SIGKILL):
-            for pid in filter(None, map(self.pid, names)):
-                with suppress(ProcessLookupError):
-                    os.kill(pid, ending)
-            if wait_until(lambda: not any(map(self.pid, names)), 10):
-                return
+        end(lambda: list(filter(None, map(self.pid, names))))
+
+
+def end(processes: Callable[[], list[int]]) -> bool:
+    """Ask processes to end, then kill them and any that they start. Return whether all ended."""
+
+    def signalled(*numbers: signal.Signals) -> bool:
+        pids = processes()
+        for pid, number in product(pids, numbers):
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+        return bool(pids)
+
+    signalled(signal.SIGTERM, signal.SIGCONT)
+    return wait_until(lambda: not processes(), GRACE_S) or wait_until(
+        lambda: not signalled(signal.SIGKILL), GRACE_S
+    )

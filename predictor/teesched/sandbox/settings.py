@@ -13,9 +13,10 @@ from teesched import slurm
 from teesched._core import TeeschedError
 from teesched.sandbox.layout import Layout
 from teesched.site import Site
-from teesched.tomlfile import read_toml
+from teesched.userfiles import read_toml
 
 KEY_SLOTS = 2
+KILL_WAIT_S = 10
 # On paper: the nodes share this machine, and Slurm is told to believe these figures.
 NODE_CPUS = 8
 NODE_MIB = 256 * 1024
@@ -133,7 +134,7 @@ def write_slurm(layout: Layout, site: Site, ports: Iterator[int]) -> None:
         "SchedulerParameters": "batch_sched_delay=0,sched_interval=1,bf_interval=1",
         "MaxJobCount": 100_000,
         "ReturnToService": 2,
-        "KillWait": 10,
+        "KillWait": KILL_WAIT_S,
     }
     lines = [f"{key}={value}" for key, value in settings.items()]
     layout.slurm_conf.write_text("\n".join([*lines, *_nodes_and_partitions(site, ports), ""]))

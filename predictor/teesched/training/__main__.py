@@ -4,6 +4,7 @@ import hashlib
 import sys
 from pathlib import Path
 
+from teesched import userfiles
 from teesched.training import Evaluation, evaluate, models, plot, sources
 
 
@@ -37,5 +38,5 @@ def shipped_text(evaluation: Evaluation) -> str:
 if __name__ == "__main__":
     model_path, plot_path = map(Path, sys.argv[1:])
     result = evaluate()
-    model_path.write_text(shipped_text(result))
+    userfiles.write(model_path, shipped_text(result).encode())
     plot.draw(result, plot_path)
