@@ -22,10 +22,10 @@ setup:
 	@scripts/setup.sh build $(if $(filter demo test bench,$(MAKECMDGOALS)),demo) \
 		$(if $(filter test lint bench,$(MAKECMDGOALS)),test) $(filter lint bench,$(MAKECMDGOALS))
 
-$(VENV)/teesched: requirements.lock | setup
+$(VENV)/teesched: requirements.lock Makefile | setup
 	test -x $(VENV)/pip || $(PYTHON) -m venv .venv
 	$(VENV)/pip install --quiet --requirement requirements.lock
-	echo "$(CURDIR)/predictor" > "$$($(VENV)/python -c 'import site; print(site.getsitepackages()[0])')/teesched.pth"
+	printf '%s\n' "$(CURDIR)/predictor" "$(CURDIR)/cli" > "$$($(VENV)/python -c 'import site; print(site.getsitepackages()[0])')/teesched.pth"
 	printf '#!%s\nfrom teesched.cli import main\n\nraise SystemExit(main())\n' "$(PYO3_PYTHON)" > $@
 	chmod +x $@
 
@@ -33,7 +33,8 @@ rust: $(VENV)/teesched
 	cargo build --release --workspace
 	@mkdir -p build
 	@$(call place,$(RELEASE)/libteesched_bindings.so,predictor/teesched/_core.abi3.so)
-	@$(call place,$(RELEASE)/libteesched_ffi.a,build/libteesched_ffi.a)
+	@$(call place,$(RELEASE)/libteesched_plugin.a,build/libteesched_plugin.a)
+	@$(call place,$(RELEASE)/teesched.h,build/teesched.h)
 	@for program in $$(find $(RELEASE) -maxdepth 1 -type f -executable -name 'teesched-*' -printf '%f\n'); do \
 		$(call place,$(RELEASE)/$$program,build/$$program); done
 
@@ -48,7 +49,7 @@ test: all
 	$(VENV)/pytest --numprocesses=3 --dist=loadfile
 
 sources = $(shell find $(1) -name '$(2)' -not -path '*/target/*')
-C_FILES = $(call sources,spank_plugin calibration launcher predictor/ffi tests,*.[ch])
+C_FILES = $(call sources,spank_plugin calibration launcher tests,*.[ch])
 
 lint: rust
 	cargo fmt --all --check
@@ -60,7 +61,7 @@ lint: rust
 	clang-format --dry-run --Werror $(C_FILES)
 	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P 2 -I {} \
 		clang-tidy --quiet {} -- $(PLUGIN_CPPFLAGS) $$(mpicc --showme:compile)
-	shellcheck .ci/run $(call sources,scripts packaging predictor tests bench,*.sh)
+	shellcheck .ci/run $(call sources,scripts packaging cli tests bench,*.sh)
 
 bench: all
 	$(VENV)/python bench/run.py

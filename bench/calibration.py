@@ -22,9 +22,9 @@ from typing import NamedTuple
 
 import tomli_w
 
-from teesched import native
-from teesched.calibration.store import Store
+from teesched.registry.store import Store
 from teesched.site import load_site
+from teesched.system import native
 
 TARGET = 1.25
 MIN_PROGRAMS = 6

@@ -18,9 +18,9 @@ from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
 
-from teesched import native
 from teesched.sandbox.cluster import Sandbox
 from teesched.sandbox.settings import node_names
+from teesched.system import native
 
 ROOT = Path(__file__).resolve().parents[1]
 PAIRS = 500

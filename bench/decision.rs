@@ -4,15 +4,15 @@ use std::hint::black_box;
 use std::path::Path;
 use std::time::Instant;
 
-use teesched_core::model::Model;
-use teesched_core::policy::{Request, decide};
-use teesched_core::profile::Profile;
-use teesched_core::site::Site;
+use teesched_common::profile::Profile;
+use teesched_common::site::Site;
+use teesched_predictor::model::Model;
+use teesched_predictor::policy::{Request, decide};
 
 const ROUNDS: usize = 101;
 const DECISIONS: u32 = 500;
 
-fn main() -> teesched_core::Result<()> {
+fn main() -> teesched_common::Result<()> {
     let profile = Profile::load(Path::new(&std::env::args().nth(1).unwrap_or_default()))?;
     let site = Site::reference();
     let request = Request {

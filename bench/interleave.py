@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from teesched import native
+from teesched.system import native
 
 TARGET = 1.02
 

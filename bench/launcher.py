@@ -13,8 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from teesched import native
 from teesched.image import cpio, kernel
+from teesched.system import native
 
 TARGET = 1.10
 SITE = '[platform.guest]\ntee = "sev"\nemulated = true\n'

@@ -1,17 +1,14 @@
 //! Compiles preload.c, which the launcher carries inside itself.
 
-use std::env;
 use std::path::Path;
-use std::process::Command;
+
+const SOURCE: &str = "src/qemu/preload.c";
 
 fn main() {
-    println!("cargo::rerun-if-changed=preload.c");
-    let library = Path::new(&env::var_os("OUT_DIR").expect("cargo sets it")).join("preload.so");
-    let status = Command::new(env::var_os("CC").unwrap_or_else(|| "cc".into()))
-        .args(["-O2", "-Wall", "-Wextra", "-Werror", "-fstack-protector-strong", "-fPIC"])
-        .args(["-D_GNU_SOURCE", "-shared", "-s", "-Wl,-z,relro,-z,now", "preload.c", "-o"])
-        .arg(library)
-        .status()
-        .expect("a C compiler is needed");
-    assert!(status.success(), "preload.c did not compile");
+    println!("cargo::rerun-if-changed={SOURCE}");
+    let out_dir = std::env::var_os("OUT_DIR").expect("cargo sets it");
+    let mut compiler = cc::Build::new().warnings_into_errors(true).get_compiler().to_command();
+    compiler.args(["-D_GNU_SOURCE", "-fstack-protector-strong", "-Wl,-z,relro,-z,now", "-s"]);
+    compiler.args(["-shared", SOURCE, "-o"]).arg(Path::new(&out_dir).join("preload.so"));
+    assert!(compiler.status().expect("a C compiler is needed").success(), "{SOURCE} failed");
 }

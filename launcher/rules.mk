@@ -6,6 +6,6 @@ all: guest
 # `rust` renews build/teesched-init only when it changes, so the comparison must come after it.
 guest: rust
 	@if [ -n "$(GUEST_KERNEL)" ] || [ ! -e build/guest/image.json ] || [ -n "$$(find build/teesched-init \
-		predictor/teesched/image/*.py -newer build/guest/image.json)" ]; then \
+		cli/teesched/image/*.py -newer build/guest/image.json)" ]; then \
 		$(VENV)/teesched image build -o build/guest --cache build/kernel \
 			$(if $(GUEST_KERNEL),--kernel '$(GUEST_KERNEL)'); fi

@@ -33,8 +33,8 @@ install-controller: build/job_submit_tee.so.exists
 install-cli: build/spank_tee.so.exists
 	install -D -t $(LIB) build/teesched-verify
 	rm -rf $(LIB)/python
-	cd predictor && find -L teesched -type f -not -path '*/__pycache__/*' \
-		-exec install -D -m 644 {} $(abspath $(LIB))/python/{} \;
+	for part in predictor cli; do (cd $$part && find -L teesched -type f -not -path '*/__pycache__/*' \
+		-exec install -D -m 644 {} $(abspath $(LIB))/python/{} \;) || exit; done
 	install -d $(DESTDIR)$(PREFIX)/bin
 	sed 's|@PYTHON@|$(CLI_PYTHON)|' packaging/teesched.in > $(DESTDIR)$(PREFIX)/bin/teesched
 	chmod 755 $(DESTDIR)$(PREFIX)/bin/teesched

@@ -11,11 +11,11 @@
 int tee_client_send(spank_t spank);
 
 /* The prolog and the epilog. */
-void tee_job_begin(spank_t spank, const struct teesched_host *host);
-void tee_job_end(spank_t spank, const struct teesched_host *host);
+void tee_job_begin(spank_t spank, const struct teesched_daemon *daemon);
+void tee_job_end(spank_t spank, const struct teesched_daemon *daemon);
 
 /* slurmstepd, as root, once for the step. */
-void tee_step_plan(spank_t spank, const struct teesched_host *host);
+void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon);
 /* Each task, first as root and then as the user. The second returns only if the task may go on. */
 void tee_task_open_devices(void);
 void tee_task_start(spank_t spank);

@@ -1,5 +1,5 @@
 /* job_submit_tee.so: hands each submission to the core and applies its answer. */
-#include "host.h"
+#include "daemon.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -33,11 +33,11 @@ static uint32_t given16(uint16_t value)
     return value == NO_VAL16 ? 0 : value;
 }
 
-static struct teesched_job describe(const job_desc_msg_t *desc)
+static struct teesched_submission describe(const job_desc_msg_t *desc)
 {
     const bool has_memory = desc->pn_min_memory != NO_VAL64;
 
-    return (struct teesched_job){
+    return (struct teesched_submission){
         .account = desc->account,
         .partition = desc->partition,
         .features = desc->features,
@@ -46,19 +46,17 @@ static struct teesched_job describe(const job_desc_msg_t *desc)
         .container = desc->container,
         .submit_line = desc->submit_line,
         .tres_per_node = desc->tres_per_node,
-        .tres_per_job = desc->tres_per_job,
-        .tres_per_socket = desc->tres_per_socket,
-        .tres_per_task = desc->tres_per_task,
-        .argv = desc->argv,
+        .other_tres = {desc->tres_per_job, desc->tres_per_socket, desc->tres_per_task},
+        .argv = (const teesched_text *)desc->argv,
         .argc = desc->argc,
-        .environment = desc->environment,
+        .environment = (const teesched_text *)desc->environment,
         .environment_size = desc->env_size,
-        .spank_env = desc->spank_job_env,
+        .spank_env = (const teesched_text *)desc->spank_job_env,
         .spank_env_size = desc->spank_job_env_size,
         .uid = desc->user_id,
         .gid = desc->group_id,
-        .time_limit = desc->time_limit == 0 ? INFINITE : given(desc->time_limit),
-        .time_min = given(desc->time_min),
+        .time_limit_min = desc->time_limit == 0 ? INFINITE : given(desc->time_limit),
+        .least_time_min = given(desc->time_min),
         .min_nodes = given(desc->min_nodes),
         .min_cpus = given(desc->min_cpus),
         .tasks = given(desc->num_tasks) ? desc->num_tasks : given16(desc->ntasks_per_node),
@@ -115,9 +113,9 @@ static void apply(job_desc_msg_t *desc, const struct teesched_route *route, bool
     /* A federation would offer its other clusters the request as the client sent it. */
     replace(&desc->clusters, slurm_conf.cluster_name);
     append(&desc->admin_comment, "; ", route->admin_comment);
-    desc->time_limit = route->time_limit;
-    if (route->time_min != 0)
-        desc->time_min = route->time_min;
+    desc->time_limit = route->time_limit_min;
+    if (route->least_time_min != 0)
+        desc->time_min = route->least_time_min;
     desc->pn_min_memory = route->memory | (memory_per_cpu ? MEM_PER_CPU : 0);
     desc->min_nodes = 1;
     desc->max_nodes = 1;
@@ -130,17 +128,17 @@ static void apply(job_desc_msg_t *desc, const struct teesched_route *route, bool
 }
 
 /* The core copies its answer with malloc, which can fail. */
-static bool is_whole(const struct teesched_route *route, const struct teesched_job *job)
+static bool is_whole(const struct teesched_route *route, const struct teesched_submission *job)
 {
     return route->partition && route->admin_comment && route->credential &&
            (route->script || !job->script);
 }
 
 /* The result lasts until state_dir does. */
-static struct teesched_host controller(char state_dir[static STATE_DIR_BYTES])
+static struct teesched_daemon controller(char state_dir[static STATE_DIR_BYTES])
 {
     snprintf(state_dir, STATE_DIR_BYTES, "%.*s/teesched", PATH_MAX, slurm_conf.state_save_location);
-    return tee_host(getenv("TEESCHED_CONFIG"), state_dir);
+    return tee_daemon(getenv("TEESCHED_CONFIG"), state_dir);
 }
 
 int job_submit(job_desc_msg_t *desc, uint32_t submit_uid, char **err_msg)
@@ -149,15 +147,15 @@ int job_submit(job_desc_msg_t *desc, uint32_t submit_uid, char **err_msg)
     struct teesched_route route = {0};
 
     (void)submit_uid;
-    const struct teesched_host host = controller(state_dir);
-    const struct teesched_job job = describe(desc);
-    enum teesched_action action = teesched_submit(&host, &job, &route);
+    const struct teesched_daemon daemon = controller(state_dir);
+    const struct teesched_submission job = describe(desc);
+    enum teesched_action action = teesched_submit(&daemon, &job, &route);
 
     strip(desc, "TEESCHED_DECISION");
     strip(desc, "TEESCHED_PROFILE");
-    if (action == TEESCHED_LAUNCH && !is_whole(&route, &job))
-        action = TEESCHED_REFUSE;
-    if (action == TEESCHED_LAUNCH)
+    if (action == TEESCHED_ACTION_LAUNCH && !is_whole(&route, &job))
+        action = TEESCHED_ACTION_REFUSE;
+    if (action == TEESCHED_ACTION_LAUNCH)
         apply(desc, &route, job.memory_per_cpu);
     if (route.message && err_msg)
         append(err_msg, "\n", route.message);
@@ -169,7 +167,7 @@ int job_submit(job_desc_msg_t *desc, uint32_t submit_uid, char **err_msg)
     free(route.admin_comment);
     free(route.credential);
     free(route.script);
-    return action == TEESCHED_REFUSE ? ESLURM_NOT_SUPPORTED : SLURM_SUCCESS;
+    return action == TEESCHED_ACTION_REFUSE ? ESLURM_NOT_SUPPORTED : SLURM_SUCCESS;
 }
 
 /* Public headers do not show whether the job being changed is tagged, so the node checks the
@@ -188,9 +186,9 @@ int job_modify(job_desc_msg_t *desc, void *job, uint32_t submit_uid)
 int init(void)
 {
     char state_dir[STATE_DIR_BYTES];
-    const struct teesched_host host = controller(state_dir);
+    const struct teesched_daemon daemon = controller(state_dir);
 
-    teesched_start_controller(&host);
+    teesched_start_controller(&daemon);
     return SLURM_SUCCESS;
 }
 

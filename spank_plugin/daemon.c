@@ -1,4 +1,4 @@
-#include "host.h"
+#include "daemon.h"
 
 #include <munge.h>
 #include <slurm/slurm.h>
@@ -58,9 +58,9 @@ static const char *verify(const char *socket, const char *credential, char **pay
     return close_context(context, error);
 }
 
-struct teesched_host tee_host(const char *config, const char *state_dir)
+struct teesched_daemon tee_daemon(const char *config, const char *state_dir)
 {
-    struct teesched_host host = {
+    struct teesched_daemon daemon = {
         .config = config,
         .state_dir = state_dir,
         .gres_prefix = SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(23, 11, 0) ? "gres/" : "gres:",
@@ -71,11 +71,11 @@ struct teesched_host tee_host(const char *config, const char *state_dir)
 
     if (&slurm_conf != NULL) {
         /* Newer slurmstepds get their settings from slurmd, and the file's name only here. */
-        host.slurm_conf = slurm_conf.slurm_conf ? slurm_conf.slurm_conf : getenv("SLURM_CONF");
-        host.cluster = slurm_conf.cluster_name;
-        host.auth_info = slurm_conf.authinfo;
-        host.slurm_uid = slurm_conf.slurm_user_id;
-        host.prolog_at_alloc = (slurm_conf.prolog_flags & PROLOG_FLAG_ALLOC) != 0;
+        daemon.slurm_conf = slurm_conf.slurm_conf ? slurm_conf.slurm_conf : getenv("SLURM_CONF");
+        daemon.cluster = slurm_conf.cluster_name;
+        daemon.auth_info = slurm_conf.authinfo;
+        daemon.slurm_uid = slurm_conf.slurm_user_id;
+        daemon.prolog_at_alloc = (slurm_conf.prolog_flags & PROLOG_FLAG_ALLOC) != 0;
     }
-    return host;
+    return daemon;
 }

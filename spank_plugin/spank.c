@@ -1,6 +1,6 @@
 /* spank_tee.so: Slurm's entry points. In plugstack.conf it takes config=FILE and state=DIR. */
 #include "contexts.h"
-#include "host.h"
+#include "daemon.h"
 #include "options.h"
 
 #include <slurm/slurm_version.h>
@@ -8,7 +8,7 @@
 
 SPANK_PLUGIN(tee, 1)
 
-static struct teesched_host node(int argc, char **argv)
+static struct teesched_daemon node(int argc, char **argv)
 {
     static const char config_key[] = "config=", state_key[] = "state=";
     const char *config = NULL, *state_dir = "/var/spool/teesched";
@@ -21,14 +21,14 @@ static struct teesched_host node(int argc, char **argv)
         else
             slurm_error("teesched: plugstack.conf: unknown %s; use config= or state=", argv[i]);
     }
-    return tee_host(config, state_dir);
+    return tee_daemon(config, state_dir);
 }
 
 int slurm_spank_init(spank_t spank, int argc, char **argv)
 {
     if (spank_context() == S_CTX_SLURMD) {
-        const struct teesched_host host = node(argc, argv);
-        teesched_start_node(&host);
+        const struct teesched_daemon daemon = node(argc, argv);
+        teesched_start_node(&daemon);
     }
     if (spank_context() == S_CTX_SLURMD || spank_context() == S_CTX_JOB_SCRIPT)
         return 0;
@@ -40,25 +40,25 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
     if (spank_context() == S_CTX_LOCAL || spank_context() == S_CTX_ALLOCATOR)
         return tee_client_send(spank);
     if (spank_context() == S_CTX_REMOTE) {
-        const struct teesched_host host = node(argc, argv);
-        tee_step_plan(spank, &host);
+        const struct teesched_daemon daemon = node(argc, argv);
+        tee_step_plan(spank, &daemon);
     }
     return 0;
 }
 
 int slurm_spank_job_prolog(spank_t spank, int argc, char **argv)
 {
-    const struct teesched_host host = node(argc, argv);
+    const struct teesched_daemon daemon = node(argc, argv);
 
-    tee_job_begin(spank, &host);
+    tee_job_begin(spank, &daemon);
     return 0;
 }
 
 int slurm_spank_job_epilog(spank_t spank, int argc, char **argv)
 {
-    const struct teesched_host host = node(argc, argv);
+    const struct teesched_daemon daemon = node(argc, argv);
 
-    tee_job_end(spank, &host);
+    tee_job_end(spank, &daemon);
     return 0;
 }
 

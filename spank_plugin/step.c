@@ -56,7 +56,7 @@ static uint32_t id_of(const slurm_job_info_t *job)
 #endif
 }
 
-static void ask_controller(const struct teesched_host *host, const struct teesched_step *step)
+static void ask_controller(const struct teesched_daemon *daemon, const struct teesched_step *step)
 {
     job_info_msg_t *jobs = NULL;
 
@@ -71,12 +71,12 @@ static void ask_controller(const struct teesched_host *host, const struct teesch
             job->group_id,      job->num_nodes};
 
         if (id_of(job) == step->job_id)
-            plan = teesched_plan_unrecorded(host, step, &info);
+            plan = teesched_plan_unrecorded(daemon, step, &info);
     }
     slurm_free_job_info_msg(jobs);
 }
 
-void tee_step_plan(spank_t spank, const struct teesched_host *host)
+void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon)
 {
     struct teesched_step step = {
         .levels = tee_option(TEE_LEVELS),
@@ -102,9 +102,9 @@ void tee_step_plan(spank_t spank, const struct teesched_host *host)
 
     char *path = own_path();
     step.program_dir = path ? dirname(path) : "/nonexistent";
-    plan = teesched_plan(host, &step);
+    plan = teesched_plan(daemon, &step);
     if (plan == NULL)
-        ask_controller(host, &step);
+        ask_controller(daemon, &step);
     free(path);
 }
 
@@ -118,7 +118,7 @@ static int wrap(spank_t spank, char *const prefix[])
 {
     int words = 0;
 
-    while (words < TEESCHED_PREFIX_WORDS && prefix[words] != NULL)
+    while (prefix[words] != NULL)
         words++;
     errno = EINVAL;
     if (words == 0 || access(prefix[0], X_OK) < 0)
@@ -146,7 +146,7 @@ static int wrap(spank_t spank, char *const prefix[])
 
 void tee_task_start(spank_t spank)
 {
-    char *prefix[TEESCHED_PREFIX_WORDS] = {0};
+    char *const *prefix = NULL;
     char *reason = NULL;
     uint32_t task = 0;
 
@@ -156,21 +156,21 @@ void tee_task_start(spank_t spank)
         spank_unsetenv(spank, not_inherited[i]);
     spank_get_item(spank, S_TASK_GLOBAL_ID, &task);
     switch (teesched_task(plan, task, &prefix, &reason)) {
-    case TEESCHED_LEAVE:
+    case TEESCHED_ACTION_LEAVE:
         return;
-    case TEESCHED_RECORD:
+    case TEESCHED_ACTION_RECORD:
         if (wrap(spank, prefix) < 0)
             dprintf(STDERR_FILENO, "teesched: not recording: cannot run %s: %m\n", prefix[0]);
         return;
-    case TEESCHED_LAUNCH:
+    case TEESCHED_ACTION_LAUNCH:
         if (wrap(spank, prefix) == 0)
             return;
         dprintf(STDERR_FILENO, "teesched: refused: cannot run %s: %m; tell your administrator\n",
                 prefix[0]);
         break;
-    case TEESCHED_REFUSE:
+    case TEESCHED_ACTION_REFUSE:
         dprintf(STDERR_FILENO, "teesched: refused: %s\n", reason ? reason : "out of memory");
         break;
     }
-    _exit(TEESCHED_EXIT_REFUSED);
+    _exit(teesched_refusal_exit_code());
 }

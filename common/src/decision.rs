@@ -3,9 +3,7 @@
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::model::Tier;
-use crate::site::Tee;
-use crate::sizing::Enclave;
+use crate::site::{Property, Tee};
 use crate::{Error, Result, fail};
 
 pub const FORMAT: u32 = 1;
@@ -26,13 +24,14 @@ pub struct Decision {
     pub uid: u32,
     pub level: String,
     /// The properties that the level asked for.
-    pub needs: Vec<String>,
+    pub needs: Vec<Property>,
     pub platform: String,
     pub tee: Tee,
     pub emulated: bool,
     pub partition: String,
     /// The limits given to Slurm. `None` is no time limit, or the whole node's memory.
-    pub time_min: Option<u32>,
+    #[serde(rename = "time_min")]
+    pub time_limit_min: Option<u32>,
     pub mem_mib: Option<u64>,
     /// The part of `mem_mib` that is the job's own.
     pub native_mem_mib: Option<u64>,
@@ -45,13 +44,44 @@ pub struct Decision {
     pub low: f64,
     pub high: f64,
     pub startup_s: f64,
-    /// The native time that was assumed, times the slowdown, plus start-up.
+    /// The job's expected time in the platform, start-up included.
     pub predicted_s: Option<f64>,
     pub enclave: Option<Enclave>,
     /// `SLURM_GRES` for steps inside the job, set where the controller added a GRES of its own.
     pub step_gres: Option<String>,
     /// Why this platform, and why not each of the others. Holds no paths.
     pub why: Vec<String>,
+}
+
+/// The evidence that a prediction rests on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Tier {
+    Request,
+    Profile,
+    Probe,
+}
+
+impl Tier {
+    pub const ALL: [Self; 3] = [Self::Request, Self::Profile, Self::Probe];
+}
+
+serde_plain::derive_display_from_serialize!(Tier);
+
+/// The settings of a job's enclaves, and what they cost the node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enclave {
+    /// The address space of each process's enclave: a power of two.
+    pub size_mib: u64,
+    /// Thread slots of each enclave, the runtime's helpers included.
+    pub threads: u32,
+    pub edmm: bool,
+    /// How many enclaves exist at once.
+    pub processes: u32,
+    /// The host memory that all of them take.
+    pub memory_mib: u64,
+    /// The EPC to reserve: at most the node's.
+    pub epc_mib: u64,
 }
 
 impl Decision {

@@ -105,10 +105,15 @@ pub fn write_atomic(path: &Path, bytes: &[u8], mode: u32, durability: Durability
 
 /// The user's own teesched directory, which holds `profiles/` and `receipts/`.
 pub fn user_data_dir() -> Result<PathBuf> {
-    let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|p| p.is_absolute());
+    let absolute = |name| path_variable(name).filter(|path| path.is_absolute());
     let passwd_home = || nix::unistd::User::from_uid(nix::unistd::getuid()).ok()?.map(|u| u.dir);
     absolute("XDG_DATA_HOME")
         .or_else(|| Some(absolute("HOME").or_else(passwd_home)?.join(".local/share")))
         .map(|data| data.join("teesched"))
         .ok_or_else(|| Error("cannot find your home directory; set HOME or XDG_DATA_HOME".into()))
+}
+
+/// The path in an environment variable, unless that is unset or empty.
+pub fn path_variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }

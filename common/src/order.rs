@@ -14,6 +14,9 @@ pub struct Order {
     /// Already verified.
     pub decision: Decision,
     pub platform: Platform,
+    /// The levels that the platform meets.
+    #[serde(default)]
+    pub meets: Vec<String>,
     pub job_id: u32,
     /// `None` for the batch script, whose ARGV starts with the spooled script, guard and all.
     pub step_id: Option<u32>,

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use teesched_core::files::{check_trusted, read_text};
-use teesched_core::site::Site;
+use teesched_common::files::{check_trusted, read_text};
+use teesched_common::site::{Property, Site};
 
 const SEV: &str = "[platform.a]\ntee = \"sev\"\n";
 
@@ -52,7 +52,8 @@ fn levels_combine_into_all_their_needs_and_the_lowest_ceiling() {
     let site = parse(&format!("{SEV}{levels}")).unwrap();
     let all = site.requirement(&["none", "Confidential", "legal", "restricted"]).unwrap();
     assert_eq!((all.level.as_str(), all.max_slowdown), ("restricted+legal", Some(2.0)));
-    assert_eq!(all.needs, ["audited", "encrypted-memory", "memory-integrity"]);
+    let needs: Vec<_> = all.needs.iter().map(Property::name).collect();
+    assert_eq!(needs, ["audited", "encrypted-memory", "memory-integrity"]);
 }
 
 #[test]

@@ -2,28 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::fmt::Display;
-use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::Result;
 use nix::errno::Errno;
+use teesched_common::receipt::Evidence;
+use teesched_common::site::Platform;
 
 use crate::job::Job;
-use crate::signals::Signals;
-
-/// The bytes that a hardware report is bound to.
-pub type ReportData = [u8; 64];
+use crate::signals::SignalWatcher;
 
 pub trait Backend {
+    /// The programs and files that a Slurm job on this platform would need, and this node lacks.
+    fn missing(&self, platform: &Platform) -> Vec<anyhow::Error>;
+
     /// What `--dry-run` prints. It needs neither the hardware nor the runtime.
     fn describe(&self, job: &Job) -> Result<String>;
 
     /// Runs the job to its end on the launcher's own streams. An error is the launcher's failure,
     /// never the job's.
-    fn run(&self, job: &Job, report_data: &ReportData, signals: &mut Signals) -> Result<Outcome>;
+    fn run(&self, job: &Job, signals: &mut SignalWatcher) -> Result<Outcome>;
 }
 
 pub struct Outcome {
@@ -50,27 +50,13 @@ impl Outcome {
     }
 }
 
-/// A hardware report, as the platform gave it.
-pub struct Evidence {
-    pub report: Vec<u8>,
-    /// SNP's certificate table; empty if the host supplies none.
-    pub aux: Vec<u8>,
-}
-
 /// A command as one would type it into a shell.
 pub fn shell_words(words: &[impl AsRef<OsStr>]) -> String {
     let plain = |c: char| c.is_ascii_alphanumeric() || "_-+=,.:/@%".contains(c);
-    let quote = |word: &str| {
-        if !word.is_empty() && word.chars().all(plain) {
-            word.into()
-        } else {
-            format!("'{}'", word.replace('\'', r"'\''"))
-        }
+    // shlex would also quote every word with a comma, which is most of QEMU's.
+    let quote = |word: &str| match shlex::try_quote(word) {
+        Ok(quoted) if word.is_empty() || !word.chars().all(plain) => quoted.into(),
+        _ => word.into(),
     };
     words.iter().map(|w| quote(&w.as_ref().to_string_lossy())).collect::<Vec<String>>().join(" ")
-}
-
-/// One line on stderr. A closed stderr must not change how the job ended.
-pub fn warn(message: impl Display) {
-    let _ = std::io::stderr().write_all(format!("teesched: {message}\n").as_bytes());
 }

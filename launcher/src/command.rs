@@ -2,43 +2,46 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use teesched_common::site::Platform;
 
-use crate::backend::{Backend, Outcome, ReportData, shell_words};
-use crate::job::{Job, is_executable};
+use crate::backend::{Backend, Outcome, shell_words};
+use crate::job::Job;
 use crate::process;
-use crate::signals::Signals;
-
-/// Where a site's command is looked for. The job's own PATH must not choose its launcher.
-pub const SYSTEM_PATH: [&str; 6] =
-    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+use crate::programs::system_program;
+use crate::signals::SignalWatcher;
 
 pub struct Wrapper;
 
 impl Backend for Wrapper {
+    fn missing(&self, platform: &Platform) -> Vec<anyhow::Error> {
+        platform
+            .command
+            .first()
+            .and_then(|name| system_program(Path::new(name)).err())
+            .into_iter()
+            .collect()
+    }
+
     fn describe(&self, job: &Job) -> Result<String> {
         let mut words: Vec<OsString> = site_words(job)?.into_iter().map(Into::into).collect();
         words.extend(job_words(job, &job.program));
         Ok(shell_words(&words))
     }
 
-    fn run(&self, job: &Job, _: &ReportData, signals: &mut Signals) -> Result<Outcome> {
+    fn run(&self, job: &Job, signals: &mut SignalWatcher) -> Result<Outcome> {
         let started = Instant::now();
         let words = site_words(job)?;
         let wrapper = system_program(Path::new(&words[0]))?;
         let script = job
             .script
             .as_deref()
-            .map(|text| seal("slurm_script", text))
+            .map(|text| process::read_only_copy("slurm_script", text))
             .transpose()
             .context("cannot hold the script")?;
         let program = script.as_ref().map_or_else(
@@ -61,17 +64,6 @@ impl Backend for Wrapper {
     }
 }
 
-/// Finds a program that the site file names, by its absolute path or in the system's directories.
-pub fn system_program(name: &Path) -> Result<PathBuf> {
-    let mut candidates = SYSTEM_PATH.iter().map(|folder| Path::new(folder).join(name));
-    candidates.find(|path| is_executable(path)).with_context(|| {
-        format!(
-            "{} is not installed on this node; install it, or give its full path in teesched.toml",
-            name.display()
-        )
-    })
-}
-
 struct Size {
     placeholder: &'static str,
     variable: &'static str,
@@ -92,9 +84,6 @@ fn sizes(job: &Job) -> Vec<Size> {
 /// The site's command with its placeholders filled in.
 fn site_words(job: &Job) -> Result<Vec<String>> {
     let mut words = job.platform.command.clone();
-    if words.is_empty() {
-        bail!("its `command` is empty; name the program that wraps a job in teesched.toml");
-    }
     let sizes = sizes(job);
     for word in &mut words {
         for size in &sizes {
@@ -116,15 +105,4 @@ fn job_words(job: &Job, program: &Path) -> Vec<OsString> {
     let shield: &[&str] = if looks_assigned { &["/usr/bin/nice", "-n0"] } else { &[] };
     let shield = shield.iter().map(OsString::from);
     shield.chain([program.into()]).chain(job.argv[1..].iter().cloned()).collect()
-}
-
-/// The bytes in a file that cannot change, and that goes when the launcher does.
-pub fn seal(name: &str, bytes: &[u8]) -> std::io::Result<File> {
-    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-    let mut file = File::from(memfd_create(name, flags)?);
-    file.write_all(bytes)?;
-    let seals = SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK;
-    fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
-    // Some kernels refuse to execute a file that is open for writing.
-    File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }

@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::os::fd::{AsFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use nix::unistd::{AccessFlags, access};
-use teesched_core::model::Workload;
-use teesched_core::order::Order;
-use teesched_core::profile::Profile;
-use teesched_core::site::Platform;
-use teesched_core::sizing::{self, Enclave};
+use teesched_common::decision::Enclave;
+use teesched_common::profile::Profile;
+use teesched_common::receipt::ReportData;
+use teesched_common::site::Platform;
+use teesched_predictor::sizing;
+use teesched_predictor::workload::Workload;
+use teesched_protocol::{Limit, Replacement};
 
-use crate::limits::{self, Limit};
+use crate::programs::is_executable;
 
 /// Room above a profile's peak, for input that differs from the sample.
 const PROFILE_HEADROOM: f64 = 1.5;
@@ -36,13 +38,46 @@ pub struct Job {
     /// The platform's overhead included.
     pub mem_mib: u64,
     pub enclave: Option<Enclave>,
-    /// `None` outside Slurm.
-    pub order: Option<Order>,
+    /// Whether `mem_mib` is one task's share of what the user asked for.
+    pub is_one_of_several: bool,
+    /// What a hardware report must be bound to. `None` if there is no receipt to keep one in.
+    pub report_data: Option<ReportData>,
+    /// Descriptors of the platform's devices, which were opened as root.
+    pub devices: BTreeMap<PathBuf, RawFd>,
+    /// Started by `teesched launch`, so the caller may choose the runtime with PATH.
+    pub is_standalone: bool,
+    pub scheduler: Box<dyn Scheduler>,
 }
+
+/// What a guest needs in place of the job's scheduler, which it cannot reach.
+pub trait Scheduler {
+    /// The scheduler's commands, whose place the guest's init takes.
+    fn commands(&self, job: &Job) -> Vec<OsString>;
+    /// The files from which init then answers.
+    fn files(&self, job: &Job) -> Result<Vec<Replacement>>;
+    /// The scheduler's name for this node.
+    fn node_name<'a>(&self, job: &'a Job) -> Option<&'a OsStr>;
+    /// Starts to listen for the signals that the scheduler sends to the job's steps.
+    fn step_signals(&self, job: &Job) -> Option<Box<dyn StepSignals>>;
+}
+
+/// Readable when it has a signal.
+pub trait StepSignals: AsFd {
+    /// [`LISTENING`] first, then each signal, and `None` at the end.
+    fn next(&mut self) -> Option<i32>;
+}
+
+pub const LISTENING: i32 = 0;
 
 impl Job {
     /// A job in this process's directory, environment and limits.
-    pub fn new(platform: Platform, argv: Vec<OsString>, cpus: u32, mem_mib: u64) -> Result<Self> {
+    pub fn new(
+        platform: Platform,
+        scheduler: Box<dyn Scheduler>,
+        argv: Vec<OsString>,
+        cpus: u32,
+        mem_mib: u64,
+    ) -> Result<Self> {
         let cwd = std::env::current_dir()
             .context("the working directory is gone; start the job in one that exists")?;
         let mut env: Environment = std::env::vars_os().collect();
@@ -54,17 +89,22 @@ impl Job {
             script: None,
             env,
             cwd,
-            limits: limits::current()?,
+            limits: Limit::all()?,
             cpus,
             mem_mib,
             enclave: None,
-            order: None,
+            is_one_of_several: false,
+            report_data: None,
+            devices: BTreeMap::new(),
+            is_standalone: false,
+            scheduler,
         })
     }
 
     /// A job outside Slurm. `mem_mib` is the command's own memory.
     pub fn standalone(
         platform: Platform,
+        scheduler: Box<dyn Scheduler>,
         argv: Vec<OsString>,
         profile: Option<&Profile>,
         cpus: Option<u32>,
@@ -78,7 +118,8 @@ impl Job {
             .or(profiled.map(|peak| ((peak * PROFILE_HEADROOM) as u64).clamp(256, 1 << 32)))
             .unwrap_or(platform.default_mem_mib());
         let total_mib = own_mib + platform.overhead_mib(own_mib);
-        let mut job = Self::new(platform, argv, cpus, total_mib)?;
+        let mut job = Self::new(platform, scheduler, argv, cpus, total_mib)?;
+        job.is_standalone = true;
         let mem_mib = mem_mib.map(|mib| mib as f64);
         let workload = Workload { mem_mib, cpus: Some(cpus), time_s: None, profile };
         job.enclave = sizing::enclave(&job.platform, &workload);
@@ -114,8 +155,4 @@ impl Job {
     pub fn variable(&self, name: &str) -> Option<&OsStr> {
         self.env.get(OsStr::new(name)).map(OsString::as_os_str)
     }
-}
-
-pub fn is_executable(path: &Path) -> bool {
-    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
 }

@@ -2,34 +2,35 @@
 
 mod backend;
 mod command;
-mod detect;
 mod gramine;
-mod host;
 mod job;
-mod limits;
-mod numa;
+mod node;
 mod process;
+mod programs;
 mod qemu;
-mod receipt;
 mod signals;
-mod task;
+mod slurm;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser};
-use teesched_core::EXIT_REFUSED;
-use teesched_core::profile::Profile;
-use teesched_core::receipt::report_data;
-use teesched_core::site::{Launcher, Site};
+use teesched_common::EXIT_REFUSED;
+use teesched_common::order::Order;
+use teesched_common::process::warn;
+use teesched_common::profile::Profile;
+use teesched_common::site::{Launcher, Platform, Site};
+use teesched_common::step::Protection;
 
 use crate::backend::Backend;
 use crate::job::Job;
-use crate::signals::Signals;
+use crate::signals::SignalWatcher;
+use crate::slurm::{Slurm, relay};
 
 #[derive(Parser)]
 #[command(name = "teesched-launch", version, about)]
@@ -53,8 +54,14 @@ enum Cli {
         #[arg(long, value_name = "ROOT")]
         sysfs: Option<PathBuf>,
     },
+    /// Print the programs and files that each platform lacks on this node, as JSON
+    Check {
+        /// The site file
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
     /// Print the signals that Slurm sends to a job's steps, for that job's guest
-    #[command(name = qemu::steps::RELAY, hide = true)]
+    #[command(name = relay::RELAY, hide = true)]
     Relay,
 }
 
@@ -82,38 +89,60 @@ struct Standalone {
 
 fn main() -> ExitCode {
     dispatch(Cli::parse()).unwrap_or_else(|error| {
-        // Nothing more can be done about a closed stderr.
-        let _ = writeln!(std::io::stderr(), "teesched: {error:#}");
+        warn(format_args!("{error:#}"));
         ExitCode::from(EXIT_REFUSED)
     })
 }
 
 fn dispatch(cli: Cli) -> Result<ExitCode> {
     match cli {
-        Cli::Relay => qemu::steps::relay(),
-        Cli::Task { argv, .. } if qemu::steps::is_relay(&argv) => qemu::steps::relay(),
+        Cli::Relay => relay::relay(),
+        Cli::Task { argv, .. } if relay::is_relay(&argv) => relay::relay(),
         Cli::Detect { sysfs } => {
-            writeln!(std::io::stdout(), "{:#}", detect::report(sysfs.as_deref())?)?;
-            Ok(ExitCode::SUCCESS)
+            // This machine's programs say nothing about a copy of another node's files.
+            let versions = [qemu::usual_version, gramine::usual_version];
+            let [qemu, gramine] = versions.map(|version| sysfs.is_none().then(version).flatten());
+            let tree = sysfs.as_deref().unwrap_or(Path::new("/"));
+            print(&format!(
+                "{:#}",
+                node::detect::report(tree, qemu.as_deref(), gramine.as_deref())?
+            ))
         }
-        Cli::Task { order_fd, argv } => launch(&task::job(order_fd, argv)?),
+        Cli::Check { config } => {
+            let missing = |(name, platform): (String, Platform)| {
+                let faults = backend(&platform).missing(&platform);
+                (name, faults.iter().map(|fault| format!("{fault:#}")).collect::<Vec<_>>())
+            };
+            let platforms = Site::discover(config.as_deref())?.platforms.into_iter();
+            print(&serde_json::to_string(&platforms.map(missing).collect::<BTreeMap<_, _>>())?)
+        }
+        Cli::Task { order_fd, argv } => {
+            let (job, order) = slurm::task::job(order_fd, argv)?;
+            launch(&job, Some(&order))
+        }
         Cli::Enter(entry) => entry.run(),
-        Cli::Run(run) => {
-            let platform = Site::discover(run.config.as_deref())?.platform(&run.platform)?.clone();
-            let profile = run.profile.as_deref().map(Profile::load).transpose()?;
-            let job = Job::standalone(platform, run.argv, profile.as_ref(), run.cpus, run.mem)?;
-            if !run.dry_run {
-                return launch(&job);
+        Cli::Run(Standalone { config, platform, profile, cpus, mem, dry_run, argv }) => {
+            let site = Site::discover(config.as_deref())?;
+            let platform = site.platform(&platform)?.clone();
+            let protection = Protection::new(&platform, &site.levels_met(&platform));
+            let slurm = Box::new(Slurm { protection, job_id: None });
+            let profile = profile.as_deref().map(Profile::load).transpose()?;
+            let job = Job::standalone(platform, slurm, argv, profile.as_ref(), cpus, mem)?;
+            if !dry_run {
+                return launch(&job, None);
             }
-            let text = backend(&job).describe(&job).with_context(|| about(&job))?;
-            writeln!(std::io::stdout(), "{}", text.trim_end())?;
-            Ok(ExitCode::SUCCESS)
+            print(backend(&job.platform).describe(&job).with_context(|| about(&job))?.trim_end())
         }
     }
 }
 
-fn backend(job: &Job) -> &'static dyn Backend {
-    match job.platform.launcher() {
+fn print(text: &str) -> Result<ExitCode> {
+    writeln!(std::io::stdout(), "{text}")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn backend(platform: &Platform) -> &'static dyn Backend {
+    match platform.launcher() {
         Launcher::Command => &command::Wrapper,
         Launcher::Gramine => &gramine::Gramine,
         Launcher::Qemu => &qemu::Guest,
@@ -124,18 +153,17 @@ fn about(job: &Job) -> String {
     format!("platform {}", job.platform.label())
 }
 
-fn launch(job: &Job) -> Result<ExitCode> {
-    let mut signals = Signals::catch().context("cannot watch for signals")?;
+fn launch(job: &Job, order: Option<&Order>) -> Result<ExitCode> {
+    let mut signals = SignalWatcher::catch().context("cannot watch for signals")?;
     let started = Instant::now();
-    let report_data = job.order.as_ref().map_or([0; 64], report_data);
-    let outcome = backend(job).run(job, &report_data, &mut signals).with_context(|| about(job));
+    let outcome = backend(&job.platform).run(job, &mut signals).with_context(|| about(job));
     drop(signals);
-    if let Some(order) = &job.order {
-        receipt::write(order, &outcome, started.elapsed());
+    if let Some(order) = order {
+        slurm::receipt::write(order, &outcome, started.elapsed());
     }
     let outcome = outcome?;
     if let Some(failure) = outcome.failure() {
-        backend::warn(failure);
+        warn(failure);
     }
     Ok(process::end_like(outcome.final_status()))
 }

@@ -1,18 +1,22 @@
-//! Running a job as a child process on the host.
+//! Running a child process on the host, and handling its descriptors.
 
 use std::ffi::OsStr;
-use std::io;
-use std::os::fd::BorrowedFd;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitCode, ExitStatus};
+use std::time::Instant;
 
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 
 use crate::job::Job;
-use crate::signals::{Event, Signals};
+use crate::signals::{Event, SignalWatcher};
 
 /// A command with the job's environment and limits and no signal blocked. It dies with the launcher.
 pub fn prepare(job: &Job, program: impl AsRef<OsStr>) -> Command {
@@ -31,7 +35,7 @@ pub fn prepare(job: &Job, program: impl AsRef<OsStr>) -> Command {
 }
 
 /// Waits for the child, and passes on the signals that it did not receive itself.
-pub fn supervise(mut child: Child, signals: &mut Signals) -> io::Result<ExitStatus> {
+pub fn supervise(mut child: Child, signals: &mut SignalWatcher) -> io::Result<ExitStatus> {
     loop {
         if let Some(status) = child.try_wait()? {
             return Ok(status);
@@ -59,18 +63,36 @@ pub fn write_all(fd: BorrowedFd, mut bytes: &[u8]) -> nix::Result<()> {
 
 /// Dies of the signal that killed the job, or else returns its exit code.
 pub fn end_like(status: ExitStatus) -> ExitCode {
-    let Some(signal) = status.signal() else {
-        return ExitCode::from(status.code().unwrap_or(1) as u8);
-    };
-    // A core of the launcher would overwrite the job's.
-    let _ = prctl::set_dumpable(false);
-    // SAFETY: no handler is installed, and the set is a live local value.
-    unsafe {
-        let mut set = *SigSet::empty().as_ref();
-        libc::sigaddset(&raw mut set, signal);
-        libc::signal(signal, libc::SIG_DFL);
-        libc::sigprocmask(libc::SIG_UNBLOCK, &raw const set, std::ptr::null_mut());
-        libc::raise(signal);
+    if let Some(signal) = status.signal() {
+        teesched_common::process::die_of(signal);
     }
-    ExitCode::from(128 + signal as u8)
+    ExitCode::from(status.code().unwrap_or(1) as u8)
+}
+
+/// The bytes in a file that cannot change, and that goes when the launcher does.
+pub fn read_only_copy(name: &str, bytes: &[u8]) -> io::Result<File> {
+    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+    let mut file = File::from(memfd_create(name, flags)?);
+    file.write_all(bytes)?;
+    let seals = SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+    // Some kernels refuse to execute a file that is open for writing.
+    File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+}
+
+/// Waits for input on any of these descriptors, and says which have some.
+pub fn readable<const N: usize>(
+    fds: [Option<BorrowedFd>; N],
+    until: Option<Instant>,
+) -> nix::Result<[bool; N]> {
+    let mut polled: Vec<_> =
+        fds.iter().flatten().map(|fd| PollFd::new(*fd, PollFlags::POLLIN)).collect();
+    let wait = until.map(|time| time.saturating_duration_since(Instant::now()));
+    match poll(&mut polled, wait.map(|wait| wait.as_millis().min(60_000) as u16 + 1)) {
+        Ok(_) | Err(Errno::EINTR) => {
+            let mut ready = polled.iter().map(|entry| entry.any() != Some(false));
+            Ok(fds.map(|fd| fd.is_some() && ready.next() == Some(true)))
+        }
+        Err(error) => Err(error),
+    }
 }

@@ -8,6 +8,8 @@
 `teesched.training` fits and scores models.
 """
 
+from pkgutil import extend_path
+
 from teesched._core import TeeschedError, __version__
 from teesched.api import (
     Cause,
@@ -20,6 +22,9 @@ from teesched.api import (
     predict,
     predict_table,
 )
+
+# In a checkout, the command and the administrator's tools are in cli/teesched.
+__path__ = extend_path(__path__, __name__)
 
 __all__ = [
     "Cause",

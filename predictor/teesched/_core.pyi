@@ -1,7 +1,9 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Self, final
+from typing import Any, Self, TypeAlias, final
+
+_File: TypeAlias = str | PathLike[str]
 
 __all__ = [
     "Model",
@@ -12,11 +14,17 @@ __all__ = [
     "check_trusted",
     "decide",
     "decode",
+    "label",
     "load_profile",
     "load_site",
+    "munge_socket",
+    "platform_columns",
+    "read_comment",
     "receipts",
+    "signal_names",
     "signals",
-    "user_data_dir",
+    "slurm_conf",
+    "tees",
 ]
 __version__: str
 
@@ -27,8 +35,7 @@ class Rows:
     """Rows of measurements. Arrays are the bytes of doubles, row by row; tiers count from 0."""
 
     def __new__(cls) -> Self: ...
-    def extend(self, text: str) -> None:
-        """Add the rows of a JSON array."""
+    def extend(self, rows: Sequence[Mapping[str, Any]]) -> None: ...
     def take(self, indices: Sequence[int]) -> Rows: ...
     def tiers(self) -> list[int]: ...
     def features(self, tier: int) -> bytes:
@@ -42,7 +49,7 @@ class Model:
 
     def __new__(cls, text: str) -> Self: ...
     @staticmethod
-    def live(config: str | PathLike[str] | None = None) -> Model:
+    def live(config: _File | None = None) -> Model:
         """Return the site's promoted model, else the shipped one."""
     @property
     def version(self) -> str: ...
@@ -50,19 +57,42 @@ class Model:
         """Return predicted, low and high from at most `tier`; NaN where there is no fit."""
 
 def causes() -> list[str]: ...
-def check_trusted(path: str | PathLike[str], admin: int) -> None: ...
-def decide(model: Model, question: str, config: str | PathLike[str] | None = None) -> str: ...
-def decode(data: bytes) -> str | None: ...
-def receipts(job: str, cluster: str | None = None) -> list[Path]: ...
-def load_profile(path: str | PathLike[str]) -> str: ...
-def load_site(config: str | PathLike[str] | None = None) -> str: ...
+def check_trusted(path: _File, admin: int) -> None:
+    """Raise unless only root and `admin` can change `path`."""
+
+def decide(
+    question: Mapping[str, object], profile: _File | None, config: _File | None
+) -> tuple[list[dict[str, Any]], dict[str, Any], str]:
+    """Return each platform's answer, the decision, and the model's version."""
+
+def decode(data: bytes) -> str | None:
+    """Return the text of a file's bytes, or None if they are not text."""
+
+def label(name: str, emulated: bool) -> str:
+    """Return a platform's name as messages give it: an emulated one always says so."""
+
+def load_profile(path: _File) -> dict[str, Any]: ...
+def load_site(config: _File | None) -> tuple[str | None, str, dict[str, Any]]:
+    """Return the site file's path, the live model's, and the settings with defaults filled in."""
+
+def munge_socket(auth_info: str) -> str | None: ...
+def platform_columns(platform: Mapping[str, object]) -> dict[str, Any]: ...
+def read_comment(text: str) -> Any:
+    """Return the summary of a decision that is in an AdminComment, or None."""
+
+def receipts(job: str, cluster: str | None = None) -> list[Path]:
+    """Return the user's receipts of `JOBID[.STEP[.TASK]]`, the batch script's first."""
+
+def signal_names() -> Iterable[str]: ...
 def signals(
-    profile: str,
-    platform: str,
+    profile: Mapping[str, object],
+    platform: Mapping[str, object],
     mem_mib: float | None = None,
     cpus: int | None = None,
     time_s: float | None = None,
-) -> str:
-    """Return the measurement columns of a profile, carried to the job if one is described."""
+) -> dict[str, Any]:
+    """Return the measurement columns of a profile, scaled to the job if one is described."""
 
-def user_data_dir() -> Path: ...
+def slurm_conf() -> Path: ...
+def tees() -> list[tuple[str, str | None]]:
+    """Return each TEE, with the GRES that counts its key slots."""

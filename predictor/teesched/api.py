@@ -1,6 +1,5 @@
 """The Python interface to prediction. It imports neither numpy nor scikit-learn."""
 
-import json
 import math
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -95,10 +94,14 @@ def predict(
     platform: str | None = None,
     max_slowdown: float | None = None,
     config: File | None = None,
+    account: str | None = None,
+    partition: str | None = None,
 ) -> Forecast:
     """Predict a job on each of the site's platforms, or on one, and decide as sbatch would.
 
-    `mem` is MiB and `time` is seconds; as text, each is read as Slurm reads it.
+    `mem` is MiB and `time` is seconds; as text, each is read as Slurm reads it. Without
+    `cpus`, the job has as many as its profile used. The site's minimum levels and access lists
+    apply as they would to the calling user.
     """
     mem_mib = units.parse_memory(str(mem)) if mem is not None else None
     time_s = units.parse_time(time) if isinstance(time, str) else time
@@ -112,19 +115,17 @@ def predict(
         "level": level,
         "mem_mib": mem_mib,
         "cpus": cpus,
-        "time_s": None if time_s == math.inf else time_s,
-        "unlimited": time_s == math.inf,
-        "profile": None if profile is None else _core.load_profile(profile),
+        "time_s": time_s,
         "max_slowdown": max_slowdown,
         "platform": platform,
+        "account": account,
+        "partition": partition,
     }
-    answer = json.loads(_core.decide(_core.Model.live(config), json.dumps(question), config))
-    for entry in answer["platforms"]:
+    platforms, decision, model = _core.decide(question, profile, config)
+    for entry in platforms:
         entry["causes"] = [Cause(**cause) for cause in entry["causes"]]
-        for key in ("advice", "warnings"):
-            entry[key] = [Note(note["kind"], note["text"]) for note in entry[key]]
-    platforms = [Prediction(**entry) for entry in answer["platforms"]]
-    return Forecast(platforms, Decision(**answer["decision"]), answer["model"])
+        entry |= {key: [Note(*note) for note in entry[key]] for key in ("advice", "warnings")}
+    return Forecast([Prediction(**entry) for entry in platforms], Decision(**decision), model)
 
 
 def predict_table(
@@ -146,6 +147,6 @@ def columns(profile: File, platform: str, config: File | None = None) -> dict[st
     from teesched.table import platform_columns
 
     settings = load_site(None if config is None else Path(config)).platform(platform)
-    signals = json.loads(_core.signals(_core.load_profile(profile), json.dumps(settings)))
+    signals = _core.signals(_core.load_profile(profile), settings)
     measured = {key: value for key, value in signals.items() if value is not None}
     return {"platform": platform, **platform_columns(settings), **measured}

@@ -1,10 +1,38 @@
 """The site file, as the Rust core reads and checks it."""
 
-import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
 from teesched import _core
+from teesched._core import label as label
+
+
+class Platform(TypedDict):
+    """The keys of `[platform.NAME]` that Python reads, with their defaults filled in."""
+
+    name: str
+    tee: str
+    launcher: Literal["qemu", "gramine", "command"]
+    command: list[str]
+    emulated: bool
+    partition: str
+    constraint: str | None
+    key_slot_gres: str | None
+    epc_gres: str | None
+    can_fork: bool
+    epc_mib: int | None
+    cores_per_socket: int | None
+    llc_mib: float | None
+    max_time_min: int | None
+    max_mem_mib: int | None
+    max_cpus: int | None
+
+
+class Minimum(TypedDict):
+    level: str
+    accounts: list[str]
+    partitions: list[str]
+    groups: list[str]
 
 
 class Site(NamedTuple):
@@ -15,11 +43,10 @@ class Site(NamedTuple):
     model_path: Path
     audit_log: Path
     munge_socket: str | None
-    levels: dict[str, dict[str, Any]]
-    platforms: dict[str, dict[str, Any]]
-    minimums: list[dict[str, Any]]
+    platforms: dict[str, Platform]
+    minimums: list[Minimum]
 
-    def platform(self, name: str) -> dict[str, Any]:
+    def platform(self, name: str) -> Platform:
         """Return a platform's keys, or raise with the names that exist."""
         if name not in self.platforms:
             known = ", ".join(self.platforms)
@@ -29,19 +56,18 @@ class Site(NamedTuple):
 
 def load_site(config: Path | None = None) -> Site:
     """Load `config`, else $TEESCHED_CONFIG, else the file beside slurm.conf, else the reference."""
-    site = json.loads(_core.load_site(config))
+    path, model_path, site = _core.load_site(config)
     return Site(
-        path=Path(site["path"]) if site["path"] else None,
+        path=Path(path) if path else None,
         state_dir=Path(site["state_dir"]),
-        model_path=Path(site["model_path"]),
+        model_path=Path(model_path),
         audit_log=Path(site["audit_log"]),
         munge_socket=site["munge_socket"],
-        levels=site["level"],
         platforms=site["platform"],
         minimums=site["minimum"],
     )
 
 
-def label(name: str, emulated: bool) -> str:
-    """Return a platform's name as messages give it: an emulated one always says so."""
-    return f"{name} (emulated: no protection)" if emulated else name
+def short_label(name: str, emulated: bool) -> str:
+    """Return what stands for `label` in a table's cell, and in the registry's JSON."""
+    return f"{name} (emulated)" if emulated else name

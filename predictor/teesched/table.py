@@ -1,7 +1,6 @@
 """The one reader of measurement files. models/measurements/SOURCES.md describes the columns."""
 
 import difflib
-import json
 import re
 import sys
 from array import array
@@ -13,13 +12,14 @@ from typing import Any
 
 from teesched import _core
 from teesched._core import TeeschedError
+from teesched.site import Platform
 from teesched.spreadsheet import Numbers, Sheet, from_text, read_text
 
 # A row by column. An empty cell is absent, and a column that teesched does not know stays text.
 Row = dict[str, Any]
-Platforms = Mapping[str, Mapping[str, Any]]
+Platforms = Mapping[str, Platform]
 
-TEES = ("sev", "sev-es", "sev-snp", "tdx", "sgx1", "sgx2", "vm", "custom")
+TEES = (*dict(_core.tees()), "vm", "custom")
 _SPELLINGS = {tee.replace("-", ""): tee for tee in TEES} | {
     "snp": "sev-snp",
     "sgxv1": "sgx1",
@@ -35,37 +35,14 @@ _PERCENT = "is a percentage, which is ambiguous; give a factor, such as 1.09 for
 # As alike as resident_mb and resident_mib, and more than two different counters.
 _MISSPELT = 0.9
 
-_HOST_NUMBERS = ("epc_mib", "numa_nodes", "llc_mib")
-_SIGNALS = (
-    "threads",
-    "resident_mib",
-    "native_s",
-    "native_cpu_s",
-    "native_system_s",
-    "native_cpu_util_pct",
-    "native_syscalls",
-    "native_syscalls_min",
-    "native_voluntary_switches",
-    "native_minor_faults",
-    "native_forks",
-    "native_io_mib",
-    "native_instructions",
-    "native_loads",
-    "native_mem_accesses",
-    "native_llc_misses",
-    "native_dtlb_misses",
-    "native_epc_turnover",
-    "native_cache_turnover",
-    "native_ssbd_s",
-    "native_ssbd_slowdown",
-)
-_HOST = ("tee", "emulated", "runtime", "edmm", "numa_policy", *_HOST_NUMBERS)
-PROFILE_COLUMNS = ("platform", *_HOST, *_SIGNALS)
+_FLAGS = ("edmm", "emulated")
+_WORDS = ("platform", "tee", "runtime", "numa_policy", "baseline")
+# The columns that prediction reads. None names a program or a study.
+PROFILE_COLUMNS = ("platform", *_core.platform_columns({}), *_core.signal_names())
 _RESULTS = ("tee_s", "slowdown", "startup_s", "mem_mib", "repeats")
-_NUMBERS = frozenset((*_HOST_NUMBERS, *_SIGNALS, *_RESULTS))
+_NUMBERS = frozenset((*PROFILE_COLUMNS, *_RESULTS)).difference(_WORDS, _FLAGS)
 _POSITIVE = {"threads", "native_s", "tee_s", "slowdown", "native_ssbd_s", "native_ssbd_slowdown"}
 _TIMES = frozenset(key for key in _NUMBERS if key.endswith(("_s", "slowdown")))
-_FLAGS = ("edmm", "emulated")
 # A slowdown may differ from tee_s / native_s by this factor, for rounding.
 _ROUNDING = 1.05
 # No published run is this much faster in a TEE, so a lower figure is an overhead such as 0.09.
@@ -82,7 +59,7 @@ _LOOKS_LIKE = {
         r"(^|_)(n|num|alloc|req)?(threads?|v?cpus|vcpu|cores|procs|tasks)(_|$)|^cpu_count$"
     ),
 }
-_KNOWN = (*PROFILE_COLUMNS, *_RESULTS, "study", "workload", "family", "baseline")
+_KNOWN = (*PROFILE_COLUMNS, *_RESULTS, "study", "workload", "family")
 
 
 def open_sheet(text: str, name: str) -> Sheet:
@@ -273,17 +250,17 @@ def checked(row: Mapping[str, Any]) -> Mapping[str, Any]:
     return row
 
 
-def platform_columns(platform: Mapping[str, Any]) -> Row:
+def platform_columns(platform: Platform) -> Row:
     """Return the columns that describe a platform of the site file."""
-    return {key: platform[key] for key in _HOST if platform.get(key) is not None}
+    return {k: value for k, value in _core.platform_columns(platform).items() if value is not None}
 
 
 def to_core(rows: Iterable[Mapping[str, Any]]) -> _core.Rows:
     """Hand rows to the Rust core, without any column that names a program or a study."""
-    read = {*PROFILE_COLUMNS, "baseline"}
+    read = set(PROFILE_COLUMNS)
     core, remaining = _core.Rows(), iter(rows)
     while chunk := list(islice(remaining, _CHUNK)):
-        core.extend(json.dumps([{k: v for k, v in row.items() if k in read} for row in chunk]))
+        core.extend([{k: v for k, v in row.items() if k in read} for row in chunk])
     return core
 
 

@@ -41,7 +41,7 @@ impl Exit {
     pub fn imitate(self) -> ! {
         match self {
             Self::Code(code) => std::process::exit(code),
-            Self::Signal(number) => signals::die_of(number),
+            Self::Signal(number) => teesched_common::process::die_of(number),
         }
     }
 }
@@ -85,7 +85,7 @@ impl Command {
     /// The base name only: arguments and directories may be sensitive.
     pub fn program(&self) -> Option<String> {
         let path = self.0[0].to_string_lossy();
-        Some(teesched_core::profile::label(Path::new(&*path).file_name()?.to_str()?))
+        Some(teesched_common::profile::label(Path::new(&*path).file_name()?.to_str()?))
     }
 
     fn cannot_run(&self, errno: Errno) -> CannotRun {

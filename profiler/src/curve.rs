@@ -1,6 +1,6 @@
 //! From samples of memory touched against CPU time to turnover at every size, in constant space.
 
-use teesched_core::profile::Footprint;
+use teesched_common::profile::Footprint;
 
 /// Sizes run from 1 MiB to 16 TiB in steps of 4.4%.
 const STEPS_PER_DOUBLING: usize = 16;
@@ -27,7 +27,7 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// Short windows are timed worst. Where one's time agrees, within its doubt, with the pace of a
+    /// Short windows are timed worst. Where one's time agrees, within its warning, with the pace of a
     /// longer window that was still growing, it takes that pace.
     pub fn smoothed(points: &[(f64, f64)], doubts_s: &[f64], resident_mib: f64) -> Self {
         let mut points = points.to_vec();

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::time::ClockId;
 use nix::unistd::Pid;
-use teesched_core::profile::Footprint;
+use teesched_common::profile::Footprint;
 
 use crate::curve::{self, Curve, Sample};
 use crate::marking::Marking;
@@ -276,7 +276,7 @@ impl Window {
         let mut points: Vec<(f64, f64)> = Vec::new();
         let mut margins_s = Vec::new();
         for reading in &self.readings {
-            // The kernel updates a running thread's CPU time once a tick. Within that doubt, the
+            // The kernel updates a running thread's CPU time once a tick. Within that warning, the
             // wall clock and the use of the CPUs over a longer window know better.
             let doubt_s = tick_s * busy_cpus.ceil();
             let cpu_s = (busy_cpus * reading.wall_s)

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use teesched_core::profile::{MAX_TEXT, Machine, label};
+use teesched_common::process::parse_list;
+use teesched_common::profile::{MAX_TEXT, Machine, label};
 
 use crate::procfs;
 
 pub fn describe() -> Machine {
     let status = procfs::read("/proc/self/status").unwrap_or_default();
-    let allowed = parse_cpus(procfs::field(&status, "Cpus_allowed_list").unwrap_or_default());
+    let allowed = parse_list(procfs::field(&status, "Cpus_allowed_list").unwrap_or_default());
     // The mask may name CPUs that could be plugged in but are not.
-    let online = parse_cpus(&procfs::read("/sys/devices/system/cpu/online").unwrap_or_default());
+    let online = parse_list(&procfs::read("/sys/devices/system/cpu/online").unwrap_or_default());
     let cpus = if online.is_empty() { allowed } else { &allowed & &online };
     let caches = caches(cpus.first().copied().unwrap_or(0));
     let mut machine = Machine {
@@ -41,15 +42,6 @@ fn caches(cpu: u32) -> Vec<(u32, f64)> {
     (0..8).filter_map(cache).collect()
 }
 
-/// Reads a list such as `0-3,8`.
-pub fn parse_cpus(list: &str) -> BTreeSet<u32> {
-    let range = |item: &str| {
-        let (low, high) = item.split_once('-').unwrap_or((item, item));
-        Some(low.parse::<u16>().ok()?..=high.parse().ok()?)
-    };
-    list.trim().split(',').filter_map(range).flatten().map(u32::from).collect()
-}
-
 pub fn set_affinity(machine: &mut Machine, cpus: &BTreeSet<u32>) {
     let cpus: Vec<u32> = cpus.iter().copied().collect();
     let range = |run: &[u32]| match run {
@@ -68,7 +60,7 @@ mod tests {
     #[test]
     fn cpu_lists_are_joined_into_ranges() {
         let mut machine = Machine::default();
-        set_affinity(&mut machine, &parse_cpus("8,0-2,3,10-11\n"));
+        set_affinity(&mut machine, &parse_list("8,0-2,3,10-11\n"));
         assert_eq!((machine.affinity.as_deref(), machine.cpus), (Some("0-3,8,10-11"), Some(7)));
     }
 }

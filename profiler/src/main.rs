@@ -18,13 +18,13 @@ mod tracepoints;
 mod tree;
 
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use teesched_core::profile::Profile;
+use teesched_common::process::warn;
+use teesched_common::profile::Profile;
 
 use crate::child::{CannotRun, Command, Exit};
 use crate::output::Output;
@@ -55,11 +55,6 @@ struct Options {
     command: Vec<OsString>,
 }
 
-/// One line on stderr, which the command may have left closed or full.
-fn say(message: impl Display) {
-    let _ = io::stderr().write_all(format!("teesched: {message}\n").as_bytes());
-}
-
 impl Options {
     fn output(&self) -> Result<Output> {
         Output::prepare(self.output.as_deref().unwrap_or(Path::new("profile.json")))
@@ -69,7 +64,7 @@ impl Options {
     fn confirm(&self, output: &Output, profile: &Profile) {
         if self.output.is_none() || io::stderr().is_terminal() {
             let kind = if profile.partial { "a partial profile" } else { "the profile" };
-            say(format_args!("saved {kind} in {}", output.path.display()));
+            warn(format_args!("saved {kind} in {}", output.path.display()));
         }
     }
 }
@@ -90,7 +85,7 @@ fn profile(options: &Options) -> Result<Exit> {
     let run = Run::prepare(&command, &relay)?;
     let plan = options.probe.then(|| probe::Plan::new(run.counts_calls()));
     if let Some(plan) = &plan {
-        say(plan.announcement());
+        warn(plan.announcement());
     }
     let mut outcome = run.finish(&mut relay, |so_far| output.checkpoint(&so_far.profile))?;
     let profile = &mut outcome.measured.profile;
@@ -105,7 +100,7 @@ fn profile(options: &Options) -> Result<Exit> {
     match output.save(profile) {
         Ok(()) => options.confirm(&output, profile),
         Err(error) => {
-            say(format_args!("{error:#}{}", output::rescue(profile)));
+            warn(format_args!("{error:#}{}", output::rescue(profile)));
             if outcome.exit == Exit::Code(0) {
                 outcome.exit = Exit::Code(1);
             }
@@ -123,7 +118,7 @@ fn main() {
         None => import(&options),
     };
     let exit = result.unwrap_or_else(|error| {
-        say(format_args!("{error:#}"));
+        warn(format_args!("{error:#}"));
         Exit::Code(error.downcast_ref().map_or(1, CannotRun::exit_code))
     });
     exit.imitate()

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::stat::fstat;
-use teesched_core::files::{self, Durability};
-use teesched_core::profile::{self, Profile};
+use teesched_common::files::{self, Durability};
+use teesched_common::profile::{self, Profile};
 
 pub struct Output {
     pub path: PathBuf,

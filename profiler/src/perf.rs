@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
-use teesched_core::profile::Profile;
+use teesched_common::profile::Profile;
 
 use crate::{import, procfs, tracepoints};
 

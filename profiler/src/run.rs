@@ -4,16 +4,17 @@ use std::io;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use teesched_core::profile::{FORMAT, Machine, Profile, Source};
+use teesched_common::profile::{FORMAT, Machine, Profile, Source};
 
 use crate::child::{Command, Exit, Held};
 use crate::footprint::{Sampler, own_cpu_s};
+use crate::machine;
 use crate::perf::{self, Perf};
 use crate::signals::Relay;
 use crate::timeline::{Level, Timeline};
 use crate::tracepoints::{Calls, Tracepoints};
 use crate::tree::{Tree, Usage};
-use crate::{machine, say};
+use teesched_common::process::warn;
 
 /// Polls start close together, for short commands, and spread out as the run goes on.
 const POLL_S: (f64, f64) = (0.002, 0.05);
@@ -29,7 +30,7 @@ pub struct Measured {
     pub timeline: Timeline,
 }
 
-pub struct Outcome {
+pub struct Finished {
     pub measured: Measured,
     pub exit: Exit,
     pub losses: Losses,
@@ -56,7 +57,7 @@ impl Losses {
             kinds.iter().filter_map(|(what, why)| Some(format!("{what} ({})", why.as_ref()?)));
         let lost: Vec<String> = lost.collect();
         if !lost.is_empty() {
-            say(format_args!("not measured: {}", lost.join(", ")));
+            warn(format_args!("not measured: {}", lost.join(", ")));
         }
     }
 }
@@ -116,7 +117,7 @@ impl<'a> Run<'a> {
         self,
         relay: &mut Relay,
         mut checkpoint: impl FnMut(Measured),
-    ) -> Result<Outcome> {
+    ) -> Result<Finished> {
         let Self { held, perf, mut watch } = self;
         let pid = held.pid;
         (watch.started, watch.started_epoch_s) = (Instant::now(), epoch_s());
@@ -157,7 +158,7 @@ impl<'a> Run<'a> {
         if let Some(tracepoints) = watch.tracepoints {
             tracepoints.close_in_background();
         }
-        Ok(Outcome { measured, exit, losses })
+        Ok(Finished { measured, exit, losses })
     }
 }
 

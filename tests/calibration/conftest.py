@@ -34,7 +34,7 @@ def site(tmp_path, monkeypatch):
     path = tmp_path / "teesched.toml"
     path.write_text(SITE)
     monkeypatch.setenv("TEESCHED_CONFIG", str(path))
-    monkeypatch.setattr("teesched.calibration.slurm.node_kernels", lambda partition: {})
+    monkeypatch.setattr("teesched.slurm.scontrol.kernels", lambda partition: {})
     monkeypatch.chdir(tmp_path)
     return load_site()
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from cluster import TEESCHED, wait_for
-from teesched.calibration.store import Store
+from teesched.registry.store import Store
 
 SITE = """
 [platform.traced]

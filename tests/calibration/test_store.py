@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 from teesched import TeeschedError
-from teesched.calibration.drift import drift
-from teesched.calibration.store import Store
+from teesched.registry.drift import drift
+from teesched.registry.store import Store
 
 SAMPLE = Path(__file__).parent / "data" / "store-1"
 ROW = {"platform": "traced", "tee": "custom", "workload": "w", "native_s": 1.0, "slowdown": 2.0}
 WRITER = f"""
 import pathlib, sys
-from teesched.calibration.store import Store
+from teesched.registry.store import Store
 for number in range(int(sys.argv[2]), int(sys.argv[3])):
     Store(pathlib.Path(sys.argv[1])).add(f"row-{{number}}", {ROW} | {{"threads": number + 1}})
 """

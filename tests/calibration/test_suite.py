@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from teesched import native
 from teesched.calibration.plan import KERNELS, STARTUP
+from teesched.system import native
 
 WORKING = [kernel for kernel in KERNELS if kernel != STARTUP]
 

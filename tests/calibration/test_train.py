@@ -7,7 +7,7 @@ import pytest
 
 from cluster import TEESCHED
 from teesched import training
-from teesched.calibration.store import Store
+from teesched.registry.store import Store
 from teesched.registry.versions import Registry, shipped
 from teesched.table import read_measurements
 

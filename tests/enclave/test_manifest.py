@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from cluster import ROOT, TEESCHED, wait_for
-from teesched import native
+from teesched.system import native
 
 AWKWARD = ['it\'s "quoted"', "a\nb\r\n", "{{ 7*7 }} {% raw %}", '"""\\u0041 é', "", "--"]
 QUOTE = ROOT.parent / "shared/samples/evidence/dcap/sgx_quote"

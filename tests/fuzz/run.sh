@@ -16,19 +16,19 @@ FUZZ_STATE=$(mktemp -d)
 export FUZZ_STATE
 trap 'rm -rf "$FUZZ_STATE"' EXIT
 sed 's|^audit_log.*|audit_log = "/dev/null"|; /^groups/d; /^except_users/d; /^allow_groups/d' \
-    predictor/core/tests/data/site-1.toml | install -m 644 /dev/stdin "$FUZZ_STATE/teesched.toml"
+    common/tests/data/site-1.toml | install -m 644 /dev/stdin "$FUZZ_STATE/teesched.toml"
 
 mkdir -p build/fuzz/{site,model,profile,script,submit,prolog}
-cp etc/teesched.toml predictor/core/tests/data/site-1.toml build/fuzz/site
+cp etc/teesched.toml common/tests/data/site-1.toml build/fuzz/site
 cp models/model.json build/fuzz/model
 cp tests/profiler/data/*.json build/fuzz/profile
 cp tests/slurm/jobscripts/* build/fuzz/script
 printf '%s\n' '#SBATCH --tee="a"' 'cat <<E' '#SBATCH --tee b' E >build/fuzz/script/tagged
 printf '%s\n' tee,sgx 'snp&a' gres:x:1 100 60 30 2 2 TEESCHED_{LEVELS=confidential+none,KEEP_TIME=} \
     TEESCHED_{MAX_SLOWDOWN=9,ON_PLATFORM=snp,'PROFILE={"format":1,"elapsed_s":9}'} >build/fuzz/submit/job
-cp predictor/ffi/tests/data/verdict-1.json build/fuzz/prolog
+cp spank_plugin/logic/tests/data/verdict-1.json build/fuzz/prolog
 printf '%s\n' SLURM_JOB_{UID=0,GID=0,PARTITION=sgx,ACCOUNT=clinic,CONSTRAINTS=a} "SPANK_TEESCHED_DECISION=$(
-    tr -d '\n' <predictor/ffi/tests/data/decision-1.json | sed 's/"sgx2"/"sgx"/; s/"emulated": true/"emulated": false/'
+    tr -d '\n' <spank_plugin/logic/tests/data/decision-1.json | sed 's/"sgx2"/"sgx"/; s/"emulated": true/"emulated": false/'
 )" >build/fuzz/prolog/job
 
 declare -A pids

@@ -4,15 +4,15 @@
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex};
 
-use teesched_core::model::Model;
-use teesched_core::policy::{Request, decide};
-use teesched_core::profile::Profile;
-use teesched_core::site::Site;
-use teesched_ffi::controller::job::{Job, Memory};
-use teesched_ffi::controller::{Controller, Verdict, script};
-use teesched_ffi::host::{Host, Logger, Services};
-use teesched_ffi::node::{self, Facts, Record};
-use teesched_ffi::options::{Options, is_tag};
+use teesched_common::profile::Profile;
+use teesched_common::site::{Site, is_tag};
+use teesched_plugin::controller::submission::{Memory, Submission};
+use teesched_plugin::controller::{Answer, Controller, script};
+use teesched_plugin::daemon::{Daemon, Logger, Services};
+use teesched_plugin::node::{self, Facts, VerdictFile};
+use teesched_plugin::options::Options;
+use teesched_predictor::model::Model;
+use teesched_predictor::policy::{Request, decide};
 
 static TARGET: LazyLock<String> = LazyLock::new(|| std::env::var("FUZZ_TARGET").unwrap());
 static STATE: LazyLock<PathBuf> = LazyLock::new(|| std::env::var("FUZZ_STATE").unwrap().into());
@@ -32,14 +32,14 @@ impl Services for Unsigned {
     }
 
     fn verify(&self, _: Option<&str>, credential: &str) -> Result<(String, u32), String> {
-        Ok((credential.into(), host().slurm_uid))
+        Ok((credential.into(), daemon().slurm_uid))
     }
 }
 
-fn host() -> Host<'static> {
+fn daemon() -> Daemon<'static> {
     static OWNER: LazyLock<u32> =
         LazyLock::new(|| std::os::unix::fs::MetadataExt::uid(&STATE.metadata().unwrap()));
-    Host {
+    Daemon {
         config: STATE.join("teesched.toml"),
         state_dir: STATE.clone(),
         cluster: "sandbox".into(),
@@ -60,12 +60,12 @@ fn check_decision(site: &Site, model: &Model, profile: Option<&Profile>) {
         profile,
         ..Request::default()
     };
-    let outcome = decide(site, model, &request).unwrap();
-    for offer in outcome.candidates.iter().filter_map(|candidate| candidate.offer.as_ref()) {
+    let choice = decide(site, model, &request).unwrap();
+    for offer in choice.candidates.iter().filter_map(|candidate| candidate.offer.as_ref()) {
         let p = &offer.prediction;
         assert!(0.0 < p.low && p.low <= p.slowdown && p.slowdown <= p.high && p.high.is_finite());
     }
-    assert!(!outcome.message().is_empty());
+    assert!(!choice.message().is_empty());
 }
 
 /// Lines: partition, constraint, GRES, five numbers, then the SPANK environment.
@@ -76,29 +76,29 @@ fn submit(text: &str) {
     let [memory, time, least, tasks, cpus] =
         [(); 5].map(|()| word().and_then(|n| n.parse::<u64>().ok()));
     let narrow = |n: Option<u64>| n.and_then(|n| u32::try_from(n).ok());
-    let job = Job {
+    let job = Submission {
         partition,
         features,
         tres_per_node,
         memory: memory.map(if cpus.is_some() { Memory::PerCpu } else { Memory::PerNode }),
-        time_limit: narrow(time),
-        time_min: narrow(least),
+        time_limit_min: narrow(time),
+        least_time_min: narrow(least),
         tasks: narrow(tasks).unwrap_or(0),
         cpus_per_task: narrow(cpus).unwrap_or(0),
         options: Options::read(lines),
-        ..Job::default()
+        ..Submission::default()
     };
-    let verdict = CONTROLLER.lock().unwrap().submit(&host(), &job);
+    let answer = CONTROLLER.lock().unwrap().submit(&daemon(), &job);
     assert!(
-        !matches!(verdict, Verdict::Leave(_))
+        !matches!(answer, Answer::Leave(_))
             || !job.options.levels.iter().any(|level| is_tag(level))
     );
 }
 
 fn prolog(text: &str) {
-    drop(Record::from_json(text));
+    drop(VerdictFile::from_json(text));
     if let Some(facts) = Facts::from_prolog(&text.lines().collect::<Vec<_>>()) {
-        let left_alone = matches!(node::judge(&host(), &facts), node::Verdict::Leave { .. });
+        let left_alone = matches!(node::judge(&daemon(), &facts), node::Verdict::Leave { .. });
         assert!(!left_alone || facts.options.decision.is_none());
     }
 }

@@ -73,8 +73,8 @@ def test_every_term_of_a_scikit_learn_pipeline(costs):
 @pytest.mark.parametrize("penalty", range(len(PENALTIES)))
 def test_the_trainers_regression_inside_and_outside_its_data(costs, penalty):
     seen, unseen = Design.of(random_rows(2, 30)), random_rows(3)
-    prior, doubt = Regression.of_prior(costs), np.ones(len(CAUSES))
-    fitted = regression.fit(seen.features[-1], seen.log_slowdown, seen.weight, prior, doubt)
+    prior, uncertainty = Regression.of_prior(costs), np.ones(len(CAUSES))
+    fitted = regression.fit(seen.features[-1], seen.log_slowdown, seen.weight, prior, uncertainty)
     expected = np.exp(fitted.predict(Design.of(unseen).features[-1])[:, penalty])
     found = in_core(unseen, dict.fromkeys(TIERS, fitted.to_json(penalty)))
     np.testing.assert_allclose(found, expected, rtol=1e-9)

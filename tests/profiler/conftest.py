@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from teesched import native
+from teesched.system import native
 
 HERE = Path(__file__).parent
 AS_NOBODY = [shutil.which("setpriv"), "--reuid=65534", "--regid=65534", "--clear-groups"]

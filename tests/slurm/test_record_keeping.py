@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from cluster import edited, wait_for
-from teesched import audit
-from teesched.history import from_comment
+from teesched._core import read_comment
+from teesched.jobs import audit
 
 DATA = Path(__file__).with_name("data")
 
@@ -85,7 +85,7 @@ def test_format_1_still_opens(tmp_path):
     torn.write_text('{"format": 1, "id\n\n[]\n')
     counts = audit.count([DATA / "audit-1.jsonl", torn])
     assert (counts.routed.total(), counts.refused.total(), counts.unreadable) == (1, 1, 2)
-    assert from_comment((DATA / "admin-comment-1.txt").read_text())["platform"] == "sev"
+    assert read_comment((DATA / "admin-comment-1.txt").read_text())["platform"] == "sev"
 
 
 def test_a_torn_line_costs_only_itself(cluster, tmp_path):

@@ -6,8 +6,8 @@ import math
 import pytest
 
 from cluster import edited, wait_for
-from teesched.history import from_comment
-from teesched.slurm import minutes
+from teesched._core import read_comment
+from teesched.slurm.scontrol import minutes
 
 SITE = """
 [platform.sev]
@@ -43,7 +43,7 @@ PLATFORM = ("printenv", "TEESCHED_PLATFORM")
 def held(cluster, *options, **more):
     """Returns the job's fields and its decision."""
     fields = cluster.show(cluster.submit("--hold", *options, "--wrap", "true", **more))
-    summary = from_comment(fields["AdminComment"])
+    summary = read_comment(fields["AdminComment"])
     entry = wait_for(lambda: [e for e in cluster.audit() if e["id"] == summary["id"]])[0]
     return fields, entry["decision"]
 

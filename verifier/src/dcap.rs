@@ -8,14 +8,14 @@ use dcap_qvl::verify::QuoteVerifier;
 use x509_cert::der::DateTime;
 
 use crate::judge::{Claims, Kind};
-use crate::verdict::{Status, Verdict};
+use crate::verification::{Status, Topic, Verification};
 
 /// Checks a quote against Intel's root, which is built into `dcap-qvl`.
 pub fn check(
     raw: &[u8],
     collateral: Option<&QuoteCollateralV3>,
     now: u64,
-    verdict: &mut Verdict,
+    result: &mut Verification,
 ) -> Result<Claims, String> {
     let claims = Quote::parse(raw).ok().as_ref().and_then(claims).ok_or_else(|| {
         format!(
@@ -24,33 +24,37 @@ pub fn check(
         )
     })?;
     let Some(collateral) = collateral else {
-        verdict
-            .check("signature", Err("no collateral was found; give it with --collateral".into()));
+        result.check(
+            Topic::Signature,
+            Err("no collateral was found; give it with --collateral".into()),
+        );
         return Ok(claims);
     };
     // Debugging is judged with the other claims, as it is for SEV-SNP.
     match QuoteVerifier::new_prod().allow_debug(true).verify(raw, collateral, now) {
         Ok(verified) => {
-            verdict.check("signature", Ok("made by Intel's quoting enclave".into()));
-            verdict
-                .check("chain", Ok("leads to Intel's root, and nothing in it is revoked".into()));
+            result.check(Topic::Signature, Ok("made by Intel's quoting enclave".into()));
+            result.check(
+                Topic::Chain,
+                Ok("leads to Intel's root, and nothing in it is revoked".into()),
+            );
             let mut detail = verified.status.clone();
             if !verified.advisory_ids.is_empty() {
                 detail = format!("{detail}; see {}", verified.advisory_ids.join(", "));
             }
-            verdict.note("tcb", standing(&verified.status), detail);
+            result.note(Topic::Tcb, standing(&verified.status), detail);
         }
         Err(error) => {
             let reason = with_dates(&format!("{error:#}"));
             let says = |words: &[&str]| words.iter().any(|w| reason.to_lowercase().contains(w));
             let (name, remedy) = if says(&["tcb level", "tcb status"]) {
-                ("tcb", "the node's firmware or microcode needs an update")
+                (Topic::Tcb, "the node's firmware or microcode needs an update")
             } else if says(&["expired", "future", "notvalidyet"]) {
-                ("chain", "fetch new collateral, or set --at to a time when this was current")
+                (Topic::Chain, "fetch new collateral, or set --at to a time when this was current")
             } else {
-                ("signature", "the quote was changed, or the collateral is another machine's")
+                (Topic::Signature, "the quote was changed, or the collateral is another machine's")
             };
-            verdict.check(name, Err(format!("{reason}; {remedy}")));
+            result.check(name, Err(format!("{reason}; {remedy}")));
         }
     }
     Ok(claims)

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use dcap_qvl::QuoteCollateralV3;
 use serde_json::Value;
-use teesched_core::files;
-use teesched_core::receipt::{self, Found, MAX_BYTES, Receipt};
+use teesched_common::files;
+use teesched_common::receipt::{self, Found, MAX_BYTES, Receipt};
 use x509_cert::Certificate;
 use x509_cert::der::Decode;
 
@@ -56,16 +56,12 @@ fn from_text(text: &str) -> Result<Input> {
         let (receipt, binding) = Receipt::from_json(text)?;
         return Ok(Input::Receipt(Box::new(receipt), binding));
     }
-    let pem_blocks: Vec<&str> = text.split("-----BEGIN CERTIFICATE-----").skip(1).collect();
-    if !pem_blocks.is_empty() {
-        let parse = |block: &str| {
-            let body: String = block.split("-----").next()?.split_whitespace().collect();
-            Certificate::from_der(&BASE64_STANDARD.decode(body).ok()?).ok()
-        };
-        let certificates: Option<Vec<_>> = pem_blocks.into_iter().map(parse).collect();
-        return certificates
-            .map(Input::Certificates)
-            .context("a certificate is damaged; fetch it again");
+    if text.contains("-----BEGIN CERTIFICATE-----") {
+        let damaged = "a certificate is damaged; fetch it again";
+        let blocks = pem::parse_many(text).ok().filter(|all| !all.is_empty()).context(damaged)?;
+        let certificates = blocks.iter().filter(|block| block.tag() == "CERTIFICATE");
+        let parsed = certificates.map(|block| Certificate::from_der(block.contents()).ok());
+        return parsed.collect::<Option<_>>().map(Input::Certificates).context(damaged);
     }
     let packed: String = text.split_whitespace().collect();
     hex::decode(packed.trim_start_matches("0x"))

@@ -1,9 +1,9 @@
 //! Comparing what evidence claims with the receipt, and with what the user expects.
 
-use teesched_core::receipt::Receipt;
-use teesched_core::site::Tee;
+use teesched_common::receipt::Receipt;
+use teesched_common::site::Tee;
 
-use crate::verdict::Verdict;
+use crate::verification::{Topic, Verification};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -52,27 +52,30 @@ fn either(good: bool, passed: &str, failed: &str) -> Result<String, String> {
     if good { Ok(passed.into()) } else { Err(failed.into()) }
 }
 
-pub fn claims(claims: &Claims, expected: &Expected, verdict: &mut Verdict) {
+pub fn claims(claims: &Claims, expected: &Expected, result: &mut Verification) {
     let (measurement, data) = (hex::encode(&claims.measurement), hex::encode(claims.report_data));
-    verdict.check("debug", either(!claims.debug, "off", "on, so the host can read all memory"));
+    result.check(Topic::Debug, either(!claims.debug, "off", "on, so the host can read all memory"));
     let kind = claims.kind.name();
-    verdict.proved.push(format!("A genuine {kind}, with debugging off, made this report."));
+    result.proved.push(format!("A genuine {kind}, with debugging off, made this report."));
     if let Some(wanted) = &expected.measurement {
         let other = format!("it is {measurement}, so other software was launched");
-        verdict.check("measurement", either(*wanted == claims.measurement, "as expected", &other));
-        verdict.proved.push("It was launched with the expected measurement.".into());
+        result.check(
+            Topic::Measurement,
+            either(*wanted == claims.measurement, "as expected", &other),
+        );
+        result.proved.push("It was launched with the expected measurement.".into());
     } else {
-        verdict
+        result
             .not_proved
             .push("Which software ran in it: give --measurement a value that you computed.".into());
     }
     if let Some(wanted) = &expected.report_data {
         let (start, padding) = claims.report_data.split_at(wanted.len().min(64));
         let same = start == wanted && padding.iter().all(|&byte| byte == 0);
-        verdict.check("report-data", either(same, "as expected", &format!("it is {data}")));
-        verdict.proved.push("It carries the expected report data.".into());
+        result.check(Topic::ReportData, either(same, "as expected", &format!("it is {data}")));
+        result.proved.push("It carries the expected report data.".into());
     }
-    verdict.claims.extend([("measurement", measurement), ("report_data", data)]);
+    result.claims.extend([("measurement", measurement), ("report_data", data)]);
 }
 
 /// `binding` is the report data worked out from the receipt; `claims` are its evidence's.
@@ -81,42 +84,42 @@ pub fn receipt(
     binding: &[u8; 64],
     claims: Option<&Claims>,
     expected: &Expected,
-    verdict: &mut Verdict,
+    result: &mut Verification,
 ) {
     let decision = &receipt.decision;
     let tee = decision.tee.name();
     if decision.emulated {
         let reason = "the platform is emulated: it protects nothing, so it can never verify";
-        verdict.check("platform", Err(reason.into()));
+        result.check(Topic::Platform, Err(reason.into()));
     } else if receipt.evidence.is_none() {
         let reason = match Kind::of(decision.tee) {
             Some(_) => "the job left no hardware report; its error output may say why".into(),
             None => format!("a {tee} platform gives no hardware report; use sev-snp, tdx or SGX"),
         };
-        verdict.check("evidence", Err(reason));
+        result.check(Topic::Evidence, Err(reason));
     }
     if let Some(claims) = claims {
         if Kind::of(decision.tee) != Some(claims.kind) {
             let kind = claims.kind.name();
-            verdict.check("platform", Err(format!("the report is of an {kind}, not of {tee}")));
+            result.check(Topic::Platform, Err(format!("the report is of an {kind}, not of {tee}")));
         }
         let bound = either(
             claims.report_data == *binding,
             "the report was made for this job and decision",
             "the report was made for another job, or the receipt was changed",
         );
-        verdict.check("binding", bound);
+        result.check(Topic::Binding, bound);
     }
     if let Some(digest) = &expected.script_sha256 {
         let same = decision.script_sha256.as_ref() == Some(digest);
         let outcome = either(same, "the decision names this script", "the decision names another");
-        verdict.check("script", outcome);
+        result.check(Topic::Script, outcome);
     }
-    verdict.proved.push(format!(
+    result.proved.push(format!(
         "The report was made for job {} and its decision, at level {}.",
         receipt.job_id, decision.level
     ));
-    verdict.not_proved.extend(
+    result.not_proved.extend(
         [
             "The exit status, times and settings: the launcher wrote them, outside the TEE.",
             "That files or programs were secret or intact: the host supplies them in plaintext.",
@@ -130,7 +133,7 @@ pub fn receipt(
 mod tests {
     use super::*;
 
-    const SAMPLE: &str = include_str!("../../../tests/receipts/data/receipt-1.json");
+    const SAMPLE: &str = include_str!("../../tests/receipts/data/receipt-1.json");
 
     /// Judges `text` as if genuine evidence had been made for `made_for`.
     fn verifies(text: &str, made_for: &str, kind: Kind, debug: bool) -> bool {
@@ -138,12 +141,12 @@ mod tests {
         sample.evidence = serde_json::from_str(r#"{"report": "00"}"#).unwrap();
         let report_data = Receipt::from_json(made_for).unwrap().1;
         let said = Claims { kind, debug, measurement: vec![7; 32], report_data };
-        let mut verdict = Verdict::default();
-        verdict.check("signature", Ok(String::new()));
-        claims(&said, &Expected::default(), &mut verdict);
-        receipt(&sample, &binding, Some(&said), &Expected::default(), &mut verdict);
-        verdict.close(false);
-        verdict.verified
+        let mut result = Verification::default();
+        result.check(Topic::Signature, Ok(String::new()));
+        claims(&said, &Expected::default(), &mut result);
+        receipt(&sample, &binding, Some(&said), &Expected::default(), &mut result);
+        result.close(false);
+        result.verified
     }
 
     fn on_hardware() -> String {

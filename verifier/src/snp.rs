@@ -12,7 +12,7 @@ use x509_cert::Certificate;
 use x509_cert::der::{Decode, DecodePem};
 
 use crate::judge::{Claims, Kind};
-use crate::verdict::{Status, Verdict};
+use crate::verification::{Status, Topic, Verification};
 
 pub const REPORT_BYTES: usize = 0x4a0;
 const SIGNED_BYTES: usize = 0x2a0;
@@ -29,34 +29,35 @@ pub fn check(
     certificates: &[Certificate],
     min_tcb: Option<&[u8]>,
     now: u64,
-    verdict: &mut Verdict,
+    result: &mut Verification,
 ) -> Result<Claims, String> {
     let report = AttestationReport::from_bytes(raw)
         .map_err(|e| format!("the SEV-SNP report is damaged ({e}); fetch it again"))?;
     let signer = signer(raw, certificates);
-    verdict.check("signature", signer.clone().map(|_| "made by a chip's endorsement key".into()));
+    result
+        .check(Topic::Signature, signer.clone().map(|_| "made by a chip's endorsement key".into()));
     if let Ok(signer) = signer {
-        verdict.check("chain", chain(signer, certificates, now));
+        result.check(Topic::Chain, chain(signer, certificates, now));
         match (certified(&report, signer), min_tcb) {
-            (Ok(()), None) => verdict.note(
-                "tcb",
+            (Ok(()), None) => result.note(
+                Topic::Tcb,
                 Status::Warning,
                 format!(
                     "{} is certified, but AMD's status cannot be known offline; set --min-tcb",
                     show(&levels(report.reported_tcb))
                 ),
             ),
-            (Ok(()), Some(minimum)) => verdict.check("tcb", at_least(&report, minimum)),
-            (Err(mismatch), _) => verdict.check("tcb", Err(mismatch)),
+            (Ok(()), Some(minimum)) => result.check(Topic::Tcb, at_least(&report, minimum)),
+            (Err(mismatch), _) => result.check(Topic::Tcb, Err(mismatch)),
         }
     }
     if report.policy.migrate_ma_allowed() {
-        verdict.check("policy", Err("a migration agent may export the guest's memory".into()));
+        result.check(Topic::Policy, Err("a migration agent may export the guest's memory".into()));
     }
     if report.vmpl > 3 {
-        verdict.check("policy", Err("the host asked for this report, not the guest".into()));
+        result.check(Topic::Policy, Err("the host asked for this report, not the guest".into()));
     }
-    verdict.not_proved.push("That AMD has not revoked the chip's certificate chain.".into());
+    result.not_proved.push("That AMD has not revoked the chip's certificate chain.".into());
     Ok(Claims {
         kind: Kind::Snp,
         debug: report.policy.debug_allowed(),

@@ -13,15 +13,35 @@ pub enum Status {
     Failed,
 }
 
+/// What a check is about. docs/receipts.md says when each passes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Topic {
+    Binding,
+    Chain,
+    Debug,
+    Evidence,
+    Measurement,
+    Platform,
+    Policy,
+    ReportData,
+    Script,
+    Signature,
+    Tasks,
+    Tcb,
+}
+
+serde_plain::derive_display_from_serialize!(Topic);
+
 #[derive(Debug, Serialize)]
 pub struct Check {
-    pub name: &'static str,
+    pub name: Topic,
     pub status: Status,
     pub detail: String,
 }
 
 #[derive(Debug, Default, Serialize)]
-pub struct Verdict {
+pub struct Verification {
     pub file: String,
     pub subject: String,
     pub verified: bool,
@@ -32,12 +52,12 @@ pub struct Verdict {
     pub not_proved: Vec<String>,
 }
 
-impl Verdict {
-    pub fn note(&mut self, name: &'static str, status: Status, detail: impl Into<String>) {
+impl Verification {
+    pub fn note(&mut self, name: Topic, status: Status, detail: impl Into<String>) {
         self.checks.push(Check { name, status, detail: detail.into() });
     }
 
-    pub fn check(&mut self, name: &'static str, outcome: Result<String, String>) {
+    pub fn check(&mut self, name: Topic, outcome: Result<String, String>) {
         match outcome {
             Ok(detail) => self.note(name, Status::Passed, detail),
             Err(detail) => self.note(name, Status::Failed, detail),
@@ -48,8 +68,8 @@ impl Verdict {
     pub fn close(&mut self, strict: bool) {
         let acceptable =
             |c: &Check| c.status == Status::Passed || (c.status == Status::Warning && !strict);
-        self.verified =
-            self.checks.iter().any(|c| c.name == "signature") && self.checks.iter().all(acceptable);
+        self.verified = self.checks.iter().any(|c| c.name == Topic::Signature)
+            && self.checks.iter().all(acceptable);
         if !self.verified {
             self.proved.clear();
             self.not_proved.clear();
@@ -57,7 +77,7 @@ impl Verdict {
     }
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for Verification {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let outcome = if self.verified { "verified" } else { "NOT VERIFIED" };
         let mut lines = vec![format!("{outcome}: {} in {}", self.subject, self.file)];
@@ -67,7 +87,7 @@ impl fmt::Display for Verdict {
                 Status::Warning => "warning",
                 Status::Failed => "FAILED",
             };
-            lines.push(format!("  {status:<8}{name:<12}{detail}"));
+            lines.push(format!("  {status:<8}{:<12}{detail}", name.to_string()));
         }
         if self.verified {
             let claims = self.claims.iter().map(|(name, value)| format!("{name} {value}"));

@@ -2,14 +2,13 @@
 
 import math
 import os
-import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from teesched._core import TeeschedError
+from teesched.site import Platform
 from teesched.slurm import ask
 
 # Far below any ordinary job, and within the range that sbatch accepts.
@@ -33,7 +32,7 @@ class Arrays:
     """`extra` holds further sbatch options, which win over ours."""
 
     name: str
-    platform: Mapping[str, Any]
+    platform: Platform
     max_nodes: int = 1
     extra: Sequence[str] = ()
 
@@ -56,9 +55,7 @@ class Arrays:
         if self.platform["constraint"]:
             options.append(f"--constraint={self.platform['constraint']}")
         # One unit finds a node that has the resource, and an exclusive job gets all of it.
-        if gres := [
-            self.platform[key] for key in ("key_slot_gres", "epc_gres") if self.platform[key]
-        ]:
+        if gres := [*filter(None, (self.platform["key_slot_gres"], self.platform["epc_gres"]))]:
             options.append(f"--gres={','.join(f'{name}:1' for name in gres)}")
         _slurm("sbatch", *options, *self.extra, str(directory / "job.sh"))
 
@@ -76,35 +73,9 @@ class Arrays:
             time.sleep(0.2)
 
 
-def node_kernels(partition: str) -> dict[str, str]:
-    """Return the kernel release that each node of a partition last reported to Slurm."""
-    kernels = {}
-    for line in ask("scontrol", "--oneliner", "show", "nodes").splitlines():
-        fields = dict(word.split("=", 1) for word in reversed(line.split()) if "=" in word)
-        release = line.partition(" OS=Linux ")[2].partition(" ")[0]
-        if release and partition in fields.get("Partitions", "").split(","):
-            kernels[fields["NodeName"]] = release
-    return kernels
-
-
 def _slurm(*argv: str) -> str:
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if name in KEPT or not name.startswith(INHERITED)
-    }
-    try:
-        done = subprocess.run(
-            argv, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
-        )
-    except FileNotFoundError as error:
-        raise TeeschedError(
-            f"{argv[0]} is not in PATH; run this on a Slurm submit host, or under "
-            "`teesched sandbox run`"
-        ) from error
-    if done.returncode != 0:
-        raise TeeschedError(
-            f"{argv[0]} failed: {' '.join(done.stderr.split())}; check the platform's partition "
-            "with sinfo, and pass what your site requires with --sbatch"
-        )
-    return done.stdout
+    own = {k: v for k, v in os.environ.items() if k in KEPT or not k.startswith(INHERITED)}
+    remedy = (
+        "check the partition with sinfo, and pass what your site requires with --sbatch"
+    )
+    return ask(*argv, env=own, remedy=remedy)

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from teesched._core import TeeschedError
 from teesched.calibration.case import Case, Effort, Machine
 from teesched.calibration.programs import Program
+from teesched.site import Platform
 
 STARTUP = "empty"
 MEMORY_KERNELS = (
@@ -46,7 +46,7 @@ def check_names(only: Sequence[str], programs: Sequence[Program]) -> None:
 
 
 def plan(
-    platform: Mapping[str, Any],
+    platform: Platform,
     machine: Machine,
     effort: Effort,
     programs: Sequence[Program],
@@ -55,9 +55,7 @@ def plan(
     """Return one case of every family, then a second of each, so that any budget covers all."""
     planner = _Planner(platform, machine, effort)
     groups = {name: _unique(planner.kernel_cases(name)) for name in KERNELS}
-    if platform["can_fork"] is False or (
-        platform["can_fork"] is None and platform["runtime"] == "occlum"
-    ):
+    if not platform["can_fork"]:
         del groups["fork"]
     for program in programs:
         if set(program.needs) <= set(machine.programs):
@@ -76,7 +74,7 @@ def _unique(cases: Iterable[Case]) -> list[Case]:
 
 
 class _Planner:
-    def __init__(self, platform: Mapping[str, Any], machine: Machine, effort: Effort) -> None:
+    def __init__(self, platform: Platform, machine: Machine, effort: Effort) -> None:
         self.effort = effort
         self.cpus: int = min(machine.cpus, platform["max_cpus"] or machine.cpus)
         self.llc_mib: float = platform["llc_mib"] or machine.llc_mib or USUAL_LLC_MIB

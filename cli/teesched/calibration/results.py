@@ -1,24 +1,20 @@
 """Turning a finished case into a row of the measurements schema."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import teesched
-from teesched import state
 from teesched.calibration.case import Case
-from teesched.calibration.drift import versions
 from teesched.calibration.workdir import WorkDir
-from teesched.table import Row
+from teesched.registry.drift import versions
+from teesched.site import Platform
+from teesched.system import state
+from teesched.table import Row, platform_columns
 
-PLATFORM_KEYS = ("tee", "emulated", "runtime", "epc_mib", "edmm", "numa_nodes")
 TIMES = {"native_cpu_s", "native_system_s", "native_ssbd_s"}
 
 
-def row(
-    config: Path | None, platform: Mapping[str, Any], case: Case, work: WorkDir, task: int
-) -> Row:
+def row(config: Path | None, platform: Platform, case: Case, work: WorkDir, task: int) -> Row:
     """Return the case's row. `platform` is as it was when the run began."""
     pairs, stamp = work.pairs(task), work.stamp(task)
     result: Row = {"study": "site", "platform": platform["name"]}
@@ -38,7 +34,7 @@ def row(
         result |= {"native_s": native_s, "tee_s": tee_s, "slowdown": tee_s / native_s}
         # A short run can end before the profiler has seen its threads.
         result["threads"] = max(case.threads, result.get("threads", 1))
-    result |= {key: platform[key] for key in PLATFORM_KEYS}
+    result |= platform_columns(platform)
     result |= {"repeats": len(pairs), "baseline": "bare-metal"}
     result |= {"node": stamp.node, "measured_at": state.timestamp(stamp.ended)}
     return result | versions(platform, work.detected(task))

@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from teesched import state
 from teesched._core import TeeschedError, __version__
 from teesched.calibration import plan, results
+from teesched.calibration.arrays import Arrays
 from teesched.calibration.case import Case, Effort
 from teesched.calibration.programs import Program
 from teesched.calibration.progress import Progress
-from teesched.calibration.slurm import Arrays
-from teesched.calibration.store import Store
 from teesched.calibration.workdir import WorkDir
-from teesched.site import Site
+from teesched.registry.store import Store
+from teesched.site import Platform, Site
+from teesched.system import state
 
 FORMAT = 1
 SURVEY = 0
@@ -49,13 +49,13 @@ class Run:
     id: str
     directory: str
     fingerprint: str
-    platform: dict[str, object]
+    platform: Platform
     cases: list[Case]
     finished: bool = False
 
 
 @dataclass
-class Outcome:
+class Tally:
     planned: int = 0
     stored: int = 0
     left: int = 0
@@ -63,7 +63,7 @@ class Outcome:
     interrupted: bool = False
 
 
-def calibrate(site: Site, request: Request) -> Outcome:
+def calibrate(site: Site, request: Request) -> Tally:
     """Run or resume the platform's calibration, and wait until it ends or the budget does."""
     site.platform(request.platform)
     plan.check_names(request.only, request.programs)
@@ -145,7 +145,7 @@ class _Calibration:
     def _out_of_time(self) -> bool:
         return self.deadline is not None and time.time() >= self.deadline
 
-    def complete(self) -> Outcome:
+    def complete(self) -> Tally:
         self.work.configure(self.site.path, self.platform, self.request.effort, self.deadline)
         interrupted = False
         try:
@@ -241,7 +241,7 @@ class _Calibration:
                 return results.summary(row)
         return f"FAILED, {self.work.fault(task)}"
 
-    def _conclude(self, interrupted: bool) -> Outcome:
+    def _conclude(self, interrupted: bool) -> Tally:
         failed = [
             {"case": str(self.run.cases[task]), "fault": fault, "log": str(self.work.log(task))}
             for task in sorted(self.settled)
@@ -253,6 +253,4 @@ class _Calibration:
             self._save()
             if not failed:
                 self.work.remove()
-        return Outcome(
-            len(self._tasks()), len(self.settled) - len(failed), left, failed, interrupted
-        )
+        return Tally(len(self._tasks()), len(self.settled) - len(failed), left, failed, interrupted)

@@ -3,13 +3,15 @@
 import json
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from teesched import native, state
 from teesched.calibration.case import SUITE, Case, Effort, Machine
+from teesched.site import Platform
+from teesched.system import native, state
+from teesched.system.launcher import Hardware
 
 NO_DEADLINE = 1 << 40
 
@@ -46,7 +48,7 @@ class WorkDir:
     def configure(
         self,
         config: Path | None,
-        platform: Mapping[str, Any],
+        platform: Platform,
         effort: Effort,
         deadline: float | None,
     ) -> None:
@@ -103,8 +105,9 @@ class WorkDir:
         programs = self._read(task, "programs").splitlines()
         return Machine(programs=programs, **json.loads(self._read(task, "machine.json")))
 
-    def detected(self, task: int) -> dict[str, Any]:
-        return dict(json.loads(self._read(task, "detect.json")))
+    def detected(self, task: int) -> Hardware:
+        found: Hardware = json.loads(self._read(task, "detect.json"))
+        return found
 
     def profile(self, task: int) -> Path:
         return self._output(task) / "profile.json"

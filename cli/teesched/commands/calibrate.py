@@ -15,7 +15,7 @@ from teesched._core import TeeschedError
 from teesched.calibration import programs
 from teesched.calibration.case import FULL, QUICK, Effort
 from teesched.calibration.plan import KERNELS
-from teesched.calibration.run import Outcome, Request, calibrate
+from teesched.calibration.run import Request, Tally, calibrate
 from teesched.site import Site, label, load_site
 
 EXAMPLES = """\
@@ -91,17 +91,17 @@ def run(args: argparse.Namespace) -> int:
         restart=args.restart,
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    outcome = calibrate(site, request)
+    tally = calibrate(site, request)
     platform = site.platform(args.platform)
     if args.json:
         about = {"platform": args.platform, "emulated": platform["emulated"]}
-        print(json.dumps(about | asdict(outcome), indent=2))
+        print(json.dumps(about | asdict(tally), indent=2))
     else:
-        _print(label(args.platform, platform["emulated"]), outcome)
-    if outcome.interrupted:
+        _print(label(args.platform, platform["emulated"]), tally)
+    if tally.interrupted:
         return 128 + signal.SIGINT
-    if not outcome.stored:
-        remedy = "see the logs named above" if outcome.failed else "give a longer --budget"
+    if not tally.stored:
+        remedy = "see the logs named above" if tally.failed else "give a longer --budget"
         raise TeeschedError(f"no case of {args.platform} was measured; {remedy}")
     return 0
 
@@ -125,11 +125,11 @@ def _programs(site: Site, path: Path | None, effort: Effort) -> list[programs.Pr
     return list({program.name: program for program in programs.aligners(effort) + own}.values())
 
 
-def _print(label: str, outcome: Outcome) -> None:
-    print(f"{label}: {outcome.stored} of {outcome.planned} cases stored")
-    for failure in outcome.failed:
+def _print(label: str, tally: Tally) -> None:
+    print(f"{label}: {tally.stored} of {tally.planned} cases stored")
+    for failure in tally.failed:
         print(f"failed: {failure['case']}: {failure['fault']}; see {failure['log']}")
-    if outcome.left:
-        print(f"{outcome.left} cases are left; run the same command to go on")
-    if outcome.stored:
+    if tally.left:
+        print(f"{tally.left} cases are left; run the same command to go on")
+    if tally.stored:
         print("next: teesched train --promote")

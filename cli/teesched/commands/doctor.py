@@ -6,14 +6,14 @@ upgrade. It exits 1 if any check fails.
 
 import argparse
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-from teesched import slurm
 from teesched._core import TeeschedError
 from teesched.doctor import Finding
 from teesched.site import Site, load_site
+from teesched.slurm.conf import read_conf
+from teesched.system.launcher import Hardware, hardware
 
 EXAMPLES = """\
   teesched doctor
@@ -32,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from teesched.doctor import host
-
-    detected = host.hardware(args.sysfs)
+    detected = hardware(args.sysfs)
     findings = list(_findings(args.config, detected))
     failed = any(finding.status == "fail" for finding in findings)
     if args.json:
@@ -54,11 +52,11 @@ def _attempt(name: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Find
         yield Finding("fail", name, str(error))
 
 
-def _findings(config: Path | None, detected: Mapping[str, Any]) -> Iterator[Finding]:
+def _findings(config: Path | None, detected: Hardware) -> Iterator[Finding]:
     from teesched.doctor import cluster, host, plugins
 
     try:
-        conf = slurm.read_conf()
+        conf = read_conf()
     except TeeschedError as error:
         conf = {}
         yield Finding("fail", "slurm.conf", str(error))
@@ -88,7 +86,7 @@ def _findings(config: Path | None, detected: Mapping[str, Any]) -> Iterator[Find
 
 def _model(site: Site) -> Iterator[Finding]:
     from teesched import predict
-    from teesched.calibration.drift import drift
+    from teesched.registry.drift import drift
 
     answer = predict(config=site.path)
     yield Finding("ok", "model", f"{answer.model} is live")
@@ -101,7 +99,7 @@ def _model(site: Site) -> Iterator[Finding]:
     yield from (Finding("warn", "calibration", change) for change in drift(site))
 
 
-def _hardware_lines(detected: Mapping[str, Any]) -> Iterator[str]:
+def _hardware_lines(detected: Hardware) -> Iterator[str]:
     yield f"{detected['node']}: {detected['cpu']}, Linux {detected['kernel']}"
     yield f"  TEEs: {', '.join(detected['tees']) or 'none'}"
     yield from (f"  no {tee}: {why}" for tee, why in detected["unavailable"].items())
@@ -110,6 +108,6 @@ def _hardware_lines(detected: Mapping[str, Any]) -> Iterator[str]:
         yield f"  EPC: {detected['epc_mib']} MiB"
     for node in detected["numa"]:
         yield f"  NUMA node {node['id']}: CPUs {node['cpus']}, {node['mem_mib']} MiB"
-    for file in ("slurm", "gres"):
-        if lines := detected[f"{file}_conf"]:
+    for file, lines in (("slurm", detected["slurm_conf"]), ("gres", detected["gres_conf"])):
+        if lines:
             yield from ("", f"# for {file}.conf", *lines)

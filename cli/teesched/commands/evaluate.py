@@ -10,7 +10,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from teesched.display import aligned
+from teesched.output.display import aligned
 
 EXAMPLES = """\
   teesched evaluate

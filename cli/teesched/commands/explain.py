@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from teesched import history
+from teesched.jobs import history
+from teesched.jobs.decision import Decision
 from teesched.site import label
 
 EXAMPLES = """\
@@ -32,7 +33,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:
-    decision, receipt = found["decision"], found["receipt"]
+    decision: Decision | None = found["decision"]
+    receipt = found["receipt"]
     subject = f"job {found['job_id']} ({found['state'] or 'ended'})" if found["job_id"] else "a job"
     if array := found.get("array"):
         states = Counter(array["states"].values())

@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from teesched import image, native
+    from teesched import image
+    from teesched.system import native
 
     manifest = image.build(args.output, native.find("teesched-init"), args.kernel, args.cache)
     if args.json:

@@ -11,8 +11,9 @@ from typing import Any
 
 import tomli_w
 
-from teesched import slurm, userfiles
-from teesched._core import TeeschedError
+from teesched import userfiles
+from teesched._core import TeeschedError, tees
+from teesched.slurm import scontrol
 
 EXAMPLES = """\
   teesched init
@@ -21,8 +22,8 @@ EXAMPLES = """\
 HEADING = (
     "# Drafted by `teesched init`. Read it, then run `teesched doctor`. See teesched.toml(5).\n"
 )
-KEY_SLOT_GRES = {"sev": "sev", "sev-es": "sev_es", "sev-snp": "sev_es", "tdx": "tdx"}
-TEES = (*KEY_SLOT_GRES, "sgx1", "sgx2")
+# Each TEE, with the GRES that counts its key slots.
+TEES = dict(tees())
 ALIASES = {"snp": "sev-snp", "sgx": "sgx1"}
 
 Fields = Mapping[str, str]
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    platforms = dict(_platforms(slurm.show("partition"), slurm.show("node")))
+    platforms = dict(_platforms(scontrol.show("partition"), scontrol.show("node")))
     if not platforms:
         raise TeeschedError(
             f"no node has one of the features {', '.join(TEES)}; run `teesched doctor` on a TEE "
@@ -67,7 +68,7 @@ def _platforms(
     partitions: Mapping[str, Fields], nodes: Mapping[str, Fields]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     for tee in TEES:
-        members = {name: slurm.nodes_in(name, nodes).values() for name in partitions}
+        members = {name: scontrol.nodes_in(name, nodes).values() for name in partitions}
         own = {name: [n for n in members[name] if tee in _tees(n)] for name in partitions}
         # The partition that is most this TEE's own, and then the one with most of its nodes.
         usable = [name for name in partitions if own[name]]
@@ -80,19 +81,19 @@ def _platforms(
 
 def _platform(tee: str, partition: Fields, nodes: list[Fields]) -> dict[str, Any]:
     def fewest(gres: str) -> int:
-        return min(slurm.gres(node).get(gres, 0) for node in nodes)
+        return min(scontrol.gres(node).get(gres, 0) for node in nodes)
 
     keys = {
         "tee": tee,
         "partition": partition["PartitionName"],
         "constraint": _tees(nodes[0])[tee],
-        "max_time_min": slurm.minutes(partition["MaxTime"]),
-        "default_time_min": slurm.minutes(partition["DefaultTime"]),
-        **slurm.capacity(partition, nodes),
+        "max_time_min": scontrol.minutes(partition["MaxTime"]),
+        "default_time_min": scontrol.minutes(partition["DefaultTime"]),
+        **scontrol.capacity(partition, nodes),
     }
-    if tee in KEY_SLOT_GRES and fewest(KEY_SLOT_GRES[tee]):
-        keys["key_slot_gres"] = KEY_SLOT_GRES[tee]
-    if tee not in KEY_SLOT_GRES and fewest("epc"):
+    if (slots := TEES[tee]) and fewest(slots):
+        keys["key_slot_gres"] = slots
+    if not slots and fewest("epc"):
         keys |= {"epc_gres": "epc", "epc_mib": fewest("epc")}
     if tee == "sgx2":
         keys["edmm"] = True

@@ -5,8 +5,9 @@ The command keeps its own streams and exit code. A launch that is refused or fai
 
 import argparse
 
-from teesched import native, units
+from teesched import units
 from teesched._core import TeeschedError
+from teesched.system import native
 
 EXAMPLES = """\
   teesched launch --platform sev --mem 2G -- ./align.sh sample.fq

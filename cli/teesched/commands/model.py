@@ -9,8 +9,8 @@ import json
 import sys
 from pathlib import Path
 
-from teesched.calibration.drift import LABELS, drift
 from teesched.registry import text
+from teesched.registry.drift import LABELS, drift
 from teesched.registry.versions import SHIPPED, Registry, Version
 from teesched.site import Site, load_site
 

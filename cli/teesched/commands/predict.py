@@ -6,12 +6,15 @@ sample is then scaled to the request. A refusal is an answer, and exits 0.
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
-from teesched import api, display, units
+from teesched import api, units
 from teesched._core import TeeschedError
+from teesched.output import display
+from teesched.site import load_site
 
 EXAMPLES = """\
   teesched predict --mem 8G --cpus 4 --time 2:00:00
@@ -21,7 +24,7 @@ EXAMPLES = """\
   teesched predict --table jobs.csv > predicted.csv
 """
 
-_JOB_OPTIONS = ("mem", "cpus", "time", "level", "platform", "max_slowdown")
+_JOB_OPTIONS = ("mem", "cpus", "time", "level", "platform", "max_slowdown", "account", "partition")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mem", metavar="SIZE", help="the native job's memory, such as 500M or 8G")
     add("--cpus", "--cpus-per-task", "-c", type=int, metavar="N", help="its CPUs")
     add("--time", "-t", help="its time, as for sbatch: 90, 1:30:00 or 2-12")
-    add("--level", help="its sensitivity (default: confidential)")
-    add("--platform", metavar="NAME", help="consider only this platform")
-    add("--max-slowdown", type=float, metavar="X", help="refuse to run over X times slower")
+    add("--level", "--tee", help="its sensitivity (default: confidential)")
+    add("--platform", "--tee-platform", metavar="NAME", help="consider only this platform")
+    add("--max-slowdown", "--tee-max-slowdown", type=float, metavar="X", help="refuse above X")
+    add("--account", "-A", help="its account, as for sbatch")
+    add("--partition", "-p", help="its partitions, as for sbatch")
     add("--probe", action="store_true", help="with -- CMD: run it again, for a closer prediction")
     add("--sweep", choices=("cpus", "mem"), help="show how the answer changes with this")
     add(
@@ -47,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     if args.table:
         if job or args.profile or args.command or args.sweep or args.plot or args.probe:
             raise TeeschedError("--table takes each job from its row; give no other job or option")
-        from teesched import predicted_table
+        from teesched.output import predicted_table
 
         predicted_table.write(args.table, args.config, as_json=args.json)
         return 0
@@ -59,7 +64,15 @@ def run(args: argparse.Namespace) -> int:
         from teesched import plots
 
         plots.check_path(args.plot)
+    if (site := load_site(args.config)).path and not site.state_dir.is_dir():
+        print(
+            f"teesched: warning: {site.state_dir} is not on this machine, so this uses the shipped "
+            "model; if the site has trained its own, ask `sbatch --test-only`",
+            file=sys.stderr,
+        )
     job["config"] = args.config
+    for key in ("account", "partition"):
+        job.setdefault(key, os.environ.get(f"SBATCH_{key.upper()}") or None)
     if not args.command:
         return _show(args, args.profile, job)
     if args.profile:
@@ -73,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _profile(args: argparse.Namespace, path: Path) -> Path:
-    from teesched import native
+    from teesched.system import native
 
     probe = ["--probe"] if args.probe else []
     code = native.call(
@@ -92,7 +105,7 @@ def _show(args: argparse.Namespace, profile: api.File | None, job: dict[str, Any
     forecast = api.predict(profile, **job)
     answer, text = forecast.to_json(), display.forecast_text(forecast)
     if args.sweep or args.plot:
-        from teesched.sweep import Sweep
+        from teesched.output.sweep import Sweep
 
         axis = args.sweep or "mem"
         own = args.cpus if axis == "cpus" else args.mem and units.parse_memory(args.mem)

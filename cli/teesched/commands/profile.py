@@ -5,8 +5,8 @@ The command keeps its own streams, signals and exit code.
 
 import argparse
 
-from teesched import native
 from teesched._core import TeeschedError
+from teesched.system import native
 
 EXAMPLES = """\
   teesched profile -o align.json -- ./align.sh sample.fq

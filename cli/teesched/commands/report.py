@@ -8,8 +8,8 @@ import argparse
 from pathlib import Path
 
 from teesched import userfiles
-from teesched.calibration.drift import drift
-from teesched.calibration.store import Store
+from teesched.registry.drift import drift
+from teesched.registry.store import site_rows
 from teesched.registry.versions import Registry
 from teesched.site import load_site
 
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         previous = registry.get(args.against)
     else:
         previous = registry.previous() if version.name == live.name else live
-    groups = compare(version, previous, Store(site.state_dir).current(), published=True)
+    groups = compare(version, previous, site_rows(site), published=True)
     html = page(version, previous, groups, drift(site, version.record.get("stamps", {})))
     userfiles.write(args.output, html.encode())
     print(args.output)

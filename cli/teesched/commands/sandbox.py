@@ -8,9 +8,9 @@ import os
 import sys
 from pathlib import Path
 
-from teesched import native
 from teesched._core import TeeschedError
 from teesched.sandbox.cluster import Sandbox
+from teesched.system import native
 
 EXAMPLES = """\
   teesched sandbox up /tmp/tee

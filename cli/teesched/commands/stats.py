@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from teesched import audit
+from teesched.jobs import audit
 from teesched.site import label, load_site
 
 EXAMPLES = """\

@@ -10,7 +10,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NoReturn
 
-from teesched import _core, native
+from teesched import _core
+from teesched.system import native
 
 EXAMPLES = """\
   teesched verify 4021
@@ -77,7 +78,7 @@ def _files(target: str) -> list[str]:
     task = re.fullmatch(r"(\d+_\d+)([.\d]*)", target)
     if not task or Path(target).exists():
         return [target]
-    from teesched import history
+    from teesched.jobs import history
 
     jobs = history.in_slurm(task[1])
     return [str(path) for job in jobs for path in _core.receipts(job.raw_id + task[2])] or [target]

@@ -1,31 +1,25 @@
 """Whether the running cluster and munge agree with the site file."""
 
 import grp
-import re
-import subprocess
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from teesched import slurm
-from teesched._core import TeeschedError
+from teesched._core import TeeschedError, munge_socket
 from teesched.doctor import Finding
-from teesched.site import Site
+from teesched.site import Platform, Site
+from teesched.slurm import scontrol
 
 
 def check_munge(site: Site, conf: Mapping[str, str]) -> Iterator[Finding]:
     """Sign and verify, as the plugins do."""
-    given = re.search(r"(?:^|,|socket=)(/[^,]*)", conf.get("authinfo", ""))
-    socket = site.munge_socket or (given[1] if given else None)
+    socket = site.munge_socket or munge_socket(conf.get("authinfo", ""))
     where = [f"--socket={socket}"] if socket else []
     remedy = "start munged, and check AuthInfo and munge_socket"
     try:
         credential = slurm.ask("munge", "--no-input", *where, remedy=remedy)
-        unmunge = [slurm.program("unmunge"), *where]
-        subprocess.run(unmunge, input=credential, text=True, capture_output=True, check=True)
+        slurm.ask("unmunge", *where, stdin=credential, remedy=remedy)
     except TeeschedError as error:
         yield Finding("fail", "munge", str(error))
-    except subprocess.CalledProcessError as error:
-        yield Finding("fail", "munge", f"{error}; {remedy}")
     else:
         yield Finding("ok", "munge", "signs and verifies")
 
@@ -33,7 +27,7 @@ def check_munge(site: Site, conf: Mapping[str, str]) -> Iterator[Finding]:
 def check(site: Site) -> Iterator[Finding]:
     """Compare each platform with its partition and nodes."""
     try:
-        partitions, nodes = slurm.show("partition"), slurm.show("node")
+        partitions, nodes = scontrol.show("partition"), scontrol.show("node")
     except TeeschedError as error:
         yield Finding("fail", "cluster", f"{error}; start slurmctld and munged, then check again")
         return
@@ -73,7 +67,7 @@ def _is_group(name: str) -> bool:
 
 
 def _faults(
-    platform: Mapping[str, Any],
+    platform: Platform,
     partitions: Mapping[str, Mapping[str, str]],
     nodes: Mapping[str, Mapping[str, str]],
 ) -> Iterator[str]:
@@ -85,7 +79,7 @@ def _faults(
         return
     own = {
         node: fields
-        for node, fields in slurm.nodes_in(name, nodes).items()
+        for node, fields in scontrol.nodes_in(name, nodes).items()
         if feature is None or feature in fields.get("AvailableFeatures", "").split(",")
     }
     if not own:
@@ -93,12 +87,13 @@ def _faults(
         yield f"partition {name} has no node{lack}; correct slurm.conf, or `constraint`"
         return
 
-    limit = slurm.minutes(partitions[name]["MaxTime"])
+    limit = scontrol.minutes(partitions[name]["MaxTime"])
     if limit is not None and (platform["max_time_min"] or limit + 1) > limit:
         yield f"raised time limits would exceed partition {name}'s; set max_time_min = {limit}"
-    for key, largest in slurm.capacity(partitions[name], own.values()).items():
-        if (platform[key] or 0) > largest:
-            yield f"{key} = {platform[key]} is more than a job can get; set {key} = {largest}"
+    limits = {"max_mem_mib": platform["max_mem_mib"], "max_cpus": platform["max_cpus"]}
+    for key, largest in scontrol.capacity(partitions[name], own.values()).items():
+        if (limits[key] or 0) > largest:
+            yield f"{key} = {limits[key]} is more than a job can get; set {key} = {largest}"
     for gres, needed in (
         (platform["key_slot_gres"], 1),
         (platform["epc_gres"], platform["epc_mib"]),
@@ -106,7 +101,7 @@ def _faults(
         short = [
             node
             for node, fields in own.items()
-            if gres and slurm.gres(fields).get(gres, 0) < (needed or 1)
+            if gres and scontrol.gres(fields).get(gres, 0) < (needed or 1)
         ]
         if short:
             yield (

@@ -1,28 +1,19 @@
 """This host's files, runtimes and hardware."""
 
-import json
 import os
 import pwd
-import shutil
 import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from teesched import _core, native, slurm
-from teesched._core import TeeschedError
+from teesched import _core, slurm
+from teesched._core import TeeschedError, slurm_conf
 from teesched.doctor import Finding
 from teesched.sandbox.layout import Layout
 from teesched.site import Site
-
-
-def hardware(sysfs: Path | None = None) -> dict[str, Any]:
-    """Return what the launcher detects on this node."""
-    tree = [f"--sysfs={sysfs}"] if sysfs else []
-    launcher = str(native.find("teesched-launch"))
-    report = slurm.ask(launcher, "detect", *tree, remedy="no hardware was checked")
-    found: dict[str, Any] = json.loads(report)
-    return found
+from teesched.slurm import scontrol
+from teesched.system import launcher
+from teesched.system.launcher import Hardware
 
 
 def check_files(site: Site, conf: Mapping[str, str], plugins: list[Path]) -> Iterator[Finding]:
@@ -60,13 +51,14 @@ def _allows(path: Path, user: pwd.struct_passwd, others_bit: int) -> bool:
     return user.pw_uid == 0 or bool(status.st_mode & others_bit << shift)
 
 
-def check_platforms(site: Site, detected: Mapping[str, Any]) -> Iterator[Finding]:
+def check_platforms(site: Site, detected: Hardware) -> Iterator[Finding]:
     """Check for emulation, and for what each platform that this host serves needs."""
-    in_sandbox = Layout(slurm.conf_path().parent).marker.exists()
+    in_sandbox = Layout(slurm_conf().parent).marker.exists()
     try:
-        here = slurm.show("node").get(detected["node"], {})
+        here = scontrol.show("node").get(detected["node"], {})
     except TeeschedError:
         here = {}
+    missing = launcher.missing(site.path)
     for name, platform in site.platforms.items():
         subject = f"platform {name}"
         if platform["emulated"] and in_sandbox:
@@ -78,23 +70,8 @@ def check_platforms(site: Site, detected: Mapping[str, Any]) -> Iterator[Finding
             platform["partition"] in here.get("Partitions", "").split(",")
             and platform["constraint"] in (None, *features)
         )
-        for fault in _missing(platform, detected):
+        if not platform["emulated"] and (why := detected["unavailable"].get(platform["tee"])):
+            missing[name].insert(0, f"{platform['tee']} is not available here: {why}")
+        for fault in missing[name]:
             elsewhere = "" if serves else " (only the platform's own nodes need this)"
             yield Finding("fail" if serves else "warn", subject, fault + elsewhere)
-
-
-def _missing(platform: Mapping[str, Any], detected: Mapping[str, Any]) -> Iterator[str]:
-    if not platform["emulated"] and platform["tee"] in detected["unavailable"]:
-        yield f"{platform['tee']} is not available here: {detected['unavailable'][platform['tee']]}"
-    if platform["launcher"] == "qemu":
-        program = platform["qemu"]["binary"] or "qemu-system-x86_64"
-        image = Path(platform["qemu"]["image"] or native.GUEST_IMAGE)
-        if not (image / "image.json").is_file():
-            yield f"there is no guest image in {image}; run `teesched image build`"
-    elif platform["launcher"] == "gramine":
-        loader = "gramine-direct" if platform["emulated"] else "gramine-sgx"
-        program = Path(platform["gramine"]["bin_dir"] or "", loader)
-    else:
-        program = platform["command"][0]
-    if not shutil.which(program):
-        yield f"{program} is not installed; install it, or give its full path in the site file"

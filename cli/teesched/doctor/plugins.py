@@ -7,8 +7,9 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
 from teesched import slurm
-from teesched._core import TeeschedError
+from teesched._core import TeeschedError, slurm_conf
 from teesched.doctor import Finding
+from teesched.slurm.conf import conf_lines
 
 SPANK, JOB_SUBMIT = "spank_tee.so", "job_submit_tee.so"
 
@@ -38,11 +39,11 @@ def _search(conf: Mapping[str, str], name: str) -> Path | None:
 
 
 def _stack(conf: Mapping[str, str]) -> Path:
-    return Path(conf.get("plugstackconfig", slurm.conf_path().with_name("plugstack.conf")))
+    return Path(conf.get("plugstackconfig", slurm_conf().with_name("plugstack.conf")))
 
 
 def _stack_line(conf: Mapping[str, str]) -> list[str]:
-    lines = slurm.conf_lines(_stack(conf)) if _stack(conf).exists() else ()
+    lines = conf_lines(_stack(conf)) if _stack(conf).exists() else ()
     entries = (line.split() for line in lines)
     return next((words for words in entries if words[1:] and words[1].endswith(SPANK)), [])
 

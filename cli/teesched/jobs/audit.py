@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from teesched._core import TeeschedError
+from teesched.jobs.decision import AuditEntry
 
 FORMAT = 1
 MAX_LINE_BYTES = 1 << 20
@@ -41,7 +42,7 @@ class Reader:
         self.unreadable = 0
         self.damage: list[str] = []
 
-    def entries(self, paths: Iterable[Path], containing: str = "") -> Iterator[dict[str, Any]]:
+    def entries(self, paths: Iterable[Path], containing: str = "") -> Iterator[AuditEntry]:
         """Yield each entry whose line holds `containing`."""
         for path in paths:
             lines = (line for line in self._lines(path) if containing.encode() in line)
@@ -70,9 +71,9 @@ class Reader:
             self.damage.append(f"{path} is damaged ({error}), so part of it is lost; restore it")
 
 
-def _entry(line: bytes, path: Path) -> dict[str, Any] | None:
+def _entry(line: bytes, path: Path) -> AuditEntry | None:
     try:
-        entry: dict[str, Any] = json.loads(line)
+        entry: AuditEntry = json.loads(line)
         if entry["format"] != FORMAT:
             raise TeeschedError(f"{path} has format {entry['format']!r}; upgrade teesched")
         names = [entry["id"], entry["level"], entry["message"], *entry["reasons"]]

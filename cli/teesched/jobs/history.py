@@ -7,29 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from teesched import _core, audit, slurm
+from teesched import _core, slurm
 from teesched._core import TeeschedError
+from teesched.jobs import audit
+from teesched.jobs.decision import AuditEntry, Decision
 from teesched.site import load_site
+from teesched.slurm.conf import read_conf
 
-# What the codes in AdminComment mean, for readers who cannot open the audit log.
-PASSED_OVER = {
-    "cost": "eligible, but not the best choice",
-    "level": "does not meet the level",
-    "other-platform": "is not the platform that was asked for",
-    "partition": "is outside --partition",
-    "constraint": "does not fit --constraint or --prefer",
-    "access": "is not open to this user or account",
-    "forks": "cannot fork",
-    "no-model": "has no model",
-    "slowdown": "predicted slowdown is over the ceiling",
-    "cpus": "too many CPUs",
-    "memory": "too much memory",
-    "time": "the expected time is over its limit",
-}
 RECEIPT_KEYS = ("elapsed_s", "exit_code", "signal", "failure")
 
 
-class Job(NamedTuple):
+class SlurmJob(NamedTuple):
     """`name` is as users write it. For an array's task, `raw_id` is a number of its own."""
 
     raw_id: str
@@ -50,12 +38,12 @@ def explain(wanted: str, config: Path | None = None) -> dict[str, Any]:
     jobs = in_slurm(wanted)
     job = jobs[0] if jobs else None
     job_id, name, state, comment = job or (wanted, wanted, None, "")
-    decision = from_comment(comment)
+    decision: Decision | None = _core.read_comment(comment)
     found |= {"job_id": wanted, "state": state, "decision": decision}
     if len(jobs) > 1:
         found["array"] = {"shown": name, "states": {task.name: task.state for task in jobs}}
     for path, receipt in _receipts(job_id):
-        # Job ids are reused, so a receipt must match whatever Slurm still knows.
+        # SlurmJob ids are reused, so a receipt must match whatever Slurm still knows.
         if job is None or (decision and decision["id"] == receipt["decision"]["id"]):
             outcome = {"path": str(path)} | {key: receipt.get(key) for key in RECEIPT_KEYS}
             return found | {"decision": receipt["decision"], "receipt": outcome}
@@ -70,19 +58,7 @@ def explain(wanted: str, config: Path | None = None) -> dict[str, Any]:
     return found
 
 
-def from_comment(comment: str) -> dict[str, Any] | None:
-    """Return the summary that the controller wrote into AdminComment."""
-    match = re.search(r"teesched:1((?: \w+=[^\s;|]*)+)", comment)
-    if match is None:
-        return None
-    fields = dict(item.split("=", 1) for item in match[1].split())
-    others = [item.split(":") for item in fields.pop("others", "").split(",") if ":" in item]
-    numbers = {key: float(fields[key]) for key in ("slowdown", "low", "high", "startup_s")}
-    why = [f"{name}: {PASSED_OVER.get(code, code)}" for name, code in others]
-    return {**fields, **numbers, "emulated": "emulated" in fields, "why": why}
-
-
-def in_slurm(wanted: str) -> list[Job]:
+def in_slurm(wanted: str) -> list[SlurmJob]:
     """Return a job, or the tasks of an array, from the controller or else from accounting."""
     for query in (
         # Not `scontrol show job`, where a job's name could pass for its AdminComment.
@@ -92,14 +68,14 @@ def in_slurm(wanted: str) -> list[Job]:
         with suppress(TeeschedError):
             table = slurm.ask(*query, f"--jobs={wanted}")
             if rows := re.findall(r"(?m)^(\d+)\|([^|]*)\|([^|]*)\|(.*)", table):
-                return [Job(*row) for row in rows]
+                return [SlurmJob(*row) for row in rows]
     return []
 
 
 def _receipts(job_id: str) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Yield this cluster's receipts for a job, its batch step's first."""
     try:
-        cluster = slurm.read_conf().get("clustername", "").lower()
+        cluster = read_conf().get("clustername", "").lower()
     except TeeschedError:
         cluster = ""
     for path in _core.receipts(job_id, cluster or None):
@@ -109,7 +85,7 @@ def _receipts(job_id: str) -> Iterator[tuple[Path, dict[str, Any]]]:
                 yield path, receipt
 
 
-def _audited(decision_id: str, config: Path | None) -> dict[str, Any]:
+def _audited(decision_id: str, config: Path | None) -> AuditEntry:
     reader = audit.Reader()
     for entry in reader.entries(audit.logs(load_site(config).audit_log), decision_id):
         if entry["id"] == decision_id:

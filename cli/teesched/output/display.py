@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from teesched.api import Forecast, Prediction
+from teesched.site import short_label
 from teesched.units import show_time
 
 # Below this slowdown, its causes are not worth a line.
@@ -31,7 +32,7 @@ def factor(value: float | None) -> str:
 
 def label(prediction: Prediction) -> str:
     """Return the platform's name; an emulated one always says so."""
-    return prediction.name + (" (emulated)" if prediction.emulated else "")
+    return short_label(prediction.name, prediction.emulated)
 
 
 def forecast_text(forecast: Forecast) -> str:
@@ -66,9 +67,4 @@ def forecast_text(forecast: Forecast) -> str:
         groups.setdefault("all platforms" if everyone else ", ".join(names), []).append(line)
     if groups:
         parts.append("\n".join("\n  ".join([who, *lines]) for who, lines in groups.items()))
-    return "\n\n".join([*parts, _in_own_options(forecast.decision.message)])
-
-
-def _in_own_options(message: str) -> str:
-    """The core words its remedies for sbatch."""
-    return message.replace("--tee-platform", "--platform").replace("--tee-max-", "--max-")
+    return "\n\n".join([*parts, forecast.decision.message])

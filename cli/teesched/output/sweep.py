@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from teesched.api import Forecast
-from teesched.display import aligned, factor, label
+from teesched.output.display import aligned, factor, label
 from teesched.units import show_memory
 
 STEPS = {"cpus": [1 << n for n in range(8)], "mem": [32 << n for n in range(14)]}

@@ -1,1 +1,1 @@
-"""The site's models: training one, comparing two, and choosing the one that slurmctld uses."""
+"""The site's measurements and models: storing, training, comparing and promoting them."""

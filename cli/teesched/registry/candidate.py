@@ -10,13 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from teesched import spreadsheet, state, training, userfiles
+from teesched import spreadsheet, training, userfiles
 from teesched._core import TeeschedError, __version__
-from teesched.calibration.drift import stamps
-from teesched.calibration.store import Store
 from teesched.registry.compare import CALIBRATION, TIMINGS, compare, flatten, label
+from teesched.registry.drift import stamps
+from teesched.registry.store import site_rows
 from teesched.registry.versions import Registry, Version
 from teesched.site import Site
+from teesched.system import state
 from teesched.table import Row, parse_measurements
 
 
@@ -33,7 +34,7 @@ def train(site: Site, files: Sequence[Path], recipe: str) -> Version:
         digest = hashlib.sha256(data).hexdigest()
         sources.append({"path": str(path), "sha256": digest, "rows": len(read)})
         timings += read
-    rows = {CALIBRATION: Store(site.state_dir).current(), TIMINGS: timings}
+    rows = {CALIBRATION: site_rows(site), TIMINGS: timings}
     text = training.fit(flatten(rows), recipe=recipe, version="site")
     record = {
         "trained_at": state.timestamp(),
@@ -56,7 +57,7 @@ def _user() -> str:
 
 def judge(site: Site, candidate: Version, live: Version) -> list[dict[str, Any]]:
     """Return both models' held-out scores, for each platform and source of rows."""
-    return [group.summary() for group in compare(candidate, live, Store(site.state_dir).current())]
+    return [group.summary() for group in compare(candidate, live, site_rows(site))]
 
 
 def refuse_if_worse(candidate: Version, live: Version, scores: Sequence[dict[str, Any]]) -> None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from teesched import training
 from teesched.registry.versions import DEFAULT_RECIPE, Version
+from teesched.site import short_label
 from teesched.table import Row
 from teesched.training import paper
 from teesched.training.design import Design
@@ -77,8 +78,7 @@ class Group:
 
 
 def label(row: Row) -> str:
-    name = row.get("platform") or row["tee"]
-    return f"{name} (emulated)" if row.get("emulated") else str(name)
+    return short_label(row.get("platform") or row["tee"], row.get("emulated", False))
 
 
 def flatten(rows: dict[str, list[Row]]) -> list[Row]:

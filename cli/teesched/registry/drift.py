@@ -1,18 +1,16 @@
 """Noticing that a platform's CPU, kernel or runtime is no longer what was calibrated."""
 
-import json
 import os
 import shlex
-import subprocess
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from contextlib import suppress
 
-from teesched import native
 from teesched._core import TeeschedError
-from teesched.calibration import slurm
-from teesched.calibration.store import Store
+from teesched.registry.store import Store
 from teesched.registry.versions import Registry
-from teesched.site import Site
+from teesched.site import Platform, Site
+from teesched.slurm import scontrol
+from teesched.system.launcher import Hardware, hardware
 from teesched.table import Row
 
 LABELS = {"cpu": "CPU", "kernel": "kernel", "runtime_version": "runtime"}
@@ -22,7 +20,7 @@ RUNTIME_PARTS = {"qemu": ("qemu", "microcode"), "gramine": ("gramine", "microcod
 Stamps = dict[str, dict[str, list[str]]]
 
 
-def versions(platform: Mapping[str, Any], detected: Mapping[str, Any]) -> dict[str, str]:
+def versions(platform: Platform, detected: Hardware) -> dict[str, str]:
     """Return a row's stamp, from what `teesched-launch detect` printed on its node."""
     known = detected.get("versions") or {}
     parts = RUNTIME_PARTS.get(platform["launcher"], ())
@@ -69,25 +67,17 @@ def drift(site: Site, calibrated: Stamps | None = None) -> list[str]:
 
 
 def _sightings(
-    platform: Mapping[str, Any], nodes: list[str], last: Row
+    platform: Platform, nodes: list[str], last: Row
 ) -> Iterator[tuple[str, Mapping[str, str]]]:
     """Yield what can be known without running a job. A login node's own versions say nothing."""
     try:
-        kernels = slurm.node_kernels(platform["partition"])
+        kernels = scontrol.kernels(platform["partition"])
     except TeeschedError:
         kernels = {}
     here = os.uname().nodename
     if here in nodes or here.partition(".")[0] in kernels:
-        yield "on this node", versions(platform, _detect())
+        with suppress(TeeschedError):
+            yield "on this node", versions(platform, hardware())
     for node, kernel in kernels.items():
         yield f"on {node}", {"kernel": kernel}
     yield "in the newest measurements", last
-
-
-def _detect() -> dict[str, Any]:
-    argv = [str(native.find("teesched-launch")), "detect"]
-    try:
-        output = subprocess.check_output(argv, stderr=subprocess.DEVNULL, timeout=30)
-        return dict(json.loads(output))
-    except (subprocess.SubprocessError, ValueError):
-        return {}

@@ -9,9 +9,10 @@ import io
 from collections.abc import Iterable
 from pathlib import Path
 
-from teesched import state
 from teesched._core import TeeschedError
+from teesched.site import Site
 from teesched.spreadsheet import as_text
+from teesched.system import state
 from teesched.table import Row, stored_value
 
 FORMAT = 1
@@ -81,3 +82,13 @@ def _read(path: Path) -> Row:
             f"{path} is not a row as `teesched calibrate` stores it ({error!r}); delete it, or if "
             f"it holds your own timings, move it to {path.parent.with_name('timings')}"
         ) from error
+
+
+def site_rows(site: Site) -> list[Row]:
+    """Return the rows to train on. A row without `cores_per_socket` takes the site file's."""
+    rows = Store(site.state_dir).current()
+    for row in rows:
+        platform = site.platforms.get(row.get("platform", ""))
+        if platform and platform["cores_per_socket"]:
+            row.setdefault("cores_per_socket", platform["cores_per_socket"])
+    return rows

@@ -14,9 +14,10 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from teesched import _core, state
+from teesched import _core
 from teesched._core import TeeschedError
 from teesched.site import Site
+from teesched.system import state
 from teesched.table import Row
 
 FORMAT = 1

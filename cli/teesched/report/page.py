@@ -7,8 +7,8 @@ from html import escape
 
 import numpy as np
 
-from teesched.calibration.drift import LABELS
 from teesched.registry.compare import Floats, Group
+from teesched.registry.drift import LABELS
 from teesched.registry.text import row_counts
 from teesched.registry.versions import Version
 from teesched.report import charts

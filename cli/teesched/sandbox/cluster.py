@@ -10,12 +10,13 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from teesched import _core, native, slurm
+from teesched import _core, slurm
 from teesched._core import TeeschedError
 from teesched.sandbox import settings
 from teesched.sandbox.daemons import NAMESPACE, Daemons, end, wait_until
 from teesched.sandbox.layout import Layout
 from teesched.site import Site, load_site
+from teesched.system import native
 
 INSTALLED = ("spank_tee.so", "job_submit_tee.so", "teesched-launch", "teesched-profile")
 PATIENCE_S = 60

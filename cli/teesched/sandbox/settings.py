@@ -12,7 +12,7 @@ import tomli_w
 from teesched import slurm
 from teesched._core import TeeschedError
 from teesched.sandbox.layout import Layout
-from teesched.site import Site
+from teesched.site import Platform, Site
 from teesched.userfiles import read_toml
 
 KEY_SLOTS = 2
@@ -71,7 +71,7 @@ def node_names(site: Site) -> list[str]:
     return ["plain", *(f"{name}-node" for name in site.platforms)]
 
 
-def _gres(platform: Mapping[str, Any]) -> dict[str, int]:
+def _gres(platform: Platform) -> dict[str, int]:
     counts = {platform["key_slot_gres"]: KEY_SLOTS, platform["epc_gres"]: platform["epc_mib"]}
     return {name: count for name, count in counts.items() if name and count}
 

@@ -11,7 +11,7 @@ from typing import NoReturn, TextIO
 from teesched._core import TeeschedError
 
 GUEST_IMAGE = Path("/var/lib/teesched/guest")
-_PACKAGE = Path(__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def find(name: str) -> Path:

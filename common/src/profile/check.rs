@@ -1,7 +1,6 @@
 //! Reading a profile strictly: the controller does this with whatever a user sends.
 
-use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::{FORMAT, Footprint, MAX_BYTES, MAX_TEXT, Profile, label};
 use crate::{Error, Result, fail};
@@ -43,7 +42,7 @@ pub fn parse(text: &str) -> Result<Profile> {
         let format = label(&format.to_string());
         fail!("profile format {format} is not {FORMAT}; make one with `teesched profile`");
     }
-    Profile::deserialize(&value).map_err(|_| type_error(&value))
+    serde_path_to_error::deserialize(&value).map_err(|error| type_error(&error))
 }
 
 fn syntax_error(text: &str, error: &serde_json::Error) -> Error {
@@ -79,39 +78,18 @@ fn tidy(value: &mut Value) {
     }
 }
 
-/// Finds the key that serde refused, by trying each alone.
-fn type_error(profile: &Value) -> Error {
-    let alone = |path: &[&String], value: &Value| {
-        let wrap = |inner, key: &&String| Value::Object(Map::from_iter([((*key).clone(), inner)]));
-        Profile::deserialize(path.iter().rev().fold(value.clone(), wrap)).err()
-    };
-    let (mut path, mut value, mut expected) = (Vec::new(), profile, String::new());
-    while let Some((key, inner, error)) = value.as_object().and_then(|map| {
-        map.iter().find_map(|(key, inner)| {
-            Some((key, inner, alone(&[&path[..], &[key]].concat(), inner)?))
-        })
-    }) {
-        path.push(key);
-        value = inner;
-        expected = error.to_string();
-        // Only these hold keys of their own.
-        if path.len() == 3
-            || !["footprint", "probe", "machine", "job", "sources"].contains(&path[0].as_str())
-        {
-            break;
-        }
-    }
-    let expected = match expected.rsplit_once("expected ").map_or("", |parts| parts.1) {
-        "u32" | "u64" | "i32" => "a whole number, neither negative nor absurd",
+fn type_error(error: &serde_path_to_error::Error<serde_json::Error>) -> Error {
+    let path = error.path().to_string();
+    let key = label(path.split('[').next().unwrap_or_default());
+    let fault = error.inner().to_string();
+    let (found, expected) = fault.rsplit_once(", expected ").unwrap_or((&fault, "another value"));
+    let expected = match expected {
+        "u32" | "u64" | "i32" => "a whole number that is in range and not negative",
         "f64" => "a number, without quotes or a unit",
         other if other.starts_with("struct") => "an object",
         other => other,
     };
-    let key = label(&path.iter().map(|key| key.as_str()).collect::<Vec<_>>().join("."));
-    Error(format!(
-        "the profile's `{key}` is {}, but needs {expected}; {REMEDY}",
-        label(&value.to_string())
-    ))
+    Error(format!("the profile's `{key}` needs {expected} ({}); {REMEDY}", label(found)))
 }
 
 fn within(key: &str, value: Option<f64>, low: f64, high: f64) -> Result<()> {
@@ -200,11 +178,11 @@ fn check_curve(footprint: &Footprint) -> Result<()> {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use serde_json::json;
+    use serde_json::{Map, json};
 
     use super::*;
 
-    const SAMPLE: &str = include_str!("../../../../tests/profiler/data/profile-v1.json");
+    const SAMPLE: &str = include_str!("../../../tests/profiler/data/profile-v1.json");
 
     fn with(members: &str) -> Result<Profile> {
         Profile::from_json(&format!(r#"{{"format": 1, {members}}}"#))

@@ -59,7 +59,7 @@ pub struct Profile {
     pub probe: Option<Probe>,
     pub machine: Machine,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub job: Option<Job>,
+    pub job: Option<RecordedJob>,
     /// Where each value above came from, by its key.
     pub sources: BTreeMap<String, Source>,
 }
@@ -98,7 +98,7 @@ pub struct Machine {
 /// The Slurm job that `--tee-record` measured.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Job {
+pub struct RecordedJob {
     /// `ID.RESTARTCOUNT`.
     pub id: String,
     pub host: String,

@@ -21,6 +21,9 @@ pub const MAX_BYTES: u64 = 1 << 20;
 /// The keys of a receipt that its hardware report is bound to.
 const BOUND_KEYS: [&str; 4] = ["decision", "job_id", "step_id", "task"];
 
+/// The bytes that a hardware report is bound to.
+pub type ReportData = [u8; 64];
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Receipt {
     pub format: u32,
@@ -63,28 +66,16 @@ pub struct ArrayTask {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Evidence {
     /// An SEV-SNP attestation report, or an SGX or TDX quote.
-    #[serde(with = "hex_text")]
+    #[serde(with = "hex")]
     pub report: Vec<u8>,
     /// The GHCB certificate table that an SNP host may supply (configfs-tsm's `auxblob`).
-    #[serde(default, with = "hex_text", skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, with = "hex")]
     pub certificates: Vec<u8>,
-}
-
-mod hex_text {
-    use serde::{Deserialize, Deserializer, Serializer, de::Error};
-
-    pub fn serialize<S: Serializer>(bytes: &[u8], to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(&hex::encode(bytes))
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<u8>, D::Error> {
-        hex::decode(String::deserialize(from)?).map_err(D::Error::custom)
-    }
 }
 
 impl Receipt {
     /// Reads a receipt, and works out the report data that its evidence must carry.
-    pub fn from_json(text: &str) -> Result<(Self, [u8; 64])> {
+    pub fn from_json(text: &str) -> Result<(Self, ReportData)> {
         let unreadable = |e| Error(format!("not a receipt ({e}); give one that a job left"));
         let stored: Value = serde_json::from_str(text).map_err(unreadable)?;
         if let Some(format) = stored["format"].as_u64().filter(|&n| n != u64::from(FORMAT)) {
@@ -109,7 +100,7 @@ pub fn directory() -> Result<PathBuf> {
 }
 
 /// The 64 bytes that this task's guest or enclave puts in its hardware report.
-pub fn report_data(order: &Order) -> [u8; 64] {
+pub fn report_data(order: &Order) -> ReportData {
     binding(&json!({
         "decision": order.decision,
         "job_id": order.job_id,
@@ -120,7 +111,7 @@ pub fn report_data(order: &Order) -> [u8; 64] {
 
 /// Hashes JSON values, not this release's structs, so that a receipt still verifies after the
 /// decision has gained keys, or after a tool has reformatted the file.
-fn binding(receipt: &Value) -> [u8; 64] {
+fn binding(receipt: &Value) -> ReportData {
     let bound = BOUND_KEYS.map(|key| receipt[key].clone());
     let text = format!("teesched receipt {FORMAT}\n{}", canonical(&Value::from(bound.to_vec())));
     Sha512::digest(text).into()

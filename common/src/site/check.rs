@@ -1,12 +1,12 @@
 //! Parsing the site file strictly, with errors that say what to type instead.
 
-use super::{FORMAT, Launcher, Platform, Site, Tee, level};
+use super::{FORMAT, Launcher, Platform, Property, Site, Tee, level};
 use crate::{Error, Result, fail};
 
 const MAX_PLATFORMS: usize = 64;
 
 /// "did you mean ...?" for the known word nearest to `word`, or nothing.
-pub fn suggestion(word: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+fn suggestion(word: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
     known
         .into_iter()
@@ -112,8 +112,8 @@ fn check_platform(platform: &Platform) -> Result<()> {
     }
     for claim in &platform.provides {
         if platform.tee != Tee::Custom
-            && Tee::Sgx2.properties().contains(&claim.as_str())
-            && !platform.tee.properties().contains(&claim.as_str())
+            && Property::BUILT_IN.contains(claim)
+            && !platform.tee.properties().contains(claim)
         {
             fail!("{tee} does not give {claim}; remove it from `provides`");
         }
@@ -143,8 +143,8 @@ fn check_platform(platform: &Platform) -> Result<()> {
 }
 
 fn check_levels(site: &Site) -> Result<()> {
-    let listed = site.platforms.values().flat_map(|p| &p.provides).map(String::as_str);
-    let properties: Vec<&str> = Tee::Sgx2.properties().iter().copied().chain(listed).collect();
+    let listed = site.platforms.values().flat_map(|p| &p.provides);
+    let properties: Vec<&Property> = Property::BUILT_IN.iter().chain(listed).collect();
     for (name, level) in &site.levels {
         check_name("level", name)?;
         if name.bytes().any(|byte| byte.is_ascii_uppercase()) {
@@ -155,10 +155,10 @@ fn check_levels(site: &Site) -> Result<()> {
                 "[level.{name}]: every level but `none` must list its `needs`, and `none` must not"
             );
         }
-        if let Some(need) = level.needs.iter().find(|need| !properties.contains(&need.as_str())) {
+        if let Some(need) = level.needs.iter().find(|need| !properties.contains(need)) {
             fail!(
                 "[level.{name}]: nothing provides `{need}`{}; add it to a platform's `provides`",
-                suggestion(need, &properties)
+                suggestion(need.name(), properties.iter().map(|known| known.name()))
             );
         }
         if let Some(ceiling) = level.max_slowdown.filter(|c| !(c.is_finite() && *c >= 1.0)) {

@@ -4,8 +4,6 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::Platform;
-
 /// The keys are documented in docs/enclaves.md.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -24,10 +22,4 @@ impl Default for GramineSettings {
     fn default() -> Self {
         Self { bin_dir: None, attestation: true, patched_libc: true, trusted_paths: Vec::new() }
     }
-}
-
-/// None: Gramine opens /dev/sgx_enclave by name in every process, so it cannot use an inherited
-/// descriptor, and users need access to the device itself.
-pub(super) fn devices(_platform: &Platform) -> Vec<PathBuf> {
-    Vec::new()
 }

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Owner, Platform, Site, Tee, check};
+use super::{Owner, Platform, Property, Site, check};
 use crate::{Result, fail};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Level {
-    pub needs: Vec<String>,
+    pub needs: Vec<Property>,
     pub max_slowdown: Option<f64>,
 }
 
@@ -30,7 +30,7 @@ pub struct Minimum {
 pub struct Requirement {
     /// The strictest level's name, or several joined by `+` where none covers the others.
     pub level: String,
-    pub needs: Vec<String>,
+    pub needs: Vec<Property>,
     pub max_slowdown: Option<f64>,
 }
 
@@ -39,19 +39,38 @@ impl Requirement {
         self.needs.is_empty()
     }
 
-    pub fn missing_from<'a>(&'a self, platform: &'a Platform) -> impl Iterator<Item = &'a str> {
-        self.needs.iter().map(String::as_str).filter(|need| !platform.provides(need))
+    pub fn missing_from<'a>(
+        &'a self,
+        platform: &'a Platform,
+    ) -> impl Iterator<Item = &'a Property> {
+        self.needs.iter().filter(|need| !platform.provides(need))
     }
 }
 
 /// Adds the default levels, and their needs where a site sets only a ceiling for one.
 pub(super) fn add_defaults(levels: &mut BTreeMap<String, Level>) {
-    for (count, name) in ["none", "confidential", "restricted", "enclave"].into_iter().enumerate() {
+    use Property::{EncryptedMemory, MemoryIntegrity, SmallTcb};
+    for (name, needs) in [
+        ("none", vec![]),
+        ("confidential", vec![EncryptedMemory]),
+        ("restricted", vec![EncryptedMemory, MemoryIntegrity]),
+        ("enclave", vec![EncryptedMemory, MemoryIntegrity, SmallTcb]),
+    ] {
         let level = levels.entry(name.into()).or_default();
         if level.needs.is_empty() {
-            level.needs = Tee::Sgx2.properties()[..count].iter().map(|&need| need.into()).collect();
+            level.needs = needs;
         }
     }
+}
+
+/// Several levels are joined by `,` on the way in, and by `+` in a decision.
+pub fn split_levels(value: &str) -> impl Iterator<Item = &str> {
+    value.split([',', '+']).map(str::trim)
+}
+
+/// Whether a level's name asks for protection. This must not depend on the site file.
+pub fn is_tag(level: &str) -> bool {
+    !level.eq_ignore_ascii_case("none")
 }
 
 impl Site {
@@ -64,18 +83,18 @@ impl Site {
             levels.push(found.ok_or_else(|| check::unknown("level", name, self.levels.keys()))?);
         }
         levels.sort_by_key(|(name, level)| (std::cmp::Reverse(level.needs.len()), *name));
-        let mut needs = BTreeSet::new();
+        let mut needs = BTreeMap::new();
         let mut shown = Vec::new();
         for (name, level) in &levels {
             let before = needs.len();
-            needs.extend(&level.needs);
+            needs.extend(level.needs.iter().map(|need| (need.name(), need)));
             if needs.len() > before {
                 shown.push(name.as_str());
             }
         }
         Ok(Requirement {
             level: if shown.is_empty() { "none".into() } else { shown.join("+") },
-            needs: needs.into_iter().cloned().collect(),
+            needs: needs.into_values().cloned().collect(),
             max_slowdown: levels
                 .iter()
                 .filter_map(|(_, level)| level.max_slowdown)
@@ -83,9 +102,9 @@ impl Site {
         })
     }
 
-    /// The minimum levels of a job in any of `partitions`, which already has the levels `asked`.
-    /// It is an error if a rule that would raise them cannot be evaluated.
-    pub fn minimum_levels(
+    /// Every level of a job in any of `partitions`: those that it `asked` for, and the site's
+    /// minimums. It is an error if a rule that would raise them cannot be evaluated.
+    pub fn levels_of(
         &self,
         owner: &Owner,
         partitions: &[impl AsRef<str>],
@@ -97,12 +116,11 @@ impl Site {
             partitions.iter().any(|p| rule.partitions.iter().any(|r| r == p.as_ref()))
                 || owner.is_in(&[], &rule.groups, &rule.accounts)
         };
-        let levels: Vec<String> = rules().filter(applies).map(|rule| rule.level.clone()).collect();
+        let minimums = rules().filter(applies).map(|rule| &rule.level);
+        let levels: Vec<String> = asked.iter().chain(minimums).cloned().collect();
         for rule in rules() {
             let unknown = rule.groups.iter().find(|group| owner.unknown_groups.contains(group));
-            if let Some(group) =
-                unknown.filter(|_| !self.covers(&[asked, &levels].concat(), &rule.level))
-            {
+            if let Some(group) = unknown.filter(|_| !self.covers(&levels, &rule.level)) {
                 fail!(
                     "group {group} needs level {0}, and this user's groups cannot be looked up; \
                      try again later, give --tee={0}, or ask your administrator to check the \
@@ -112,6 +130,18 @@ impl Site {
             }
         }
         Ok(levels)
+    }
+
+    /// The names of the levels that a platform meets.
+    pub fn levels_met(&self, platform: &Platform) -> Vec<String> {
+        let met = |level: &Level| level.needs.iter().all(|need| platform.provides(need));
+        self.levels.iter().filter(|(_, level)| met(level)).map(|(name, _)| name.clone()).collect()
+    }
+
+    /// The owner of a job, as far as the site's rules and access lists need to know.
+    pub fn owner(&self, uid: u32, gid: u32, account: Option<&str>) -> Owner {
+        let found = self.named_groups().map(|groups| Owner::look_up(uid, gid, &groups));
+        Owner { account: account.map(String::from), ..found.unwrap_or_default() }
     }
 
     /// Whether a job with `levels` has all that `other` needs. An unknown level is never covered.

@@ -6,20 +6,21 @@ mod level;
 mod owner;
 mod platform;
 mod qemu;
+mod tee;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub use check::suggestion;
 pub use gramine::GramineSettings;
-pub use level::{Level, Minimum, Requirement};
+pub use level::{Level, Minimum, Requirement, is_tag, split_levels};
 pub use owner::Owner;
-pub use platform::{Launcher, Network, NumaPolicy, Platform, Tee, label};
+pub use platform::{Launcher, Network, NumaPolicy, Platform, label};
 pub use qemu::QemuSettings;
+pub use tee::{Property, Tee};
 
-use crate::{Error, Result, files};
+use crate::{Error, Result, files, slurm};
 
 pub const FORMAT: u32 = 1;
 pub const MAX_BYTES: u64 = 256 << 10;
@@ -94,11 +95,10 @@ impl Site {
     /// The site file that commands use: `explicit`, else `$TEESCHED_CONFIG`, else the one beside
     /// slurm.conf if it exists.
     pub fn find(explicit: Option<&Path>) -> Option<PathBuf> {
-        let slurm_conf = variable("SLURM_CONF").unwrap_or_else(|| "/etc/slurm/slurm.conf".into());
         explicit
             .map(PathBuf::from)
-            .or_else(|| variable("TEESCHED_CONFIG"))
-            .or_else(|| Some(Self::beside(&slurm_conf)).filter(|path| path.exists()))
+            .or_else(|| files::path_variable("TEESCHED_CONFIG"))
+            .or_else(|| Some(Self::beside(&slurm::conf_path())).filter(|path| path.exists()))
     }
 
     /// The site file that belongs to a slurm.conf.
@@ -121,8 +121,4 @@ impl Site {
             .get(name)
             .ok_or_else(|| check::unknown("platform", name, self.platforms.keys()))
     }
-}
-
-fn variable(name: &str) -> Option<PathBuf> {
-    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }

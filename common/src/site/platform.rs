@@ -4,56 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{GramineSettings, Owner, QemuSettings, gramine, qemu};
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Tee {
-    Sev,
-    SevEs,
-    SevSnp,
-    Tdx,
-    Sgx1,
-    Sgx2,
-    #[default]
-    Custom,
-}
-
-impl Tee {
-    pub const HARDWARE: [Self; 6] =
-        [Self::Sev, Self::SevEs, Self::SevSnp, Self::Tdx, Self::Sgx1, Self::Sgx2];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Sev => "sev",
-            Self::SevEs => "sev-es",
-            Self::SevSnp => "sev-snp",
-            Self::Tdx => "tdx",
-            Self::Sgx1 => "sgx1",
-            Self::Sgx2 => "sgx2",
-            Self::Custom => "custom",
-        }
-    }
-
-    pub fn is_vm(self) -> bool {
-        matches!(self, Self::Sev | Self::SevEs | Self::SevSnp | Self::Tdx)
-    }
-
-    pub fn is_enclave(self) -> bool {
-        matches!(self, Self::Sgx1 | Self::Sgx2)
-    }
-
-    /// The properties that the hardware gives.
-    pub fn properties(self) -> &'static [&'static str] {
-        let all = &["encrypted-memory", "memory-integrity", "small-tcb"];
-        match self {
-            Self::Custom => &[],
-            Self::Sev | Self::SevEs => &all[..1],
-            Self::SevSnp | Self::Tdx => &all[..2],
-            Self::Sgx1 | Self::Sgx2 => all,
-        }
-    }
-}
+use super::{GramineSettings, Owner, Property, QemuSettings, Tee, qemu};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -89,7 +40,7 @@ pub struct Platform {
     pub tee: Tee,
     pub launcher: Option<Launcher>,
     pub command: Vec<String>,
-    pub provides: Vec<String>,
+    pub provides: Vec<Property>,
     pub emulated: bool,
 
     pub partition: Option<String>,
@@ -162,17 +113,13 @@ impl Platform {
         self.can_fork.unwrap_or(self.runtime() != "occlum")
     }
 
-    /// The usable EPC of one node: the site's figure, else that of the published studies' machines.
+    /// The usable EPC of one node.
     pub fn epc_mib(&self) -> Option<u64> {
-        self.epc_mib.or(match self.tee {
-            Tee::Sgx1 => Some(93),
-            Tee::Sgx2 => Some(65_536),
-            _ => None,
-        })
+        self.epc_mib.or(self.tee.usual_epc_mib())
     }
 
-    pub fn provides(&self, property: &str) -> bool {
-        self.tee.properties().contains(&property) || self.provides.iter().any(|p| p == property)
+    pub fn provides(&self, property: &Property) -> bool {
+        self.tee.properties().contains(property) || self.provides.contains(property)
     }
 
     /// A platform without access lists is open to all.
@@ -190,12 +137,13 @@ impl Platform {
         })
     }
 
-    /// The device files that the privileged hook opens for the launcher.
+    /// The device files that the privileged hook opens for the launcher. Gramine opens
+    /// /dev/sgx_enclave by name in every process, so it cannot be handed a descriptor.
     pub fn devices(&self) -> Vec<PathBuf> {
-        match self.launcher() {
-            Launcher::Qemu => qemu::devices(self),
-            Launcher::Gramine => gramine::devices(self),
-            Launcher::Command => Vec::new(),
+        match self.tee {
+            _ if self.emulated || self.launcher() != Launcher::Qemu => Vec::new(),
+            Tee::Sev | Tee::SevEs | Tee::SevSnp => vec!["/dev/kvm".into(), "/dev/sev".into()],
+            _ => vec!["/dev/kvm".into()],
         }
     }
 

@@ -4,8 +4,6 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Platform, Tee};
-
 /// The keys are documented in docs/guests.md.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -33,15 +31,6 @@ impl QemuSettings {
 const QEMU_MIB: u64 = 160;
 /// The guest's kernel and init, and a little page cache.
 const KERNEL_MIB: u64 = 224;
-
-/// The device files that a guest of this platform needs and that users cannot open.
-pub(super) fn devices(platform: &Platform) -> Vec<PathBuf> {
-    match platform.tee {
-        _ if platform.emulated => Vec::new(),
-        Tee::Sev | Tee::SevEs | Tee::SevSnp => vec!["/dev/kvm".into(), "/dev/sev".into()],
-        _ => vec!["/dev/kvm".into()],
-    }
-}
 
 /// Memory beyond the job's own for QEMU, the guest's kernel and its bounce buffers, in MiB.
 pub(super) fn overhead_mib(job_mib: u64) -> u64 {

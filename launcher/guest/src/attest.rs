@@ -5,13 +5,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nix::mount::MsFlags;
-use teesched_guest::{Attest, Report};
+use teesched_common::receipt::Evidence;
+use teesched_protocol::Attest;
 
 use crate::system;
 
 const CONFIGFS: &str = "/sys/kernel/config";
 
-pub fn report(ask: &Attest) -> Result<Report> {
+pub fn report(ask: &Attest) -> Result<Evidence> {
     system::load_modules(&ask.driver)?;
     system::mount("configfs", Path::new(CONFIGFS), "configfs", MsFlags::empty(), "")?;
     let request = Path::new(CONFIGFS).join("tsm/report/teesched");
@@ -19,13 +20,33 @@ pub fn report(ask: &Attest) -> Result<Report> {
     fetch(&request, &ask.report_data)
 }
 
-fn fetch(request: &Path, report_data: &[u8]) -> Result<Report> {
+fn fetch(request: &Path, report_data: &[u8]) -> Result<Evidence> {
     fs::write(request.join("inblob"), report_data).context("the report data was refused")?;
     let report = fs::read(request.join("outblob")).context("the hardware gave no report")?;
     ensure!(!report.is_empty(), "the hardware gave an empty report");
-    Ok(Report {
+    Ok(Evidence {
         report,
         // TDX has no such file.
-        aux: fs::read(request.join("auxblob")).unwrap_or_default(),
+        certificates: fs::read(request.join("auxblob")).unwrap_or_default(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_is_asked_for_and_read_by_the_kernels_file_names() {
+        let request = tempfile::tempdir().unwrap();
+        let (path, file) = (request.path(), |name| request.path().join(name));
+        assert!(fetch(path, &[7; 64]).unwrap_err().to_string().contains("no report"));
+        assert_eq!(fs::read(file("inblob")).unwrap(), [7; 64]);
+        fs::write(file("outblob"), []).unwrap();
+        assert!(fetch(path, &[7; 64]).unwrap_err().to_string().contains("empty report"));
+        fs::write(file("outblob"), [1, 2]).unwrap();
+        let quote = Evidence { report: vec![1, 2], certificates: Vec::new() };
+        assert_eq!(fetch(path, &[7; 64]).unwrap(), quote);
+        fs::write(file("auxblob"), [3]).unwrap();
+        assert_eq!(fetch(path, &[7; 64]).unwrap().certificates, [3]);
+    }
 }

@@ -1,14 +1,10 @@
 //! Running the job as its user, and passing on what the launcher says meanwhile.
 
-use std::fs::{self, DirBuilder};
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{DirBuilderExt, chown};
-use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::Sender;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -16,10 +12,10 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Gid, Uid};
-use teesched_guest::{Audience, Spec, Streams, ToGuest, ToHost};
+use teesched_protocol::{Audience, Spec, Streams, ToGuest, ToHost};
 
 use crate::port::Port;
-use crate::srun;
+use crate::slurm::steps;
 use crate::streams::{self, Connected, Ends};
 
 /// How long the likes of `exec > >(tee log)` get to finish once the job's first process has ended.
@@ -27,7 +23,7 @@ const DRAIN: Duration = Duration::from_secs(2);
 
 /// Returns the wait status of the job's first process, once all of its output has been sent.
 pub fn run(spec: &Spec, port: &'static Port) -> Result<i32> {
-    let steps = listen_for_steps(spec, port).context("cannot prepare for srun")?;
+    let steps = steps::listen(spec, port).context("cannot prepare for srun")?;
     let Connected { job, ends, pumps } = streams::connect(spec, port)?;
     let leader = start(spec, job).with_context(|| {
         format!(
@@ -37,7 +33,7 @@ pub fn run(spec: &Spec, port: &'static Port) -> Result<i32> {
         )
     })?;
     port.send(&ToHost::Started);
-    thread::spawn(move || obey(port, leader, &ends, &steps));
+    thread::spawn(move || handle_messages(port, leader, &ends, &steps));
 
     let status = loop {
         match reap()? {
@@ -90,7 +86,7 @@ fn reap() -> nix::Result<(i32, i32)> {
     Errno::result(unsafe { libc::wait(&raw mut status) }).map(|pid| (pid, status))
 }
 
-fn obey(port: &Port, leader: i32, ends: &Ends, steps: &Sender<()>) {
+fn handle_messages(port: &Port, leader: i32, ends: &Ends, steps: &Sender<()>) {
     while let Ok(message) = port.receive() {
         match message {
             ToGuest::Input(bytes) => ends.input(bytes),
@@ -107,7 +103,7 @@ fn obey(port: &Port, leader: i32, ends: &Ends, steps: &Sender<()>) {
 fn signal(number: i32, audience: Audience, leader: i32) {
     let chosen = match audience {
         Audience::Leader => vec![leader],
-        Audience::Steps => running_sruns(),
+        Audience::Steps => steps::running_sruns(),
         Audience::All => {
             // SAFETY: it takes plain integers.
             unsafe { libc::kill(-1, number) };
@@ -118,34 +114,4 @@ fn signal(number: i32, audience: Audience, leader: i32) {
         // SAFETY: it takes plain values.
         unsafe { libc::sigqueue(pid, number, libc::sigval { sival_ptr: std::ptr::null_mut() }) };
     }
-}
-
-fn running_sruns() -> Vec<i32> {
-    let is_srun =
-        |process: &Path| process.join("exe").read_link().is_ok_and(|p| p.ends_with("srun"));
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-    processes
-        .filter(|entry| is_srun(&entry.path()))
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .collect()
-}
-
-/// Numbers the job's steps, and holds the first until the launcher is ready to relay their signals.
-fn listen_for_steps(spec: &Spec, port: &'static Port) -> io::Result<Sender<()>> {
-    DirBuilder::new().mode(0o700).create(srun::STATE)?;
-    let listener = UnixListener::bind(srun::SOCKET)?;
-    for path in [srun::STATE, srun::SOCKET] {
-        chown(path, Some(spec.uid), Some(spec.gid))?;
-    }
-    let (sender, go_ahead): (_, Receiver<()>) = mpsc::channel();
-    thread::spawn(move || {
-        for (step, mut caller) in listener.incoming().flatten().enumerate() {
-            if step == 0 {
-                port.send(&ToHost::StepStarting);
-                let _ = go_ahead.recv();
-            }
-            let _ = write!(caller, "{step}");
-        }
-    });
-    Ok(sender)
 }

@@ -1,22 +1,20 @@
 //! `teesched-init`: a guest's first process. It sets the guest up like the host, runs one job and
 //! reports how it ended. Under the name of a Slurm command, it stands in for that command.
 
-mod appends;
 mod attest;
-mod clients;
+mod files;
 mod job;
-mod mounts;
 mod network;
 mod port;
-mod srun;
+mod slurm;
 mod streams;
 mod system;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
-use teesched_guest::{End, PROTOCOL, ToGuest, ToHost};
+use anyhow::{Result, bail};
+use teesched_protocol::{End, PROTOCOL, ToGuest, ToHost};
 
 use crate::port::Port;
 
@@ -24,7 +22,7 @@ fn main() -> ExitCode {
     if std::process::id() != 1 {
         // Slurm's commands are mounted over, so this is the right name even through a link.
         let path = std::env::current_exe().unwrap_or_else(|_| PathBuf::new());
-        return clients::run(&path.file_name().unwrap_or_default().to_string_lossy());
+        return slurm::run(&path.file_name().unwrap_or_default().to_string_lossy());
     }
     if let Err(error) = serve() {
         eprintln!("teesched-init: {error:#}");
@@ -50,9 +48,7 @@ fn run(port: &'static Port) -> Result<End> {
     system::configure(&spec)?;
     network::start(spec.network)?;
     let report = spec.attest.as_ref().map(|ask| attest::report(ask).map_err(|e| format!("{e:#}")));
-    mounts::enter_host_tree(&spec)?;
-    appends::serve(&spec.shares)
-        .context("the guest's kernel lacks seccomp; build the image from another")?;
+    files::enter_host_tree(&spec)?;
     let status = job::run(&spec, port)?;
     nix::unistd::sync();
     Ok(End { status, oom_kills: system::oom_kills(), report })

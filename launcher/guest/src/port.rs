@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use teesched_guest::{ToGuest, ToHost};
+use teesched_protocol::{ToGuest, ToHost};
 
 pub struct Port {
     file: File,
@@ -29,11 +29,11 @@ impl Port {
     /// A failure means that the launcher has gone, and QEMU goes with it.
     pub fn send(&self, message: &ToHost) {
         let _whole_message = self.sending.lock();
-        let _ = teesched_guest::send(&self.file, message);
+        let _ = teesched_protocol::send(&self.file, message);
     }
 
     /// One thread at a time may receive.
     pub fn receive(&self) -> io::Result<ToGuest> {
-        teesched_guest::receive(&self.file)
+        teesched_protocol::receive(&self.file)
     }
 }

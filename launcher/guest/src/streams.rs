@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::pty::{Winsize, openpty};
-use teesched_guest::{CHUNK_BYTES, Spec, Stream, Streams, ToHost, Window};
+use teesched_protocol::{CHUNK_BYTES, Spec, Stream, Streams, ToHost, Window};
 
 use crate::port::Port;
 

@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::kmod::init_module;
 use nix::mount::MsFlags;
 use nix::time::ClockId;
-use teesched_guest::Spec;
+use teesched_protocol::Spec;
 
 const SETTINGS: [(&str, &str); 4] = [
     // The largest value, so that any of the host's descriptor limits can be set.
@@ -59,7 +59,7 @@ pub fn load_modules(group: &str) -> Result<()> {
     paths.sort();
     for path in paths {
         let module = fs::read(&path)?;
-        match init_module(&lightened(&module), c"").or_else(|_| init_module(&module, c"")) {
+        match init_module(&stripped(&module), c"").or_else(|_| init_module(&module, c"")) {
             Ok(()) | Err(Errno::EEXIST) => {}
             Err(error) => return Err(error).context(format!("cannot load {}", path.display())),
         }
@@ -69,7 +69,7 @@ pub fn load_modules(group: &str) -> Result<()> {
 
 /// A module without its signature and BPF type data, which take longer to check than the rest takes
 /// to load. It comes from the same initramfs as this program. A locked-down kernel refuses it.
-fn lightened(module: &[u8]) -> Vec<u8> {
+fn stripped(module: &[u8]) -> Vec<u8> {
     let mut module =
         module.strip_suffix(b"~Module signature appended~\n").unwrap_or(module).to_vec();
     // Section names are near the end. The kernel skips a section that it does not know.

@@ -9,11 +9,14 @@ use std::time::SystemTime;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use teesched_common::receipt::Evidence;
 
 /// Raise it with any change to the types below: an image may be older than the launcher.
 pub const PROTOCOL: u32 = 2;
 /// Holds what the node's `srun --version` prints. Open MPI 5 crashes without an answer.
 pub const SLURM_VERSION_FILE: &str = "/dev/slurm-version";
+/// Holds the job's `Protection`, as one message, for the guest's `srun`.
+pub const PROTECTION_FILE: &str = "/dev/teesched-protection";
 /// Room for Slurm's largest usual script and a full argument list.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// The most of a stream that one message carries.
@@ -40,7 +43,7 @@ pub enum ToHost {
     Output(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
     /// Input is sent only when asked for, so that a signal never queues behind it.
     WantInput,
-    /// The job has called `srun`, so signals for its steps now matter.
+    /// The job has started a step, so signals for its steps now matter.
     StepStarting,
     Finished(End),
     Failed(String),
@@ -55,7 +58,7 @@ pub enum Stream {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Audience {
     Leader,
-    /// The tasks that `srun` started.
+    /// The tasks of the job's steps.
     Steps,
     All,
 }
@@ -74,14 +77,14 @@ pub struct Spec {
     pub hostname: OsString,
     pub now: SystemTime,
     pub streams: Streams,
-    /// The host's root, then directories on it, parents first. The Nth has the tag `shareN`.
+    /// The host's root, then directories on it, parents first.
     pub shares: Vec<Share>,
     /// Directories that start empty and live in the guest's memory.
     pub private: Vec<OsString>,
     /// Files that read differently in the guest.
     pub files: Vec<Replacement>,
-    /// Slurm's commands, whose place init takes.
-    pub slurm_commands: Vec<OsString>,
+    /// The scheduler's commands, whose place init takes.
+    pub stand_ins: Vec<OsString>,
     pub network: bool,
     /// Ask the hardware for a report.
     pub attest: Option<Attest>,
@@ -105,6 +108,8 @@ pub struct Window {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Share {
+    /// The name by which the guest mounts it.
+    pub tag: String,
     pub path: OsString,
     pub writable: bool,
 }
@@ -129,13 +134,7 @@ pub struct End {
     pub status: i32,
     pub oom_kills: u64,
     /// The report that was asked for, or why there is none.
-    pub report: Option<Result<Report, String>>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Report {
-    pub report: Vec<u8>,
-    pub aux: Vec<u8>,
+    pub report: Option<Result<Evidence, String>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -147,6 +146,11 @@ pub struct Limit {
 }
 
 impl Limit {
+    /// Every limit of this process.
+    pub fn all() -> io::Result<Vec<Self>> {
+        (0..=libc::RLIMIT_RTTIME).map(Self::get).collect()
+    }
+
     pub fn get(resource: u32) -> io::Result<Self> {
         let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
         // SAFETY: the pointer is to a live rlimit.

@@ -2,7 +2,7 @@
 
 use std::io::BufRead;
 
-use teesched_core::sizing::Enclave;
+use teesched_common::decision::Enclave;
 
 const MAX_LINES: usize = 20;
 

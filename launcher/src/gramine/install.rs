@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
+use teesched_common::site::Platform;
 
-use crate::command::system_program;
-use crate::job::{Job, is_executable};
+use crate::job::Job;
+use crate::programs::{is_executable, system_program};
 
 pub struct Installation {
     /// `gramine-direct` or `gramine-sgx`. Its tools are beside it.
@@ -16,20 +18,21 @@ pub struct Installation {
 }
 
 impl Installation {
-    pub fn find(job: &Job) -> Result<Self> {
-        let name = Path::new(if job.platform.emulated { "gramine-direct" } else { "gramine-sgx" });
-        let runner = match &job.platform.gramine.bin_dir {
+    pub fn find(platform: &Platform, job: Option<&Job>) -> Result<Self> {
+        let name = Path::new(if platform.emulated { "gramine-direct" } else { "gramine-sgx" });
+        let runner = match &platform.gramine.bin_dir {
             Some(folder) => Some(folder.join(name)).filter(|p| p.is_absolute() && is_executable(p)),
-            // Under Slurm the job's own PATH must not choose its launcher.
-            None if job.order.is_some() => system_program(name).ok(),
-            None => job.which(name).or_else(|| system_program(name).ok()),
+            None => job
+                .filter(|job| job.is_standalone)
+                .and_then(|job| job.which(name))
+                .or_else(|| system_program(name).ok()),
         };
         let runner = runner.with_context(|| {
             format!(
                 "{} was not found on this node; install Gramine, or set `bin_dir` in \
                  [platform.{}.gramine] to the full path of its directory",
                 name.display(),
-                job.platform.name
+                platform.name
             )
         })?;
         // The runner is a shell script, and the only place short of Python that names this path.
@@ -49,4 +52,14 @@ impl Installation {
             lib_dir: "/usr/lib/x86_64-linux-gnu/gramine".into(),
         }
     }
+}
+
+/// The version of the Gramine in the system's directories. `--version` prints `Gramine 1.9 (commit)`.
+pub fn usual_version() -> Option<String> {
+    let found = |name| system_program(Path::new(name)).ok();
+    let program = found("gramine-sgx").or_else(|| found("gramine-direct"))?;
+    let output = Command::new(program).arg("--version").output().ok()?;
+    let text = String::from_utf8(output.stdout).ok()?;
+    let mut words = text.lines().next()?.split_whitespace();
+    words.find(|word| word.starts_with(|c: char| c.is_ascii_digit())).map(Into::into)
 }

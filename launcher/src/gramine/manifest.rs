@@ -15,13 +15,13 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{getgid, getuid};
 use sha2::{Digest, Sha256};
-use teesched_core::decision::sha256_hex;
-use teesched_core::sizing::Enclave;
+use teesched_common::decision::Enclave;
+use teesched_common::decision::sha256_hex;
+use teesched_common::receipt::ReportData;
 
 use super::entry::MOUNT;
 use super::install::Installation;
 use super::stage::{HOST, OUT, SCRIPT, STDERR};
-use crate::backend::ReportData;
 use crate::job::Job;
 
 /// Where distributions keep the C library.

@@ -11,7 +11,7 @@ mod stage;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufReader};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -19,19 +19,22 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::fstat;
 use serde_json::Value;
-use teesched_core::sizing::Enclave;
+use teesched_common::decision::Enclave;
+use teesched_common::process::warn;
+use teesched_common::receipt::Evidence;
+use teesched_common::site::Platform;
 
 pub use self::entry::Entry;
 use self::install::Installation;
+pub use self::install::usual_version;
 use self::manifest::Manifest;
 use self::stage::Stage;
-use crate::backend::{Backend, Evidence, Outcome, ReportData};
+use crate::backend::{Backend, Outcome};
 use crate::job::Job;
 use crate::process;
-use crate::signals::{Event, Signals};
+use crate::signals::{Event, SignalWatcher};
 
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const LOG: &str = "log";
@@ -43,22 +46,27 @@ const UNDELIVERABLE: [i32; 2] = [libc::SIGUSR1, libc::SIGUSR2];
 pub struct Gramine;
 
 impl Backend for Gramine {
-    fn describe(&self, job: &Job) -> Result<String> {
-        let gramine = Installation::find(job).unwrap_or_else(|_| Installation::usual());
-        plan(job, &gramine, &[0; 64])?.render()
+    fn missing(&self, platform: &Platform) -> Vec<anyhow::Error> {
+        Installation::find(platform, None).err().into_iter().collect()
     }
 
-    fn run(&self, job: &Job, report_data: &ReportData, signals: &mut Signals) -> Result<Outcome> {
+    fn describe(&self, job: &Job) -> Result<String> {
+        let gramine =
+            Installation::find(&job.platform, Some(job)).unwrap_or_else(|_| Installation::usual());
+        plan(job, &gramine)?.render()
+    }
+
+    fn run(&self, job: &Job, signals: &mut SignalWatcher) -> Result<Outcome> {
         let started = Instant::now();
-        let gramine = Installation::find(job)?;
-        let manifest = plan(job, &gramine, report_data)?;
+        let gramine = Installation::find(&job.platform, Some(job))?;
+        let manifest = plan(job, &gramine)?;
         let enclave = manifest.enclave;
         let stage = Stage::new()?;
         stage.write("job.manifest", manifest.render()?.as_bytes(), 0o400)?;
         if let Some(script) = &job.script {
             stage.write(stage::SCRIPT, script, 0o500)?;
             if let Some(warning) = script::warning(script) {
-                tell(&warning);
+                warn(&warning);
             }
         }
         let mut settings = settings(&gramine, enclave);
@@ -84,15 +92,15 @@ impl Backend for Gramine {
             notes.push(format!("if the job ran out of memory, {}", advice::too_small(enclave)));
         }
         for note in notes {
-            tell(&note);
+            warn(&note);
         }
         let evidence = quote.filter(|quote| !quote.is_empty());
-        let evidence = evidence.map(|report| Evidence { report, aux: Vec::new() });
+        let evidence = evidence.map(|report| Evidence { report, certificates: Vec::new() });
         Ok(Outcome { status, elapsed: started.elapsed(), settings, evidence, lost_output })
     }
 }
 
-fn plan<'a>(job: &'a Job, gramine: &'a Installation, data: &'a ReportData) -> Result<Manifest<'a>> {
+fn plan<'a>(job: &'a Job, gramine: &'a Installation) -> Result<Manifest<'a>> {
     let attests = job.platform.gramine.attestation && !job.platform.emulated;
     let identity = |stream| fstat(stream).ok().map(|file| (file.st_dev, file.st_ino));
     let (stdout, stderr) = (io::stdout(), io::stderr());
@@ -100,8 +108,7 @@ fn plan<'a>(job: &'a Job, gramine: &'a Installation, data: &'a ReportData) -> Re
         job,
         enclave: job.enclave.as_ref().context("the job has no enclave size; submit it again")?,
         gramine,
-        // Outside Slurm there is no receipt to keep a quote in.
-        report_data: Some(data).filter(|_| attests && job.order.is_some()),
+        report_data: job.report_data.as_ref().filter(|_| attests),
         // Left as one stream, they keep their order.
         reopen_stderr: identity(stdout.as_fd()) != identity(stderr.as_fd()),
     })
@@ -163,7 +170,7 @@ fn start(job: &Job, gramine: &Installation, stage: &Stage) -> Result<Child> {
 /// that stream could not be written.
 fn supervise(
     mut child: Child,
-    signals: &mut Signals,
+    signals: &mut SignalWatcher,
     errors: BorrowedFd,
 ) -> Result<(ExitStatus, Option<Errno>)> {
     let (mut buffer, mut lost) = ([0; 4096], None);
@@ -179,13 +186,12 @@ fn supervise(
         if let Some(status) = ended {
             return Ok((status, lost));
         }
-        let mut ready = [signals.as_fd(), errors].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        if poll(&mut ready, PollTimeout::NONE).is_err() || ready[0].any() != Some(true) {
+        if !process::readable([Some(signals.as_fd()), Some(errors)], None)?[0] {
             continue;
         }
         match signals.wait()? {
             Event::ForLeader(signal) | Event::ForAll(signal) if UNDELIVERABLE.contains(&signal) => {
-                tell(&format!("signal {signal} cannot enter an enclave; use --signal=TERM"));
+                warn(&format!("signal {signal} cannot enter an enclave; use --signal=TERM"));
             }
             Event::ForLeader(signal) => {
                 // SAFETY: the child has not been reaped, so the id is still its own.
@@ -200,9 +206,4 @@ fn supervise(
 fn was_stopped(status: ExitStatus) -> bool {
     let signal = status.signal().or(status.code().map(|code| code - 128));
     signal.is_some_and(|n| [libc::SIGHUP, libc::SIGINT, libc::SIGTERM].contains(&n))
-}
-
-fn tell(message: &str) {
-    // Nothing more can be done about a closed stderr.
-    let _ = writeln!(io::stderr(), "teesched: {message}");
 }

@@ -4,9 +4,9 @@ use std::arch::x86_64::{__cpuid_count, CpuidResult};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use teesched_core::site::Tee;
+use teesched_common::site::Tee;
 
-use crate::numa;
+use super::numa;
 
 /// AMD's memory encryption leaf (APM volume 3, E.4.17), and Intel's SGX leaf.
 const SEV_LEAF: u32 = 0x8000_001f;
@@ -14,12 +14,12 @@ const SGX_LEAF: u32 = 0x12;
 /// Only processors with SGX2 have an EPC this large.
 const SGX2_EPC_MIB: u64 = 1024;
 
-pub struct Host {
+pub struct Hardware {
     root: PathBuf,
     cpuinfo: String,
 }
 
-impl Host {
+impl Hardware {
     /// CPUID is consulted only if `root` is this machine's own.
     pub fn at(root: &Path) -> Self {
         let cpuinfo = fs::read_to_string(root.join("proc/cpuinfo")).unwrap_or_default();
@@ -62,7 +62,7 @@ impl Host {
 
     /// How many guests of this kind can run at once; `None` if the node does not say.
     pub fn key_slots(&self, tee: Tee) -> Option<u64> {
-        let pool = slot_pool(tee)?;
+        let pool = tee.key_slot_pool()?;
         let capacity = ["", "unified/", "misc/"]
             .iter()
             .find_map(|mount| self.read(&format!("sys/fs/cgroup/{mount}misc.capacity")));
@@ -122,16 +122,6 @@ impl Host {
             return None;
         };
         Some(obstacle.into())
-    }
-}
-
-/// The kernel's name for the pool that a guest's key slot comes from. It names the GRES too.
-pub fn slot_pool(tee: Tee) -> Option<&'static str> {
-    match tee {
-        Tee::Sev => Some("sev"),
-        Tee::SevEs | Tee::SevSnp => Some("sev_es"),
-        Tee::Tdx => Some("tdx"),
-        _ => None,
     }
 }
 

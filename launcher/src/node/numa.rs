@@ -6,11 +6,10 @@ use std::io;
 use std::path::Path;
 
 use serde::Serialize;
+use teesched_common::process::parse_list;
 
 /// Linux's largest configurable number of nodes.
 const MAX_NODES: usize = 1024;
-/// Beyond any CPU number; it bounds what a damaged list can expand to.
-const MAX_ID: u32 = 1 << 16;
 
 #[derive(Debug, Serialize)]
 pub struct Node {
@@ -58,14 +57,6 @@ fn choose(nodes: &[Node], cpus: &BTreeSet<u32>, allowed: Option<&BTreeSet<u32>>)
         usable.clone().filter(|n| !parse_list(&n.cpus).is_disjoint(cpus)).map(|n| n.id).collect();
     // CPUs can be on a node that has no memory of its own.
     if near.is_empty() { usable.map(|node| node.id).collect() } else { near }
-}
-
-pub fn parse_list(text: &str) -> BTreeSet<u32> {
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.parse::<u32>().ok()?..=last.parse::<u32>().ok()?.min(MAX_ID))
-    };
-    text.trim().split(',').filter_map(range).flatten().collect()
 }
 
 /// Interleaves all that this process and its successors allocate. Safe between fork and exec.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use teesched_core::files;
+use teesched_common::files;
 
 const FORMAT: u64 = 1;
 const INSTALLED: &str = "/var/lib/teesched/guest";

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
-use teesched_core::site::Tee;
+use teesched_common::site::Tee;
 
 use super::machine::PROTECTION;
 
@@ -75,7 +75,7 @@ mod tests {
     #[test]
     fn a_real_qemu_with_an_unattached_object_is_refused() {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let mut qemu = Command::new(crate::qemu::BINARY)
+        let mut qemu = Command::new(crate::qemu::runtime::BINARY)
             .args(["-nodefaults", "-display", "none", "-S", "-machine", "q35", "-accel", "tcg"])
             .args(["-object", "sev-guest,id=cg,cbitpos=51,reduced-phys-bits=1"])
             .args(["-chardev", "socket,id=m,fd=0", "-mon", "chardev=m,mode=control"])

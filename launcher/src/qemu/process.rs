@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -13,11 +14,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
+use teesched_protocol::Limit;
 
-use super::machine::{Lines, Machine};
-use super::preflight::Devices;
-use crate::command::seal;
-use crate::{limits, numa};
+use super::machine::{Machine, Sockets};
+use crate::node::numa;
+use crate::process::read_only_copy;
+
+/// Device files by their path, open.
+pub type Devices = Vec<(PathBuf, OwnedFd)>;
 
 const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
 const CONSOLE_LINES: usize = 80;
@@ -35,15 +39,15 @@ impl Qemu {
         monitor: UnixStream,
         devices: &Devices,
     ) -> Result<Self> {
-        let lines = Lines { guest: guest.as_raw_fd(), monitor: monitor.as_raw_fd() };
+        let sockets = Sockets { guest: guest.as_raw_fd(), monitor: monitor.as_raw_fd() };
         let (console, console_end) = os_pipe::pipe()?;
-        let mut command = Command::new(&machine.binary);
-        command.args(machine.arguments(lines)?).env_clear().current_dir("/");
+        let mut command = Command::new(&machine.runtime.binary);
+        command.args(machine.arguments(sockets)?).env_clear().current_dir("/");
         command.stdin(Stdio::null()).stdout(console_end.try_clone()?).stderr(console_end);
-        inherit(&mut command, vec![lines.guest, lines.monitor]);
-        let _library = lend(&mut command, devices)?;
+        inherit(&mut command, vec![sockets.guest, sockets.monitor]);
+        let _library = preload(&mut command, devices)?;
 
-        let (nodes, limits) = (machine.nodes.clone(), limits::current()?);
+        let (nodes, limits) = (machine.nodes.clone(), Limit::all()?);
         // SAFETY: the closure only makes system calls.
         unsafe {
             command.pre_exec(move || {
@@ -52,19 +56,20 @@ impl Qemu {
                 for limit in &limits {
                     if limit.resource != libc::RLIMIT_STACK {
                         let soft = if limit.resource == libc::RLIMIT_CORE { 0 } else { limit.hard };
-                        limits::Limit { soft, ..*limit }.set()?;
+                        Limit { soft, ..*limit }.set()?;
                     }
                 }
                 // The back end's own policy does not reach SNP's and TDX's private memory.
                 if !nodes.is_empty() {
                     numa::interleave(&nodes)?;
                 }
-                // Slurm signals QEMU too, which would end the job without its grace time.
+                // A signal to the whole job reaches QEMU too, and would end the job without its grace time.
                 Ok(SigSet::all().thread_set_mask()?)
             });
         }
-        let child =
-            command.spawn().with_context(|| format!("cannot run {}", machine.binary.display()))?;
+        let child = command
+            .spawn()
+            .with_context(|| format!("cannot run {}", machine.runtime.binary.display()))?;
         drop((guest, monitor));
         Ok(Self { child, console: Some(thread::spawn(|| last_lines(console))) })
     }
@@ -112,9 +117,9 @@ fn inherit(command: &mut Command, fds: Vec<RawFd>) {
     }
 }
 
-/// Adds preload.c, and lends it these devices. Keep the result until the command has started.
-fn lend(command: &mut Command, devices: &Devices) -> Result<File> {
-    let library = seal("preload.so", PRELOAD)?;
+/// Adds preload.c, and hands it these devices. Keep the result until the command has started.
+fn preload(command: &mut Command, devices: &Devices) -> Result<File> {
+    let library = read_only_copy("preload.so", PRELOAD)?;
     command.env("LD_PRELOAD", format!("/proc/self/fd/{}", library.as_raw_fd()));
     let mut fds = vec![library.as_raw_fd()];
     for (path, fd) in devices {
@@ -149,13 +154,13 @@ mod tests {
     #[test]
     fn a_real_qemu_opens_a_lent_device() {
         let opens = |lent: bool| {
-            let mut command = Command::new(crate::qemu::BINARY);
+            let mut command = Command::new(crate::qemu::runtime::BINARY);
             command.args(["-machine", "none", "-display", "none", "-monitor", "stdio"]);
             command.args(["-object", "rng-random,id=r,filename=/nonexistent/device"]);
             command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
             let device = ("/nonexistent/device".into(), File::open("/dev/zero").unwrap().into());
             let devices = if lent { vec![device] } else { Vec::new() };
-            let _library = lend(&mut command, &devices).unwrap();
+            let _library = preload(&mut command, &devices).unwrap();
             let mut qemu = command.spawn().unwrap();
             let _ = qemu.stdin.as_ref().unwrap().write_all(b"quit\n");
             qemu.wait().unwrap().success()

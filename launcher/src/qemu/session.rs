@@ -9,14 +9,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
-use teesched_guest::{Audience, End, PROTOCOL, Spec, Streams, ToGuest, ToHost, receive, send};
+use teesched_protocol::{Audience, End, PROTOCOL, Spec, Streams, ToGuest, ToHost, receive, send};
 
 use super::image::Image;
-use super::readable;
-use super::steps::{LISTENING, Relay};
 use super::streams::{self, RawTerminal};
-use crate::job::Job;
-use crate::signals::{Event, Signals};
+use crate::job::{Job, LISTENING, StepSignals};
+use crate::process::readable;
+use crate::signals::{Event, SignalWatcher};
 
 /// These end a guest that is still booting. Others wait for the job.
 const CANCELLING: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
@@ -24,7 +23,7 @@ const CANCELLING: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::S
 const SETTLING: Duration = Duration::from_secs(3);
 /// A signal that reaches both the relay and the launcher within this time is one signal.
 const SAME_SIGNAL: Duration = Duration::from_secs(1);
-/// The longest that a job's first `srun` is held up for the relay.
+/// The longest that a job's first step is held up for the relay.
 const RELAY_START: Duration = Duration::from_secs(30);
 
 /// The guest fell silent, and QEMU may know why.
@@ -46,7 +45,7 @@ struct Session<'a> {
     raw_terminal: Option<RawTerminal>,
     started: bool,
     wants_input: bool,
-    relay: Option<Relay>,
+    relay: Option<Box<dyn StepSignals>>,
     /// Messages for the guest, and when each is due. None goes before the job has started.
     later: Vec<(Instant, ToGuest)>,
     /// Recent signals that went to every process.
@@ -58,7 +57,7 @@ pub fn run(
     job: &Job,
     spec: Spec,
     guest: UnixStream,
-    signals: &mut Signals,
+    signals: &mut SignalWatcher,
     boot_timeout: Duration,
     confirm: &dyn Fn() -> Result<()>,
     lost_output: Arc<OnceLock<Errno>>,
@@ -74,17 +73,17 @@ pub fn run(
         later: Vec::new(),
         broadcasts: Vec::new(),
     };
-    let news = copy_output(guest, Arc::clone(&session.guest), lost_output)?;
+    let messages = copy_output(guest, Arc::clone(&session.guest), lost_output)?;
     let (mut spec, stdin) = (Some(spec), io::stdin());
     let boot_deadline = Instant::now() + boot_timeout;
     loop {
         let next_due = session.later.iter().map(|(due, _)| *due).min();
-        let [has_news, signalled, has_input, relayed] = readable(
+        let [has_message, signalled, has_input, relayed] = readable(
             [
-                Some(news.as_fd()),
+                Some(messages.as_fd()),
                 Some(signals.as_fd()),
                 Some(stdin.as_fd()).filter(|_| session.wants_input),
-                session.relay.as_ref().map(AsFd::as_fd),
+                session.relay.as_ref().map(|relay| relay.as_fd()),
             ],
             if session.started { next_due } else { Some(boot_deadline) },
         )?;
@@ -100,9 +99,9 @@ pub fn run(
         if relayed {
             session.relayed();
         }
-        if has_news {
+        if has_message {
             let stage = if session.started { "ended" } else { "started" };
-            match receive(&news)
+            match receive(&messages)
                 .map_err(|_| Lost(format!("the guest stopped before the job {stage}")))?
             {
                 ToHost::Hello(version) => {
@@ -177,14 +176,14 @@ impl Session<'_> {
     }
 
     fn start_relay(&mut self) {
-        self.relay = Relay::start(self.job);
+        self.relay = self.job.scheduler.step_signals(self.job);
         let wait = if self.relay.is_some() { RELAY_START } else { Duration::ZERO };
         self.later.push((Instant::now() + wait, ToGuest::StepMayStart));
     }
 
     fn relayed(&mut self) {
         let now = Instant::now();
-        match self.relay.as_mut().and_then(Relay::next) {
+        match self.relay.as_mut().and_then(|relay| relay.next()) {
             heard @ (None | Some(LISTENING)) => {
                 self.relay.take_if(|_| heard.is_none());
                 self.later.retain(|(_, message)| !matches!(message, ToGuest::StepMayStart));
@@ -227,13 +226,13 @@ fn copy_output(
     to_guest: Arc<Mutex<UnixStream>>,
     lost: Arc<OnceLock<Errno>>,
 ) -> io::Result<UnixStream> {
-    let (news, news_end) = UnixStream::pair()?;
+    let (messages, messages_end) = UnixStream::pair()?;
     std::thread::spawn(move || {
         let mut from_guest = BufReader::new(from_guest);
         let mut closed = [false; 2];
         while let Ok(message) = receive(&mut from_guest) {
             let ToHost::Output(stream, bytes) = message else {
-                let _ = send(&news_end, &message);
+                let _ = send(&messages_end, &message);
                 continue;
             };
             if closed[stream as usize] {
@@ -249,5 +248,5 @@ fn copy_output(
             }
         }
     });
-    Ok(news)
+    Ok(messages)
 }

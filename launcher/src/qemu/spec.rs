@@ -3,92 +3,21 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fmt::Write;
-use std::fs::{self, File};
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::fs;
 use std::time::SystemTime;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Gid, Group, User};
-use teesched_core::site::Tee;
-use teesched_guest::{Attest, Replacement, SLURM_VERSION_FILE, Share, Spec};
+use teesched_common::process::warn;
+use teesched_common::site::Tee;
+use teesched_protocol::{Attest, Replacement, Spec};
 
 use super::machine::Machine;
-use super::{steps, streams};
-use crate::backend::{ReportData, warn};
-use crate::command::SYSTEM_PATH;
+use super::streams;
 use crate::job::Job;
 
-const TEMPORARY: [&str; 2] = ["/tmp", "/var/tmp"];
-/// Each takes one of the 30 free slots of the guest's PCI bus.
-const MAX_SHARES: usize = 24;
-const SLURM_COMMANDS: &str = "sacct sacctmgr salloc sattach sbatch sbcast scancel scontrol \
-    scrontab sdiag sinfo sprio squeue sreport srun sshare sstat strigger";
-
-/// What a guest mounts over the host's root, which is the first share.
-pub struct Directories {
-    /// The host's directories that the job may write, parents first.
-    pub shares: Vec<Share>,
-    /// Those that start empty and stay in the guest's memory.
-    pub private: BTreeSet<PathBuf>,
-}
-
-pub fn directories(job: &Job) -> Result<Directories> {
-    // A site's list may name directories that this node lacks, or that this user may not read.
-    let real = |path: &Path| {
-        let path = job.cwd.join(path).canonicalize().ok()?;
-        (fs::read_dir(&path).is_ok() && !is_the_kernels(&path)).then_some(path)
-    };
-    let below_root = |path: &Path| real(path).filter(|path| path.parent().is_some());
-    let named = |variable| below_root(Path::new(job.variable(variable)?));
-    let passwd_home = User::from_uid(unistd::getuid()).ok().flatten().map(|user| user.dir);
-    let chosen = job.platform.shared_paths.iter().chain([&job.cwd]).filter_map(|path| real(path));
-    let mut wanted: BTreeSet<PathBuf> =
-        chosen.chain(named("HOME")).chain(passwd_home.as_deref().and_then(below_root)).collect();
-
-    let temporary = TEMPORARY.iter().filter_map(|path| real(Path::new(path)));
-    let mut private = BTreeSet::new();
-    if job.platform.qemu.private_tmp {
-        private.extend(temporary);
-        wanted.retain(|path| !private.contains(path));
-    } else {
-        wanted.extend(temporary);
-    }
-    // The nearest directory that is mounted above a path decides what is seen there.
-    let is_private = |path: &Path, private: &BTreeSet<PathBuf>, shared: &BTreeSet<PathBuf>| {
-        let mut above = path.ancestors().filter(|up| up.parent().is_some());
-        above.find_map(|up| {
-            (private.contains(up) || shared.contains(up)).then(|| private.contains(up))
-        })
-    };
-    if let Some(tmpdir) = named("TMPDIR") {
-        let stays_inside = is_private(&tmpdir, &private, &wanted) == Some(true);
-        if stays_inside { &mut private } else { &mut wanted }.insert(tmpdir);
-    }
-
-    let mut shares = vec![Share { path: "/".into(), writable: wanted.contains(Path::new("/")) }];
-    for path in &wanted {
-        // The root does not count: the guest's own /dev/shm covers a part of it.
-        if path.parent().is_some_and(|up| is_private(up, &private, &wanted) != Some(false)) {
-            shares.push(Share { path: path.into(), writable: true });
-        }
-    }
-    ensure!(
-        shares.len() <= MAX_SHARES,
-        "a guest can share {MAX_SHARES} directories, not {}; list their parents in `shared_paths`",
-        shares.len()
-    );
-    Ok(Directories { shares, private })
-}
-
-/// Whether a directory is one that the guest's own kernel must provide.
-fn is_the_kernels(path: &Path) -> bool {
-    ["/dev", "/proc", "/sys"].iter().any(|top| path.starts_with(top))
-        && !path.starts_with("/dev/shm")
-}
-
-pub fn build(job: &Job, machine: &Machine, report_data: &ReportData) -> Result<Spec> {
+pub fn build(job: &Job, machine: &Machine) -> Result<Spec> {
     let mask = umask(Mode::from_bits_truncate(0o077));
     umask(mask);
     let groups = unistd::getgroups()?;
@@ -104,13 +33,11 @@ pub fn build(job: &Job, machine: &Machine, report_data: &ReportData) -> Result<S
     if machine.network {
         files.extend(resolver());
     }
-    if let Some(content) = steps::slurm_version(job) {
-        files.push(Replacement { path: SLURM_VERSION_FILE.into(), content });
-    }
+    files.extend(job.scheduler.files(job)?);
     if let Some(script) = &job.script {
         files.push(Replacement { path: job.program.clone().into(), content: script.clone() });
     }
-    let has_report = machine.tee.filter(|tee| matches!(tee, Tee::SevSnp | Tee::Tdx));
+    let has_report = machine.runtime.tee.filter(|tee| matches!(tee, Tee::SevSnp | Tee::Tdx));
     if machine.directories.private.contains(&job.cwd) {
         warn(format_args!(
             "warning: the working directory {} is private to this job, so it starts empty and its \
@@ -134,33 +61,12 @@ pub fn build(job: &Job, machine: &Machine, report_data: &ReportData) -> Result<S
         shares: machine.directories.shares.clone(),
         private: machine.directories.private.iter().map(Into::into).collect(),
         files,
-        slurm_commands: slurm_commands(job).into_iter().map(Into::into).collect(),
+        stand_ins: job.scheduler.commands(job),
         network: machine.network,
         attest: has_report
-            .filter(|_| job.order.is_some())
-            .map(|tee| Attest { driver: tee.name().into(), report_data: report_data.into() }),
+            .zip(job.report_data)
+            .map(|(tee, data)| Attest { driver: tee.name().into(), report_data: data.into() }),
     })
-}
-
-/// Slurm's own programs, wherever the job would find them. A wrapper script is left alone, since it
-/// ends in one of these.
-pub fn slurm_commands(job: &Job) -> BTreeSet<PathBuf> {
-    let path = std::env::split_paths(job.variable("PATH").unwrap_or_default());
-    let folders =
-        path.chain(SYSTEM_PATH.map(PathBuf::from)).filter(|dir| dir.join("srun").exists());
-    let is_binary = |path: &Path| {
-        let mut magic = [0; 4];
-        File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
-            && &magic == b"\x7fELF"
-    };
-    folders
-        .flat_map(|folder| {
-            SLURM_COMMANDS.split_whitespace().filter_map(move |name| {
-                folder.join(name).canonicalize().ok().filter(|real| real.ends_with(name))
-            })
-        })
-        .filter(|path| is_binary(path))
-        .collect()
 }
 
 /// A host file with those of `lines` whose first field it lacks; `None` if it lacks none.
@@ -195,7 +101,7 @@ fn group_entries(groups: &[Gid]) -> Vec<String> {
 
 /// Programs look their node up by name, and a guest has neither its address nor DNS.
 fn own_names(job: &Job, hostname: &OsString) -> String {
-    let node = job.variable("SLURMD_NODENAME").unwrap_or_default();
+    let node = job.scheduler.node_name(job).unwrap_or_default();
     format!("127.0.0.1 {} {}", hostname.to_string_lossy(), node.to_string_lossy())
 }
 

@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use nix::sys::stat::{fstat, stat};
 use nix::sys::termios::{self, SetArg, Termios};
 use nix::unistd;
-use teesched_guest::{CHUNK_BYTES, Stream, Streams, Window};
+use teesched_protocol::{CHUNK_BYTES, Stream, Streams, Window};
 
 use crate::process::write_all;
 

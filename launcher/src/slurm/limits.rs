@@ -1,9 +1,8 @@
-//! Resource limits: the launcher's own, and those that Slurm carries over from the submit host.
+//! The resource limits that Slurm carries over from the submit host.
 
 use std::ffi::OsStr;
-use std::io;
 
-pub use teesched_guest::Limit;
+use teesched_protocol::Limit;
 
 use crate::job::Environment;
 
@@ -20,10 +19,6 @@ const PROPAGATED: [(&str, u32); 10] = [
     ("RSS", libc::RLIMIT_RSS),
     ("STACK", libc::RLIMIT_STACK),
 ];
-
-pub fn current() -> io::Result<Vec<Limit>> {
-    (0..=libc::RLIMIT_RTTIME).map(Limit::get).collect()
-}
 
 /// Moves `SLURM_RLIMIT_*` from the environment into the soft limits, up to the node's hard ones.
 pub fn apply_propagated(limits: &mut [Limit], env: &mut Environment) {

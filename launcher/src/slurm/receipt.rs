@@ -1,25 +1,24 @@
 //! Leaving the job's owner a receipt.
 
 use std::fs::{self, DirBuilder};
-use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use teesched_core::EXIT_REFUSED;
-use teesched_core::files::{self, Durability};
-use teesched_core::order::Order;
-use teesched_core::receipt::{self, ArrayTask, Evidence, Receipt};
+use teesched_common::EXIT_REFUSED;
+use teesched_common::files::{self, Durability};
+use teesched_common::order::Order;
+use teesched_common::process::warn;
+use teesched_common::receipt::{self, ArrayTask, Receipt};
 
 use crate::backend::Outcome;
 
 /// Writes the receipt of a launch that took `spent`, or warns: the job's result stands either way.
 pub fn write(order: &Order, launch: &Result<Outcome>, spent: Duration) {
     if let Err(error) = save(&fill(order, launch, spent)) {
-        // Nothing more can be done about a closed stderr.
-        let _ = writeln!(io::stderr(), "teesched: warning: this job has no receipt: {error:#}");
+        warn(format_args!("warning: this job has no receipt: {error:#}"));
     }
 }
 
@@ -43,9 +42,7 @@ fn fill(order: &Order, launch: &Result<Outcome>, spent: Duration) -> Receipt {
         launcher: order.platform.launcher(),
         settings: outcome.map(|o| o.settings.clone()).unwrap_or_default(),
         decision: order.decision.clone(),
-        evidence: outcome
-            .and_then(|o| o.evidence.as_ref())
-            .map(|e| Evidence { report: e.report.clone(), certificates: e.aux.clone() }),
+        evidence: outcome.and_then(|o| o.evidence.clone()),
     }
 }
 

@@ -8,20 +8,18 @@ use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
+use std::process::{Child, ChildStdout, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::signal::SigSet;
 use nix::sys::signalfd::SignalFd;
-use teesched_core::files;
 
-use super::{readable, spec};
-use crate::job::Job;
+use super::commands;
+use crate::job::{Job, LISTENING, StepSignals};
+use crate::process::readable;
 
 pub const RELAY: &str = "relay-signals";
-/// The number that a relay prints once it is listening.
-pub const LISTENING: i32 = 0;
 const EXIT_WAIT: Duration = Duration::from_secs(5);
 
 /// Whether a task is this very program as a relay, which needs no guest.
@@ -43,26 +41,6 @@ pub fn relay() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The node's own srun, with nothing of the job's but where to find the controller.
-fn host_srun(job: &Job) -> Option<Command> {
-    let mut commands = spec::slurm_commands(job).into_iter();
-    let srun = commands.find(|p| p.ends_with("srun") && files::check_trusted(p, 0).is_ok())?;
-    let settings = ["SLURM_CONF", "SLURM_CONF_SERVER"];
-    let mut command = Command::new(srun);
-    command
-        .env_clear()
-        .envs(settings.iter().filter_map(|name| Some((name, job.variable(name)?))))
-        .current_dir("/");
-    Some(command)
-}
-
-/// What `srun --version` prints on this node, for a Slurm job.
-pub fn slurm_version(job: &Job) -> Option<Vec<u8>> {
-    job.order.as_ref()?;
-    let output = host_srun(job)?.arg("--version").output().ok()?;
-    output.status.success().then_some(output.stdout)
-}
-
 /// The launcher's side.
 pub struct Relay {
     srun: Child,
@@ -70,12 +48,11 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// `None` unless this is a batch job whose node has an srun that only root can change.
-    pub fn start(job: &Job) -> Option<Self> {
-        let order = job.order.as_ref().filter(|order| order.step_id.is_none())?;
-        let mut command = host_srun(job)?;
+    /// `None` unless the node has an srun that only root can change.
+    pub fn start(job: &Job, job_id: u32) -> Option<Self> {
+        let mut command = commands::srun(job)?;
         command
-            .args([format!("--jobid={}", order.job_id), "--job-name=teesched-signals".into()])
+            .args([format!("--jobid={job_id}"), "--job-name=teesched-signals".into()])
             .args(["--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--gres=none", "--mpi=none"])
             .arg(std::env::current_exe().ok()?)
             .arg(RELAY)
@@ -86,9 +63,10 @@ impl Relay {
         let mut srun = command.spawn().ok()?;
         Some(Self { output: srun.stdout.take()?, srun })
     }
+}
 
-    /// The next signal, or `None` once the step has ended.
-    pub fn next(&mut self) -> Option<i32> {
+impl StepSignals for Relay {
+    fn next(&mut self) -> Option<i32> {
         let (mut line, mut byte) = (String::new(), [0]);
         loop {
             self.output.read_exact(&mut byte).ok()?;

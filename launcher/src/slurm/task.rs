@@ -10,20 +10,25 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use nix::unistd::{AccessFlags, access};
-use teesched_core::decision::{Decision, SCRIPT_GUARD, sha256_hex};
-use teesched_core::order::Order;
+use teesched_common::decision::{Decision, SCRIPT_GUARD, sha256_hex};
+use teesched_common::order::Order;
+use teesched_common::receipt::report_data;
+use teesched_common::step::Protection;
 
+use super::limits;
+use super::scheduler::Slurm;
 use crate::job::{Environment, Job};
-use crate::limits;
 
 const MAX_ORDER_BYTES: u64 = 1 << 20;
 
-pub fn job(order_fd: i32, argv: Vec<OsString>) -> Result<Job> {
+pub fn job(order_fd: i32, argv: Vec<OsString>) -> Result<(Job, Order)> {
     let order = read_order(order_fd).with_context(|| {
         format!("no order on descriptor {order_fd}; outside Slurm, use `teesched launch`")
     })?;
     let decision = &order.decision;
-    let mut job = Job::new(order.platform.clone(), argv, order.cpus, order.mem_mib)?;
+    let protection = Protection::new(&order.platform, &order.meets);
+    let slurm = Box::new(Slurm { protection, job_id: Some(order.job_id) });
+    let mut job = Job::new(order.platform.clone(), slurm, argv, order.cpus, order.mem_mib)?;
     job.env.insert("TEESCHED_LEVEL".into(), decision.level.clone().into());
     if let Some(gres) = &decision.step_gres {
         job.env.insert("SLURM_GRES".into(), gres.into());
@@ -40,8 +45,10 @@ pub fn job(order_fd: i32, argv: Vec<OsString>) -> Result<Job> {
         job.find_program(true)?;
     }
     job.enclave.clone_from(&decision.enclave);
-    job.order = Some(order);
-    Ok(job)
+    job.devices.clone_from(&order.devices);
+    job.is_one_of_several = order.tasks > 1;
+    job.report_data = Some(report_data(&order));
+    Ok((job, order))
 }
 
 fn read_order(fd: i32) -> Result<Order> {

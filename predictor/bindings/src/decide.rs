@@ -3,15 +3,16 @@
 use std::fmt::Display;
 use std::path::PathBuf;
 
+use nix::unistd::{getgid, getuid};
 use pyo3::prelude::*;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
-use teesched_core::policy::{self, Candidate, Request};
-use teesched_core::profile::Profile;
-use teesched_core::site::Site;
+use teesched_common::profile::Profile;
+use teesched_common::site::{Site, split_levels};
+use teesched_predictor::model::Model;
+use teesched_predictor::policy::{self, Candidate, Request};
 
-use crate::model::Model;
-use crate::raise;
+use crate::convert::{from_python, raise, to_python};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,56 +21,61 @@ struct Question {
     mem_mib: Option<u64>,
     cpus: Option<u32>,
     time_s: Option<f64>,
-    unlimited: bool,
-    profile: Option<String>,
     max_slowdown: Option<f64>,
     platform: Option<String>,
+    account: Option<String>,
+    partition: Option<String>,
 }
 
+/// Decides for a job that the calling user would submit.
 #[pyfunction]
-#[pyo3(signature = (model, question, config=None))]
-#[allow(clippy::needless_pass_by_value)]
-pub fn decide(model: &Model, question: &str, config: Option<PathBuf>) -> PyResult<String> {
+pub fn decide<'py>(
+    question: &Bound<'py, PyAny>,
+    profile: Option<PathBuf>,
+    config: Option<PathBuf>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let asked: Question = from_python(question)?;
+    let profile = profile.as_deref().map(Profile::load).transpose().map_err(raise)?;
     let site = Site::discover(config.as_deref()).map_err(raise)?;
-    let question: Question = serde_json::from_str(question).map_err(raise)?;
-    let profile = question.profile.as_deref().map(Profile::from_json).transpose().map_err(raise)?;
+    let model = Model::for_site(&site).map_err(raise)?;
+    let owner = site.owner(getuid().as_raw(), getgid().as_raw(), asked.account.as_deref());
+    let partitions: Vec<&str> = asked.partition.iter().flat_map(|list| list.split(',')).collect();
+    let levels: Vec<String> = split_levels(&asked.level).map(String::from).collect();
     let request = Request {
-        levels: vec![question.level],
-        mem_mib: question.mem_mib,
-        cpus: question.cpus,
-        time_s: if question.unlimited { Some(f64::INFINITY) } else { question.time_s },
+        levels: site.levels_of(&owner, &partitions, &levels).map_err(raise)?,
+        owner,
+        mem_mib: asked.mem_mib,
+        cpus: asked.cpus,
+        time_s: asked.time_s,
         profile: profile.as_ref(),
-        max_slowdown: question.max_slowdown,
-        platform: question.platform.as_deref(),
+        max_slowdown: asked.max_slowdown,
+        platform: asked.platform.as_deref(),
+        partitions,
         ..Request::default()
     };
-    let outcome = policy::decide(&site, &model.0, &request).map_err(raise)?;
-    let platforms: Vec<Value> = outcome
+    let choice = policy::decide(&site, &model, &request).map_err(raise)?;
+    let platforms: Vec<Value> = choice
         .candidates
         .iter()
         .filter(|candidate| request.platform.is_none_or(|name| name == candidate.platform.name))
-        .map(|candidate| describe(model, &request, candidate))
+        .map(|candidate| describe(&model, &request, candidate))
         .collect();
-    let chosen = outcome.chosen();
-    let answer = json!({
-        "platforms": platforms,
-        "decision": {
-            "platform": chosen.map(|(platform, _)| &platform.name),
-            "level": outcome.requirement.level,
-            "time_min": chosen.and_then(|(_, offer)| offer.limits.time_min),
-            "mem_mib": chosen.and_then(|(_, offer)| offer.limits.mem_mib),
-            "message": outcome.message(),
-        },
-        "model": model.0.version(),
+    let chosen = choice.chosen();
+    let decision = json!({
+        "platform": chosen.map(|(platform, _)| &platform.name),
+        "level": choice.requirement.level,
+        "time_min": chosen.and_then(|(_, offer)| offer.limits.time_limit_min),
+        "mem_mib": chosen.and_then(|(_, offer)| offer.limits.mem_mib),
+        "message": choice.message(),
     });
-    Ok(answer.to_string())
+    to_python(question.py(), &(platforms, decision, model.version()))
 }
 
 fn describe(model: &Model, request: &Request, candidate: &Candidate) -> Value {
     let platform = candidate.platform;
     let offer = candidate.offer.as_ref();
     let prediction = offer.map(|offer| &offer.prediction);
-    let explanation = model.0.explain(platform, &request.workload_on(platform));
+    let explanation = model.explain(platform, &request.workload_on(platform));
     json!({
         "name": platform.name,
         "tee": platform.tee,
@@ -78,7 +84,7 @@ fn describe(model: &Model, request: &Request, candidate: &Candidate) -> Value {
         "low": prediction.map(|p| p.low),
         "high": prediction.map(|p| p.high),
         "startup_s": prediction.map(|p| p.startup_s),
-        "total_s": offer.filter(|_| request.native_s().is_some()).map(|offer| offer.cost_s),
+        "total_s": offer.and_then(|offer| offer.predicted_s),
         "tier": prediction.map(|p| p.tier),
         "eligible": candidate.reasons.is_empty(),
         "reasons": candidate.reasons.iter().map(ToString::to_string).collect::<Vec<_>>(),
@@ -89,12 +95,7 @@ fn describe(model: &Model, request: &Request, candidate: &Candidate) -> Value {
     })
 }
 
-/// Each note's own fields, with its wording as `text`.
-fn notes<T: Serialize + Display>(notes: &[T]) -> Vec<Value> {
-    let worded = |note: &T| {
-        let mut value = json!(note);
-        value["text"] = note.to_string().into();
-        value
-    };
-    notes.iter().map(worded).collect()
+/// Each note's kind and its wording.
+fn notes<T: serde::Serialize + Display>(notes: &[T]) -> Vec<Value> {
+    notes.iter().map(|note| json!([json!(note)["kind"], note.to_string()])).collect()
 }

@@ -5,11 +5,13 @@ use std::path::PathBuf;
 use pyo3::exceptions::{PyIndexError, PyMemoryError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use teesched_core::model::{self, Cause, Features, Job, Row, Tier, Workload};
-use teesched_core::profile::Profile;
-use teesched_core::site::Platform;
+use teesched_common::decision::Tier;
+use teesched_common::profile::Profile;
+use teesched_common::site::Platform;
+use teesched_predictor::model::{self, Cause, Features, Input, PlatformColumns, Row, Signals};
+use teesched_predictor::workload::Workload;
 
-use crate::raise;
+use crate::convert::{from_python, raise, to_python};
 
 fn doubles(py: Python<'_>, values: impl Iterator<Item = f64>) -> Bound<'_, PyBytes> {
     PyBytes::new(py, &values.flat_map(f64::to_ne_bytes).collect::<Vec<_>>())
@@ -29,8 +31,8 @@ impl Rows {
         Self(Vec::new())
     }
 
-    fn extend(&mut self, text: &str) -> PyResult<()> {
-        let rows: Vec<Row> = serde_json::from_str(text).map_err(raise)?;
+    fn extend(&mut self, rows: &Bound<PyAny>) -> PyResult<()> {
+        let rows: Vec<Row> = from_python(rows)?;
         self.0.try_reserve(rows.len()).map_err(|_| PyMemoryError::new_err(()))?;
         self.0.extend(rows);
         Ok(())
@@ -48,7 +50,7 @@ impl Rows {
     fn features<'py>(&self, py: Python<'py>, tier: usize) -> PyResult<Bound<'py, PyBytes>> {
         let tier = self::tier(tier)?;
         let values = self.0.iter().flat_map(|row| {
-            let features = Features::new(&row.host(), &row.signals.limited_to(tier));
+            let features = Features::new(&row.target(), &row.signals.limited_to(tier));
             features.strengths.0.into_iter().chain([features.threads, features.memory])
         });
         Ok(doubles(py, values))
@@ -72,9 +74,8 @@ impl Model {
 
     #[staticmethod]
     #[pyo3(signature = (config=None))]
-    #[allow(clippy::needless_pass_by_value)]
     fn live(config: Option<PathBuf>) -> PyResult<Self> {
-        let site = teesched_core::site::Site::discover(config.as_deref()).map_err(raise)?;
+        let site = teesched_common::site::Site::discover(config.as_deref()).map_err(raise)?;
         model::Model::for_site(&site).map(Self).map_err(raise)
     }
 
@@ -102,22 +103,29 @@ pub fn causes() -> Vec<&'static str> {
 }
 
 #[pyfunction]
-#[allow(clippy::needless_pass_by_value)]
-pub fn load_profile(path: PathBuf) -> PyResult<String> {
-    serde_json::to_string(&Profile::load(&path).map_err(raise)?).map_err(raise)
+pub fn signal_names(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    to_python(py, &Signals::default())?.call_method0("keys")
+}
+
+#[pyfunction]
+pub fn load_profile(py: Python<'_>, path: PathBuf) -> PyResult<Bound<'_, PyAny>> {
+    to_python(py, &Profile::load(&path).map_err(raise)?)
+}
+
+#[pyfunction]
+pub fn platform_columns<'py>(platform: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    to_python(platform.py(), &PlatformColumns::from(&from_python::<Platform>(platform)?))
 }
 
 #[pyfunction]
 #[pyo3(signature = (profile, platform, mem_mib=None, cpus=None, time_s=None))]
-pub fn signals(
-    profile: &str,
-    platform: &str,
+pub fn signals<'py>(
+    profile: &Bound<'py, PyAny>,
+    platform: &Bound<'py, PyAny>,
     mem_mib: Option<f64>,
     cpus: Option<u32>,
     time_s: Option<f64>,
-) -> PyResult<String> {
-    let profile = Profile::from_json(profile).map_err(raise)?;
-    let platform: Platform = serde_json::from_str(platform).map_err(raise)?;
-    let job = Job::new(&platform, &Workload { mem_mib, cpus, time_s, profile: Some(&profile) });
-    serde_json::to_string(&job.signals).map_err(raise)
+) -> PyResult<Bound<'py, PyAny>> {
+    let workload = Workload { mem_mib, cpus, time_s, profile: Some(&from_python(profile)?) };
+    to_python(profile.py(), &Input::new(&from_python(platform)?, &workload).signals)
 }

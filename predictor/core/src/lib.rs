@@ -1,27 +1,6 @@
-//! What teesched knows without Slurm or Python: its formats, the prediction and the decision.
+//! Predicting a job's slowdown on each platform, and choosing one.
 
-pub mod decision;
-pub mod files;
 pub mod model;
-pub mod order;
 pub mod policy;
-pub mod profile;
-pub mod receipt;
-pub mod site;
 pub mod sizing;
-
-/// A fault that is shown to a person: it names the value and the remedy.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(pub String);
-
-pub type Result<T> = std::result::Result<T, Error>;
-
-/// Returns early with a formatted [`Error`].
-#[macro_export]
-macro_rules! fail {
-    ($($message:tt)*) => { return Err($crate::Error(format!($($message)*))) };
-}
-
-/// The exit code of a job that a node refuses to start (`EX_CONFIG` in sysexits.h).
-pub const EXIT_REFUSED: u8 = 78;
+pub mod workload;

@@ -4,11 +4,10 @@
 //! The *memory* is what all of a job's enclaves take from the node. The *EPC* is the part of it
 //! that is in use, and so should stay in encrypted memory instead of being paged.
 
-use serde::{Deserialize, Serialize};
-
-use crate::model::Workload;
-use crate::profile::Profile;
-use crate::site::Platform;
+use crate::workload::Workload;
+use teesched_common::decision::Enclave;
+use teesched_common::profile::Profile;
+use teesched_common::site::Platform;
 
 /// Gramine's IPC, asynchronous-event and TLS-handshake threads each take a slot.
 pub const HELPER_THREADS: u32 = 3;
@@ -27,22 +26,6 @@ const USUAL_PROCESSES: f64 = 4.0;
 /// Figures are clamped to these, which no node reaches, so that no product of them overflows.
 const MAX_MIB: f64 = (1u64 << 26) as f64;
 const MAX_COUNT: f64 = 65_536.0;
-
-/// The settings of a job's enclaves, and what they cost the node.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Enclave {
-    /// The address space of each process's enclave: a power of two.
-    pub size_mib: u64,
-    /// Thread slots of each enclave, the runtime's helpers included.
-    pub threads: u32,
-    pub edmm: bool,
-    /// How many enclaves exist at once.
-    pub processes: u32,
-    /// The host memory that all of them take.
-    pub memory_mib: u64,
-    /// The EPC to reserve: at most the node's.
-    pub epc_mib: u64,
-}
 
 /// Sizes one task's enclaves, or gives `None` on a platform that has none.
 ///
@@ -128,8 +111,8 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::profile::Machine;
-    use crate::site::Tee;
+    use teesched_common::profile::Machine;
+    use teesched_common::site::Tee;
 
     /// One process with two workers, run on two CPUs.
     fn sample() -> Profile {

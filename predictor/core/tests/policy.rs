@@ -2,10 +2,10 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use teesched_core::model::Model;
-use teesched_core::policy::{Request, decide};
-use teesched_core::profile::Profile;
-use teesched_core::site::Site;
+use teesched_common::profile::Profile;
+use teesched_common::site::Site;
+use teesched_predictor::model::Model;
+use teesched_predictor::policy::{Request, decide};
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
@@ -38,7 +38,7 @@ proptest! {
         };
         prop_assert!(site.levels[level].needs.iter().all(|need| platform.provides(need)));
         prop_assert!(offer.prediction.slowdown <= ceiling.unwrap_or(f64::INFINITY));
-        prop_assert!(offer.limits.time_min > Some(minutes) && offer.limits.mem_mib > Some(mem_mib));
+        prop_assert!(offer.limits.time_limit_min > Some(minutes) && offer.limits.mem_mib > Some(mem_mib));
         for other in eligible {
             if request.profile.is_none() && other.platform.tee.is_vm() != platform.tee.is_vm() {
                 prop_assert!(platform.tee.is_vm());

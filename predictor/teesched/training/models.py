@@ -63,7 +63,7 @@ def published_trainers(recipe: str) -> tuple[dict[str, Trainer], dict[str, Fit]]
     for tee, costs in priors.PUBLISHED.items():
         lender, causes = priors.BORROWED_CAUSES.get(tee, ("", ()))
         borrowed = {cause: fits[lender]["profile"]["costs"][cause] for cause in causes}
-        prior = Prior(costs | borrowed, priors.PUBLISHED_DOUBT, 0.25, priors.STARTUP[tee])
+        prior = Prior(costs | borrowed, priors.PUBLISHED_UNCERTAINTY, 0.25, priors.STARTUP[tee])
         trainers[tee] = Trainer(
             Design.of([row for row in rows if row["tee"] == tee]), prior, recipe
         )

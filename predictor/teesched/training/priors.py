@@ -56,8 +56,8 @@ PUBLISHED: dict[str, Costs] = {
 # The standard deviation of the log of a cost. Published unit costs differ by about a factor of
 # two, and the probe is the cost itself. The other figures are guesses.
 _MEASURED = ("paging", "calls", "switches", "growth", "forks", "io")
-PUBLISHED_DOUBT: Costs = dict.fromkeys(_MEASURED, 0.7) | {"store-bypass": 0.03}
-GUESS_DOUBT = 2.5
+PUBLISHED_UNCERTAINTY: Costs = dict.fromkeys(_MEASURED, 0.7) | {"store-bypass": 0.03}
+GUESS_UNCERTAINTY = 2.5
 
 # For a custom or emulated platform, of which nothing is known: any cause may matter.
 UNKNOWN: Costs = (

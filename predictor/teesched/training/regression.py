@@ -75,11 +75,11 @@ class Regression:
 
 
 def fit(
-    features: Floats, y: Floats, weight: Floats, prior: Regression, doubt: Floats
+    features: Floats, y: Floats, weight: Floats, prior: Regression, uncertainty: Floats
 ) -> Regression:
-    """Fit log slowdowns `y`. `doubt` is the standard deviation of the log of each prior cost."""
+    """Fit log slowdowns `y`. `uncertainty` is the standard deviation of each log prior cost."""
     strengths = features[:, :-2]
-    costs = _fit_costs(strengths, y, weight, prior.costs, doubt)
+    costs = _fit_costs(strengths, y, weight, prior.costs, uncertainty)
     inputs = _inputs(features, costs)
     basis = _rising_basis(inputs[:, 0].max())
     terms = _POLYNOMIAL.transform(inputs) @ basis
@@ -100,12 +100,12 @@ def fit(
 
 
 def _fit_costs(
-    strengths: Floats, y: Floats, weight: Floats, prior: Floats, doubt: Floats
+    strengths: Floats, y: Floats, weight: Floats, prior: Floats, uncertainty: Floats
 ) -> Floats:
     free = (prior > 0) & strengths.any(axis=0)
     expected = strengths[:, free] * prior[free]
     trust, noise = weight / _TYPICAL_ERROR, _noise(y)
-    unit, precision = trust.sum(), doubt[free] ** -2
+    unit, precision = trust.sum(), uncertainty[free] ** -2
 
     def objective(shift: Floats) -> tuple[float, Floats]:
         factors = np.exp(shift)

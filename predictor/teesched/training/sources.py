@@ -39,13 +39,13 @@ def published() -> list[Row]:
 
 
 @cache
-def _reference(family: str) -> str | None:
+def _reference(family: str) -> Row | None:
     path = DATA / "profiles" / f"{family}.json"
     if not path.exists():
         return None
     # The runs had one thread on a shared machine, so their CPU time is their own elapsed time.
-    profile = json.loads(path.read_text())
-    return json.dumps(profile | {"elapsed_s": profile["cpu_s"]})
+    profile: Row = json.loads(path.read_text())
+    return profile | {"elapsed_s": profile["cpu_s"]}
 
 
 @cache
@@ -54,19 +54,17 @@ def _timed_regions() -> dict[str, float]:
 
 
 def _with_reference(row: Row) -> Row:
-    """Carry the reference profile to the row's size, threads and time, as a user's would be."""
+    """Scale the reference profile to the row's size, threads and time, as a user's would be."""
     profile = _reference(row["family"]) if row["study"] == "tee-hpc" else None
     if profile is None:
         return row
     platform = {"epc_mib": int(row["epc_mib"])} if "epc_mib" in row else {}
-    carried = json.loads(
-        _core.signals(
-            profile, json.dumps(platform), row["resident_mib"], int(row["threads"]), row["native_s"]
-        )
+    scaled = _core.signals(
+        profile, platform, row["resident_mib"], int(row["threads"]), row["native_s"]
     )
     # On the same input, the pages turned over in all carry between machines better than their rate.
     if "epc_mib" in row and (cpu_s := _timed_regions().get(row["workload"])):
-        carried["native_epc_turnover"] *= cpu_s / (row["native_s"] * row["threads"])
+        scaled["native_epc_turnover"] *= cpu_s / (row["native_s"] * row["threads"])
     # Reading the input and first touching memory come before the region that the study timed.
-    del carried["native_io_mib"], carried["native_minor_faults"]
-    return {key: value for key, value in carried.items() if value is not None} | row
+    del scaled["native_io_mib"], scaled["native_minor_faults"]
+    return {key: value for key, value in scaled.items() if value is not None} | row

@@ -7,7 +7,7 @@ import numpy as np
 
 from teesched.training import paper, regression, spread
 from teesched.training.design import CAUSES, TIERS, Design, Floats, Mask
-from teesched.training.priors import GUESS_DOUBT, Costs
+from teesched.training.priors import GUESS_UNCERTAINTY, Costs
 from teesched.training.regression import PENALTIES, Regression
 
 # A fit as the model file holds it.
@@ -27,7 +27,7 @@ class Prior:
 
     costs: Costs
     # The standard deviation of the log of each cost that is better known than a guess.
-    doubt: Costs
+    uncertainty: Costs
     # The least allowance for a machine that was not measured, in units of the interval's scale.
     between_machines: float
     startup: dict[str, Any]
@@ -38,7 +38,9 @@ class Trainer:
 
     def __init__(self, design: Design, prior: Prior, recipe: str) -> None:
         self.design, self._prior, self._recipe = design, prior, recipe
-        self._doubt = np.array([prior.doubt.get(cause, GUESS_DOUBT) for cause in CAUSES])
+        self._uncertainty = np.array(
+            [prior.uncertainty.get(cause, GUESS_UNCERTAINTY) for cause in CAUSES]
+        )
         self._cache: dict[bytes, list[Regression]] = {}
 
     def fit(self, without_fold: int | None = None) -> Fit:
@@ -76,7 +78,7 @@ class Trainer:
             for tier in range(len(TIERS)):
                 if (own := rows & (design.tier >= tier)).any():
                     x, y = design.features[tier][own], design.log_slowdown[own]
-                    last = regression.fit(x, y, design.weight[own], last, self._doubt)
+                    last = regression.fit(x, y, design.weight[own], last, self._uncertainty)
                 fitted.append(last)
             self._cache[key] = fitted
         return self._cache[key]

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use teesched_core::profile::Profile;
+use teesched_common::profile::Profile;
 
 use super::{credit_all, number};
 use crate::run::rounded;

@@ -1,7 +1,7 @@
 //! The output of GNU `time`, with and without `-v`.
 
 use anyhow::{Context, Result, ensure};
-use teesched_core::profile::Profile;
+use teesched_common::profile::Profile;
 
 use super::{credit_all, number, program_in};
 use crate::run::rounded;

@@ -12,10 +12,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
-use teesched_core::files;
-use teesched_core::profile::{FORMAT, Profile, Source, label};
+use teesched_common::files;
+use teesched_common::profile::{FORMAT, Profile, Source, label};
 
-use crate::say;
+use teesched_common::process::warn;
 
 const READS: &str = "teesched reads the output of `perf stat`, GNU `time` (/usr/bin/time, best with \
     -v), `sacct` and `seff` for one job, unedited and best in the C locale";
@@ -59,11 +59,11 @@ pub fn counters(text: &str) -> Result<Profile> {
 
 pub fn read(paths: &[PathBuf]) -> Result<Profile> {
     let mut merged = Profile { format: FORMAT, ..Profile::default() };
-    let mut doubts = BTreeSet::new();
+    let mut warnings = BTreeSet::new();
     for path in paths {
         for report in reports_in(path)? {
             if report.whole_machine {
-                doubts.insert(format!(
+                warnings.insert(format!(
                     "{} counts the whole machine (perf stat -a), not one command",
                     path.display()
                 ));
@@ -71,12 +71,12 @@ pub fn read(paths: &[PathBuf]) -> Result<Profile> {
             let disputed = merge(&mut merged, &report.profile)?;
             if !disputed.is_empty() {
                 let (path, keys) = (path.display(), disputed.join(", "));
-                doubts.insert(format!("{path} disagrees with an earlier run on {keys}; check that both are of one workload"));
+                warnings.insert(format!("{path} disagrees with an earlier run on {keys}; check that both are of one workload"));
             }
         }
     }
-    for doubt in doubts {
-        say(doubt);
+    for warning in warnings {
+        warn(warning);
     }
     derive_accesses(&mut merged);
     Ok(merged)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use teesched_core::profile::{Profile, Source};
+use teesched_common::profile::{Profile, Source};
 
 use super::rows::{self, EVENTS, Row, Scope};
 use super::{Report, number, program_in};

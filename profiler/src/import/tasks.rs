@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use teesched_core::profile::Profile;
+use teesched_common::profile::Profile;
 
 use crate::run::rounded;
 

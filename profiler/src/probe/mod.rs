@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use nix::errno::Errno;
 use nix::unistd::{Whence, dup2_stderr, dup2_stdout, lseek};
-use teesched_core::profile::{Probe, Profile, Source};
+use teesched_common::profile::{Probe, Profile, Source};
 
 use crate::child::{Command, Exit, Held};
 use crate::procfs::Io;

@@ -1,6 +1,6 @@
 //! The cost of disabling speculative store bypass, from alternating runs.
 
-use teesched_core::profile::Probe;
+use teesched_common::profile::Probe;
 
 pub const MAX_PAIRS: usize = 5;
 /// More pairs are run only while the noise is above this, and the repeats have taken less than this.

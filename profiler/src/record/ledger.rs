@@ -15,8 +15,8 @@ use nix::fcntl::{Flock, FlockArg};
 use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use teesched_core::files::{self, Durability};
-use teesched_core::profile::Profile;
+use teesched_common::files::{self, Durability};
+use teesched_common::profile::Profile;
 
 use super::merge::merge;
 use crate::run::Measured;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use teesched_core::profile::{FORMAT, Profile};
+use teesched_common::profile::{FORMAT, Profile};
 
 use crate::curve::Curve;
 use crate::machine;
@@ -41,7 +41,7 @@ pub fn merge(parts: &[&Measured]) -> Measured {
     };
     let cpus: BTreeSet<u32> = profiles()
         .filter_map(|part| part.machine.affinity.as_deref())
-        .flat_map(machine::parse_cpus)
+        .flat_map(teesched_common::process::parse_list)
         .collect();
     if !cpus.is_empty() {
         machine::set_affinity(&mut profile.machine, &cpus);
@@ -64,7 +64,7 @@ pub fn merge(parts: &[&Measured]) -> Measured {
 
 #[cfg(test)]
 mod tests {
-    use teesched_core::profile::{Footprint, Source};
+    use teesched_common::profile::{Footprint, Source};
 
     use super::*;
     use crate::timeline::tests::holding;

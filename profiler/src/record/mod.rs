@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::signal::SigSet;
-use teesched_core::profile::{Job, Profile, label};
+use teesched_common::profile::{Profile, RecordedJob, label};
 
 use self::ledger::{BATCH, Ledger, Store};
 use crate::child::{Command, Exit};
 use crate::output::Output;
 use crate::run::{Measured, Run, epoch_s};
-use crate::say;
 use crate::signals::Relay;
+use teesched_common::process::warn;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 /// A checkpoint is skipped sooner than the command is left unwatched.
@@ -55,7 +55,7 @@ pub fn record(target: &Path, part: &Part, command: &Command) -> Result<Exit> {
     let (recorder, mut relay, run) = match prepare() {
         Ok(prepared) => prepared,
         Err(error) => {
-            say(format_args!("running without recording a profile: {error:#}"));
+            warn(format_args!("running without recording a profile: {error:#}"));
             return Err(command.exec(&mask).into());
         }
     };
@@ -64,7 +64,7 @@ pub fn record(target: &Path, part: &Part, command: &Command) -> Result<Exit> {
     let outcome =
         run.finish(&mut relay, |so_far| drop(recorder.report(so_far, CHECKPOINT_PATIENCE)))?;
     match recorder.report(outcome.measured, PATIENCE) {
-        Err(error) => say(format_args!("the profile was not recorded: {error:#}")),
+        Err(error) => warn(format_args!("the profile was not recorded: {error:#}")),
         Ok(()) if is_first => outcome.losses.tell(),
         Ok(()) => {}
     }
@@ -102,7 +102,7 @@ impl Recorder {
             ledger.enter(&self.part, measured);
             let (mut profile, started) = ledger.whole();
             let host = label(&nix::unistd::gethostname().unwrap_or_default().to_string_lossy());
-            let job = Job { id: self.job.clone(), host, started };
+            let job = RecordedJob { id: self.job.clone(), host, started };
             let saved = Profile::load(&self.output.path).ok().and_then(|saved| saved.job);
             if saved.is_some_and(|saved| yields_to(&job, ledger.has_batch(), &saved)) {
                 return Ok(());
@@ -118,7 +118,7 @@ impl Recorder {
 }
 
 /// A profile belongs to the newest job and, of its nodes, to the one that runs the batch script.
-fn yields_to(own: &Job, has_batch: bool, saved: &Job) -> bool {
+fn yields_to(own: &RecordedJob, has_batch: bool, saved: &RecordedJob) -> bool {
     if saved.id == own.id {
         saved.host != own.host && !has_batch && saved.started > own.started - 86_400.0
     } else {
@@ -132,7 +132,7 @@ mod tests {
 
     #[test]
     fn the_batch_node_keeps_the_profile_of_a_job_on_several_nodes() {
-        let on = |host: &str| Job { id: "7.0".into(), host: host.into(), started: 100.0 };
+        let on = |host: &str| RecordedJob { id: "7.0".into(), host: host.into(), started: 100.0 };
         assert!(yields_to(&on("b"), false, &on("a")));
         assert!(!yields_to(&on("a"), true, &on("b")));
         assert!(!yields_to(&on("a"), false, &on("a")));

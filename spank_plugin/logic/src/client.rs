@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use teesched_core::profile::{self, Profile};
-use teesched_core::{Error, Result};
+use teesched_common::profile::{self, Profile};
+use teesched_common::{Error, Result};
 
 /// The profile as the controller needs it. Of the sources, only bounds change a prediction.
 pub fn compact_profile(file_or_name: &Path) -> Result<String> {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use teesched_core::site::Site;
+use teesched_common::site::Site;
 
 pub type Logger = Box<dyn Fn(&str) + Send>;
 
@@ -15,7 +15,7 @@ pub trait Services {
     fn verify(&self, socket: Option<&str>, credential: &str) -> Result<(String, u32), String>;
 }
 
-pub struct Host<'a> {
+pub struct Daemon<'a> {
     pub config: PathBuf,
     /// Where the daemon keeps last good files and verdicts.
     pub state_dir: PathBuf,
@@ -28,17 +28,14 @@ pub struct Host<'a> {
     pub services: &'a dyn Services,
 }
 
-impl Host<'_> {
+impl Daemon<'_> {
     pub fn log(&self, message: &str) {
         self.services.logger()(message);
     }
 
-    /// The site's munge socket, else Slurm's: `AuthInfo=socket=PATH,...` or just `AuthInfo=PATH`.
+    /// The site's munge socket, else Slurm's.
     pub fn munge_socket<'s>(&'s self, site: &'s Site) -> Option<&'s str> {
-        site.munge_socket.as_ref().and_then(|path| path.to_str()).or_else(|| {
-            self.auth_info.split(',').find_map(|item| {
-                item.strip_prefix("socket=").or(item.starts_with('/').then_some(item))
-            })
-        })
+        let own = site.munge_socket.as_ref().and_then(|path| path.to_str());
+        own.or_else(|| teesched_common::slurm::munge_socket(&self.auth_info))
     }
 }

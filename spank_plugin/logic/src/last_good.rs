@@ -7,15 +7,15 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
-use teesched_core::files::{self, Durability};
-use teesched_core::model::{self, Model};
-use teesched_core::site::{self, Site};
-use teesched_core::{Error, Result};
+use teesched_common::files::{self, Durability};
+use teesched_common::site::{self, Site};
+use teesched_common::{Error, Result};
+use teesched_predictor::model::{self, Model};
 
-use crate::host::Host;
-use crate::unwound;
+use crate::catch_panic;
+use crate::daemon::Daemon;
 
-/// A fault can be mended without touching the file, by a chmod of its directory.
+/// A fault can be repaired without touching the file, by a chmod of its directory.
 const RETRY: Duration = Duration::from_secs(2);
 
 pub trait Stored: Sized {
@@ -76,7 +76,7 @@ impl<T> Default for LastGood<T> {
 
 impl<T: Stored> LastGood<T> {
     /// The content of `path`, else the last good one. Costs one `stat` while nothing changes.
-    pub fn get(&mut self, host: &Host, path: &Path) -> Result<&T> {
+    pub fn get(&mut self, daemon: &Daemon, path: &Path) -> Result<&T> {
         let meta = fs::metadata(path).ok();
         let stamp =
             Some((path.into(), meta.map(|m| (m.ino(), m.len(), m.ctime(), m.ctime_nsec()))));
@@ -84,20 +84,20 @@ impl<T: Stored> LastGood<T> {
             || self.fault.as_ref().is_some_and(|(_, when)| when.elapsed() > RETRY)
         {
             self.stamp = stamp;
-            self.reload(host, path);
+            self.reload(daemon, path);
         }
         self.value.as_ref().ok_or_else(|| {
             self.fault.as_ref().map_or_else(|| Error("not loaded".into()), |(e, _)| e.clone())
         })
     }
 
-    fn reload(&mut self, host: &Host, path: &Path) {
-        let copy = host.state_dir.join(T::COPY);
+    fn reload(&mut self, daemon: &Daemon, path: &Path) {
+        let copy = daemon.state_dir.join(T::COPY);
         let read = |from: &Path| -> Result<(T, String)> {
-            files::check_trusted(from, host.slurm_uid)?;
+            files::check_trusted(from, daemon.slurm_uid)?;
             let text = files::read_text(from, T::MAX_BYTES)?;
             let parse = if from == copy { T::parse_copy } else { T::parse };
-            let parsed = unwound(|| parse(&text, path));
+            let parsed = catch_panic(|| parse(&text, path));
             Ok((
                 parsed.ok_or_else(|| {
                     Error(format!("{} crashed its parser; restore it", from.display()))
@@ -108,23 +108,23 @@ impl<T: Stored> LastGood<T> {
         match read(path) {
             Ok((value, text)) => {
                 (self.value, self.fault) = (Some(value), None);
-                if let Err(error) = keep(host, &copy, &text, T::MAX_BYTES) {
-                    host.log(&format!("no last good copy is kept: {error}"));
+                if let Err(error) = keep(daemon, &copy, &text, T::MAX_BYTES) {
+                    daemon.log(&format!("no last good copy is kept: {error}"));
                 }
             }
             Err(error) => {
                 if self.value.is_none() {
                     self.value = read(&copy).ok().map(|(value, _)| value).or_else(T::fallback);
                 }
-                let never_had_one = self.value.is_some() && !path.exists() && !copy.exists();
-                if !never_had_one && self.fault.as_ref().is_none_or(|(logged, _)| *logged != error)
-                {
+                // It is no fault that a site has not yet promoted a model.
+                let is_expected = self.value.is_some() && !path.exists() && !copy.exists();
+                if !is_expected && self.fault.as_ref().is_none_or(|(logged, _)| *logged != error) {
                     let then = if self.value.is_some() {
                         "keeping the last good one"
                     } else {
                         "refusing tagged jobs"
                     };
-                    host.log(&format!("{error} ({then})"));
+                    daemon.log(&format!("{error} ({then})"));
                 }
                 self.fault = Some((error, Instant::now()));
             }
@@ -152,11 +152,11 @@ pub fn make_private_dir(path: &Path) -> Result<()> {
     })
 }
 
-fn keep(host: &Host, copy: &Path, text: &str, limit: u64) -> Result<()> {
+fn keep(daemon: &Daemon, copy: &Path, text: &str, limit: u64) -> Result<()> {
     if files::read_text(copy, limit).is_ok_and(|kept| kept == text) {
         return Ok(());
     }
-    make_private_dir(&host.state_dir)?;
-    files::check_trusted(&host.state_dir, host.slurm_uid)?;
+    make_private_dir(&daemon.state_dir)?;
+    files::check_trusted(&daemon.state_dir, daemon.slurm_uid)?;
     files::write_atomic(copy, text.as_bytes(), 0o600, Durability::Synced)
 }

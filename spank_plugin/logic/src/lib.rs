@@ -1,15 +1,15 @@
-//! What the Slurm plugins do, in safe Rust behind the C interface of `include/teesched.h`.
+//! What the Slurm plugins do, in safe Rust behind the C interface in `abi`.
 
 mod abi;
 mod client;
 pub mod controller;
-pub mod host;
+pub mod daemon;
 mod last_good;
 pub mod node;
 pub mod options;
 mod users;
 
 /// Runs `work`, turning a panic into `None`.
-fn unwound<T>(work: impl FnOnce() -> T) -> Option<T> {
+fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).ok()
 }

@@ -1,5 +1,7 @@
 //! The `--tee` options as they travel in a job's SPANK environment. Users control all of it.
 
+use teesched_common::site::split_levels;
+
 /// Slurm's own copy of the last `--tee`.
 const LAST_LEVEL: &str = "_SLURM_SPANK_OPTION_tee_tee";
 
@@ -38,14 +40,4 @@ impl<'a> Options<'a> {
         }
         options
     }
-}
-
-/// Several levels are joined by `,` on the way in, and by `+` in a decision.
-pub fn split_levels(value: &str) -> impl Iterator<Item = &str> {
-    value.split([',', '+']).map(str::trim)
-}
-
-/// Whether a level's name asks for protection. This must not depend on the site file.
-pub fn is_tag(level: &str) -> bool {
-    !level.eq_ignore_ascii_case("none")
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use teesched_core::site::{Owner, Site};
+use teesched_common::site::{Owner, Site};
 
 /// A directory server may be slow, and the controller holds its locks meanwhile. The node looks
 /// names up afresh for every job, so a stale answer here costs no protection.
@@ -19,22 +19,19 @@ pub struct Users {
 
 impl Users {
     pub fn owner(&mut self, site: &Site, uid: u32, gid: u32, account: Option<&str>) -> Owner {
-        let account = account.map(String::from);
-        let Some(groups) = site.named_groups() else {
-            return Owner { account, ..Owner::default() };
-        };
+        let Some(groups) = site.named_groups() else { return site.owner(uid, gid, account) };
         if self.answers.len() >= MAX_REMEMBERED || !self.groups.iter().eq(&groups) {
             self.answers.clear();
             self.groups = groups.iter().map(ToString::to_string).collect();
         }
         let recent = self.answers.get(&(uid, gid)).filter(|(since, _)| since.elapsed() < REMEMBER);
         if let Some((_, owner)) = recent {
-            return Owner { account, ..owner.clone() };
+            return Owner { account: account.map(String::from), ..owner.clone() };
         }
-        let owner = Owner::look_up(uid, gid, &groups);
+        let owner = site.owner(uid, gid, account);
         if owner.user.is_some() && owner.unknown_groups.is_empty() {
             self.answers.insert((uid, gid), (Instant::now(), owner.clone()));
         }
-        Owner { account, ..owner }
+        owner
     }
 }

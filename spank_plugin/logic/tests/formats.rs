@@ -1,7 +1,7 @@
 //! Decisions and verdicts outlive an upgrade: queued and running jobs hold them.
 
-use teesched_core::decision::Decision;
-use teesched_ffi::node::{Plan, Record, Start, Step, Verdict};
+use teesched_common::decision::Decision;
+use teesched_plugin::node::{Plan, Start, Step, Verdict, VerdictFile};
 
 #[test]
 fn a_format_1_decision_opens_whole() {
@@ -15,7 +15,7 @@ fn a_format_1_decision_opens_whole() {
 
 #[test]
 fn a_format_1_verdict_still_launches() {
-    let record = Record::from_json(include_str!("data/verdict-1.json")).unwrap();
+    let record = VerdictFile::from_json(include_str!("data/verdict-1.json")).unwrap();
     assert!(matches!(&record.verdict, Verdict::Launch { platform, .. } if platform.name == "sgx2"));
     assert!(matches!(Plan::new(Step::default(), record.verdict).start(0), Start::Launch(_)));
 }

@@ -19,7 +19,7 @@ use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{chroot, setfsgid, setfsuid};
-use teesched_guest::Share;
+use teesched_protocol::Share;
 
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 

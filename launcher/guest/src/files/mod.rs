@@ -1,5 +1,7 @@
 //! The job's view of files: the host's tree over 9p, with a few files replaced.
 
+mod appends;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::os::fd::AsRawFd;
@@ -8,7 +10,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::mount::MsFlags;
-use teesched_guest::{Share, Spec};
+use teesched_protocol::{Share, Spec};
 
 use crate::system;
 
@@ -32,7 +34,7 @@ pub fn enter_host_tree(spec: &Spec) -> Result<()> {
     }
 
     let root = spec.shares.first().context("the launcher shared no root")?;
-    mount_share(0, root, Path::new(NEW_ROOT))?;
+    mount_share(root, Path::new(NEW_ROOT))?;
     for kept in ["/dev", "/proc", "/sys"] {
         attach(kept, Path::new(&format!("{NEW_ROOT}{kept}")), MsFlags::MS_MOVE)?;
     }
@@ -43,31 +45,33 @@ pub fn enter_host_tree(spec: &Spec) -> Result<()> {
 
     // Parents first, since either kind of directory may lie inside the other.
     let private = spec.private.iter().map(|path| (Path::new(path), None));
-    let shared = spec.shares.iter().enumerate().skip(1).map(|n| (Path::new(&n.1.path), Some(n)));
+    let shared = spec.shares.iter().skip(1).map(|share| (Path::new(&share.path), Some(share)));
     for (target, share) in private.chain(shared).collect::<BTreeMap<_, _>>() {
         match share {
-            Some((index, share)) => mount_share(index, share, target)?,
+            Some(share) => mount_share(share, target)?,
             None => system::mount("tmpfs", target, "tmpfs", MsFlags::MS_NOSUID, "size=100%")?,
         }
     }
-    let commands = spec.slurm_commands.iter().map(|path| (&init, path));
+    let commands = spec.stand_ins.iter().map(|path| (&init, path));
     for (source, target) in replacements.iter().map(|(file, path)| (file, *path)).chain(commands) {
         let target = Path::new(target);
         if !target.exists() {
             // It lay in a directory that is now private.
-            target.parent().map(fs::create_dir_all);
-            let _ = File::create(target);
+            fs::create_dir_all(target.parent().unwrap_or(target))
+                .and_then(|()| File::create(target))
+                .with_context(|| format!("cannot create {} in the guest", target.display()))?;
         }
         attach(&format!("/proc/self/fd/{}", source.as_raw_fd()), target, MsFlags::MS_BIND)?;
     }
-    Ok(())
+    appends::serve(&spec.shares)
+        .context("the guest's kernel lacks seccomp; build the image from another")
 }
 
-fn mount_share(index: usize, share: &Share, target: &Path) -> Result<()> {
+fn mount_share(share: &Share, target: &Path) -> Result<()> {
     let (access, caching) =
         if share.writable { (MsFlags::empty(), COHERENT) } else { (MsFlags::MS_RDONLY, CACHED) };
     let flags = access | MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
-    system::mount(&format!("share{index}"), target, "9p", flags, &format!("{TRANSPORT},{caching}"))
+    system::mount(&share.tag, target, "9p", flags, &format!("{TRANSPORT},{caching}"))
 }
 
 fn attach(source: &str, target: &Path, how: MsFlags) -> Result<()> {

@@ -1,11 +1,12 @@
 //! Slurm's commands inside a guest, which can reach neither the controller nor munge.
 
+mod srun;
+pub mod steps;
+
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use teesched_guest::SLURM_VERSION_FILE;
-
-use crate::srun;
+use teesched_protocol::SLURM_VERSION_FILE;
 
 pub fn run(name: &str) -> ExitCode {
     let asks_version = std::env::args_os().nth(1).is_some_and(|w| w == "--version" || w == "-V");

@@ -9,7 +9,8 @@ use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
 
-use super::signals::{Host, Placement, Signals, extent, figure};
+use super::signals::{Signals, extent, figure};
+use super::target::{Placement, Target};
 
 macro_rules! causes {
     ($($variant:ident, $name:literal, $text:literal;)*) => {
@@ -98,22 +99,22 @@ pub struct Features {
 }
 
 impl Features {
-    pub fn new(host: &Host, run: &Signals) -> Self {
+    pub fn new(target: &Target, run: &Signals) -> Self {
         let threads = run.threads().log2() / 7.0;
         let beyond = |size: f64| run.resident_mib().map(|mib| (1.0 - size / mib).max(0.0));
         let traffic = figure(run.native_cache_turnover);
-        let memory = beyond(host.llc_mib).unwrap_or(USUAL_BEYOND_CACHE)
+        let memory = beyond(target.llc_mib).unwrap_or(USUAL_BEYOND_CACHE)
             * traffic.map_or(1.0, |rate| rate / (rate + BUSY_TURNOVER));
         let busy = run.busy().unwrap_or(run.threads()).max(1.0);
 
         let mut x = ByCause::default();
         x[Cause::Base] = 1.0;
-        x[Cause::Virtualisation] = host.against_metal.into();
+        x[Cause::Virtualisation] = target.against_metal.into();
 
         // Faults are served one at a time, so every busy thread adds its turnover. Where it is not
         // known how well threads scale, Akram et al.'s CG stands in: six of them gained 1.4x in an
         // enclave and 4x outside, so the slowdown grew as about the root of their number.
-        let past_epc = host.epc_mib.and_then(beyond);
+        let past_epc = target.epc_mib.and_then(beyond);
         match (figure(run.native_epc_turnover), past_epc) {
             (Some(_), Some(0.0)) | (None, None) => {}
             (Some(turnover), _) => x[Cause::Paging] = turnover * run.busy().unwrap_or(busy),
@@ -125,7 +126,7 @@ impl Features {
                 x[Cause::Calls] = calls / busy;
                 x[Cause::ContendedCalls] = calls - calls / busy;
             }
-            None => x[Cause::CallsAssumed] = host.unmodified.into(),
+            None => x[Cause::CallsAssumed] = target.unmodified.into(),
         }
         let idle = run.busy().map(|busy| (1.0 - busy / run.threads()).max(0.0));
         match (run.per_second(run.native_voluntary_switches), idle) {
@@ -139,7 +140,7 @@ impl Features {
 
         let faults = run.per_second(run.native_minor_faults);
         x[Cause::Faults] = faults.unwrap_or(0.0) / busy;
-        if host.edmm {
+        if target.edmm {
             let pages = || Some(run.resident_mib()? * 256.0 / extent(run.native_s)?);
             match faults.or_else(pages) {
                 Some(rate) => x[Cause::Growth] = rate,
@@ -159,8 +160,8 @@ impl Features {
         }
 
         // It takes several threads to saturate one node's memory controllers.
-        let crowded = (1.0 - 1.0 / host.numa_nodes) * (1.0 - 1.0 / run.threads().sqrt());
-        match host.placement {
+        let crowded = (1.0 - 1.0 / target.numa_nodes) * (1.0 - 1.0 / run.threads().sqrt());
+        match target.placement {
             Placement::Default if traffic.is_some() => x[Cause::Numa] = crowded * memory,
             Placement::Default => x[Cause::NumaAssumed] = crowded * memory,
             Placement::Remote => x[Cause::Remote] = memory,

@@ -2,13 +2,15 @@
 
 use serde::Serialize;
 
-use super::carry::Job;
 use super::causes::{Cause, Features};
-use super::predict::Fits;
+use super::input::Input;
+use super::prediction::Fits;
 use super::signals::Signals;
-use super::{Tier, Workload};
-use crate::site::{NumaPolicy, Platform};
-use crate::sizing::{self, Enclave};
+use crate::sizing;
+use crate::workload::Workload;
+use teesched_common::decision::Enclave;
+use teesched_common::decision::Tier;
+use teesched_common::site::{NumaPolicy, Platform};
 
 /// A cause is named from this share of the overhead, and a change from this saving.
 const WORTH_SAYING: f64 = 0.05;
@@ -57,7 +59,7 @@ pub enum Advice {
 
 impl Fits<'_> {
     pub fn explain(&self, platform: &Platform, workload: &Workload) -> Explanation {
-        let job = Job::new(platform, workload);
+        let job = Input::new(platform, workload);
         let causes = self.shares(&job);
         let mut advice = self.advice(platform, workload, &job, &causes);
         let enclave = sizing::enclave(platform, workload);
@@ -69,10 +71,10 @@ impl Fits<'_> {
         Explanation { causes, advice, enclave }
     }
 
-    fn shares(&self, job: &Job) -> Vec<Share> {
+    fn shares(&self, job: &Input) -> Vec<Share> {
         let run = self.main.usable(&job.signals);
         let (features, regression) =
-            (Features::new(&job.host, &run), self.main.regression(run.tier()));
+            (Features::new(&job.target, &run), self.main.regression(run.tier()));
         let total: f64 = regression.overheads(&features).map(|(_, extra)| extra).sum();
         let mut shares: Vec<Share> = regression
             .overheads(&features)
@@ -87,13 +89,13 @@ impl Fits<'_> {
         &self,
         platform: &Platform,
         workload: &Workload,
-        job: &Job,
+        job: &Input,
         causes: &[Share],
     ) -> Vec<Advice> {
-        let slowdown_of = |job: &Job| self.log_slowdown(&job.host, &job.signals).exp();
+        let slowdown_of = |job: &Input| self.log_slowdown(&job.target, &job.signals).exp();
         let now = slowdown_of(job);
         let better = |platform: &Platform, workload: &Workload, saving: f64| {
-            Some(slowdown_of(&Job::new(platform, workload)))
+            Some(slowdown_of(&Input::new(platform, workload)))
                 .filter(|new| *new < now * (1.0 - saving))
         };
         let costs = |among: &[Cause]| {
@@ -121,7 +123,7 @@ impl Fits<'_> {
             // Brescia et al. (2024) saw Bowtie2 on SGX v2 beat the native run with twice the threads.
             let doubled = Workload { cpus: Some(2 * cpus), ..*workload };
             let fits = platform.max_cpus.is_none_or(|most| 2 * cpus <= most);
-            if fits && slowdown_of(&Job::new(platform, &doubled)) < 2.0 {
+            if fits && slowdown_of(&Input::new(platform, &doubled)) < 2.0 {
                 advice.push(Advice::MoreThreads { cpus: 2 * cpus });
             }
         }
@@ -130,7 +132,7 @@ impl Fits<'_> {
             advice.push(Advice::ActiveWait);
         }
         if costs(&[Cause::Paging, Cause::PagingAssumed]) {
-            advice.extend(job.host.epc_mib.map(|epc_mib| Advice::FitEpc { epc_mib }));
+            advice.extend(job.target.epc_mib.map(|epc_mib| Advice::FitEpc { epc_mib }));
         }
         if costs(&[Cause::Calls, Cause::ContendedCalls]) {
             advice.push(Advice::FewerCalls);

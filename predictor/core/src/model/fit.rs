@@ -5,20 +5,22 @@ use serde::Deserialize;
 use super::causes::{Cause, Features};
 use super::paper::Paper;
 use super::regression::{Regression, within};
-use super::signals::{Host, Signals};
-use super::{Tier, Warning};
-use crate::Result;
-use crate::site::Tee;
+use super::signals::Signals;
+use super::target::Target;
+use super::warning::Warning;
+use teesched_common::Result;
+use teesched_common::decision::Tier;
+use teesched_common::site::Tee;
 
 /// How much wider an interval is when none of the main signals was measured.
 const UNMEASURED_WIDENING: f64 = 0.1;
 /// Published unit costs differ by about a factor of two, whose log this is.
-const UNIT_COST_DOUBT: f64 = 0.7;
+const UNIT_COST_UNCERTAINTY: f64 = 0.7;
 /// Size alone does not say how much a job pages: under Akram et al., LightGBM lost a tenth of what
 /// the other large programs did. An interval reaches down to that.
 const GENTLE_PAGING: f64 = 0.1;
 /// Added to an interval for each e-fold by which a job is larger than any measured.
-const SIZE_DOUBT: f64 = 0.1;
+const SIZE_UNCERTAINTY: f64 = 0.1;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -65,10 +67,12 @@ impl Estimate {
         -(-self.point).exp_m1()
     }
 
-    /// Adds an independent doubt to both ends.
-    pub fn widen(&mut self, doubt: f64) {
-        self.low = self.point - ((self.point - self.low).powi(2) + doubt * doubt).sqrt();
-        self.high = self.point + ((self.high - self.point).powi(2) + doubt * doubt).sqrt();
+    /// Adds an independent uncertainty to both ends.
+    pub fn widen(&mut self, uncertainty: f64) {
+        self.low =
+            self.point - ((self.point - self.low).powi(2) + uncertainty * uncertainty).sqrt();
+        self.high =
+            self.point + ((self.high - self.point).powi(2) + uncertainty * uncertainty).sqrt();
     }
 
     #[must_use]
@@ -95,22 +99,27 @@ impl Fit {
         run.limited_to(self.evidence.unwrap_or(Tier::Probe))
     }
 
-    pub fn log_slowdown(&self, host: &Host, run: &Signals) -> f64 {
+    pub fn log_slowdown(&self, target: &Target, run: &Signals) -> f64 {
         let run = &self.usable(run);
         match &self.paper {
             Some(paper) => paper.log_slowdown(run),
-            None => self.regression(run.tier()).log_slowdown(&Features::new(host, run)),
+            None => self.regression(run.tier()).log_slowdown(&Features::new(target, run)),
         }
     }
 
-    pub fn estimate(&self, host: &Host, run: &Signals, warnings: &mut Vec<Warning>) -> Estimate {
+    pub fn estimate(
+        &self,
+        target: &Target,
+        run: &Signals,
+        warnings: &mut Vec<Warning>,
+    ) -> Estimate {
         let run = &self.usable(run);
         warnings.extend(self.borrowed_from.map(|from| Warning::Borrowed { from }));
         if let Some(paper) = &self.paper {
             let (point, [below, above]) = (paper.log_slowdown(run), paper.half_widths);
             return Estimate { low: point - below, point, high: point + above };
         }
-        let (tier, features) = (run.tier(), Features::new(host, run));
+        let (tier, features) = (run.tier(), Features::new(target, run));
         let point = self.regression(tier).log_slowdown(&features);
         let share = -(-point).exp_m1();
         let [below, above] = self.half_widths(run, share, &features);
@@ -131,7 +140,8 @@ impl Fit {
         if larger > 2.0 {
             warnings.push(Warning::Larger { factor: larger });
         }
-        estimate.widen(UNIT_COST_DOUBT * unsupported + SIZE_DOUBT * larger.max(1.0).ln());
+        estimate
+            .widen(UNIT_COST_UNCERTAINTY * unsupported + SIZE_UNCERTAINTY * larger.max(1.0).ln());
         estimate
     }
 

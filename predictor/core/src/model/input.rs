@@ -1,11 +1,13 @@
-//! Carrying the profile of a small sample to the size, CPUs and time of the real job.
+//! The model's input: the profile of a small sample, scaled to the size, CPUs and time of the job.
 //!
 //! Rates per busy CPU are kept. The footprint curve is stretched with the memory.
 
-use super::signals::{Host, Signals, extent, figure};
-use super::{Warning, Workload};
-use crate::profile::{Footprint, Profile};
-use crate::site::Platform;
+use super::signals::{Signals, extent, figure};
+use super::target::Target;
+use super::warning::Warning;
+use crate::workload::Workload;
+use teesched_common::profile::{Footprint, Profile};
+use teesched_common::site::Platform;
 
 /// People ask for more memory than a job uses. Up to this factor, a request is the same job.
 const HEADROOM: f64 = 1.25;
@@ -36,13 +38,13 @@ impl Scale {
 
 /// A workload on one platform, ready for the model.
 #[derive(Debug, Clone, Copy)]
-pub struct Job {
-    pub host: Host,
+pub struct Input {
+    pub target: Target,
     pub signals: Signals,
     pub scale: Scale,
 }
 
-impl Job {
+impl Input {
     pub fn new(platform: &Platform, workload: &Workload) -> Self {
         let profile = workload.profile;
         let cpus = workload.cpus.filter(|cpus| *cpus > 0).map(f64::from);
@@ -63,10 +65,10 @@ impl Job {
             cpus: ratio(threads, sampled_threads),
             time: ratio(native_s, sampled_s),
         };
-        let host = Host::of(platform, threads.unwrap_or(1.0));
+        let target = Target::new(&platform.into(), threads.unwrap_or(1.0));
         let request = Signals { threads, resident_mib, native_s, ..Signals::default() };
-        let signals = profile.map_or(request, |profile| carried(profile, &request, &host, scale));
-        Self { host, signals, scale }
+        let signals = profile.map_or(request, |profile| scaled(profile, &request, &target, scale));
+        Self { target, signals, scale }
     }
 }
 
@@ -77,7 +79,7 @@ fn threads(profile: &Profile) -> Option<f64> {
     Some(profile.peak_threads.map(|n| n as f64).or_else(busy)?.min(cpus).clamp(1.0, 65_536.0))
 }
 
-fn carried(profile: &Profile, request: &Signals, host: &Host, scale: Scale) -> Signals {
+fn scaled(profile: &Profile, request: &Signals, target: &Target, scale: Scale) -> Signals {
     let elapsed = extent(profile.elapsed_s);
     let busy = figure(profile.cpu_s).zip(elapsed).map(|(cpu, wall)| cpu / wall);
     let more_cpus = match busy {
@@ -117,8 +119,8 @@ fn carried(profile: &Profile, request: &Signals, host: &Host, scale: Scale) -> S
         native_mem_accesses: count(profile.mem_accesses),
         native_llc_misses: count(profile.llc_misses),
         native_dtlb_misses: count(profile.dtlb_misses),
-        native_epc_turnover: host.epc_mib.and_then(turnover),
-        native_cache_turnover: turnover(host.llc_mib),
+        native_epc_turnover: target.epc_mib.and_then(turnover),
+        native_cache_turnover: turnover(target.llc_mib),
         native_ssbd_slowdown: extent(profile.probe.as_ref().and_then(|probe| probe.ssbd_ratio)),
         ..*request
     }

@@ -1,14 +1,15 @@
 //! Predicting a job's slowdown on a platform. docs/model-card.md describes the method.
 
-mod carry;
 mod causes;
 mod explain;
 mod fit;
+mod input;
 mod paper;
-mod predict;
+mod prediction;
 mod regression;
 mod row;
 mod signals;
+mod target;
 #[cfg(test)]
 mod tests;
 mod warning;
@@ -16,48 +17,28 @@ mod warning;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
 
-pub use carry::Job;
 pub use causes::{Cause, Features};
 pub use explain::{Advice, Explanation, Share};
-pub use predict::Prediction;
+pub use input::Input;
+pub use prediction::Prediction;
 pub use row::Row;
 pub use signals::Signals;
+pub use target::PlatformColumns;
 pub use warning::Warning;
 
-use crate::profile::Profile;
-use crate::site::{Platform, Site, Tee};
-use crate::{Error, Result, fail, files};
+use crate::workload::Workload;
 use fit::Fit;
-use predict::Fits;
+use prediction::Fits;
+use teesched_common::decision::Tier;
+use teesched_common::site::{Platform, Site, Tee};
+use teesched_common::{Error, Result, fail, files};
 
 pub const FORMAT: u32 = 1;
 pub const MAX_BYTES: u64 = 4 << 20;
 const REMEDY: &str = "make one with `teesched train`, or run `teesched model rollback`";
-
-/// The native job, as far as it is known. `None` means that the request does not say.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Workload<'a> {
-    pub mem_mib: Option<f64>,
-    pub cpus: Option<u32>,
-    pub time_s: Option<f64>,
-    pub profile: Option<&'a Profile>,
-}
-
-/// The evidence that a prediction rests on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Tier {
-    Request,
-    Profile,
-    Probe,
-}
-
-impl Tier {
-    pub const ALL: [Self; 3] = [Self::Request, Self::Profile, Self::Probe];
-}
 
 /// A checked model file: every prediction from it is finite.
 #[derive(Debug, Clone)]
@@ -125,7 +106,7 @@ impl Model {
     /// The site's live model, else the shipped one.
     pub fn for_site(site: &Site) -> Result<Self> {
         let path = site.model_path();
-        if !path.exists() {
+        if matches!(path.try_exists(), Ok(false)) {
             return Ok(Self::shipped().clone());
         }
         Self::from_json(&files::read_text(&path, MAX_BYTES)?)
@@ -148,9 +129,9 @@ impl Model {
 
     /// The slowdown of a measurements row and the ends of its interval, from at most `tier`.
     pub fn predict_row(&self, row: &Row, tier: Tier) -> Option<[f64; 3]> {
-        let fits = self.fits(row.platform.as_deref(), &row.tee, row.emulated)?;
+        let fits = self.fits(row.platform.as_deref(), &row.columns.tee, row.columns.emulated)?;
         let signals = row.signals.limited_to(tier);
-        Some(fits.factors(fits.estimate(&row.host(), &signals, &mut Vec::new())))
+        Some(fits.factors(fits.estimate(&row.target(), &signals, &mut Vec::new())))
     }
 
     fn fits_of(&self, platform: &Platform) -> Option<Fits<'_>> {
@@ -187,7 +168,7 @@ impl Contents {
             fail!("it has no fit for {}", tee.name());
         }
         for (name, fit) in &self.tees {
-            if name != "vm" && !Tee::HARDWARE.iter().any(|tee| tee.name() == name) {
+            if name != "vm" && Tee::named(name).is_none() {
                 fail!("`tees` names {name:?}, which is not a TEE");
             }
             fit.check().map_err(|e| Error(format!("{name}: {e}")))?;

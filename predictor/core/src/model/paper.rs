@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::Signals;
 use super::regression::{MAX_SLOWDOWN, within};
-use crate::Result;
+use teesched_common::Result;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -2,21 +2,24 @@
 
 use serde::Serialize;
 
-use super::carry::{Job, Scale};
 use super::fit::{Estimate, Fit};
+use super::input::{Input, Scale};
 use super::regression::MAX_SLOWDOWN;
-use super::signals::{Host, Signals, extent, figure};
-use super::{Tier, Warning, Workload};
-use crate::site::Platform;
+use super::signals::{Signals, extent, figure};
+use super::target::Target;
+use super::warning::Warning;
 use crate::sizing;
+use crate::workload::Workload;
+use teesched_common::decision::Tier;
+use teesched_common::site::Platform;
 
 /// Assumed for start-up where nothing gives the job's memory.
 const USUAL_MIB: f64 = 1024.0;
 /// Added to an interval for each unit of [`Scale::distance`]. A judgement: no study measures it.
-const DISTANCE_DOUBT: f64 = 0.04;
-const PARTIAL_DOUBT: f64 = 0.1;
+const DISTANCE_UNCERTAINTY: f64 = 0.04;
+const PARTIAL_UNCERTAINTY: f64 = 0.1;
 /// The share of a probe's effect that may not carry to another CPU.
-const FOREIGN_PROBE_DOUBT: f64 = 0.5;
+const FOREIGN_PROBE_UNCERTAINTY: f64 = 0.5;
 /// A cheap system call's time in the kernel, which bounds how many there can have been.
 const CALL_S: f64 = 0.5e-6;
 
@@ -42,31 +45,36 @@ pub(super) struct Fits<'a> {
     pub published: Option<(&'a Fit, f64)>,
 }
 
-fn small_epc(host: &Host) -> Option<f64> {
-    host.epc_mib.filter(|epc| *epc < USUAL_MIB)
+fn small_epc(target: &Target) -> Option<f64> {
+    target.epc_mib.filter(|epc| *epc < USUAL_MIB)
 }
 
 impl Fits<'_> {
-    pub fn log_slowdown(&self, host: &Host, run: &Signals) -> f64 {
-        let own = self.main.log_slowdown(host, run);
+    pub fn log_slowdown(&self, target: &Target, run: &Signals) -> f64 {
+        let own = self.main.log_slowdown(target, run);
         self.published
-            .map_or(own, |(fit, weight)| own + weight * (fit.log_slowdown(host, run) - own))
+            .map_or(own, |(fit, weight)| own + weight * (fit.log_slowdown(target, run) - own))
     }
 
-    pub fn estimate(&self, host: &Host, run: &Signals, warnings: &mut Vec<Warning>) -> Estimate {
-        let mut estimate = self.main.estimate(host, run, warnings);
+    pub fn estimate(
+        &self,
+        target: &Target,
+        run: &Signals,
+        warnings: &mut Vec<Warning>,
+    ) -> Estimate {
+        let mut estimate = self.main.estimate(target, run, warnings);
         if let Some((fit, weight)) = self.published {
-            estimate = fit.estimate(host, run, &mut Vec::new()).blend(estimate, weight);
+            estimate = fit.estimate(target, run, &mut Vec::new()).blend(estimate, weight);
         }
         // The interval reaches the worst that an unmeasured signal plausibly hides.
-        if let (None, Some(epc)) = (run.resident_mib(), small_epc(host)) {
+        if let (None, Some(epc)) = (run.resident_mib(), small_epc(target)) {
             let paging = Signals { resident_mib: Some(2.0 * epc), ..*run };
-            estimate.high = estimate.high.max(self.log_slowdown(host, &paging));
+            estimate.high = estimate.high.max(self.log_slowdown(target, &paging));
         }
         if let (None, Some(least)) = (run.native_syscalls, figure(run.native_syscalls_min)) {
             let most = figure(run.native_system_s).map_or(4.0 * least, |kernel| kernel / CALL_S);
             let calling = Signals { native_syscalls_min: Some(most.max(least)), ..*run };
-            let worst = self.log_slowdown(host, &calling);
+            let worst = self.log_slowdown(target, &calling);
             if worst > estimate.high {
                 warnings.push(Warning::CallsBounded);
                 estimate.high = worst;
@@ -83,19 +91,20 @@ impl Fits<'_> {
     }
 
     pub fn predict(&self, platform: &Platform, workload: &Workload) -> Prediction {
-        let Job { host, signals, scale } = Job::new(platform, workload);
+        let Input { target, signals, scale } = Input::new(platform, workload);
         let mut warnings = Vec::new();
         let sampled_mib = workload.profile.and_then(|profile| profile.peak_resident_mib);
-        if extent(workload.mem_mib).or(extent(sampled_mib)).is_none() && small_epc(&host).is_some()
+        if extent(workload.mem_mib).or(extent(sampled_mib)).is_none()
+            && small_epc(&target).is_some()
         {
             warnings.push(Warning::MemoryUnknown);
         }
-        let mut estimate = self.estimate(&host, &signals, &mut warnings);
-        let mut doubt = 0.0;
+        let mut estimate = self.estimate(&target, &signals, &mut warnings);
+        let mut uncertainty = 0.0;
         if let Some(profile) = workload.profile {
             if profile.partial {
                 warnings.push(Warning::PartialProfile);
-                doubt += PARTIAL_DOUBT;
+                uncertainty += PARTIAL_UNCERTAINTY;
             }
             if let Some(ratio) = signals.ssbd_ratio() {
                 let noise = figure(profile.probe.as_ref().and_then(|probe| probe.noise));
@@ -103,15 +112,15 @@ impl Fits<'_> {
                 if cpus.is_some_and(|(own, probed)| !own.contains(probed) && !probed.contains(own))
                 {
                     warnings.push(Warning::ForeignProbe);
-                    doubt += FOREIGN_PROBE_DOUBT * ratio.ln().max(0.2);
+                    uncertainty += FOREIGN_PROBE_UNCERTAINTY * ratio.ln().max(0.2);
                 }
                 // The probe's noise matters as far as the platform's cost follows the probe.
                 let follows = self.main.probe.costs[super::Cause::StoreBypass].min(1.0);
-                doubt += follows * 1.645 * noise.unwrap_or(0.0).min(1.0);
+                uncertainty += follows * 1.645 * noise.unwrap_or(0.0).min(1.0);
             }
         }
-        if doubt > 0.0 {
-            estimate.widen(doubt);
+        if uncertainty > 0.0 {
+            estimate.widen(uncertainty);
         }
         if scale != Scale::SAME {
             warnings.extend(scale.warning());
@@ -138,12 +147,13 @@ impl Fits<'_> {
         scale: Scale,
     ) {
         if scale.memory > 1.0 {
-            let sample = Job::new(platform, &Workload { mem_mib: None, ..*workload });
-            estimate.low = estimate.low.min(self.log_slowdown(&sample.host, &sample.signals));
+            let sample = Input::new(platform, &Workload { mem_mib: None, ..*workload });
+            estimate.low = estimate.low.min(self.log_slowdown(&sample.target, &sample.signals));
         }
-        let doubt = DISTANCE_DOUBT * scale.distance() * (0.5 + estimate.overhead_share());
-        estimate.low -= doubt;
-        estimate.high += doubt;
+        let uncertainty =
+            DISTANCE_UNCERTAINTY * scale.distance() * (0.5 + estimate.overhead_share());
+        estimate.low -= uncertainty;
+        estimate.high += uncertainty;
     }
 
     fn startup_s(&self, platform: &Platform, workload: &Workload, run: &Signals) -> f64 {

@@ -7,7 +7,7 @@
 use serde::Deserialize;
 
 use super::causes::{ByCause, Cause, Features};
-use crate::{Result, fail};
+use teesched_common::{Result, fail};
 
 /// No prediction or interval goes beyond this.
 pub const MAX_SLOWDOWN: f64 = 1e5;
@@ -93,9 +93,11 @@ impl Regression {
         within("costs", &self.costs.0, 0.0, 1e9)?;
         within("seen", &self.seen.0, 0.0, 1e30)?;
         within("edge", &self.edge, 0.0, 1e3)?;
-        // The square of the load may bend the curve until it is flat at the edge, rounding aside.
+        // Only the coefficient of load² may be negative. a·load + b·load² has the slope a + 2b·load,
+        // so it rises as far as the edge if b ≥ -a / (2·edge). The extra 0.0001 allows for rounding.
+        let (load, load_squared) = (0, 3);
         let mut rising = self.coefficients;
-        rising[3] += 0.5001 * rising[0] / self.edge[0].max(0.1);
+        rising[load_squared] += 0.5001 * rising[load] / self.edge[0].max(0.1);
         within("coefficients", &rising, 0.0, 1e7)?;
         within("spread", &[below, above, base, threads], 0.0, 1e3)
     }

@@ -1,13 +1,10 @@
-//! What is known of a native run and of the machine it would move to. Field names are the columns
-//! of a measurements file, so a table's rows and a user's profile take one path through the model.
+//! What is known of a native run. Field names are the columns of a measurements file, so a table's
+//! rows and a user's profile take one path through the model.
 
 use serde::{Deserialize, Serialize};
 
-use super::Tier;
-use crate::site::{NumaPolicy, Platform};
+use teesched_common::decision::Tier;
 
-/// Assumed where neither the platform nor the row gives its last-level cache.
-const USUAL_LLC_MIB: f64 = 32.0;
 /// No figure is taken beyond this, so that no product of a few of them overflows.
 const LARGEST: f64 = 1e18;
 
@@ -137,59 +134,4 @@ impl Signals {
             per_million(self.native_mem_accesses),
         ]
     }
-}
-
-/// Where a job's memory lies, relative to its threads.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Placement {
-    Default,
-    Remote,
-    HalfLocal,
-    #[default]
-    #[serde(other)]
-    Balanced,
-}
-
-/// The traits of a platform that the causes depend on.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Host {
-    pub epc_mib: Option<f64>,
-    pub llc_mib: f64,
-    pub numa_nodes: f64,
-    pub placement: Placement,
-    pub edmm: bool,
-    /// The program is unmodified, and was not written to stay inside an enclave.
-    pub unmodified: bool,
-    /// The slowdown is against bare metal, not against an ordinary VM.
-    pub against_metal: bool,
-}
-
-impl Host {
-    pub fn of(platform: &Platform, threads: f64) -> Self {
-        let spills = platform.tee.is_enclave()
-            && platform.cores_per_socket.is_some_and(|cores| threads > f64::from(cores));
-        Self {
-            epc_mib: extent(platform.epc_mib().map(|mib| mib as f64)),
-            llc_mib: llc_or_usual(platform.llc_mib),
-            numa_nodes: platform.numa_nodes.map_or(1.0, f64::from).max(1.0),
-            placement: match platform.numa_policy {
-                _ if spills => Placement::HalfLocal,
-                NumaPolicy::Default => Placement::Default,
-                NumaPolicy::Interleave => Placement::Balanced,
-            },
-            edmm: platform.edmm,
-            unmodified: runs_unmodified(platform.runtime()),
-            against_metal: true,
-        }
-    }
-}
-
-pub(super) fn llc_or_usual(llc_mib: Option<f64>) -> f64 {
-    extent(llc_mib).unwrap_or(USUAL_LLC_MIB)
-}
-
-/// Every runtime but the enclave SDKs.
-pub(super) fn runs_unmodified(runtime: &str) -> bool {
-    !runtime.ends_with("sdk") && !matches!(runtime, "fortanix-edp" | "openenclave" | "open-enclave")
 }

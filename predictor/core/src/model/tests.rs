@@ -3,8 +3,9 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::profile::{Footprint, Machine, Probe, Source};
-use crate::site::NumaPolicy;
+use teesched_common::profile::Profile;
+use teesched_common::profile::{Footprint, Machine, Probe, Source};
+use teesched_common::site::NumaPolicy;
 
 const SHIPPED: &str = include_str!("../../../../models/model.json");
 

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Cause;
-use crate::site::Tee;
+use teesched_common::site::Tee;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, thiserror::Error)]
 #[serde(tag = "kind", rename_all = "kebab-case")]

@@ -4,7 +4,7 @@
 //! plain node, and `--prefer` replaces the constraint altogether.
 
 use super::{Reason, Request};
-use crate::site::{Platform, Site};
+use teesched_common::site::{Platform, Site};
 
 /// The features of `a&b` or `a,b`; `None` for any richer expression.
 fn conjunction(expression: &str) -> Option<Vec<&str>> {

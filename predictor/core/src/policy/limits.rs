@@ -1,9 +1,11 @@
 //! Raising a native job's time and memory for a platform, within that platform's limits.
 
 use super::{Reason, Request};
-use crate::model::{Prediction, Workload};
-use crate::site::Platform;
-use crate::sizing::{self, Enclave};
+use crate::model::Prediction;
+use crate::sizing;
+use crate::workload::Workload;
+use teesched_common::decision::Enclave;
+use teesched_common::site::Platform;
 
 /// For platforms that set no default of their own.
 pub const DEFAULT_TIME_MIN: u32 = 60;
@@ -15,7 +17,7 @@ const LONGEST_MIN: f64 = 365.0 * 24.0 * 60.0;
 #[derive(Debug, Clone, PartialEq)]
 pub struct Limits {
     /// `None` is no limit.
-    pub time_min: Option<u32>,
+    pub time_limit_min: Option<u32>,
     pub least_time_min: Option<u32>,
     /// `None` is the whole node.
     pub mem_mib: Option<u64>,
@@ -73,7 +75,7 @@ pub(super) fn raise(
         Some(minutes.min(limit)).filter(|m| m.is_finite()).map(|m| m.min(LONGEST_MIN) as u32)
     };
     Limits {
-        time_min: fit(wanted),
+        time_limit_min: fit(wanted),
         least_time_min: request.least_time_s.and_then(|s| fit(minutes(s, prediction.high))),
         mem_mib,
         native_mem_mib: mem_mib.and(Some(native_mib)),

@@ -8,12 +8,12 @@ mod wording;
 pub use constraint::guarantees;
 pub use limits::Limits;
 pub use reason::Reason;
-pub use wording::duration;
 
-use crate::model::{Model, Prediction, Workload};
-use crate::profile::Profile;
-use crate::site::{Owner, Platform, Requirement, Site};
-use crate::{Result, fail};
+use crate::model::{Model, Prediction};
+use crate::workload::Workload;
+use teesched_common::profile::Profile;
+use teesched_common::site::{Owner, Platform, Requirement, Site};
+use teesched_common::{Result, fail};
 
 /// The memory of a node whose platform sets no limit.
 const USUAL_NODE_MIB: u64 = 64 << 10;
@@ -23,8 +23,7 @@ const USUAL_NODE_MIB: u64 = 64 << 10;
 pub struct Request<'a> {
     /// Every level that applies, the site's minimums included.
     pub levels: Vec<String>,
-    /// `None` skips the platforms' access lists.
-    pub owner: Option<Owner>,
+    pub owner: Owner,
     /// 0 is the whole node.
     pub mem_mib: Option<u64>,
     pub cpus: Option<u32>,
@@ -88,22 +87,24 @@ pub struct Candidate<'a> {
 #[derive(Debug, Clone)]
 pub struct Offer {
     pub prediction: Prediction,
-    /// Time × slowdown + start-up.
+    /// Time × slowdown + start-up, by which platforms are ranked.
     pub cost_s: f64,
+    /// How long the job should take here. `None` if nothing gives its native time.
+    pub predicted_s: Option<f64>,
     pub limits: Limits,
     /// The job's constraint on this platform: the user's and the platform's together.
     pub constraint: Option<String>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Outcome<'a> {
+pub struct Choice<'a> {
     pub requirement: Requirement,
     /// Every platform, by name.
     pub candidates: Vec<Candidate<'a>>,
     chosen: Option<usize>,
 }
 
-impl<'a> Outcome<'a> {
+impl<'a> Choice<'a> {
     /// `None` on a refusal, and for level `none`.
     pub fn chosen(&self) -> Option<(&'a Platform, &Offer)> {
         let candidate = &self.candidates[self.chosen?];
@@ -112,8 +113,8 @@ impl<'a> Outcome<'a> {
 }
 
 /// Chooses the cheapest platform that can take the job. Errors are faults in the request itself;
-/// a refusal is an outcome with nothing chosen.
-pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Outcome<'a>> {
+/// a refusal is a choice with nothing chosen.
+pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Choice<'a>> {
     let requirement = site.requirement(&request.levels)?;
     if let Some(name) = request.platform {
         site.platform(name)?;
@@ -134,7 +135,7 @@ pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Ou
         })
         .min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))
         .map(|(_, _, index)| index);
-    Ok(Outcome { requirement, candidates, chosen })
+    Ok(Choice { requirement, candidates, chosen })
 }
 
 fn consider<'a>(
@@ -145,7 +146,7 @@ fn consider<'a>(
     platform: &'a Platform,
 ) -> Candidate<'a> {
     let mut reasons = Vec::new();
-    let missing: Vec<String> = requirement.missing_from(platform).map(String::from).collect();
+    let missing: Vec<_> = requirement.missing_from(platform).cloned().collect();
     if !missing.is_empty() {
         reasons.push(Reason::Level { missing });
     }
@@ -155,7 +156,7 @@ fn consider<'a>(
     if !request.partitions.is_empty() && !request.partitions.contains(&platform.partition()) {
         reasons.push(Reason::Partition { own: platform.partition().into() });
     }
-    if request.owner.as_ref().is_some_and(|owner| !platform.admits(owner)) {
+    if !platform.admits(&request.owner) {
         reasons.push(Reason::Access);
     }
     if !platform.can_fork() {
@@ -181,5 +182,9 @@ fn consider<'a>(
     let limits = limits::raise(platform, request, &prediction, &mut reasons);
     let native_s = prediction.native_s.unwrap_or(f64::from(limits::DEFAULT_TIME_MIN) * 60.0);
     let cost_s = native_s * prediction.slowdown + prediction.startup_s;
-    Candidate { platform, offer: Some(Offer { prediction, cost_s, limits, constraint }), reasons }
+    // With --tee-keep-time, the user's time has the slowdown in it already.
+    let slowed_s = request.workload().time_s.filter(|_| request.keep_time);
+    let predicted_s = slowed_s.or(request.native_s().map(|_| cost_s));
+    let offer = Offer { prediction, cost_s, predicted_s, limits, constraint };
+    Candidate { platform, offer: Some(offer), reasons }
 }

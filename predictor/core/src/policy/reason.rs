@@ -2,11 +2,12 @@
 
 use std::fmt;
 
-use super::duration;
+use teesched_common::refusal::Code;
+use teesched_common::site::Property;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Reason {
-    Level { missing: Vec<String> },
+    Level { missing: Vec<Property> },
     OtherPlatform,
     Partition { own: String },
     Constraint { own: String },
@@ -21,20 +22,19 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// The name that the audit log and `teesched stats` use.
-    pub fn code(&self) -> &'static str {
+    pub fn code(&self) -> Code {
         match self {
-            Self::Level { .. } => "level",
-            Self::OtherPlatform => "other-platform",
-            Self::Partition { .. } => "partition",
-            Self::Constraint { .. } | Self::Prefer => "constraint",
-            Self::Access => "access",
-            Self::Forks { .. } => "forks",
-            Self::NoModel => "no-model",
-            Self::Ceiling { .. } => "slowdown",
-            Self::Cpus { .. } => "cpus",
-            Self::Memory { .. } => "memory",
-            Self::Time { .. } => "time",
+            Self::Level { .. } => Code::Level,
+            Self::OtherPlatform => Code::OtherPlatform,
+            Self::Partition { .. } => Code::Partition,
+            Self::Constraint { .. } | Self::Prefer => Code::Constraint,
+            Self::Access => Code::Access,
+            Self::Forks { .. } => Code::Forks,
+            Self::NoModel => Code::NoModel,
+            Self::Ceiling { .. } => Code::Slowdown,
+            Self::Cpus { .. } => Code::Cpus,
+            Self::Memory { .. } => Code::Memory,
+            Self::Time { .. } => Code::Time,
         }
     }
 
@@ -78,7 +78,10 @@ impl Reason {
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Level { missing } => write!(f, "does not provide {}", missing.join(" or ")),
+            Self::Level { missing } => {
+                let names: Vec<&str> = missing.iter().map(Property::name).collect();
+                write!(f, "does not provide {}", names.join(" or "))
+            }
             Self::OtherPlatform => write!(f, "is not the platform that was asked for"),
             Self::Partition { own } => {
                 write!(f, "is in partition {own}, which --partition leaves out")
@@ -108,5 +111,15 @@ impl fmt::Display for Reason {
                 )
             }
         }
+    }
+}
+
+/// Minutes as Slurm writes a limit: `[D-]HH:MM:SS`.
+pub(super) fn duration(minutes: f64) -> String {
+    let minutes = minutes.ceil() as u64;
+    let clock = format!("{:02}:{:02}:00", minutes / 60 % 24, minutes % 60);
+    match minutes / 1440 {
+        0 => clock,
+        days => format!("{days}-{clock}"),
     }
 }

@@ -1,17 +1,8 @@
-//! An outcome in words, for the user and for the record.
+//! A choice in words, for the user and for the record.
 
-use super::{Candidate, Outcome, Reason};
-use crate::model::Tier;
-
-/// Minutes as Slurm writes a limit: `[D-]HH:MM:SS`.
-pub fn duration(minutes: f64) -> String {
-    let minutes = minutes.ceil() as u64;
-    let clock = format!("{:02}:{:02}:00", minutes / 60 % 24, minutes % 60);
-    match minutes / 1440 {
-        0 => clock,
-        days => format!("{days}-{clock}"),
-    }
-}
+use super::reason::duration;
+use super::{Candidate, Choice, Reason};
+use teesched_common::decision::Tier;
 
 impl Candidate<'_> {
     fn fails_level(&self) -> bool {
@@ -28,7 +19,7 @@ impl Candidate<'_> {
     }
 }
 
-impl Outcome<'_> {
+impl Choice<'_> {
     /// One line on the route taken; or the refusal, with each platform's reason and what would help.
     pub fn message(&self) -> String {
         if self.requirement.is_none() {
@@ -54,7 +45,9 @@ impl Outcome<'_> {
             prediction.slowdown,
             prediction.low,
             prediction.high,
-            limits.time_min.map_or_else(|| "unlimited".into(), |minutes| duration(minutes.into())),
+            limits
+                .time_limit_min
+                .map_or_else(|| "unlimited".into(), |minutes| duration(minutes.into())),
             note(limits.default_time, by_default),
             note(limits.capped, " (capped at the platform's limit)"),
             limits.mem_mib.map_or_else(|| "the whole node's".into(), |mib| format!("{mib}M")),

@@ -3,15 +3,16 @@ use std::ffi::c_char;
 use std::ptr;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use super::{Action, CHost, CRASHED, Text, give, texts};
-use crate::controller::job::{Job, LEVEL_VARIABLES, Memory};
-use crate::controller::{Controller, Verdict};
+use super::{Action, CDaemon, CRASHED, Text, give, texts};
+use crate::catch_panic;
+use crate::controller::submission::{LEVEL_VARIABLES, Memory, Submission};
+use crate::controller::{Answer, Controller};
 use crate::options::Options;
-use crate::unwound;
 
+/// Numbers are 0 where not given. A time of `u32::MAX` is unlimited.
 #[repr(C)]
 #[allow(clippy::struct_excessive_bools)]
-struct CJob {
+struct CSubmission {
     account: Text,
     partition: Text,
     features: Text,
@@ -30,8 +31,8 @@ struct CJob {
     spank_env_size: u32,
     uid: u32,
     gid: u32,
-    time_limit: u32,
-    time_min: u32,
+    time_limit_min: u32,
+    least_time_min: u32,
     min_nodes: u32,
     min_cpus: u32,
     tasks: u32,
@@ -42,6 +43,7 @@ struct CJob {
     names_nodes: bool,
 }
 
+/// Only the message is set unless the job is to be launched.
 #[repr(C)]
 struct CRoute {
     message: *mut c_char,
@@ -52,8 +54,8 @@ struct CRoute {
     credential: *mut c_char,
     script: *mut c_char,
     memory: u64,
-    time_limit: u32,
-    time_min: u32,
+    time_limit_min: u32,
+    least_time_min: u32,
 }
 
 /// A panic leaves the caches whole, so a poisoned lock is as good as any.
@@ -62,7 +64,7 @@ fn controller() -> MutexGuard<'static, Controller> {
     CONTROLLER.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn submit(host: &CHost, c: &CJob) -> Verdict {
+fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
     // SAFETY: Slurm keeps each list's length beside it.
     let [argv, environment, spank_env] =
         [(c.argv, c.argc), (c.environment, c.environment_size), (c.spank_env, c.spank_env_size)]
@@ -84,7 +86,7 @@ fn submit(host: &CHost, c: &CJob) -> Verdict {
             .given()
             .is_some_and(|line| line.split(' ').next().is_some_and(|path| path.ends_with(name)))
     };
-    let job = Job {
+    let job = Submission {
         uid: c.uid,
         gid: c.gid,
         account: account.as_deref(),
@@ -106,29 +108,29 @@ fn submit(host: &CHost, c: &CJob) -> Verdict {
         } else {
             Memory::PerNode(c.memory)
         }),
-        time_limit: Some(c.time_limit).filter(|&minutes| minutes > 0),
-        time_min: Some(c.time_min).filter(|&minutes| minutes > 0),
+        time_limit_min: Some(c.time_limit_min).filter(|&minutes| minutes > 0),
+        least_time_min: Some(c.least_time_min).filter(|&minutes| minutes > 0),
         min_nodes: c.min_nodes,
         min_cpus: c.min_cpus,
         tasks: c.tasks,
         cpus_per_task: c.cpus_per_task,
     };
-    controller().submit(&host.host(), &job)
+    controller().submit(&daemon.daemon(), &job)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn teesched_submit(host: &CHost, job: &CJob, out: &mut CRoute) -> Action {
+extern "C" fn teesched_submit(daemon: &CDaemon, job: &CSubmission, out: &mut CRoute) -> Action {
     let say = |message: &str| give(format!("teesched: {message}"));
-    match unwound(|| submit(host, job)).unwrap_or_else(|| Verdict::Refuse(CRASHED.into())) {
-        Verdict::Leave(note) => {
+    match catch_panic(|| submit(daemon, job)).unwrap_or_else(|| Answer::Refuse(CRASHED.into())) {
+        Answer::Leave(note) => {
             out.message = note.as_deref().map_or(ptr::null_mut(), say);
             Action::Leave
         }
-        Verdict::Refuse(message) => {
+        Answer::Refuse(message) => {
             out.message = say(&message);
             Action::Refuse
         }
-        Verdict::Launch(route) => {
+        Answer::Launch(route) => {
             *out = CRoute {
                 message: say(&route.message),
                 partition: give(route.partition),
@@ -138,8 +140,8 @@ extern "C" fn teesched_submit(host: &CHost, job: &CJob, out: &mut CRoute) -> Act
                 credential: give(route.credential),
                 script: route.script.map_or(ptr::null_mut(), give),
                 memory: route.memory,
-                time_limit: route.time_limit.unwrap_or(u32::MAX),
-                time_min: route.time_min.unwrap_or(0),
+                time_limit_min: route.time_limit_min.unwrap_or(u32::MAX),
+                least_time_min: route.least_time_min.unwrap_or(0),
             };
             Action::Launch
         }
@@ -147,11 +149,11 @@ extern "C" fn teesched_submit(host: &CHost, job: &CJob, out: &mut CRoute) -> Act
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn teesched_start_controller(host: &CHost) {
-    unwound(|| controller().start(&host.host()));
+extern "C" fn teesched_start_controller(daemon: &CDaemon) {
+    catch_panic(|| controller().start(&daemon.daemon()));
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn teesched_flush() {
-    unwound(|| controller().flush());
+    catch_panic(|| controller().flush());
 }

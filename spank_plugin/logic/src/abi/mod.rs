@@ -1,4 +1,7 @@
-//! The functions and structures of `include/teesched.h`, which states what callers must uphold.
+//! The C interface, from which build.rs generates teesched.h.
+//!
+//! Input strings may be NULL, meaning "not given", and are only read during the call. Output
+//! strings are NULL or come from malloc, and the caller frees them. No panic crosses into C.
 
 mod client;
 mod controller;
@@ -7,12 +10,13 @@ mod node;
 use std::borrow::Cow;
 use std::ffi::{CStr, CString, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::ptr;
 
-use teesched_core::site::Site;
+use teesched_common::site::Site;
+use teesched_common::slurm;
 
-use crate::host::{Host, Logger, Services};
+use crate::daemon::{Daemon, Logger, Services};
 
 const CRASHED: &str = "teesched hit a bug of its own; please report it";
 
@@ -31,7 +35,7 @@ pub struct Text(*const c_char);
 
 impl Text {
     fn bytes(&self) -> Option<&[u8]> {
-        // SAFETY: the header requires NULL or a terminated string that outlives the call.
+        // SAFETY: C passes NULL or a terminated string that outlives the call.
         (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_bytes())
     }
 
@@ -69,9 +73,11 @@ fn take(text: *mut c_char) -> String {
     copy
 }
 
+/// What the daemon knows and can do. `sign` and `verify` return NULL, or a static error text.
 #[repr(C)]
-pub struct CHost {
+pub struct CDaemon {
     slurm_conf: Text,
+    /// In place of the site file beside `slurm_conf`.
     config: Text,
     state_dir: Text,
     cluster: Text,
@@ -84,14 +90,10 @@ pub struct CHost {
     verify: extern "C" fn(*const c_char, *const c_char, &mut *mut c_char, &mut u32) -> Text,
 }
 
-impl CHost {
-    fn host(&self) -> Host<'_> {
-        let beside = || {
-            Site::beside(
-                self.slurm_conf.path().as_deref().unwrap_or(Path::new("/etc/slurm/slurm.conf")),
-            )
-        };
-        Host {
+impl CDaemon {
+    fn daemon(&self) -> Daemon<'_> {
+        let beside = || Site::beside(&self.slurm_conf.path().unwrap_or_else(slurm::conf_path));
+        Daemon {
             config: self.config.path().unwrap_or_else(beside),
             state_dir: self.state_dir.path().unwrap_or_default(),
             cluster: self.cluster.owned().unwrap_or_default(),
@@ -125,7 +127,7 @@ fn call_munge(
     fault.owned().map_or(Ok(output), Err)
 }
 
-impl Services for CHost {
+impl Services for CDaemon {
     fn logger(&self) -> Logger {
         let log = self.log;
         Box::new(move |message| log(terminated(message).as_ptr()))

@@ -1,14 +1,13 @@
 use std::borrow::Cow;
 use std::ffi::c_char;
 
-use teesched_core::site::Site;
+use teesched_common::site::Site;
+use teesched_common::step::StepOptions;
 
-use super::{Action, CHost, CRASHED, Text, give, texts};
+use super::{Action, CDaemon, CRASHED, Text, give, texts};
+use crate::catch_panic;
 use crate::last_good::LastGood;
-use crate::node::{Facts, Plan, Record, Shelf, Start, Step, judge, judge_unrecorded};
-use crate::unwound;
-
-const PREFIX_WORDS: usize = 12;
+use crate::node::{Facts, JobState, Plan, Start, Step, VerdictFile, judge, judge_unrecorded};
 
 #[repr(C)]
 struct CStep {
@@ -29,9 +28,11 @@ struct CStep {
 impl CStep {
     fn step(&self) -> Step {
         Step {
-            levels: self.levels.owned(),
-            platform: self.platform.owned(),
-            record: self.record.owned(),
+            options: StepOptions {
+                levels: self.levels.owned(),
+                platform: self.platform.owned(),
+                record: self.record.owned(),
+            },
             program_dir: self.program_dir.path().unwrap_or_default(),
             job_id: self.job_id,
             id: (!self.batch).then_some(self.step_id),
@@ -43,6 +44,7 @@ impl CStep {
     }
 }
 
+/// The controller's view of a job whose prolog left no verdict.
 #[repr(C)]
 struct CJobInfo {
     admin_comment: Text,
@@ -53,20 +55,22 @@ struct CJobInfo {
     nodes: u32,
 }
 
+/// Keeps a last good copy of the site file.
 #[unsafe(no_mangle)]
-extern "C" fn teesched_start_node(c_host: &CHost) {
-    unwound(|| {
-        let host = c_host.host();
-        let _ = LastGood::<Site>::default().get(&host, &host.config);
+extern "C" fn teesched_start_node(c_daemon: &CDaemon) {
+    catch_panic(|| {
+        let daemon = c_daemon.daemon();
+        let _ = LastGood::<Site>::default().get(&daemon, &daemon.config);
     });
 }
 
+/// Judges a job from the prolog's environment, and leaves the verdict for its steps.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn teesched_prolog(c_host: &CHost, job_id: u32, environment: *const Text) {
-    unwound(|| {
-        let host = c_host.host();
+unsafe extern "C" fn teesched_prolog(c_daemon: &CDaemon, job_id: u32, environment: *const Text) {
+    catch_panic(|| {
+        let daemon = c_daemon.daemon();
         // A requeued job's earlier verdict must not stand in for one that cannot be written.
-        Record::retire(&host, job_id);
+        VerdictFile::retire(&daemon, job_id);
         // SAFETY: an environment ends with a NULL entry.
         let length = (0..usize::MAX)
             .take_while(|&i| unsafe { *environment.add(i) }.bytes().is_some())
@@ -75,23 +79,26 @@ unsafe extern "C" fn teesched_prolog(c_host: &CHost, job_id: u32, environment: *
             unsafe { texts(environment, length) }.iter().filter_map(Text::given).collect();
         let entries: Vec<&str> = entries.iter().map(AsRef::as_ref).collect();
         let Some(facts) = Facts::from_prolog(&entries) else { return };
-        if let Err(error) =
-            Record::new(facts.uid, judge(&host, &facts)).write(&host, Shelf::Running, job_id)
-        {
-            host.log(&format!("job {job_id} is not on record: {error}"));
+        if let Err(error) = VerdictFile::new(facts.uid, judge(&daemon, &facts)).write(
+            &daemon,
+            JobState::Running,
+            job_id,
+        ) {
+            daemon.log(&format!("job {job_id} is not on record: {error}"));
         }
     });
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn teesched_epilog(host: &CHost, job_id: u32) {
-    unwound(|| Record::retire(&host.host(), job_id));
+extern "C" fn teesched_epilog(daemon: &CDaemon, job_id: u32) {
+    catch_panic(|| VerdictFile::retire(&daemon.daemon(), job_id));
 }
 
+/// What a step's tasks will do; NULL if the prolog left no verdict. It lasts as long as the process.
 #[unsafe(no_mangle)]
-extern "C" fn teesched_plan(host: &CHost, step: &CStep) -> Option<Box<Plan>> {
-    unwound(|| {
-        let record = Record::read(&host.host(), Shelf::Running, step.job_id)
+extern "C" fn teesched_plan(daemon: &CDaemon, step: &CStep) -> Option<Box<Plan>> {
+    catch_panic(|| {
+        let record = VerdictFile::read(&daemon.daemon(), JobState::Running, step.job_id)
             .filter(|record| record.uid == step.uid)?;
         Some(Box::new(Plan::new(step.step(), record.verdict)))
     })?
@@ -99,12 +106,12 @@ extern "C" fn teesched_plan(host: &CHost, step: &CStep) -> Option<Box<Plan>> {
 
 #[unsafe(no_mangle)]
 extern "C" fn teesched_plan_unrecorded(
-    host: &CHost,
+    daemon: &CDaemon,
     step: &CStep,
     info: &CJobInfo,
 ) -> Option<Box<Plan>> {
-    unwound(|| {
-        let (host, account) = (host.host(), info.account.given());
+    catch_panic(|| {
+        let (daemon, account) = (daemon.daemon(), info.account.given());
         let [comment, partition, constraints] =
             [&info.admin_comment, &info.partition, &info.constraints]
                 .map(|text| text.given().unwrap_or_default());
@@ -117,28 +124,32 @@ extern "C" fn teesched_plan_unrecorded(
             constraints: &constraints,
             ..Facts::default()
         };
-        let earlier = Record::read(&host, Shelf::Ended, step.job_id).map(|record| record.verdict);
-        let verdict = judge_unrecorded(&host, &facts, &comment, earlier);
+        let earlier =
+            VerdictFile::read(&daemon, JobState::Ended, step.job_id).map(|record| record.verdict);
+        let verdict = judge_unrecorded(&daemon, &facts, &comment, earlier);
         Box::new(Plan::new(step.step(), verdict))
     })
 }
 
+/// In the forked task, as root.
 #[unsafe(no_mangle)]
 extern "C" fn teesched_open_devices(plan: Option<&mut Plan>) {
-    unwound(|| plan.map(Plan::open_devices));
+    catch_panic(|| plan.map(Plan::open_devices));
 }
 
+/// In the forked task, as the user. Sets `prefix` to the NULL-ended words that go before the task's
+/// own, which last until it execs, or sets `message` to the reason for a refusal.
 #[unsafe(no_mangle)]
 extern "C" fn teesched_task(
     plan: Option<&Plan>,
     task: u32,
-    prefix: &mut [*mut c_char; PREFIX_WORDS],
+    prefix: &mut *const *mut c_char,
     message: &mut *mut c_char,
 ) -> Action {
     let unknown = || {
         Start::Refuse("neither this node nor the controller can say whether the job is tagged; submit it again".into())
     };
-    let start = unwound(|| plan.map_or_else(unknown, |plan| plan.start(task)));
+    let start = catch_panic(|| plan.map_or_else(unknown, |plan| plan.start(task)));
     let (action, words) = match start.unwrap_or_else(|| Start::Refuse(CRASHED.into())) {
         Start::Plain => return Action::Leave,
         Start::Launch(words) => (Action::Launch, words),
@@ -148,8 +159,12 @@ extern "C" fn teesched_task(
             return Action::Refuse;
         }
     };
-    for (slot, word) in prefix.iter_mut().zip(words) {
-        *slot = give(word);
-    }
+    *prefix =
+        Vec::leak(words.into_iter().map(give).chain([std::ptr::null_mut()]).collect()).as_ptr();
     action
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn teesched_refusal_exit_code() -> u8 {
+    teesched_common::EXIT_REFUSED
 }

@@ -9,9 +9,10 @@ use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::time::Duration;
 
 use serde::Serialize;
-use teesched_core::decision::Decision;
+use teesched_common::decision::Decision;
+use teesched_common::refusal::Code;
 
-use crate::host::{Host, Logger};
+use crate::daemon::{Daemon, Logger};
 
 pub const FORMAT: u32 = 1;
 /// About 4 MiB of lines. Past that they go to slurmctld's own log instead.
@@ -27,7 +28,7 @@ pub struct Entry<'a> {
     pub account: Option<&'a str>,
     pub level: &'a str,
     /// Empty unless the job was refused.
-    pub reasons: &'a [&'static str],
+    pub reasons: &'a [Code],
     pub message: &'a str,
     pub decision: Option<&'a Decision>,
 }
@@ -43,11 +44,11 @@ pub struct Audit {
 }
 
 impl Audit {
-    pub fn append(&mut self, host: &Host, path: &Path, entry: &Entry) {
+    pub fn append(&mut self, daemon: &Daemon, path: &Path, entry: &Entry) {
         let Ok(line) = serde_json::to_string(entry) else { return };
         if self.writer.is_none() {
             let (work, queue) = mpsc::sync_channel(QUEUE);
-            let log = host.services.logger();
+            let log = daemon.services.logger();
             let thread = std::thread::Builder::new().name("teesched-audit".into());
             self.writer = thread.spawn(move || write_all(&queue, &log)).ok().map(|_| work);
         }
@@ -56,7 +57,7 @@ impl Audit {
             .as_ref()
             .is_some_and(|work| work.try_send(Work::Append(path.into(), line.clone())).is_ok());
         if !queued {
-            host.log(&format!("{} is not keeping up; unwritten: {line}", path.display()));
+            daemon.log(&format!("{} is not keeping up; unwritten: {line}", path.display()));
         }
     }
 

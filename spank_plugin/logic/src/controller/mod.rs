@@ -1,71 +1,32 @@
 //! The controller's part: decide, rewrite, sign and record.
 
 mod audit;
-pub mod job;
+mod refusal;
 mod route;
 pub mod script;
+pub mod submission;
 
 use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use teesched_core::decision::{self, Decision, SCRIPT_GUARD, sha256_hex};
-use teesched_core::model::Model;
-use teesched_core::policy::{self, Outcome, Reason};
-use teesched_core::site::{Owner, Site};
+use teesched_common::decision::{self, Decision, SCRIPT_GUARD, sha256_hex};
+use teesched_common::refusal::Code;
+use teesched_common::site::{Owner, Site, is_tag, split_levels};
+use teesched_predictor::model::Model;
+use teesched_predictor::policy;
 
-pub use self::route::{COMMENT_MARK, Route};
-use self::{audit::Audit, job::Job, script::Directives};
-use crate::host::Host;
+pub use self::route::Route;
+use self::{audit::Audit, refusal::Refusal, script::Directives, submission::Submission};
+use crate::daemon::Daemon;
 use crate::last_good::{LastGood, may_have_minimums};
-use crate::options::{is_tag, split_levels};
 use crate::users::Users;
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Verdict {
+pub enum Answer {
     /// Not ours; with a note for the user where one is due.
     Leave(Option<String>),
     Launch(Box<Route>),
     Refuse(String),
-}
-
-#[derive(Debug)]
-pub struct Refusal {
-    codes: Vec<&'static str>,
-    message: String,
-}
-
-impl Refusal {
-    fn new(code: &'static str, reason: &str) -> Self {
-        Self { codes: vec![code], message: format!("refused: {reason}") }
-    }
-
-    fn site_fault(code: &'static str, fault: &str) -> Self {
-        Self::new(
-            code,
-            &format!("no TEE job can be taken until your administrator mends this: {fault}"),
-        )
-    }
-
-    fn of_outcome(outcome: &Outcome) -> Self {
-        let mut codes: Vec<_> = outcome
-            .candidates
-            .iter()
-            .flat_map(policy::Candidate::decisive_reasons)
-            .map(Reason::code)
-            .collect();
-        codes.sort_unstable();
-        codes.dedup();
-        // Platforms that were never in question say little about why the job was refused.
-        let telling: Vec<_> = codes
-            .iter()
-            .copied()
-            .filter(|code| !["level", "other-platform"].contains(code))
-            .collect();
-        Self {
-            codes: if telling.is_empty() { vec!["level"] } else { telling },
-            message: outcome.message(),
-        }
-    }
 }
 
 /// What slurmctld keeps between submissions.
@@ -79,8 +40,8 @@ pub struct Controller {
 
 /// A tagged job on its way to a decision.
 struct Case<'a> {
-    host: &'a Host<'a>,
-    job: &'a Job<'a>,
+    daemon: &'a Daemon<'a>,
+    job: &'a Submission<'a>,
     levels: Vec<String>,
     owner: Owner,
     id: String,
@@ -88,7 +49,7 @@ struct Case<'a> {
 }
 
 impl Controller {
-    pub fn submit(&mut self, host: &Host, job: &Job) -> Verdict {
+    pub fn submit(&mut self, daemon: &Daemon, job: &Submission) -> Answer {
         let directives = job
             .script
             .map(|s| script::scan(&String::from_utf8_lossy(route::unguarded(s))))
@@ -97,24 +58,24 @@ impl Controller {
         levels.extend(
             directives.levels.iter().flat_map(|value| split_levels(value)).map(String::from),
         );
-        let site = self.site.get(host, &host.config);
+        let site = self.site.get(daemon, &daemon.config);
         let mut owner = Owner::default();
-        let minimums = match &site {
+        let with_minimums = match &site {
             Ok(site) => {
                 owner = self.users.owner(site, job.uid, job.gid, job.account);
-                site.minimum_levels(&owner, &job.partitions(), &levels)
-                    .map_err(|fault| Refusal::new("groups", &fault.0))
+                site.levels_of(&owner, &job.partitions(), &levels)
+                    .map_err(|fault| Refusal::new(Code::Groups, &fault.0))
             }
-            Err(fault) if may_have_minimums(&host.config) => Err(Refusal::new(
-                "config",
+            Err(fault) if may_have_minimums(&daemon.config) => Err(Refusal::new(
+                Code::Config,
                 &format!(
                     "the site's minimum levels cannot be read; tell your administrator: {fault}"
                 ),
             )),
-            Err(_) => Ok(Vec::new()),
+            Err(_) => Ok(levels.clone()),
         };
-        let mistake = minimums
-            .map(|minimums| levels.extend(minimums))
+        let mistake = with_minimums
+            .map(|all| levels = all)
             .err()
             .or_else(|| mistake(job, site.as_ref().ok().copied(), &levels, &directives));
         if mistake.is_none() && !levels.iter().any(|level| is_tag(level)) {
@@ -129,27 +90,27 @@ impl Controller {
             let commented = directives.commented_line.filter(|_| levels.is_empty()).map(|line| {
                 format!("the --tee on line {line} is in a comment, so this job runs unprotected")
             });
-            return Verdict::Leave(commented.or(stray.then(|| "this job has no --tee=LEVEL, so it runs unprotected and its other --tee options do nothing".into())));
+            return Answer::Leave(commented.or(stray.then(|| "this job has no --tee=LEVEL, so it runs unprotected and its other --tee options do nothing".into())));
         }
 
         let time = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs());
         let Some(id) = random_id() else {
-            return Verdict::Refuse("refused: no random numbers yet; try again".into());
+            return Answer::Refuse("refused: no random numbers yet; try again".into());
         };
-        let case = Case { host, job, levels, owner, id, time };
+        let case = Case { daemon, job, levels, owner, id, time };
         let result = match (mistake, &site) {
             (Some(refusal), _) => Err(refusal),
-            (None, Err(fault)) => Err(Refusal::site_fault("config", &fault.0)),
+            (None, Err(fault)) => Err(Refusal::site_fault(Code::Config, &fault.0)),
             (None, Ok(site)) => self
                 .model
-                .get(host, &site.model_path())
-                .map_err(|fault| Refusal::site_fault("model", &fault.0))
+                .get(daemon, &site.model_path())
+                .map_err(|fault| Refusal::site_fault(Code::Model, &fault.0))
                 .and_then(|model| case.decide(site, model)),
         };
 
         let requirement = site.as_ref().ok().and_then(|site| site.requirement(&case.levels).ok());
-        let log: PathBuf =
-            site.map_or_else(|_| host.state_dir.join("audit.jsonl"), |site| site.audit_log.clone());
+        let log: PathBuf = site
+            .map_or_else(|_| daemon.state_dir.join("audit.jsonl"), |site| site.audit_log.clone());
         let (reasons, message, decision) = match &result {
             Ok((route, decision)) => (&[][..], &route.message, Some(decision)),
             Err(refusal) => (&refusal.codes[..], &refusal.message, None),
@@ -166,17 +127,17 @@ impl Controller {
             message,
             decision,
         };
-        self.audit.append(host, &log, &entry);
+        self.audit.append(daemon, &log, &entry);
         match result {
-            Ok((route, _)) => Verdict::Launch(Box::new(route)),
-            Err(refusal) => Verdict::Refuse(refusal.message),
+            Ok((route, _)) => Answer::Launch(Box::new(route)),
+            Err(refusal) => Answer::Refuse(refusal.message),
         }
     }
 
     /// Reads the site file and the model, so that there are last good copies before any edit.
-    pub fn start(&mut self, host: &Host) {
-        if let Ok(site) = self.site.get(host, &host.config) {
-            let _ = self.model.get(host, &site.model_path());
+    pub fn start(&mut self, daemon: &Daemon) {
+        if let Ok(site) = self.site.get(daemon, &daemon.config) {
+            let _ = self.model.get(daemon, &site.model_path());
         }
     }
 
@@ -187,14 +148,14 @@ impl Controller {
 
 /// Ways in which a user believes that a job is protected when it would not be.
 fn mistake(
-    job: &Job,
+    job: &Submission,
     site: Option<&Site>,
     levels: &[String],
     directives: &Directives,
 ) -> Option<Refusal> {
     if let Some(line) = directives.ignored_line {
         return Some(Refusal::new(
-            "late-directive",
+            Code::LateDirective,
             &format!(
                 "Slurm ignores the `#SBATCH --tee` on line {line}; write it in capitals at the start of a line, above the first command"
             ),
@@ -208,7 +169,7 @@ fn mistake(
         let reason = format!(
             "Slurm does not read the --tee on line {line}; write `#SBATCH --tee={level}` on a line of its own, or start that line with ## if it is only a comment"
         );
-        return Some(Refusal::new("late-directive", &reason));
+        return Some(Refusal::new(Code::LateDirective, &reason));
     }
     // A script may have a --tee of its own, so only the name of a level counts.
     let is_level = |name: &String| {
@@ -220,53 +181,53 @@ fn mistake(
         let reason = format!(
             "--tee={level} comes after the script's name, where it is the script's argument; put it before"
         );
-        return Some(Refusal::new("option", &reason));
+        return Some(Refusal::new(Code::Option, &reason));
     }
-    (levels.is_empty() && job.options.platform.is_some())
-        .then(|| Refusal::new("option", "--tee-platform alone protects nothing; add --tee=LEVEL"))
+    (levels.is_empty() && job.options.platform.is_some()).then(|| {
+        Refusal::new(Code::Option, "--tee-platform alone protects nothing; add --tee=LEVEL")
+    })
 }
 
 fn random_id() -> Option<String> {
     let mut bytes = [0u8; 16];
-    // SAFETY: the buffer is writable for the length given.
-    let filled =
-        unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), libc::GRND_NONBLOCK) };
-    (usize::try_from(filled) == Ok(bytes.len())).then(|| hex::encode(bytes))
+    // slurmctld holds its locks here, so this must not wait for entropy.
+    let filled = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
+    (filled == Ok(bytes.len())).then(|| hex::encode(bytes))
 }
 
 impl Case<'_> {
     fn decide(&self, site: &Site, model: &Model) -> Result<(Route, Decision), Refusal> {
-        let Self { host, job, .. } = *self;
+        let Self { daemon, job, .. } = *self;
         job.check_shape()?;
-        if !host.prolog_at_alloc {
-            return Err(Refusal::site_fault("config", "slurm.conf lacks PrologFlags=Alloc"));
+        if !daemon.prolog_at_alloc {
+            return Err(Refusal::site_fault(Code::Config, "slurm.conf lacks PrologFlags=Alloc"));
         }
         let profile = job.profile()?;
         let request = policy::Request {
             levels: self.levels.clone(),
-            owner: Some(self.owner.clone()),
+            owner: self.owner.clone(),
             ..job.request(profile.as_ref())?
         };
-        let outcome =
-            policy::decide(site, model, &request).map_err(|e| Refusal::new("option", &e.0))?;
-        let (platform, offer) = outcome.chosen().ok_or_else(|| Refusal::of_outcome(&outcome))?;
+        let choice =
+            policy::decide(site, model, &request).map_err(|e| Refusal::new(Code::Option, &e.0))?;
+        let (platform, offer) = choice.chosen().ok_or_else(|| Refusal::of_choice(&choice))?;
         let (prediction, limits) = (&offer.prediction, &offer.limits);
         let (tres_per_node, step_gres) =
-            route::gres(job, platform, offer, request.launchers(), &host.gres_prefix);
+            route::gres(job, platform, offer, request.launchers(), &daemon.gres_prefix);
         let script = job.script.map(route::unguarded);
         let decision = Decision {
             format: decision::FORMAT,
             id: self.id.clone(),
             issued_at: self.time,
-            cluster: host.cluster.clone(),
+            cluster: daemon.cluster.clone(),
             uid: job.uid,
-            level: outcome.requirement.level.clone(),
-            needs: outcome.requirement.needs.clone(),
+            level: choice.requirement.level.clone(),
+            needs: choice.requirement.needs.clone(),
             platform: platform.name.clone(),
             tee: platform.tee,
             emulated: platform.emulated,
             partition: platform.partition().into(),
-            time_min: limits.time_min,
+            time_limit_min: limits.time_limit_min,
             mem_mib: limits.mem_mib,
             native_mem_mib: limits.native_mem_mib,
             script_sha256: script.map(sha256_hex),
@@ -276,16 +237,19 @@ impl Case<'_> {
             low: prediction.low,
             high: prediction.high,
             startup_s: prediction.startup_s,
-            predicted_s: request.native_s().map(|_| offer.cost_s),
+            predicted_s: offer.predicted_s,
             enclave: limits.enclave.clone(),
             step_gres,
-            why: outcome.why(),
+            why: choice.why(),
         };
         let credential = serde_json::to_string(&decision)
             .map_err(|e| e.to_string())
-            .and_then(|payload| host.services.sign(host.munge_socket(site), &payload))
+            .and_then(|payload| daemon.services.sign(daemon.munge_socket(site), &payload))
             .map_err(|fault| {
-                Refusal::site_fault("munge", &format!("munge cannot sign the decision ({fault})"))
+                Refusal::site_fault(
+                    Code::Munge,
+                    &format!("munge cannot sign the decision ({fault})"),
+                )
             })?;
         let warning = if job.salloc {
             "; warning: only srun steps are protected, not the shell or command that salloc starts"
@@ -304,16 +268,16 @@ impl Case<'_> {
             _ => String::new(),
         };
         let route = Route {
-            message: outcome.message() + &slots + hint + warning,
+            message: choice.message() + &slots + hint + warning,
             partition: decision.partition.clone(),
             features: offer.constraint.clone(),
             tres_per_node,
-            admin_comment: route::admin_comment(&decision, &outcome),
+            admin_comment: route::admin_comment(&decision, &choice),
             credential,
             script: script.map(|script| [SCRIPT_GUARD.as_bytes(), script].concat()),
             memory: route::memory(job, offer),
-            time_limit: limits.time_min,
-            time_min: limits.least_time_min,
+            time_limit_min: limits.time_limit_min,
+            least_time_min: limits.least_time_min,
         };
         Ok((route, decision))
     }

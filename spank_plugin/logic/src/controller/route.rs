@@ -1,13 +1,12 @@
 //! What a routed job's description becomes.
 
-use teesched_core::decision::{Decision, SCRIPT_GUARD};
-use teesched_core::policy::{Offer, Outcome, Reason};
-use teesched_core::site::Platform;
+use teesched_common::comment;
+use teesched_common::decision::{Decision, SCRIPT_GUARD};
+use teesched_common::refusal::Code;
+use teesched_common::site::Platform;
+use teesched_predictor::policy::{Candidate, Choice, Offer, Reason};
 
-use super::job::{Job, Memory, gres_name, without_prefix};
-
-/// How our part of AdminComment starts. Queued jobs hold it: it cannot change.
-pub const COMMENT_MARK: &str = "teesched:1 ";
+use super::submission::{Memory, Submission, gres_name, without_prefix};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Route {
@@ -20,8 +19,8 @@ pub struct Route {
     pub script: Option<Vec<u8>>,
     /// Per CPU if the job's was; 0 is the whole node.
     pub memory: u64,
-    pub time_limit: Option<u32>,
-    pub time_min: Option<u32>,
+    pub time_limit_min: Option<u32>,
+    pub least_time_min: Option<u32>,
 }
 
 /// A script without the guard, which it has if it was saved by `scontrol write batch_script`.
@@ -29,7 +28,7 @@ pub fn unguarded(script: &[u8]) -> &[u8] {
     script.strip_prefix(SCRIPT_GUARD.as_bytes()).unwrap_or(script)
 }
 
-pub fn memory(job: &Job, offer: &Offer) -> u64 {
+pub fn memory(job: &Submission, offer: &Offer) -> u64 {
     let total = offer.limits.mem_mib.unwrap_or(0);
     let value = if let Some(Memory::PerCpu(_)) = job.memory {
         total.div_ceil(job.cpus().into())
@@ -42,7 +41,7 @@ pub fn memory(job: &Job, offer: &Offer) -> u64 {
 
 /// The job's GRES with the platform's added, and what its steps inherit if any were.
 pub fn gres(
-    job: &Job,
+    job: &Submission,
     platform: &Platform,
     offer: &Offer,
     launchers: u32,
@@ -75,33 +74,11 @@ pub fn gres(
     )
 }
 
-/// Every user can read this, so it holds no path and nothing that the user typed.
-pub fn admin_comment(decision: &Decision, outcome: &Outcome) -> String {
-    let others: Vec<String> = outcome
-        .candidates
-        .iter()
-        .filter(|candidate| candidate.platform.name != decision.platform)
-        .map(|candidate| {
-            format!(
-                "{}:{}",
-                candidate.platform.name,
-                candidate.reasons.first().map_or("cost", Reason::code)
-            )
-        })
-        .collect();
-    let tier = serde_json::to_value(decision.tier).unwrap_or_default();
-    format!(
-        "{COMMENT_MARK}id={} level={} platform={}{} slowdown={:.2} low={:.2} high={:.2} startup_s={:.0} tier={} model={} others={}",
-        decision.id,
-        decision.level,
-        decision.platform,
-        if decision.emulated { " emulated=yes" } else { "" },
-        decision.slowdown,
-        decision.low,
-        decision.high,
-        decision.startup_s,
-        tier.as_str().unwrap_or_default(),
-        decision.model,
-        others.join(","),
+pub fn admin_comment(decision: &Decision, choice: &Choice) -> String {
+    let others = choice.candidates.iter().filter(|other| other.platform.name != decision.platform);
+    let first_reason = |other: &Candidate| other.reasons.first().map_or(Code::Cost, Reason::code);
+    comment::write(
+        decision,
+        others.map(|other| (other.platform.name.as_str(), first_reason(other))),
     )
 }

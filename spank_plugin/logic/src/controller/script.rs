@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::options::is_tag;
+use teesched_common::site::is_tag;
 
 /// Each unclosed quote or here-document costs a scan to the end, so only so many are followed.
 const MAX_UNCLOSED: u32 = 16;
@@ -107,17 +107,17 @@ pub fn has_components(script: &[u8]) -> bool {
 
 /// The values of `--tee` among a directive's words, which may be quoted and end in a comment.
 fn levels_in(directive: &str) -> Vec<String> {
-    let mut words = vec![String::new()];
-    let mut quote = None;
+    let (mut words, mut word, mut quote) = (Vec::new(), String::new(), None);
     for c in directive.chars() {
         match (c, quote) {
             ('"' | '\'', None) => quote = Some(c),
             (_, Some(open)) if c == open => quote = None,
             ('#', None) => break,
-            (_, None) if c.is_whitespace() => words.push(String::new()),
-            _ => words.last_mut().into_iter().for_each(|word| word.push(c)),
+            (_, None) if c.is_whitespace() => words.push(std::mem::take(&mut word)),
+            _ => word.push(c),
         }
     }
+    words.push(word);
     levels_among(words.iter().map(String::as_str).filter(|word| !word.is_empty()))
 }
 

@@ -1,10 +1,13 @@
 //! A submission as Slurm describes it, and its translation into the policy's terms.
 
-use teesched_core::policy::Request;
-use teesched_core::profile::Profile;
+use teesched_common::profile::Profile;
+use teesched_common::refusal::Code;
+use teesched_common::site::split_levels;
+use teesched_predictor::policy::Request;
 
-use super::{Refusal, script};
-use crate::options::{Options, split_levels};
+use super::refusal::Refusal;
+use super::script;
+use crate::options::Options;
 
 /// A compact profile is a few KiB; a longer one was not sent by our plugin.
 const MAX_PROFILE_BYTES: usize = 64 << 10;
@@ -22,7 +25,7 @@ pub enum Memory {
 
 #[derive(Debug, Clone, Default)]
 #[allow(clippy::struct_excessive_bools)]
-pub struct Job<'a> {
+pub struct Submission<'a> {
     pub uid: u32,
     pub gid: u32,
     pub account: Option<&'a str>,
@@ -45,9 +48,9 @@ pub struct Job<'a> {
     pub level_variables: Vec<&'a str>,
     pub options: Options<'a>,
     pub memory: Option<Memory>,
-    /// Minutes; `u32::MAX` is unlimited.
-    pub time_limit: Option<u32>,
-    pub time_min: Option<u32>,
+    /// `--time`, in which `u32::MAX` is unlimited, and `--time-min`.
+    pub time_limit_min: Option<u32>,
+    pub least_time_min: Option<u32>,
     pub min_nodes: u32,
     pub min_cpus: u32,
     pub tasks: u32,
@@ -63,7 +66,7 @@ pub fn without_prefix(item: &str) -> &str {
     item.strip_prefix("gres:").or_else(|| item.strip_prefix("gres/")).unwrap_or(item)
 }
 
-impl<'a> Job<'a> {
+impl<'a> Submission<'a> {
     /// The levels from options and the environment.
     pub fn levels(&self) -> Vec<String> {
         let variables =
@@ -88,10 +91,10 @@ impl<'a> Job<'a> {
         // `sbatch --test-only` sends each component as a job of its own.
         let (code, text) = if self.heterogeneous || self.script.is_some_and(script::has_components)
         {
-            ("heterogeneous", "a heterogeneous job (hetjob) cannot run in one TEE; submit each component as a job of its own".into())
+            (Code::Heterogeneous, "a heterogeneous job (hetjob) cannot run in one TEE; submit each component as a job of its own".into())
         } else if self.min_nodes > 1 {
             (
-                "multi-node",
+                Code::MultiNode,
                 format!(
                     "it asks for {} nodes, but a TEE does not protect traffic between nodes; use --nodes=1",
                     self.min_nodes
@@ -99,15 +102,15 @@ impl<'a> Job<'a> {
             )
         } else if let Some(gpu) = tres.map(gres_name).find(|name| GPU_GRES.contains(name)) {
             (
-                "gpu",
+                Code::Gpu,
                 format!(
                     "it asks for a GPU (gres {gpu}), whose memory is outside the TEE; remove that request"
                 ),
             )
         } else if self.container {
-            ("container", "--container would start outside the TEE; start the container from the script instead".into())
+            (Code::Container, "--container would start outside the TEE; start the container from the script instead".into())
         } else if self.options.record.is_some() {
-            ("record", "--tee-record would run sensitive data unprotected; record an untagged job on sample data instead".into())
+            (Code::Record, "--tee-record would run sensitive data unprotected; record an untagged job on sample data instead".into())
         } else {
             return Ok(());
         };
@@ -117,7 +120,7 @@ impl<'a> Job<'a> {
     pub fn profile(&self) -> Result<Option<Profile>, Refusal> {
         let refuse = |fault: &str| {
             let fault: String = fault.chars().take(600).collect();
-            Refusal::new("profile", &format!("--tee-profile: {fault}"))
+            Refusal::new(Code::Profile, &format!("--tee-profile: {fault}"))
         };
         match (self.options.profile_error, self.options.profile) {
             (Some(fault), _) => Err(refuse(fault)),
@@ -141,8 +144,8 @@ impl<'a> Job<'a> {
             }),
             cpus: Some(self.cpus()),
             tasks: self.script.is_none().then_some(self.tasks),
-            time_s: self.time_limit.map(seconds),
-            least_time_s: self.time_min.map(seconds),
+            time_s: self.time_limit_min.map(seconds),
+            least_time_s: self.least_time_min.map(seconds),
             keep_time: self.options.keep_time,
             profile,
             max_slowdown: self.options.max_slowdown.map(ceiling).transpose()?,
@@ -161,6 +164,6 @@ fn ceiling(text: &str) -> Result<f64, Refusal> {
     let ambiguous = number.split_once(',').is_some_and(|(_, decimals)| decimals.len() == 3);
     number.replace(',', ".").parse().ok().filter(|x: &f64| *x >= 1.0 && !ambiguous).ok_or_else(|| {
         let shown: String = text.chars().take(32).collect();
-        Refusal::new("option", &format!("--tee-max-slowdown={shown:?} is not a slowdown; give a number of at least 1, such as 1.5"))
+        Refusal::new(Code::Option, &format!("--tee-max-slowdown={shown:?} is not a slowdown; give a number of at least 1, such as 1.5"))
     })
 }

@@ -1,16 +1,14 @@
 //! Whether a job may run on this node, and how.
 
-use teesched_core::decision::Decision;
-use teesched_core::policy::guarantees;
-use teesched_core::site::{Level, Owner, Platform, Requirement, Site};
-use teesched_core::{Error, Result, fail};
+use teesched_common::decision::Decision;
+use teesched_common::site::{Owner, Platform, Requirement, Site, is_tag};
+use teesched_common::{Error, Result, comment, fail};
+use teesched_predictor::policy::guarantees;
 
-use super::Verdict;
-use crate::controller::COMMENT_MARK;
-use crate::host::Host;
+use super::verdict::Verdict;
+use crate::daemon::Daemon;
 use crate::last_good::{LastGood, may_have_minimums};
-use crate::options::{Options, is_tag};
-use crate::users::Users;
+use crate::options::Options;
 
 /// A job as it finally stands, after any `scontrol update`.
 #[derive(Debug, Clone, Default)]
@@ -44,10 +42,10 @@ impl<'a> Facts<'a> {
     }
 }
 
-pub fn judge(host: &Host, facts: &Facts) -> Verdict {
+pub fn judge(daemon: &Daemon, facts: &Facts) -> Verdict {
     match facts.options.decision {
-        Some(credential) => tagged(host, facts, |site| verify(host, site, credential, facts)),
-        None => untagged(host, facts),
+        Some(credential) => tagged(daemon, facts, |site| verify(daemon, site, credential, facts)),
+        None => untagged(daemon, facts),
     }
     .unwrap_or_else(refuse)
 }
@@ -56,19 +54,19 @@ pub fn judge(host: &Host, facts: &Facts) -> Verdict {
 /// could not be written, or slurmd skipped the prolog of a job requeued moments ago. In the last
 /// case `earlier` is its previous run. Users cannot set AdminComment, so it can be believed.
 pub fn judge_unrecorded(
-    host: &Host,
+    daemon: &Daemon,
     facts: &Facts,
     admin_comment: &str,
     earlier: Option<Verdict>,
 ) -> Verdict {
     match earlier {
-        _ if !admin_comment.contains(COMMENT_MARK) => untagged(host, facts),
+        _ if !admin_comment.contains(comment::MARK) => untagged(daemon, facts),
         Some(Verdict::Launch { decision, .. }) if admin_comment.contains(&decision.id) => {
-            tagged(host, facts, |_| Ok(*decision))
+            tagged(daemon, facts, |_| Ok(*decision))
         }
         _ => Err(Error(format!(
             "this node has no record of the job's decision; ask your administrator to check {}",
-            host.state_dir.display()
+            daemon.state_dir.display()
         ))),
     }
     .unwrap_or_else(refuse)
@@ -78,13 +76,13 @@ fn refuse(Error(reason): Error) -> Verdict {
     Verdict::Refuse { reason }
 }
 
-fn untagged(host: &Host, facts: &Facts) -> Result<Verdict> {
+fn untagged(daemon: &Daemon, facts: &Facts) -> Result<Verdict> {
     if facts.options.levels.iter().any(|level| is_tag(level)) {
         fail!(
             "the job is tagged but carries no decision; ask your administrator to check JobSubmitPlugins=tee"
         );
     }
-    match LastGood::<Site>::default().get(host, &host.config) {
+    match LastGood::<Site>::default().get(daemon, &daemon.config) {
         Ok(site) => {
             let (_, minimum) = minimum(site, facts, &[])?;
             if !minimum.is_none() {
@@ -94,7 +92,7 @@ fn untagged(host: &Host, facts: &Facts) -> Result<Verdict> {
                 );
             }
         }
-        Err(error) if may_have_minimums(&host.config) => {
+        Err(error) if may_have_minimums(&daemon.config) => {
             fail!(
                 "this node cannot read the site's minimum levels; tell your administrator: {error}"
             )
@@ -105,48 +103,43 @@ fn untagged(host: &Host, facts: &Facts) -> Result<Verdict> {
 }
 
 fn tagged(
-    host: &Host,
+    daemon: &Daemon,
     facts: &Facts,
     decision: impl FnOnce(&Site) -> Result<Decision>,
 ) -> Result<Verdict> {
     let mut stored = LastGood::<Site>::default();
-    let site = stored.get(host, &host.config).map_err(|e| {
+    let site = stored.get(daemon, &daemon.config).map_err(|e| {
         Error(format!("this node's site file is unusable; tell your administrator: {e}"))
     })?;
     let decision = decision(site)?;
     let platform = site.platform(&decision.platform)?;
     check_place(site, platform, &decision, facts)?;
     Ok(Verdict::Launch {
-        meets: levels_met(site, platform),
+        meets: site.levels_met(platform),
         platform: Box::new(platform.clone()),
         decision: Box::new(decision),
     })
 }
 
+/// The job's owner, and what the job needs if it has the levels `met` and the site's minimums.
 fn minimum(site: &Site, facts: &Facts, met: &[String]) -> Result<(Owner, Requirement)> {
-    let owner = Users::default().owner(site, facts.uid, facts.gid, facts.account);
-    let requirement = site.requirement(&site.minimum_levels(&owner, &[facts.partition], met)?)?;
-    Ok((owner, requirement))
+    let owner = site.owner(facts.uid, facts.gid, facts.account);
+    let levels = site.levels_of(&owner, &[facts.partition], met)?;
+    Ok((owner, site.requirement(&levels)?))
 }
 
-/// The levels that a platform meets.
-fn levels_met(site: &Site, platform: &Platform) -> Vec<String> {
-    let met = |level: &Level| level.needs.iter().all(|need| platform.provides(need));
-    site.levels.iter().filter(|(_, level)| met(level)).map(|(name, _)| name.clone()).collect()
-}
-
-fn verify(host: &Host, site: &Site, credential: &str, facts: &Facts) -> Result<Decision> {
-    let (payload, signer) = host.services.verify(host.munge_socket(site), credential).map_err(|fault| {
+fn verify(daemon: &Daemon, site: &Site, credential: &str, facts: &Facts) -> Result<Decision> {
+    let (payload, signer) = daemon.services.verify(daemon.munge_socket(site), credential).map_err(|fault| {
         Error(format!("munge cannot verify the job's decision ({fault}); submit it again, or tell your administrator"))
     })?;
     // Any user can have munge sign anything.
-    if signer != host.slurm_uid {
+    if signer != daemon.slurm_uid {
         fail!(
             "the job's decision was signed by uid {signer}, not by the controller; submit it with --tee"
         );
     }
     let decision = Decision::from_json(&payload)?;
-    if decision.uid != facts.uid || decision.cluster != host.cluster {
+    if decision.uid != facts.uid || decision.cluster != daemon.cluster {
         fail!("the job's decision was made for another user or cluster; submit it with --tee");
     }
     Ok(decision)
@@ -178,7 +171,7 @@ fn check_place(site: &Site, platform: &Platform, decision: &Decision, facts: &Fa
             "the job was routed to {label}, but no longer has its constraint {feature}; submit it again"
         );
     }
-    let (owner, minimum) = minimum(site, facts, &levels_met(site, platform))?;
+    let (owner, minimum) = minimum(site, facts, &site.levels_met(platform))?;
     if minimum.missing_from(platform).next().is_some() {
         fail!(
             "the site requires level {0} for this job's account, partition or group, which {label} does not meet; submit it with --tee={0}",

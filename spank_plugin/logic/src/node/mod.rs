@@ -3,8 +3,8 @@
 
 mod admit;
 mod plan;
-mod record;
+mod verdict;
 
 pub use admit::{Facts, judge, judge_unrecorded};
 pub use plan::{Plan, Start, Step};
-pub use record::{Record, Shelf, Verdict};
+pub use verdict::{JobState, Verdict, VerdictFile};

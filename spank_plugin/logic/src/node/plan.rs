@@ -9,17 +9,14 @@ use std::path::PathBuf;
 use nix::fcntl::{OFlag, open};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::Mode;
-use teesched_core::order::Order;
+use teesched_common::order::Order;
+use teesched_common::step::{Protection, StepOptions};
 
-use super::Verdict;
-use crate::options::{is_tag, split_levels};
+use super::verdict::Verdict;
 
 #[derive(Debug, Clone, Default)]
 pub struct Step {
-    /// The step's own options, which it may have inherited.
-    pub levels: Option<String>,
-    pub platform: Option<String>,
-    pub record: Option<String>,
+    pub options: StepOptions,
     pub program_dir: PathBuf,
     pub job_id: u32,
     /// `None` for the batch script.
@@ -48,7 +45,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(step: Step, verdict: Verdict) -> Self {
         let verdict =
-            objection(&step, &verdict).map_or(verdict, |reason| Verdict::Refuse { reason });
+            objection(&step.options, &verdict).map_or(verdict, |reason| Verdict::Refuse { reason });
         Self { step, verdict, devices: BTreeMap::new() }
     }
 
@@ -71,7 +68,7 @@ impl Plan {
         match &self.verdict {
             Verdict::Refuse { reason } => Start::Refuse(reason.clone()),
             Verdict::Leave { record } => {
-                step.record.as_ref().or(record.as_ref()).map_or(Start::Plain, |target| {
+                step.options.record.as_ref().or(record.as_ref()).map_or(Start::Plain, |target| {
                     let job = format!("{}.{}", step.job_id, step.restarts);
                     let name = step.id.map_or_else(|| "batch".into(), |id| id.to_string());
                     Start::Record(words(
@@ -90,7 +87,7 @@ impl Plan {
                     ))
                 })
             }
-            Verdict::Launch { decision, platform, .. } => {
+            Verdict::Launch { decision, platform, meets } => {
                 let tasks = step.tasks.max(1);
                 // Slurm reports 0 where it does not schedule memory.
                 let mem_mib = Some(step.mem_mib)
@@ -100,6 +97,7 @@ impl Plan {
                 let order = Order {
                     decision: (**decision).clone(),
                     platform: (**platform).clone(),
+                    meets: meets.clone(),
                     job_id: step.job_id,
                     step_id: step.id,
                     task,
@@ -122,25 +120,13 @@ impl Plan {
     }
 }
 
-/// A step never reaches the controller's plugin, so it can ask for no more than its job has.
-fn objection(step: &Step, verdict: &Verdict) -> Option<String> {
-    let mut asked =
-        step.levels.iter().flat_map(|levels| split_levels(levels)).filter(|level| is_tag(level));
+fn objection(step: &StepOptions, verdict: &Verdict) -> Option<String> {
     match verdict {
         Verdict::Refuse { .. } => None,
-        Verdict::Leave { .. } => asked.next().map(|level| {
+        Verdict::Leave { .. } => step.tags().next().map(|level| {
             format!("this step asks for --tee={level}, but its allocation is not protected; give --tee to sbatch or salloc")
         }),
-        Verdict::Launch { platform, meets, .. } => {
-            let label = platform.label();
-            if let Some(level) = asked.find(|level| !meets.iter().any(|met| met.eq_ignore_ascii_case(level))) {
-                Some(format!("this step asks for --tee={level}, but its allocation on {label} meets only: {}; give that level to sbatch or salloc", meets.join(", ")))
-            } else if let Some(other) = step.platform.as_ref().filter(|name| **name != platform.name) {
-                Some(format!("this step asks for platform {other}, but its allocation is on {label}; give --tee-platform to sbatch or salloc"))
-            } else {
-                step.record.as_ref().map(|_| "--tee-record is refused in a tagged job; record an untagged job on sample data".into())
-            }
-        }
+        Verdict::Launch { platform, meets, .. } => Protection::new(platform, meets).objection(step),
     }
 }
 

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use teesched_core::decision::Decision;
-use teesched_core::files::{self, Durability};
-use teesched_core::site::Platform;
-use teesched_core::{Error, Result};
+use teesched_common::decision::Decision;
+use teesched_common::files::{self, Durability};
+use teesched_common::site::Platform;
+use teesched_common::{Error, Result};
 
-use crate::host::Host;
+use crate::daemon::Daemon;
 use crate::last_good::make_private_dir;
 
 const FORMAT: u32 = 1;
@@ -37,33 +37,33 @@ pub enum Verdict {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Record {
+pub struct VerdictFile {
     format: u32,
     pub uid: u32,
     pub verdict: Verdict,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub enum Shelf {
+pub enum JobState {
     Running,
     /// Tagged jobs only, in case they are requeued.
     Ended,
 }
 
-impl Shelf {
-    fn folder(self, host: &Host) -> PathBuf {
-        host.state_dir.join(match self {
+impl JobState {
+    fn folder(self, daemon: &Daemon) -> PathBuf {
+        daemon.state_dir.join(match self {
             Self::Running => "jobs",
             Self::Ended => "ended",
         })
     }
 
-    fn path(self, host: &Host, job_id: u32) -> PathBuf {
-        self.folder(host).join(format!("{job_id}.json"))
+    fn path(self, daemon: &Daemon, job_id: u32) -> PathBuf {
+        self.folder(daemon).join(format!("{job_id}.json"))
     }
 }
 
-impl Record {
+impl VerdictFile {
     pub fn new(uid: u32, verdict: Verdict) -> Self {
         Self { format: FORMAT, uid, verdict }
     }
@@ -73,28 +73,29 @@ impl Record {
     }
 
     /// A job does not outlive a power cut, so its record need not.
-    pub fn write(&self, host: &Host, place: Shelf, job_id: u32) -> Result<()> {
-        make_private_dir(&place.folder(host))?;
-        files::check_trusted(&place.folder(host), host.slurm_uid)?;
+    pub fn write(&self, daemon: &Daemon, state: JobState, job_id: u32) -> Result<()> {
+        make_private_dir(&state.folder(daemon))?;
+        files::check_trusted(&state.folder(daemon), daemon.slurm_uid)?;
         let json = serde_json::to_vec(self).map_err(|e| Error(e.to_string()))?;
-        files::write_atomic(&place.path(host, job_id), &json, 0o600, Durability::Cached)
+        files::write_atomic(&state.path(daemon, job_id), &json, 0o600, Durability::Cached)
     }
 
-    pub fn read(host: &Host, place: Shelf, job_id: u32) -> Option<Self> {
-        let path = place.path(host, job_id);
-        files::check_trusted(&path, host.slurm_uid).ok()?;
+    pub fn read(daemon: &Daemon, state: JobState, job_id: u32) -> Option<Self> {
+        let path = state.path(daemon, job_id);
+        files::check_trusted(&path, daemon.slurm_uid).ok()?;
         Self::from_json(&files::read_text(&path, MAX_BYTES).ok()?)
     }
 
-    /// Takes a job off the running shelf.
-    pub fn retire(host: &Host, job_id: u32) {
-        let Some(record) = Self::read(host, Shelf::Running, job_id) else { return };
-        let _ = fs::remove_file(Shelf::Running.path(host, job_id));
+    /// Removes the verdict of a running job, and keeps it for a while if the job is tagged.
+    pub fn retire(daemon: &Daemon, job_id: u32) {
+        let Some(record) = Self::read(daemon, JobState::Running, job_id) else { return };
+        let _ = fs::remove_file(JobState::Running.path(daemon, job_id));
         if matches!(record.verdict, Verdict::Launch { .. })
-            && record.write(host, Shelf::Ended, job_id).is_ok()
+            && record.write(daemon, JobState::Ended, job_id).is_ok()
         {
             let age = |entry: &fs::DirEntry| entry.metadata().ok()?.modified().ok()?.elapsed().ok();
-            let ended = fs::read_dir(Shelf::Ended.folder(host)).into_iter().flatten().flatten();
+            let ended =
+                fs::read_dir(JobState::Ended.folder(daemon)).into_iter().flatten().flatten();
             for old in ended.filter(|entry| age(entry) > Some(KEEP_ENDED)) {
                 let _ = fs::remove_file(old.path());
             }

@@ -9,7 +9,7 @@ use std::process::{ChildStdin, Command, Stdio};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
-use teesched_guest::CHUNK_BYTES;
+use teesched_protocol::CHUNK_BYTES;
 
 use super::{Step, variable};
 

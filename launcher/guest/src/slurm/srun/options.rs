@@ -1,10 +1,13 @@
 //! The options of `srun` that mean something inside one guest, and those that cannot.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
+use teesched_common::step::{Protection, StepOptions};
+use teesched_protocol::{PROTECTION_FILE, receive};
 
 /// Options that choose among nodes, queues and memory, which the job's own allocation settled.
 const IGNORED_VALUES: &str = "A:account acctg-freq B:extra-node-info comment C:constraint \
@@ -75,6 +78,10 @@ pub struct Options {
     jobid: Option<String>,
     #[arg(long)]
     tee: Vec<String>,
+    #[arg(long)]
+    tee_platform: Option<String>,
+    #[arg(long)]
+    tee_record: Option<String>,
     #[arg(required = true, trailing_var_arg = true)]
     pub command: Vec<OsString>,
 }
@@ -129,11 +136,13 @@ impl Options {
         if let Some(job) = self.jobid.as_ref().filter(|job| differs(job, "SLURM_JOB_ID")) {
             bail!("job {job} is outside this TEE guest; run that step from outside");
         }
-        if let Some(level) = self.tee.iter().find(|l| *l != "none" && differs(l, "TEESCHED_LEVEL"))
-        {
-            bail!("a step cannot change its job's level to {level}; give that level to sbatch");
-        }
-        Ok(())
+        let protection: Protection = File::open(PROTECTION_FILE).and_then(receive)?;
+        let step = StepOptions {
+            levels: (!self.tee.is_empty()).then(|| self.tee.join(",")),
+            platform: self.tee_platform.clone(),
+            record: self.tee_record.clone(),
+        };
+        protection.objection(&step).map_or(Ok(()), |objection| bail!(objection))
     }
 }
 

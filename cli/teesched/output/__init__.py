@@ -1,0 +1,1 @@
+"""Predictions, as `teesched predict` shows them: text, a sweep or a table."""

@@ -1,0 +1,1 @@
+"""This installation: its compiled programs, and its files under state_dir."""

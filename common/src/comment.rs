@@ -1,0 +1,56 @@
+//! The summary of a decision in a job's AdminComment. Every user can read it, so it holds no path
+//! and nothing that the user typed.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::decision::Decision;
+use crate::refusal::Code;
+
+/// How our part of AdminComment starts. Queued jobs hold it: it cannot change.
+pub const MARK: &str = "teesched:1 ";
+
+/// The keys of a decision that AdminComment keeps.
+#[derive(Debug, Serialize)]
+pub struct Summary<'a> {
+    #[serde(flatten)]
+    pub words: BTreeMap<&'a str, &'a str>,
+    #[serde(flatten)]
+    pub figures: BTreeMap<&'a str, f64>,
+    pub emulated: bool,
+    pub why: Vec<String>,
+}
+
+/// `others` are the platforms that were not chosen, each with its first reason.
+pub fn write<'a>(decision: &Decision, others: impl Iterator<Item = (&'a str, Code)>) -> String {
+    let Decision { id, level, platform, slowdown, low, high, startup_s, tier, model, .. } =
+        decision;
+    let emulated = if decision.emulated { " emulated=yes" } else { "" };
+    let others = others.map(|(name, code)| format!("{name}:{code}")).collect::<Vec<_>>().join(",");
+    format!(
+        "{MARK}id={id} level={level} platform={platform}{emulated} slowdown={slowdown:.2} \
+         low={low:.2} high={high:.2} startup_s={startup_s:.0} tier={tier} model={model} \
+         others={others}"
+    )
+}
+
+/// `None` if the comment has no part of ours. Other plugins may write before and after it.
+pub fn read(comment: &str) -> Option<Summary<'_>> {
+    let ours = comment.split_once(MARK)?.1.split([';', '|']).next()?;
+    let mut words: BTreeMap<_, _> =
+        ours.split_whitespace().map_while(|word| word.split_once('=')).collect();
+    let figures = ["slowdown", "low", "high", "startup_s"]
+        .map(|key| Some((key, words.remove(key)?.parse().ok()?)));
+    let line = |(name, code): (&str, &str)| {
+        let text = serde_plain::from_str(code).ok().and_then(Code::about_a_platform);
+        format!("{name}: {}", text.unwrap_or(code))
+    };
+    let others = words.remove("others").unwrap_or_default().split(',');
+    Some(Summary {
+        figures: figures.into_iter().collect::<Option<_>>()?,
+        emulated: words.remove("emulated").is_some(),
+        why: others.filter_map(|item| item.split_once(':')).map(line).collect(),
+        words,
+    })
+}

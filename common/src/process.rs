@@ -1,0 +1,120 @@
+//! What the launcher and the profiler both need, in order to stand in for the command that they run.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::{Duration, Instant};
+
+use nix::fcntl::OFlag;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, fork, pipe2};
+
+/// How far apart two processes may receive one broadcast.
+const BROADCAST_SPREAD: Duration = Duration::from_millis(200);
+
+/// One line on stderr. A closed or full stderr must not change how the command ends.
+pub fn warn(message: impl Display) {
+    let _ = io::stderr().write_all(format!("teesched: {message}\n").as_bytes());
+}
+
+/// Ends this process by the signal that ended the command, so that its parent sees the same status.
+pub fn die_of(signal: i32) -> ! {
+    // A core of this process would overwrite the command's.
+    let _ = prctl::set_dumpable(false);
+    // SAFETY: no handler is installed, and the set is a live local value.
+    unsafe {
+        let mut set = *SigSet::empty().as_ref();
+        libc::sigaddset(&raw mut set, signal);
+        libc::signal(signal, libc::SIG_DFL);
+        libc::sigprocmask(libc::SIG_UNBLOCK, &raw const set, std::ptr::null_mut());
+        libc::raise(signal);
+    }
+    std::process::exit(128 + signal)
+}
+
+/// Reads a list of CPUs or NUMA nodes, such as `0-3,8`.
+pub fn parse_list(list: &str) -> BTreeSet<u32> {
+    let range = |item: &str| {
+        let (low, high) = item.split_once('-').unwrap_or((item, item));
+        Some(low.parse::<u16>().ok()?..=high.parse().ok()?)
+    };
+    list.trim().split(',').filter_map(range).flatten().map(u32::from).collect()
+}
+
+/// An idle child process that tells broadcast signals from others.
+///
+/// `scancel`, a time limit and Ctrl-C signal every process of a job. `kill PID` and `--signal=B:`
+/// signal only this process, which must pass the signal on. The two look alike, but only a
+/// broadcast also reaches the witness.
+pub struct Witness {
+    pid: Pid,
+    reports: File,
+    seen: HashMap<i32, Instant>,
+}
+
+impl Witness {
+    /// Call it with `signals` blocked, and before starting any thread.
+    pub fn start(signals: &SigSet) -> nix::Result<Self> {
+        let (reports, report) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+        let parent = Pid::this();
+        // SAFETY: the process has one thread.
+        match unsafe { fork() }? {
+            ForkResult::Child => report_signals(parent, signals, report.as_raw_fd()),
+            ForkResult::Parent { child } => {
+                Ok(Self { pid: child, reports: reports.into(), seen: HashMap::new() })
+            }
+        }
+    }
+
+    /// Whether a signal that this process has just received was a broadcast.
+    pub fn saw(&mut self, signal: i32) -> bool {
+        let received = Instant::now();
+        loop {
+            let mut report = [0];
+            while matches!(self.reports.read(&mut report), Ok(1)) {
+                self.seen.insert(report[0].into(), Instant::now());
+            }
+            if self.seen.get(&signal).is_some_and(|at| *at + BROADCAST_SPREAD > received) {
+                return true;
+            }
+            if received.elapsed() > BROADCAST_SPREAD {
+                return false;
+            }
+            let _ = poll(&mut [PollFd::new(self.reports.as_fd(), PollFlags::POLLIN)], 10_u8);
+        }
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        // Only a child that has not been reaped still owns its id.
+        if waitpid(self.pid, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive) {
+            let _ = kill(self.pid, Signal::SIGKILL);
+            let _ = waitpid(self.pid, None);
+        }
+    }
+}
+
+fn report_signals(parent: Pid, signals: &SigSet, report: i32) -> ! {
+    let _ = prctl::set_pdeathsig(Signal::SIGKILL);
+    // Under another name, so that signalling the parent by name is not taken for a broadcast.
+    let _ = prctl::set_name(c"signal-witness");
+    // SAFETY: plain system calls on this process's own descriptors and a live buffer.
+    unsafe {
+        for stream in (0..=libc::STDERR_FILENO).filter(|fd| *fd != report) {
+            libc::close(stream);
+        }
+        while Pid::parent() == parent {
+            let number = libc::sigwaitinfo(signals.as_ref(), std::ptr::null_mut());
+            if let Ok(byte) = u8::try_from(number) {
+                libc::write(report, (&raw const byte).cast(), 1);
+            }
+        }
+        libc::_exit(0)
+    }
+}

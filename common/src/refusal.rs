@@ -1,0 +1,56 @@
+//! The codes by which the audit log and AdminComment say why a job, or a platform, was turned down.
+
+use serde::{Deserialize, Serialize};
+
+/// In alphabetical order, which is the order in which a refusal lists them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Code {
+    Access,
+    Config,
+    Constraint,
+    Container,
+    Cost,
+    Cpus,
+    Forks,
+    Gpu,
+    Groups,
+    Heterogeneous,
+    LateDirective,
+    Level,
+    Memory,
+    Model,
+    MultiNode,
+    Munge,
+    NoModel,
+    Option,
+    OtherPlatform,
+    Partition,
+    Profile,
+    Record,
+    Slowdown,
+    Time,
+}
+
+serde_plain::derive_display_from_serialize!(Code);
+
+impl Code {
+    /// What the code says about one platform. `None` if it is about the whole job.
+    pub fn about_a_platform(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Access => "is not open to this user or account",
+            Self::Constraint => "does not fit --constraint or --prefer",
+            Self::Cost => "eligible, but not the best choice",
+            Self::Cpus => "too many CPUs",
+            Self::Forks => "cannot fork",
+            Self::Level => "does not meet the level",
+            Self::Memory => "too much memory",
+            Self::NoModel => "has no model",
+            Self::OtherPlatform => "is not the platform that was asked for",
+            Self::Partition => "is outside --partition",
+            Self::Slowdown => "predicted slowdown is over the ceiling",
+            Self::Time => "the expected time is over its limit",
+            _ => return None,
+        })
+    }
+}
