@@ -168,6 +168,11 @@ class Cluster:
         log = self.layout.log / "audit.jsonl"
         return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
 
+    def audited(self, job_id):
+        """The job's line of the audit log, which a thread writes."""
+        comment = self.show(job_id)["AdminComment"]
+        return wait_for(lambda: [entry for entry in self.audit() if entry["id"] in comment])[0]
+
     def drained(self):
         return self.run("sinfo", "-h", "--list-reasons").stdout
 

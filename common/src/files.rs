@@ -7,6 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::Encoding;
 use nix::fcntl::OFlag;
 
 use crate::{Error, Result, fail};
@@ -48,9 +49,12 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
 
 /// The text of a file that a person saved, or `None` if it is not text. Every reader uses this.
 pub fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
+    // The guess is slow, so it is made on the start of what is not ASCII. A word or two could be in
+    // many encodings; "fr" tips that towards Western European, which most such files are.
+    let sample = &bytes[..bytes.len().min(Encoding::ascii_valid_up_to(bytes) + (64 << 10))];
     let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
-    detector.feed(bytes, true);
-    let (text, _, malformed) = detector.guess(None, Utf8Detection::Allow).decode(bytes);
+    detector.feed(sample, sample.len() == bytes.len());
+    let (text, _, malformed) = detector.guess(Some(b"fr"), Utf8Detection::Allow).decode(bytes);
     (!malformed && !text.contains('\0')).then_some(text)
 }
 

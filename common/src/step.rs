@@ -40,7 +40,7 @@ impl Protection {
         let is_met = |level: &str| meets.iter().any(|met| met.eq_ignore_ascii_case(level));
         if let Some(level) = step.tags().find(|level| !is_met(level)) {
             Some(format!(
-                "this step asks for --tee={level}, but its allocation on {label} meets only: {}; give that level to sbatch or salloc",
+                "this step asks for --tee={level}, but its allocation on {label} meets only: {}; a step cannot change that, so give that level to sbatch or salloc",
                 meets.join(", ")
             ))
         } else if let Some(other) = step.platform.as_ref().filter(|name| *name != platform) {

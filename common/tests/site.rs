@@ -6,7 +6,7 @@ use std::path::Path;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use teesched_common::files::{check_trusted, read_text};
+use teesched_common::files::{check_trusted, decode, read_text};
 use teesched_common::site::{Property, Site};
 
 const SEV: &str = "[platform.a]\ntee = \"sev\"\n";
@@ -36,6 +36,8 @@ fn faults_name_the_value_and_the_remedy() {
         ("[[minimum]]\nlevel = \"enclave\"\naccounts = [\"a\u{200b}\"]", "a\\u{200b}"),
         ("[[minimum]]\nlevel = \"enclave\"\npartitions = [\"\"]", "can never match"),
         ("[[minimum]]\nlevel = \"enclave\"\ngroups = [\"lab-*\"]", "can never match"),
+        ("[[minimum]]\nlevel = \"enclave\"\naccounts = [\"a b\"]", "can never match"),
+        ("[[minimum]]\nlevel = \"enclave\"\naccounts = [\"account=a\"]", "can never match"),
         ("allow_users = [\" me\"]", "`allow_users` has"),
     ] {
         let message = parse(&format!("{SEV}{addition}")).unwrap_err();
@@ -99,5 +101,18 @@ proptest! {
             Ok(site) => prop_assert!(!site.requirement(&["enclave"]).unwrap().is_none()),
             Err(message) => prop_assert!(message.starts_with("/etc/slurm/teesched.toml: ")),
         }
+    }
+}
+
+#[test]
+fn a_word_or_two_in_an_older_encoding_reads_rightly() {
+    let western =
+        ["Loïc", "naïve", "µs", "5µm", "±1", "£5", "œuvre", "Müller", "Größe", "año", "°C"];
+    let others = [(encoding_rs::WINDOWS_1251, "Расчёт нагрузки"), (encoding_rs::UTF_8, "Loïc")];
+    for (encoding, word) in
+        western.map(|word| (encoding_rs::WINDOWS_1252, word)).into_iter().chain(others)
+    {
+        let text = format!("tee,workload\nsev,{word}\n");
+        assert_eq!(decode(&encoding.encode(&text).0).as_deref(), Some(text.as_str()));
     }
 }

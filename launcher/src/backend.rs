@@ -53,10 +53,10 @@ impl Outcome {
 /// A command as one would type it into a shell.
 pub fn shell_words(words: &[impl AsRef<OsStr>]) -> String {
     let plain = |c: char| c.is_ascii_alphanumeric() || "_-+=,.:/@%".contains(c);
-    // shlex would also quote every word with a comma, which is most of QEMU's.
-    let quote = |word: &str| match shlex::try_quote(word) {
-        Ok(quoted) if word.is_empty() || !word.chars().all(plain) => quoted.into(),
-        _ => word.into(),
+    // shlex would quote every word with a comma, which is most of QEMU's, and escape a site's script.
+    let quote = |word: &str| {
+        let is_plain = !word.is_empty() && word.chars().all(plain);
+        if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
     };
     words.iter().map(|w| quote(&w.as_ref().to_string_lossy())).collect::<Vec<String>>().join(" ")
 }

@@ -14,13 +14,15 @@ from teesched import userfiles
 from teesched._core import TeeschedError
 
 FORMATS = (".png", ".svg", ".pdf")
+# In every figure of ours, so that no other is overwritten.
+MARK = "teesched plot"
 
 
 def check_path(path: Path) -> None:
     """Raise unless a figure could be saved under this name."""
     if path.suffix.lower() not in FORMATS:
         raise TeeschedError(f"cannot draw {path}; end its name with one of {', '.join(FORMATS)}")
-    userfiles.check_replaceable(path, "plot", b"Matplotlib")
+    userfiles.check_replaceable(path, "plot", MARK.encode())
 
 
 def panels(count: int, *, share: bool) -> tuple[Figure, list[Axes]]:
@@ -52,8 +54,12 @@ def log_factors(axes: Axes, which: Literal["x", "y"]) -> None:
 def save(figure: Figure, path: Path) -> None:
     """Write the figure, the same from run to run."""
     check_path(path)
-    undated = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}.get(path.suffix.lower())
+    metadata = {
+        ".png": {"Software": MARK},
+        ".svg": {"Creator": MARK, "Date": None},
+        ".pdf": {"Creator": MARK, "CreationDate": None},
+    }[path.suffix.lower()]
     picture = io.BytesIO()
     with matplotlib.rc_context({"svg.hashsalt": "teesched"}):
-        figure.savefig(picture, format=path.suffix[1:].lower(), dpi=100, metadata=undated)
+        figure.savefig(picture, format=path.suffix[1:].lower(), dpi=100, metadata=metadata)
     userfiles.write(path, picture.getvalue())

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -15,7 +16,7 @@ _SEPARATORS = ",;\t|"
 _TITLE_LINES = 30
 _LINE = re.compile(r"\ufeff?([^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+)")
 _COMMENT = re.compile(r"\s*(#(?!N/A)|//)")
-# A row may end before these, since nothing can have shifted into a column of numbers unnoticed.
+# A row may end before these.
 _REMARKS = {"note", "notes", "comment", "comments", "remark", "remarks"}
 _SPACER = re.compile(r"(?<=\d)[ \u00a0\u202f\u2009'\u2019](?=\d{3}(?!\d))")
 # 1,234 and 1.234 are each a whole number in some countries and a fraction in others.
@@ -52,6 +53,7 @@ class Sheet:
 
     def __init__(self, text: str, name: str, known: Collection[str]) -> None:
         self.name, self._text = name, text
+        self._warned: set[tuple[str, str]] = set()
         if max(text.count("\n"), text.count("\r")) > MAX_ROWS + _TITLE_LINES:
             raise TeeschedError(f"{name} has more than the limit of {MAX_ROWS:,} rows; split it")
         best = (0, False)
@@ -88,6 +90,12 @@ class Sheet:
         heading = self.keys[column][:40] or column + 1
         return TeeschedError(f"{self.name}, line {line}, column {heading}: {problem}")
 
+    def warn(self, line: int, key: str, problem: str) -> None:
+        """Tell of a problem in a column, at the first line that has it."""
+        if (key, problem) not in self._warned:
+            self._warned.add((key, problem))
+            print(f"teesched: {self.fault(line, self.keys.index(key), problem)}", file=sys.stderr)
+
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         """Yield each row's line and cells, without comments, blank rows or repeated headings."""
         lines, width = islice(self._lines(), self.heading_line, None), len(self.headings)
@@ -95,8 +103,10 @@ class Sheet:
         further = (text for _, text in lines)
         for line, text in lines:
             if comment := _COMMENT.match(text):
-                is_spaced = text[comment.end() :].startswith((" ", "#"))
-                if is_spaced or text.count(self.separator) < width - 1:
+                if text.count(self.separator) < width - 1:
+                    continue
+                if text[comment.end() :].startswith((" ", "#")):
+                    self.warn(line, self.keys[0], "a row that is commented out is left out")
                     continue
             try:
                 cells = self._split(chain([text], further), self.separator, strict=True)
@@ -110,6 +120,10 @@ class Sheet:
                 raise self.fault(
                     line, 0, f"{cells[0][:40]!r} could be a comment or a name; {remedy}"
                 )
+            last = cells[-1].strip() if len(cells) == width and self.separator == "," else ""
+            if self.keys[-1] in _REMARKS and last.replace(".", "", 1).isdecimal():
+                problem = "holds a number; check that a comma in another has not shifted the row"
+                self.warn(line, self.keys[-1], problem)
             yield line, cells if len(cells) == width else self._fitted(line, cells)
 
     def _fitted(self, line: int, cells: list[str]) -> list[str]:

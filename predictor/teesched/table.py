@@ -52,13 +52,21 @@ _LOOKS_LIKE = {
     "epc_mib": re.compile(r"(^|_)epc(_(size|[kmgt]i?b|bytes))*$"),
     "llc_mib": re.compile(r"(^|_)(llc|l3)(_(cache|size|[kmgt]i?b|bytes))*$"),
     "resident_mib": re.compile(
-        r"(^|_)(max|peak|req)?(mem|memory|ram|rss|resident|footprint|size|working_set)"
-        r"(_(set|size|usage|used|peak|max|in|per|cpu|[kmgt]i?b?|k?bytes))*$|^[kmgt]i?b$"
+        r"((^|_)(max|peak|req|ave|v)?(mem|memory|ram|rss|heap|resident|footprint|working_set)"
+        r"|^((max|peak|input|data|job)_)?size)(_?(set|size|usage|used|utili[sz]ed|peak|max|avg|in"
+        r"|per|cpu|limit|req|requested|[kmgt]i?b?|k?bytes))*$|(^|_)size_[kmgt]i?b$|^[kmgt]i?b$"
     ),
     "threads": re.compile(
-        r"(^|_)(n|num|alloc|req)?(threads?|v?cpus|vcpu|cores|procs|tasks)(_|$)|^cpu_count$"
+        r"(^|_)(n|num|alloc|req)?(threads?|v?cpus|vcpu|cores|procs?|tasks|workers)(_|$)"
+        r"|^(cpu_count|n_jobs)$"
     ),
 }
+# Any other number under such a heading gets a warning, in a row without a size or thread count.
+_MAY_HOLD = {
+    "resident_mib": re.compile(r"^(?!native_|tee_).*(mem|ram(_|$)|rss|resident|size|[mg]i?b$)"),
+    "threads": re.compile(r"^(?!native_|tee_).*(cpu|core|thread|rank|parallel)"),
+}
+_FIGURE = re.compile(r"[~<>\u2248\s]*[.,]?\d")
 _KNOWN = (*PROFILE_COLUMNS, *_RESULTS, "study", "workload", "family")
 
 
@@ -73,11 +81,8 @@ def open_sheet(text: str, name: str) -> Sheet:
             raise sheet.fault(sheet.heading_line, column, f"{heading.strip()[:40]!r} {_PERCENT}")
         near = key not in _KNOWN and difflib.get_close_matches(key, absent, 1, _MISSPELT)
         if near and near[0] not in _LOOKS_LIKE:
-            print(
-                f"teesched: {name}: column {heading.strip()[:40]!r} is not read; "
-                f"if it holds {near[0]}, name it so",
-                file=sys.stderr,
-            )
+            problem = f"{heading.strip()[:40]!r} is not read; if it holds {near[0]}, name it so"
+            sheet.warn(sheet.heading_line, key, problem)
     return sheet
 
 
@@ -149,13 +154,18 @@ def rows_of(
     numeric = cells_under(_NUMBERS.difference(unread))
     number = Numbers(numeric, cells_under(unread), cells_under(_TIMES), sheet.separator)
     misplaced = _misplaced(tuple(sheet.keys))
-    policies = set(_NUMA_POLICIES)
+    doubtful = [
+        (key, meant)
+        for meant, form in _MAY_HOLD.items()
+        for key in sheet.keys
+        if key not in _KNOWN and form.match(key)
+    ]
     defaults = {name: platform_columns(platform) for name, platform in platforms.items()}
     for line, cells in sheet:
         row: Row = {}
         try:
             for i, key in read:
-                if (cell := cells[i].strip()) and key in misplaced and cell[0].isdecimal():
+                if (cell := cells[i].strip()) and key in misplaced and _FIGURE.match(cell):
                     raise ValueError(misplaced[key])
                 if cell and (value := _value(key, cell, number)) is not None:
                     row[key] = value
@@ -168,13 +178,15 @@ def rows_of(
             raise TeeschedError(
                 f"{sheet.name}, line {line}, column {key}: {shown} {error}"
             ) from None
-        if (policy := row.get("numa_policy")) and policy not in policies:
-            policies.add(policy)
-            print(
-                f"teesched: {sheet.name}, line {line}, column numa_policy: {policy[:40]!r} is not "
-                f"known, and is read as local; give one of {', '.join(_NUMA_POLICIES)}",
-                file=sys.stderr,
-            )
+        if (policy := row.get("numa_policy")) and policy not in _NUMA_POLICIES:
+            known = ", ".join(_NUMA_POLICIES)
+            problem = f"{policy[:40]!r} is not known, and is read as local; give one of {known}"
+            sheet.warn(line, "numa_policy", problem)
+        for key, meant in doubtful:
+            if meant not in row and _FIGURE.match(row.get(key, "")):
+                sheet.warn(line, key, f"is not read; if it holds {meant}, name it so")
+        if "slowdown" in row and row.get("unit") == "%":
+            raise sheet.fault(line, sheet.keys.index("slowdown"), _PERCENT)
         yield line, cells, row
 
 

@@ -136,3 +136,12 @@ def test_the_shipped_files_configure_a_cluster():
         dry = ("sbatch", "--test-only", "--wrap=true")
         assert "clinical job goes to snp:" in cluster.run(*dry, "-A", "patient-data").stderr
         assert "goes to sgx:" in cluster.run(*dry, "--tee=enclave").stderr
+
+
+def test_a_launcher_that_is_only_on_the_administrators_path_is_a_fault(cluster):
+    (cluster.work / "my-wrapper").symlink_to("/usr/bin/env")
+    path = {"PATH": f"{cluster.work}:/usr/bin:/bin"}
+    with edited(cluster.layout.site_file, lambda text: text.replace('"env"', '"my-wrapper"')):
+        checked = cluster.teesched("doctor", check=False, env=path)
+    assert checked.returncode == 1
+    assert "my-wrapper is not installed" in checked.stdout

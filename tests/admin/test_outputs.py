@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from matplotlib.figure import Figure
 
 from cluster import TEESCHED
 
@@ -46,3 +47,8 @@ def test_output_to_a_full_disk_is_one_error(tmp_path):
         done = teesched(tmp_path, "predict", stdout=full)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "No space left" in done.stderr
+
+
+def test_a_users_own_figure_stays(tmp_path):
+    Figure().savefig(tmp_path / "mine.png")
+    assert "would overwrite" in teesched(tmp_path, *COMMANDS["mine.png"]).stderr

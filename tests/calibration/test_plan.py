@@ -38,7 +38,7 @@ def test_every_family_comes_before_any_second_case(site):
 
 def test_what_cannot_run_is_left_out(site):
     node = Machine(2, 4096, 0, programs=["bowtie2", "bowtie2-build", "blastn"])
-    cases = plan(site.platform("real") | {"runtime": "occlum"}, node, QUICK, aligners(QUICK), [])
+    cases = plan(site.platform("real") | {"can_fork": False}, node, QUICK, aligners(QUICK), [])
     assert {"bowtie2", "blastn", "suite-fork"} & {case.family for case in cases} == {"bowtie2"}
 
 

@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 
 from cluster import ROOT, TEESCHED, wait_for
+from evidence import sgx_quote
 from teesched.system import native
 
 AWKWARD = ['it\'s "quoted"', "a\nb\r\n", "{{ 7*7 }} {% raw %}", '"""\\u0041 é', "", "--"]
-QUOTE = ROOT.parent / "shared/samples/evidence/dcap/sgx_quote"
 RECEIPT = json.loads((ROOT / "tests/receipts/data/receipt-1.json").read_text())
 
 
@@ -153,13 +153,14 @@ def test_the_quote_is_asked_for_over_the_documented_binding(tmp_path):
     assert receipt["settings"]["measurement"] == "30" * 32
 
 
-@pytest.mark.skipif(not QUOTE.exists(), reason=f"{QUOTE} is absent")
 def test_verify_expects_the_report_data_that_the_launcher_asks_for(tmp_path):
-    stand_in(tmp_path, f"cp job.manifest {tmp_path}; cp {QUOTE} out/quote")
+    placeholder = b"?" * 64
+    (tmp_path / "quote").write_bytes(sgx_quote(placeholder))
+    stand_in(tmp_path, f"cp job.manifest {tmp_path}; cp {tmp_path}/quote out/quote")
     path = task(tmp_path)
     asked = (tmp_path / "job.manifest").read_text().partition("--report-data=")[2][:128]
-    path.write_text(path.read_text().replace(QUOTE.read_bytes()[368:432].hex(), asked))
-    argv = [TEESCHED, "verify", "--json", path, f"{QUOTE}_collateral.json", "--at=1750416971"]
+    path.write_text(path.read_text().replace(placeholder.hex(), asked))
+    argv = [TEESCHED, "verify", "--json", path]
     checks = json.loads(subprocess.run(argv, capture_output=True).stdout)["results"][0]["checks"]
     statuses = {check["name"]: check["status"] for check in checks}
     assert statuses == {"signature": "failed", "debug": "passed", "binding": "passed"}

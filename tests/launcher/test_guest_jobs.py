@@ -105,3 +105,11 @@ def test_lost_output_fails_the_job_and_its_steps(cluster):
     assert (job.state, job.exit_code) == ("FAILED", 1)
     assert "srun 1" in (cluster.work / "err").read_text()
     assert "output was lost" in cluster.teesched("explain", job.id).stdout
+
+
+def test_a_step_may_ask_for_any_level_that_its_platform_meets(cluster):
+    asked = ["--tee=confidential", "--tee=Restricted", "--tee-platform=snp", "--tee=enclave"]
+    asked += ["--tee-platform=sev", "--tee-record=x"]
+    script = "; ".join(f"srun {option} echo ran 2>/dev/null || echo no" for option in asked)
+    job = cluster.batch("--tee=restricted", "--tee-platform=snp", "--mem=50", "--wrap", script)
+    assert job.output.split() == ["ran"] * 3 + ["no"] * 3

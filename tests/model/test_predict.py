@@ -14,6 +14,7 @@ import pytest
 import teesched
 from cluster import TEESCHED, wait_for
 from teesched import table, units
+from teesched.cli import main
 
 PAGING = Path(teesched.__file__).parent / "data/profiles/npb-cg.json"
 
@@ -158,3 +159,25 @@ def test_the_example_in_the_docstring():
 def test_predicting_imports_no_numerical_library():
     script = "import sys, teesched.cli as c; c.main(['predict']); sys.exit('numpy' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_a_job_that_spills_to_another_socket_is_predicted_alike_as_a_row(cli, tmp_path):
+    site = tmp_path / "sockets.toml"
+    (tmp_path / "t.csv").write_text("platform,threads,resident_mib\nsgx,32,4096\n")
+    found = []
+    for cores in (8, 64):
+        site.write_text(f'[platform.sgx]\ntee = "sgx2"\ncores_per_socket = {cores}\n')
+        (job,) = teesched.predict(mem=4096, cpus=32, config=site).platforms
+        (row,) = json.loads(cli("predict", "--config", site, "--table=t.csv", "--json"))
+        assert row["predicted"] == pytest.approx(job.slowdown, rel=1e-5)
+        found.append(job.slowdown)
+    assert found[0] > found[1]
+
+
+def test_predict_says_when_it_cannot_see_the_sites_model(capfd, tmp_path):
+    site = tmp_path / "elsewhere.toml"
+    site.write_text('state_dir = "state"\n[platform.sev]\ntee = "sev"\n')
+    for warns in (True, False):
+        assert main(["predict", "--config", str(site)]) == 0
+        assert ("uses the shipped model" in capfd.readouterr().err) == warns
+        (tmp_path / "state").mkdir(exist_ok=True)

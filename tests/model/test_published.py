@@ -8,20 +8,21 @@ from teesched import training
 from teesched.training import scores
 from teesched.training.__main__ import shipped_text
 
-# These targets are missed, as the model card says. The errors must at least not grow.
-SHORT_OF_TARGET = {
+# Guards against regression, just above the errors of the shipped model. The targets for these three
+# are stricter, and bench/accuracy.py checks them.
+GUARDS = {
     "tee-hpc SGX v1, NPB and GAP": 1.7,
     "sgxv2-micro and sgxv2-joins": 1.17,
     "tee-hpc SEV, interleaved": 1.09,
 }
 
 
-def test_held_out_scores_hold_and_the_shipped_model_is_reproduced(cli, monkeypatch):
+def test_held_out_errors_do_not_grow_and_the_shipped_model_is_reproduced(cli, monkeypatch):
     evaluation = training.evaluate()
     monkeypatch.setattr(training, "evaluate", lambda: evaluation)
     report = json.loads(cli("evaluate", "--json"))
     for subset in report["subsets"][:5]:
-        assert subset["median_error"] <= SHORT_OF_TARGET.get(subset["name"], subset["target"])
+        assert subset["median_error"] <= GUARDS.get(subset["name"], subset["target"])
     for tee in report["tees"]:
         assert tee["coverage"] >= scores.COVERAGE_TARGET, tee
     assert [subset["rows"] for subset in report["subsets"][:5]] == [12, 142, 74, 50, 50]

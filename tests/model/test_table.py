@@ -195,3 +195,26 @@ def test_a_large_table_is_predicted_or_refused_under_a_memory_cap(tmp_path, rows
     done = subprocess.run(argv, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("\n")) == ((1, 0) if says else (0, rows + 1))
     assert says in done.stderr
+
+
+@pytest.mark.parametrize("heading", ["memGB", "Memory Utilized", "AveRSS", "heap_mb", "nproc"])
+@pytest.mark.parametrize("cell", ["200", "~200", ".5"])
+def test_a_size_under_any_usual_heading_is_refused(cli, tmp_path, heading, cell):
+    (tmp_path / "t.csv").write_text(f"tee,{heading}\nsgx2,{cell}\n")
+    assert "line 2" in cli("predict", "--table", "t.csv", code=1)
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("tee,resident_mib,resident_gb\nsgx2,,200", "line 2, column resident_gb: is not read"),
+        ("tee,CPU\nsgx2,32", "line 2, column cpu: is not read"),
+        ("tee,batch_size\nsgx2,32", "line 2, column batch_size: is not read"),
+        ("tee,resident_mib,notes\nsgx2,2,100", "line 2, column notes: holds a number"),
+        ("id,tee\n# 12,sev\n13,sev", "line 2, column id: a row that is commented out"),
+    ],
+)
+def test_what_may_have_been_misread_is_named(tmp_path, capfd, text, says):
+    (tmp_path / "t.csv").write_text(text)
+    assert main(["predict", "--table", "t.csv"]) == 0
+    assert says in capfd.readouterr().err

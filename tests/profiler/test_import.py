@@ -193,10 +193,12 @@ def test_what_accounting_did_not_measure_stays_null(profiler, text, expected):
     assert {key: profile[key] for key in expected} == expected
 
 
-def test_the_tasks_of_a_step_add_up(profiler):
+@pytest.mark.parametrize("labels", [("0", "1"), ("P0 0", "P1 0")])
+def test_the_tasks_of_a_step_add_up(profiler, labels):
     first, second = (OWN / "gnu-time-default.txt").read_text().splitlines()
     slower = first.replace("0:01.17", "0:02.00")
-    text = f"1: working\n0: {first}\n1: {slower}\n1: {second}\n0: {second}\n"
+    a, b = labels
+    text = f"{b}: working\n{a}: {first}\n{b}: {slower}\n{b}: {second}\n{a}: {second}\n"
     profile = imported(profiler, written(profiler, text))
     assert [profile[key] for key in ("elapsed_s", "cpu_s", "minor_faults")] == [2, 0.6, 121246]
 
@@ -214,3 +216,47 @@ def test_the_tasks_of_a_step_add_up(profiler):
 def test_other_output_is_refused_with_what_is_read(profiler, content, cause):
     result = run_import(profiler, written(profiler, content))
     assert result.returncode == 1 and cause in result.stderr and "`sacct`" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (
+            " Performance counter stats for 'a':\n\n"
+            "  1.000.000.000  cpu_atom/instructions/  #  1,00  insn per cycle  (25,00%)\n"
+            "  5.000.000.000  cpu_core/instructions/  #  2,00  insn per cycle  (75,00%)\n\n"
+            "  1,500000000 seconds time elapsed\n",
+            {"instructions": 4e9, "elapsed_s": 1.5},
+        ),
+        (
+            "2,50/msec/task-clock/2500000/100,00/1/CPUs utilized\n"
+            "700000//instructions/2500000/100,00/1/insn per cycle\n",
+            {"instructions": 700_000, "elapsed_s": None},
+        ),
+        (
+            "".join(
+                f'{{"interval" : {at}.0, "counter-value" : "{at}00.000000", "unit" : "", "event" : '
+                '"instructions:u", "event-runtime" : 1000, "pcnt-running" : 100.00}\n'
+                for at in (1, 2)
+            ),
+            {"instructions": 300, "elapsed_s": None},
+        ),
+    ],
+    ids=["hybrid-german", "slashes-french", "json-intervals"],
+)
+def test_perfs_other_forms_import(profiler, content, expected):
+    profile = imported(profiler, written(profiler, content))
+    assert {key: profile[key] for key in expected} == expected
+
+
+def test_what_may_be_several_runs_is_not_merged_in_silence(profiler):
+    def said(text):
+        return run_import(profiler, written(profiler, text)).stderr
+
+    sacct, seff, time = (
+        (OWN / f"{n}.txt").read_text() for n in ("sacct", "seff", "gnu-time-default")
+    )
+    assert "disagrees" in said(sacct + seff) and "disagrees" in said(seff + sacct)
+    assert "add JobID" in said("Elapsed|MaxRSS\n00:01:00|\n00:09:00|4G\n")
+    steps = time + time.replace("0:01.17", "15:01.17")
+    assert "task 0 has runs that disagree" in said("".join(f"0: {x}\n" for x in steps.splitlines()))

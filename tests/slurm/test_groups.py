@@ -55,6 +55,7 @@ def test_a_failed_look_up_fails_the_job_and_is_not_remembered(cluster, files, so
 def test_a_group_that_surely_does_not_exist_fails_nobody(cluster, files):
     with edited(cluster.layout.site_file, rule("disbanded")):
         assert cluster.batch("--wrap", SHOW).output == "ran bare\n"
+    assert "group disbanded is not found" in (cluster.layout.log / "slurmctld.log").read_text()
 
 
 def test_a_group_may_be_given_by_its_number(cluster, files):

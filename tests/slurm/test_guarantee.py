@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from cluster import USER, Cluster, assert_refused, edited, wait_for
+from teesched import slurm
 
 SITE = """
 # It has no GRES that would hold a job on its node, and shares its partition.
@@ -93,8 +94,11 @@ def test_every_step_of_a_tagged_job_is_protected(cluster):
 
         cluster.write("tasks.conf", "0 /usr/bin/printenv TEESCHED_PLATFORM\n")
         several = cluster.run(*step, "--multi-prog", "tasks.conf", check=False)
-        # Before Slurm 23.11 the launcher cannot run these at all.
-        assert several.stdout == "snp\n" or "teesched" in several.stderr
+        if slurm.release() >= (23, 11):
+            assert (several.returncode, several.stdout) == (0, "snp\n")
+        else:
+            assert (several.returncode, several.stdout) == (78, "")
+            assert "tasks.conf" in several.stderr
 
 
 def test_a_cleaned_environment_changes_nothing(cluster):
@@ -209,4 +213,10 @@ def test_a_decision_outlives_munges_time_limit(cluster):
 
 def test_no_verdict_outlives_its_job(cluster):
     wait_for(lambda: not cluster.run("squeue", "-h", "--states=R,CG").stdout)
-    assert list((cluster.layout.run / "node" / "jobs").iterdir()) == []
+    verdicts = cluster.layout.run / "node" / "jobs"
+    for tag in (TAG, "--tee=none"):
+        with allocation(cluster, tag) as job_id:
+            wait_for((verdicts / f"{job_id}.json").exists)
+        cluster.wait(job_id)
+        cluster.settle()
+    assert list(verdicts.iterdir()) == []

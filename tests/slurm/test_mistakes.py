@@ -119,3 +119,11 @@ def test_recording_never_replaces_the_program(cluster):
     refused = cluster.batch("--tee-record=./align", "--wrap=./align").output
     assert "would overwrite" in refused and refused.endswith("aligned\n")
     assert program.read_text() == "#!/bin/sh\necho aligned\n"
+
+
+@pytest.mark.parametrize(
+    "header", ["#SBATCH -J x\n  --tee=enclave", "#SBATCH -J a#1 --tee=${LEVEL}"]
+)
+def test_a_wrapped_or_unexpanded_level_is_refused(cluster, header):
+    message = cluster.refusal(cluster.write("job.sh", f"#!/bin/sh\n{header}\n{SHOW}\n"))
+    assert "Slurm does not read the --tee" in message

@@ -135,3 +135,11 @@ def test_verifying_an_array_checks_every_task(cluster):
     for gone, file in enumerate(files[:2], 1):
         Path(file).unlink()
         assert checked(job)[1].startswith(f"{gone} of its tasks have no receipt")
+
+
+def test_logs_are_found_wherever_logrotate_put_them(tmp_path):
+    names = {"audit.jsonl", "audit.jsonl.1", "audit-20261201.jsonl.gz", "old/audit.jsonl.2.gz"}
+    (tmp_path / "old").mkdir()
+    for name in (*names, "audit.txt"):
+        (tmp_path / name).touch()
+    assert set(audit.logs(tmp_path / "audit.jsonl")) == {tmp_path / name for name in names}

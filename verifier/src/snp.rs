@@ -188,3 +188,26 @@ pub fn table(blob: &[u8]) -> Vec<Certificate> {
     };
     entries.take(16).filter_map(certificate).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use x509_cert::der::Encode;
+
+    use super::*;
+
+    /// The roots' own certificates are the only ones that AMD signed and that need no chip.
+    #[test]
+    fn a_chain_must_be_signed_by_amd_and_in_date() {
+        for (product, root, signed) in ROOTS {
+            let [root, signed] =
+                [root, signed].map(|pem| Certificate::from_pem(pem.trim_ascii()).unwrap());
+            let from = signed.tbs_certificate.validity.not_before.to_unix_duration().as_secs();
+            let mut forged = signed.to_der().unwrap();
+            *forged.last_mut().unwrap() ^= 1;
+            let (forged, others) = (Certificate::from_der(&forged).unwrap(), [root]);
+            assert!(chain(&signed, &others, from + 60).unwrap().contains(product));
+            assert!(chain(&signed, &others, from - 1).unwrap_err().contains("valid only from"));
+            assert!(chain(&forged, &others, from + 60).unwrap_err().contains("does not lead"));
+        }
+    }
+}

@@ -75,7 +75,5 @@ class Arrays:
 
 def _slurm(*argv: str) -> str:
     own = {k: v for k, v in os.environ.items() if k in KEPT or not k.startswith(INHERITED)}
-    remedy = (
-        "check the partition with sinfo, and pass what your site requires with --sbatch"
-    )
+    remedy = "check the partition with sinfo, and pass what your site requires with --sbatch"
     return ask(*argv, env=own, remedy=remedy)

@@ -29,7 +29,10 @@ def logs(live: Path) -> list[Path]:
     """Return the live log and those that logrotate made of it, the most recently written first."""
     if not live.parent.is_dir() or not os.access(live.parent, os.R_OK | os.X_OK):
         return [live]
-    rotated = live.parent.glob(f"{glob.escape(live.name)}[._-][0-9]*")
+    # logrotate's `extension` puts the number before the suffix, and its `olddir` is one level down.
+    name, stem, suffix = map(glob.escape, (live.name, live.stem, live.suffix))
+    forms = (f"{name}[._-][0-9]*", f"{stem}[._-][0-9]*{suffix}*")
+    rotated = {path for form in forms for at in ("", "*/") for path in live.parent.glob(at + form)}
     newest_first = sorted(rotated, key=lambda path: -path.stat().st_mtime)
     # The controller creates the live log with its next decision.
     return [*filter(Path.exists, [live]), *newest_first]

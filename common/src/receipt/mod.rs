@@ -69,7 +69,7 @@ pub struct Evidence {
     #[serde(with = "hex")]
     pub report: Vec<u8>,
     /// The GHCB certificate table that an SNP host may supply (configfs-tsm's `auxblob`).
-    #[serde(default, with = "hex")]
+    #[serde(default, with = "hex", skip_serializing_if = "Vec::is_empty")]
     pub certificates: Vec<u8>,
 }
 

@@ -62,6 +62,7 @@ fn syntax_error(text: &str, error: &toml::de::Error) -> Error {
     let Some(word) = quoted.next().filter(|_| message.starts_with("unknown ")) else {
         let written: String =
             text.lines().nth(line - 1).unwrap_or("").trim().chars().take(80).collect();
+        let written = written.replace('\r', "\\r");
         return Error(format!("line {line}: {message}; correct `{written}`"));
     };
     let known: Vec<&str> = quoted.collect();
@@ -196,9 +197,10 @@ pub(super) fn check_entries(site: &Site) -> Result<()> {
     });
     for (key, entries) in rules.chain(access) {
         // Directory services have names such as `DOMAIN\domain users`.
+        let may_have_spaces = key.ends_with("groups") || key.ends_with("users");
         let fits = |c: char| {
-            (c.is_alphanumeric() || c.is_ascii_punctuation() || (c == ' ' && key != "partitions"))
-                && !",;|*?[]\"".contains(c)
+            (c.is_alphanumeric() || c.is_ascii_punctuation() || (c == ' ' && may_have_spaces))
+                && !",;|*?=[]\"".contains(c)
         };
         let unusable = |entry: &&String| {
             entry.is_empty()

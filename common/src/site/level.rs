@@ -113,7 +113,9 @@ impl Site {
         let rules =
             || self.minimums.iter().filter(|rule| !owner.is_in(&rule.except_users, &[], &[]));
         let applies = |rule: &&Minimum| {
-            partitions.iter().any(|p| rule.partitions.iter().any(|r| r == p.as_ref()))
+            partitions
+                .iter()
+                .any(|p| rule.partitions.iter().any(|r| r.eq_ignore_ascii_case(p.as_ref())))
                 || owner.is_in(&[], &rule.groups, &rule.accounts)
         };
         let minimums = rules().filter(applies).map(|rule| &rule.level);

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use gramine::GramineSettings;
 pub use level::{Level, Minimum, Requirement, is_tag, split_levels};
-pub use owner::Owner;
+pub use owner::{Owner, group_exists};
 pub use platform::{Launcher, Network, NumaPolicy, Platform, label};
 pub use qemu::QemuSettings;
 pub use tee::{Property, Tee};

@@ -58,6 +58,12 @@ impl Owner {
     }
 }
 
+/// Whether a group of this name or number can be found.
+pub fn group_exists(name: &str) -> bool {
+    let by_number = || Group::from_gid(Gid::from_raw(name.parse().ok()?)).ok()?;
+    Group::from_name(name).ok().flatten().or_else(by_number).is_some()
+}
+
 /// Whether "no such group" can be believed. A directory service that is down may say the same.
 fn all_groups_are_local() -> bool {
     let settings = std::fs::read_to_string("/etc/nsswitch.conf").unwrap_or_default();

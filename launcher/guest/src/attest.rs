@@ -5,14 +5,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nix::mount::MsFlags;
-use teesched_common::receipt::Evidence;
 use teesched_protocol::Attest;
 
 use crate::system;
 
 const CONFIGFS: &str = "/sys/kernel/config";
 
-pub fn report(ask: &Attest) -> Result<Evidence> {
+/// The report, and the certificates that the host attached.
+pub fn report(ask: &Attest) -> Result<[Vec<u8>; 2]> {
     system::load_modules(&ask.driver)?;
     system::mount("configfs", Path::new(CONFIGFS), "configfs", MsFlags::empty(), "")?;
     let request = Path::new(CONFIGFS).join("tsm/report/teesched");
@@ -20,15 +20,12 @@ pub fn report(ask: &Attest) -> Result<Evidence> {
     fetch(&request, &ask.report_data)
 }
 
-fn fetch(request: &Path, report_data: &[u8]) -> Result<Evidence> {
+fn fetch(request: &Path, report_data: &[u8]) -> Result<[Vec<u8>; 2]> {
     fs::write(request.join("inblob"), report_data).context("the report data was refused")?;
     let report = fs::read(request.join("outblob")).context("the hardware gave no report")?;
     ensure!(!report.is_empty(), "the hardware gave an empty report");
-    Ok(Evidence {
-        report,
-        // TDX has no such file.
-        certificates: fs::read(request.join("auxblob")).unwrap_or_default(),
-    })
+    // TDX has no such file.
+    Ok([report, fs::read(request.join("auxblob")).unwrap_or_default()])
 }
 
 #[cfg(test)]
@@ -44,9 +41,8 @@ mod tests {
         fs::write(file("outblob"), []).unwrap();
         assert!(fetch(path, &[7; 64]).unwrap_err().to_string().contains("empty report"));
         fs::write(file("outblob"), [1, 2]).unwrap();
-        let quote = Evidence { report: vec![1, 2], certificates: Vec::new() };
-        assert_eq!(fetch(path, &[7; 64]).unwrap(), quote);
+        assert_eq!(fetch(path, &[7; 64]).unwrap(), [vec![1, 2], vec![]]);
         fs::write(file("auxblob"), [3]).unwrap();
-        assert_eq!(fetch(path, &[7; 64]).unwrap().certificates, [3]);
+        assert_eq!(fetch(path, &[7; 64]).unwrap()[1], [3]);
     }
 }

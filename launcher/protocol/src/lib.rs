@@ -9,7 +9,6 @@ use std::time::SystemTime;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use teesched_common::receipt::Evidence;
 
 /// Raise it with any change to the types below: an image may be older than the launcher.
 pub const PROTOCOL: u32 = 2;
@@ -133,8 +132,8 @@ pub struct End {
     /// As `waitpid` gave it.
     pub status: i32,
     pub oom_kills: u64,
-    /// The report that was asked for, or why there is none.
-    pub report: Option<Result<Evidence, String>>,
+    /// The report that was asked for and the host's certificates, or why there is none.
+    pub report: Option<Result<[Vec<u8>; 2], String>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

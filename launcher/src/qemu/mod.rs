@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use teesched_common::process::warn;
+use teesched_common::receipt::Evidence;
 use teesched_common::site::{Platform, Tee};
 
 use crate::backend::{Backend, Outcome, shell_words};
@@ -98,7 +99,7 @@ impl Backend for Guest {
             ));
         }
         settings.insert("oom_kills".into(), end.oom_kills.into());
-        let evidence = end.report.transpose().unwrap_or_else(|why| {
+        let report = end.report.transpose().unwrap_or_else(|why| {
             warn(format_args!("the receipt will hold no hardware report: {why}"));
             None
         });
@@ -106,7 +107,7 @@ impl Backend for Guest {
             status: ExitStatus::from_raw(end.status),
             elapsed: started.elapsed(),
             settings,
-            evidence,
+            evidence: report.map(|[report, certificates]| Evidence { report, certificates }),
             lost_output: lost.get().copied(),
         })
     }

@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
+use teesched_common::process::warn;
 use teesched_common::profile::Profile;
 
 use super::{credit_all, number};
@@ -31,12 +32,12 @@ fn mib(text: &str) -> Result<f64> {
     Ok(number::decimal(figure)? * 1024_f64.powi(power as i32 - 2))
 }
 
-/// Reads lower-case text. It is an empty profile if neither tool wrote it.
-pub fn read(text: &str) -> Result<Profile> {
-    let (from, lines) = match seff(text) {
-        lines if !lines.is_empty() => ("seff", lines),
-        _ => ("sacct", sacct(text)?),
-    };
+/// What `sacct` and what `seff` say in lower-case text. A tool that wrote none of it says nothing.
+pub fn read(text: &str) -> Result<[Profile; 2]> {
+    Ok([profile("sacct", &sacct(text)?)?, profile("seff", &seff(text))?])
+}
+
+fn profile(from: &str, lines: &[Line]) -> Result<Profile> {
     let cells = |heading: &'static str| {
         let filled =
             lines.iter().filter_map(move |(line, cells)| Some((line, *cells.get(heading)?)));
@@ -49,6 +50,9 @@ pub fn read(text: &str) -> Result<Profile> {
         "it covers {} jobs or array tasks, but a profile is of one",
         jobs.len()
     );
+    if from == "sacct" && lines.len() > 1 && jobs.iter().all(|id| id.ends_with('+')) {
+        warn("sacct's lines are taken to be of one job; add JobID%30 to its --format to be sure");
+    }
     // A job's own line has its whole time, and each step's has that step's largest task.
     let largest = |heading, parse: fn(&str) -> Result<f64>| {
         let place = |line| format!("line {line}, {heading}");
@@ -119,6 +123,8 @@ fn sacct(text: &str) -> Result<Vec<Line<'_>>> {
         };
         if names.iter().any(|name| MEASURED.contains(name)) {
             (headings, spans) = (names, Vec::new());
+        } else if line.trim_start().starts_with("job id:") {
+            headings.clear();
         } else if is_rule(line) {
             let start = |dashes: &str| dashes.as_ptr().addr() - line.as_ptr().addr();
             spans = line.split_whitespace().map(|run| start(run)..start(run) + run.len()).collect();

@@ -106,7 +106,11 @@ fn labelled_reports(text: &str) -> Result<Vec<Report>> {
         let mut profile = Profile::default();
         for report in reports(&lines).with_context(|| format!("among the lines of task {task}"))? {
             whole_machine |= report.whole_machine;
-            merge(&mut profile, &report.profile)?;
+            let disputed = merge(&mut profile, &report.profile)?.join(", ");
+            ensure!(
+                disputed.is_empty(),
+                "task {task} has runs that disagree on {disputed}; give one step's"
+            );
         }
         profiles.extend(Some(profile).filter(|profile| !profile.sources.is_empty()));
     }
@@ -141,7 +145,8 @@ fn reports(text: &str) -> Result<Vec<Report>> {
     for (first_line, run) in runs(text, &lower, opens_time) {
         reports.push(Report { profile: gnu_time::read(run, first_line)?, whole_machine: false });
     }
-    reports.push(Report { profile: accounting::read(&lower)?, whole_machine: false });
+    let accounted = accounting::read(&lower)?;
+    reports.extend(accounted.map(|profile| Report { profile, whole_machine: false }));
     reports.retain(|report| !report.profile.sources.is_empty());
     Ok(reports)
 }

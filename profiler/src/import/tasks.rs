@@ -7,13 +7,19 @@ use teesched_common::profile::Profile;
 use crate::run::rounded;
 
 /// Each task's own lines. Those without a label are left in place, so they keep their numbers.
-pub fn separate(text: &str) -> (BTreeMap<u32, String>, String) {
-    let (mut tasks, mut rest) = (BTreeMap::<u32, String>::new(), String::new());
+pub fn separate(text: &str) -> (BTreeMap<&str, String>, String) {
+    let (mut tasks, mut rest) = (BTreeMap::<&str, String>::new(), String::new());
     for line in text.lines() {
         let (label, own) = line.split_once(':').unwrap_or_default();
-        match label.trim_start().parse().ok().filter(|_| own.is_empty() || own.starts_with(' ')) {
-            Some(task) => tasks.entry(task).or_default().extend([own, "\n"]),
-            None => rest.push_str(line),
+        // In a heterogeneous step, the component comes first: `P1 0:`.
+        let is_number = |text: &str| text.trim_start().parse::<u32>().is_ok();
+        let task = label.strip_prefix('P').and_then(|both| both.split_once(' '));
+        let is_label =
+            task.map_or(is_number(label), |(part, task)| is_number(part) && is_number(task));
+        if is_label && (own.is_empty() || own.starts_with(' ')) {
+            tasks.entry(label.trim_start()).or_default().extend([own, "\n"]);
+        } else {
+            rest.push_str(line);
         }
         rest.push('\n');
     }

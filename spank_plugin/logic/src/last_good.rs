@@ -26,6 +26,10 @@ pub trait Stored: Sized {
     fn parse_copy(text: &str, path: &Path) -> Result<Self> {
         Self::parse(text, path)
     }
+    /// What the administrator should hear about a file that is good enough to use.
+    fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
     /// What applies while there has never been a good file.
     fn fallback() -> Option<Self>;
 }
@@ -40,6 +44,14 @@ impl Stored for Site {
 
     fn parse_copy(text: &str, path: &Path) -> Result<Self> {
         Self::from_accepted_toml(text, path)
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let groups = self.minimums.iter().flat_map(|rule| &rule.groups);
+        let unknown = groups.filter(|name| !site::group_exists(name));
+        unknown
+            .map(|name| format!("[[minimum]]: group {name} is not found; check its name"))
+            .collect()
     }
 
     fn fallback() -> Option<Self> {
@@ -107,10 +119,14 @@ impl<T: Stored> LastGood<T> {
         };
         match read(path) {
             Ok((value, text)) => {
-                (self.value, self.fault) = (Some(value), None);
-                if let Err(error) = keep(daemon, &copy, &text, T::MAX_BYTES) {
-                    daemon.log(&format!("no last good copy is kept: {error}"));
+                if !files::read_text(&copy, T::MAX_BYTES).is_ok_and(|kept| kept == text) {
+                    let unkept = keep(daemon, &copy, &text).err();
+                    let unkept = unkept.map(|error| format!("no last good copy is kept: {error}"));
+                    for warning in value.warnings().into_iter().chain(unkept) {
+                        daemon.log(&warning);
+                    }
                 }
+                (self.value, self.fault) = (Some(value), None);
             }
             Err(error) => {
                 if self.value.is_none() {
@@ -152,10 +168,7 @@ pub fn make_private_dir(path: &Path) -> Result<()> {
     })
 }
 
-fn keep(daemon: &Daemon, copy: &Path, text: &str, limit: u64) -> Result<()> {
-    if files::read_text(copy, limit).is_ok_and(|kept| kept == text) {
-        return Ok(());
-    }
+fn keep(daemon: &Daemon, copy: &Path, text: &str) -> Result<()> {
     make_private_dir(&daemon.state_dir)?;
     files::check_trusted(&daemon.state_dir, daemon.slurm_uid)?;
     files::write_atomic(copy, text.as_bytes(), 0o600, Durability::Synced)

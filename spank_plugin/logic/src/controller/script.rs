@@ -75,7 +75,11 @@ fn looks_like_a_directive(line: &str, in_header: bool) -> bool {
     let is_mark = mark.len() <= 8 && strsim::damerau_levenshtein(&mark, "SBATCH") <= 2;
     let is_near = ["SLURM", "PBS", "BSUB"].contains(&&*mark) && !is_spaced;
     let is_option = words.starts_with("--tee") || after.starts_with('!');
-    (is_mark && (is_comment || in_header)) || (is_comment && in_header && (is_near || is_option))
+    // The rest of a directive that an editor wrapped.
+    let is_wrapped = in_header && start.starts_with('-');
+    is_wrapped
+        || (is_mark && (is_comment || in_header))
+        || (is_comment && in_header && (is_near || is_option))
 }
 
 /// The value of everything that reads like `--tee=LEVEL`, also with a word processor's dashes.
@@ -89,7 +93,7 @@ fn mentions(text: &str) -> impl Iterator<Item = &str> {
             return None;
         }
         let value =
-            rest.trim_start_matches(|c: char| !c.is_ascii_graphic() || "=:\\\"'".contains(c));
+            rest.trim_start_matches(|c: char| !c.is_ascii_graphic() || "=:\\\"'${".contains(c));
         let length = value.bytes().take(64).take_while(|byte| is_name(char::from(*byte))).count();
         Some(value[..length].trim_end_matches('.')).filter(|level| !level.is_empty())
     })
