@@ -43,7 +43,7 @@ pub fn read(comment: &str) -> Option<Summary<'_>> {
     let figures = ["slowdown", "low", "high", "startup_s"]
         .map(|key| Some((key, words.remove(key)?.parse().ok()?)));
     let line = |(name, code): (&str, &str)| {
-        let text = serde_plain::from_str(code).ok().and_then(Code::about_a_platform);
+        let text = code.parse().ok().and_then(Code::about_a_platform);
         format!("{name}: {}", text.unwrap_or(code))
     };
     let others = words.remove("others").unwrap_or_default().split(',');

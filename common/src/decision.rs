@@ -54,8 +54,11 @@ pub struct Decision {
 }
 
 /// The evidence that a prediction rests on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Tier {
     Request,
     Profile,
@@ -65,8 +68,6 @@ pub enum Tier {
 impl Tier {
     pub const ALL: [Self; 3] = [Self::Request, Self::Profile, Self::Probe];
 }
-
-serde_plain::derive_display_from_serialize!(Tier);
 
 /// The settings of a job's enclaves, and what they cost the node.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

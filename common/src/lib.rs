@@ -5,6 +5,7 @@ pub mod decision;
 pub mod files;
 pub mod order;
 pub mod process;
+pub mod procfs;
 pub mod profile;
 pub mod receipt;
 pub mod refusal;

@@ -1,10 +1,14 @@
 //! What the launcher and the profiler both need, in order to stand in for the command that they run.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use nix::fcntl::OFlag;
@@ -12,7 +16,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
-use nix::unistd::{ForkResult, Pid, fork, pipe2};
+use nix::unistd::{AccessFlags, ForkResult, Pid, access, fork, pipe2};
 
 /// How far apart two processes may receive one broadcast.
 const BROADCAST_SPREAD: Duration = Duration::from_millis(200);
@@ -22,8 +26,9 @@ pub fn warn(message: impl Display) {
     let _ = io::stderr().write_all(format!("teesched: {message}\n").as_bytes());
 }
 
-/// Ends this process by the signal that ended the command, so that its parent sees the same status.
-pub fn die_of(signal: i32) -> ! {
+/// Ends this process as the command ended, so that its parent sees the same status.
+pub fn end_like(status: ExitStatus) -> ! {
+    let Some(signal) = status.signal() else { std::process::exit(shell_code(status)) };
     // A core of this process would overwrite the command's.
     let _ = prctl::set_dumpable(false);
     // SAFETY: no handler is installed, and the set is a live local value.
@@ -37,13 +42,24 @@ pub fn die_of(signal: i32) -> ! {
     std::process::exit(128 + signal)
 }
 
-/// Reads a list of CPUs or NUMA nodes, such as `0-3,8`.
-pub fn parse_list(list: &str) -> BTreeSet<u32> {
-    let range = |item: &str| {
-        let (low, high) = item.split_once('-').unwrap_or((item, item));
-        Some(low.parse::<u16>().ok()?..=high.parse().ok()?)
-    };
-    list.trim().split(',').filter_map(range).flatten().map(u32::from).collect()
+/// The status of a process that exited with `code`.
+pub fn exited(code: i32) -> ExitStatus {
+    ExitStatus::from_raw(code << 8)
+}
+
+/// As a shell reports it.
+pub fn shell_code(status: ExitStatus) -> i32 {
+    status.code().unwrap_or(128 + status.signal().unwrap_or(0))
+}
+
+/// The first executable of this name in `path`, whose relative entries start at `cwd`.
+pub fn which(name: &Path, path: Option<&OsStr>, cwd: &Path) -> Option<PathBuf> {
+    let folders = std::env::split_paths(path.unwrap_or("/usr/local/bin:/usr/bin:/bin".as_ref()));
+    folders.map(|folder| cwd.join(folder).join(name)).find(|found| is_executable(found))
+}
+
+pub fn is_executable(path: &Path) -> bool {
+    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
 }
 
 /// An idle child process that tells broadcast signals from others.

@@ -1,10 +1,13 @@
 //! The codes by which the audit log and AdminComment say why a job, or a platform, was turned down.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 /// In alphabetical order, which is the order in which a refusal lists them.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display, strum::EnumString,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Code {
     Access,
     Config,
@@ -31,8 +34,6 @@ pub enum Code {
     Slowdown,
     Time,
 }
-
-serde_plain::derive_display_from_serialize!(Code);
 
 impl Code {
     /// What the code says about one platform. `None` if it is about the whole job.

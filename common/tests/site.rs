@@ -54,7 +54,7 @@ fn levels_combine_into_all_their_needs_and_the_lowest_ceiling() {
     let site = parse(&format!("{SEV}{levels}")).unwrap();
     let all = site.requirement(&["none", "Confidential", "legal", "restricted"]).unwrap();
     assert_eq!((all.level.as_str(), all.max_slowdown), ("restricted+legal", Some(2.0)));
-    let needs: Vec<_> = all.needs.iter().map(Property::name).collect();
+    let needs: Vec<_> = all.needs.iter().map(Property::to_string).collect();
     assert_eq!(needs, ["audited", "encrypted-memory", "memory-integrity"]);
 }
 

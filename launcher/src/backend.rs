@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::Result;
 use nix::errno::Errno;
+use teesched_common::process::exited;
 use teesched_common::receipt::Evidence;
 use teesched_common::site::Platform;
 
@@ -41,7 +41,7 @@ impl Outcome {
     /// The job's status. Natively its own write would have failed, so lost output is a failure.
     pub fn final_status(&self) -> ExitStatus {
         let hid_a_loss = self.status.success() && self.lost_output.is_some();
-        if hid_a_loss { ExitStatus::from_raw(1 << 8) } else { self.status }
+        if hid_a_loss { exited(1) } else { self.status }
     }
 
     pub fn failure(&self) -> Option<String> {

@@ -8,14 +8,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use teesched_common::decision::Enclave;
+use teesched_common::process::{is_executable, which};
 use teesched_common::profile::Profile;
 use teesched_common::receipt::ReportData;
 use teesched_common::site::Platform;
 use teesched_predictor::sizing;
 use teesched_predictor::workload::Workload;
 use teesched_protocol::{Limit, Replacement};
-
-use crate::programs::is_executable;
 
 /// Room above a profile's peak, for input that differs from the sample.
 const PROFILE_HEADROOM: f64 = 1.5;
@@ -46,20 +45,23 @@ pub struct Job {
     pub devices: BTreeMap<PathBuf, RawFd>,
     /// Started by `teesched launch`, so the caller may choose the runtime with PATH.
     pub is_standalone: bool,
-    pub scheduler: Box<dyn Scheduler>,
+    pub stand_ins: StandIns,
 }
 
-/// What a guest needs in place of the job's scheduler, which it cannot reach.
-pub trait Scheduler {
+/// What a guest gets in place of the job's scheduler, which it cannot reach.
+#[derive(Default)]
+pub struct StandIns {
     /// The scheduler's commands, whose place the guest's init takes.
-    fn commands(&self, job: &Job) -> Vec<OsString>;
+    pub commands: Vec<OsString>,
     /// The files from which init then answers.
-    fn files(&self, job: &Job) -> Result<Vec<Replacement>>;
+    pub files: Vec<Replacement>,
     /// The scheduler's name for this node.
-    fn node_name<'a>(&self, job: &'a Job) -> Option<&'a OsStr>;
+    pub node_name: OsString,
     /// Starts to listen for the signals that the scheduler sends to the job's steps.
-    fn step_signals(&self, job: &Job) -> Option<Box<dyn StepSignals>>;
+    pub step_signals: Option<Box<Listen>>,
 }
+
+type Listen = dyn Fn(&Job) -> Option<Box<dyn StepSignals>>;
 
 /// Readable when it has a signal.
 pub trait StepSignals: AsFd {
@@ -71,13 +73,7 @@ pub const LISTENING: i32 = 0;
 
 impl Job {
     /// A job in this process's directory, environment and limits.
-    pub fn new(
-        platform: Platform,
-        scheduler: Box<dyn Scheduler>,
-        argv: Vec<OsString>,
-        cpus: u32,
-        mem_mib: u64,
-    ) -> Result<Self> {
+    pub fn new(platform: Platform, argv: Vec<OsString>, cpus: u32, mem_mib: u64) -> Result<Self> {
         let cwd = std::env::current_dir()
             .context("the working directory is gone; start the job in one that exists")?;
         let mut env: Environment = std::env::vars_os().collect();
@@ -97,14 +93,13 @@ impl Job {
             report_data: None,
             devices: BTreeMap::new(),
             is_standalone: false,
-            scheduler,
+            stand_ins: StandIns::default(),
         })
     }
 
     /// A job outside Slurm. `mem_mib` is the command's own memory.
     pub fn standalone(
         platform: Platform,
-        scheduler: Box<dyn Scheduler>,
         argv: Vec<OsString>,
         profile: Option<&Profile>,
         cpus: Option<u32>,
@@ -118,7 +113,7 @@ impl Job {
             .or(profiled.map(|peak| ((peak * PROFILE_HEADROOM) as u64).clamp(256, 1 << 32)))
             .unwrap_or(platform.default_mem_mib());
         let total_mib = own_mib + platform.overhead_mib(own_mib);
-        let mut job = Self::new(platform, scheduler, argv, cpus, total_mib)?;
+        let mut job = Self::new(platform, argv, cpus, total_mib)?;
         job.is_standalone = true;
         let mem_mib = mem_mib.map(|mib| mib as f64);
         let workload = Workload { mem_mib, cpus: Some(cpus), time_s: None, profile };
@@ -146,10 +141,7 @@ impl Job {
 
     /// The first executable of this name in the job's PATH.
     pub fn which(&self, name: &Path) -> Option<PathBuf> {
-        let path = self.variable("PATH").unwrap_or(OsStr::new("/usr/local/bin:/usr/bin:/bin"));
-        std::env::split_paths(path)
-            .map(|folder| self.cwd.join(folder).join(name))
-            .find(|candidate| is_executable(candidate))
+        which(name, self.variable("PATH"), &self.cwd)
     }
 
     pub fn variable(&self, name: &str) -> Option<&OsStr> {

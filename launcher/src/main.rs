@@ -22,15 +22,14 @@ use anyhow::{Context, Result};
 use clap::{Args, Parser};
 use teesched_common::EXIT_REFUSED;
 use teesched_common::order::Order;
-use teesched_common::process::warn;
+use teesched_common::process::{end_like, warn};
 use teesched_common::profile::Profile;
 use teesched_common::site::{Launcher, Platform, Site};
-use teesched_common::step::Protection;
 
 use crate::backend::Backend;
 use crate::job::Job;
 use crate::signals::SignalWatcher;
-use crate::slurm::{Slurm, relay};
+use crate::slurm::relay;
 
 #[derive(Parser)]
 #[command(name = "teesched-launch", version, about)]
@@ -124,10 +123,10 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Cli::Run(Standalone { config, platform, profile, cpus, mem, dry_run, argv }) => {
             let site = Site::discover(config.as_deref())?;
             let platform = site.platform(&platform)?.clone();
-            let protection = Protection::new(&platform, &site.levels_met(&platform));
-            let slurm = Box::new(Slurm { protection, job_id: None });
+            let meets = site.levels_met(&platform);
             let profile = profile.as_deref().map(Profile::load).transpose()?;
-            let job = Job::standalone(platform, slurm, argv, profile.as_ref(), cpus, mem)?;
+            let mut job = Job::standalone(platform, argv, profile.as_ref(), cpus, mem)?;
+            job.stand_ins = slurm::guest::stand_ins(&job, &meets, None)?;
             if !dry_run {
                 return launch(&job, None);
             }
@@ -165,5 +164,5 @@ fn launch(job: &Job, order: Option<&Order>) -> Result<ExitCode> {
     if let Some(failure) = outcome.failure() {
         warn(failure);
     }
-    Ok(process::end_like(outcome.final_status()))
+    end_like(outcome.final_status())
 }

@@ -4,8 +4,8 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, ExitCode, ExitStatus};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus};
 use std::time::Instant;
 
 use nix::errno::Errno;
@@ -59,14 +59,6 @@ pub fn write_all(fd: BorrowedFd, mut bytes: &[u8]) -> nix::Result<()> {
         }
     }
     Ok(())
-}
-
-/// Dies of the signal that killed the job, or else returns its exit code.
-pub fn end_like(status: ExitStatus) -> ExitCode {
-    if let Some(signal) = status.signal() {
-        teesched_common::process::die_of(signal);
-    }
-    ExitCode::from(status.code().unwrap_or(1) as u8)
 }
 
 /// The bytes in a file that cannot change, and that goes when the launcher does.

@@ -1,4 +1,4 @@
-//! Starting the command as if the profiler were not there, and learning how it ended.
+//! Starting the command as if the profiler were not there.
 
 use std::ffi::{CString, OsString};
 use std::fs::File;
@@ -12,39 +12,9 @@ use nix::fcntl::OFlag;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{ForkResult, Pid, execvp, fork, pipe2};
+use teesched_common::process::which;
 
 use crate::signals;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Exit {
-    Code(i32),
-    Signal(i32),
-}
-
-impl Exit {
-    pub fn from_wait_status(status: i32) -> Self {
-        if libc::WIFSIGNALED(status) {
-            Self::Signal(libc::WTERMSIG(status))
-        } else {
-            Self::Code(libc::WEXITSTATUS(status))
-        }
-    }
-
-    /// As a shell reports it.
-    pub fn code(self) -> i32 {
-        match self {
-            Self::Code(code) => code,
-            Self::Signal(number) => 128 + number,
-        }
-    }
-
-    pub fn imitate(self) -> ! {
-        match self {
-            Self::Code(code) => std::process::exit(code),
-            Self::Signal(number) => teesched_common::process::die_of(number),
-        }
-    }
-}
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot run {program}: {}; check its name, its permissions and PATH", errno.desc())]
@@ -72,9 +42,8 @@ impl Command {
     pub fn as_slurm_finds_it(words: &[OsString]) -> Result<Self> {
         let mut words = words.to_vec();
         if let Some(program) = words.first_mut().filter(|word| !word.as_bytes().contains(&b'/')) {
-            let path = std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
             let on_path =
-                std::env::split_paths(&path).any(|folder| folder.join(&*program).is_file());
+                which(program.as_ref(), std::env::var_os("PATH").as_deref(), "".as_ref()).is_some();
             if !on_path && Path::new(program).is_file() {
                 *program = Path::new(".").join(&*program).into();
             }

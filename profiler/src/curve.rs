@@ -27,9 +27,9 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// Short windows are timed worst. Where one's time agrees, within its warning, with the pace of a
+    /// Short windows are timed worst. Where one's time agrees, within its margin, with the pace of a
     /// longer window that was still growing, it takes that pace.
-    pub fn smoothed(points: &[(f64, f64)], doubts_s: &[f64], resident_mib: f64) -> Self {
+    pub fn smoothed(points: &[(f64, f64)], margins_s: &[f64], resident_mib: f64) -> Self {
         let mut points = points.to_vec();
         for i in (0..points.len().saturating_sub(2)).rev() {
             let [(cpu_s, mib), (longer_s, longer_mib), (_, further_mib)] =
@@ -37,7 +37,7 @@ impl Sample {
             let paced_s = longer_s * mib / longer_mib;
             if paced_s > 0.0
                 && !is_level(longer_mib, further_mib)
-                && (paced_s - cpu_s).abs() < doubts_s[i]
+                && (paced_s - cpu_s).abs() < margins_s[i]
             {
                 points[i].0 = paced_s;
             }
@@ -172,10 +172,10 @@ mod tests {
     }
 
     #[test]
-    fn a_short_window_is_smoothed_only_within_its_doubt() {
-        let first_time = |doubt_s| {
+    fn a_short_window_is_smoothed_only_within_its_margin() {
+        let first_time = |margin_s| {
             let points = [(0.007, 100.0), (0.02, 200.0), (0.04, 400.0)];
-            Sample::smoothed(&points, &[doubt_s; 3], 512.0).points[0].0
+            Sample::smoothed(&points, &[margin_s; 3], 512.0).points[0].0
         };
         assert!(
             (first_time(0.004) - 0.01).abs() < 1e-9 && (first_time(0.001) - 0.007).abs() < 1e-9

@@ -276,15 +276,15 @@ impl Window {
         let mut points: Vec<(f64, f64)> = Vec::new();
         let mut margins_s = Vec::new();
         for reading in &self.readings {
-            // The kernel updates a running thread's CPU time once a tick. Within that warning, the
+            // The kernel updates a running thread's CPU time once a tick. Within that slack, the
             // wall clock and the use of the CPUs over a longer window know better.
-            let doubt_s = tick_s * busy_cpus.ceil();
+            let slack_s = tick_s * busy_cpus.ceil();
             let cpu_s = (busy_cpus * reading.wall_s)
-                .clamp(reading.cpu_s - doubt_s, reading.cpu_s + doubt_s);
+                .clamp(reading.cpu_s - slack_s, reading.cpu_s + slack_s);
             let undisturbed_s = cpu_s - marking.seconds(reading.touched_mib, cpu_s);
             if undisturbed_s > points.last().map_or(0.0, |last| last.0) {
                 points.push((undisturbed_s, reading.touched_mib));
-                margins_s.push(doubt_s + reading.blur_s * busy_cpus / 2.0);
+                margins_s.push(slack_s + reading.blur_s * busy_cpus / 2.0);
             }
         }
         if self.is_whole() {

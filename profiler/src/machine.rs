@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use teesched_common::process::parse_list;
+use teesched_common::procfs::parse_list;
 use teesched_common::profile::{MAX_TEXT, Machine, label};
 
 use crate::procfs;
@@ -34,7 +34,7 @@ fn cpu_name() -> Option<String> {
 fn caches(cpu: u32) -> Vec<(u32, f64)> {
     let cache = |index| {
         let read = |name| {
-            procfs::read(&format!("/sys/devices/system/cpu/cpu{cpu}/cache/index{index}/{name}"))
+            procfs::read(format!("/sys/devices/system/cpu/cpu{cpu}/cache/index{index}/{name}"))
         };
         let kib: f64 = read("size")?.trim().strip_suffix('K')?.parse().ok()?;
         Some((read("level")?.trim().parse().ok()?, kib / 1024.0))

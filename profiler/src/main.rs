@@ -19,14 +19,16 @@ mod tree;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use teesched_common::process::warn;
+use teesched_common::process::{end_like, exited, warn};
 use teesched_common::profile::Profile;
 
-use crate::child::{CannotRun, Command, Exit};
+use crate::child::{CannotRun, Command};
 use crate::output::Output;
 use crate::run::Run;
 use crate::signals::Relay;
@@ -69,16 +71,16 @@ impl Options {
     }
 }
 
-fn import(options: &Options) -> Result<Exit> {
+fn import(options: &Options) -> Result<ExitStatus> {
     ensure!(options.command.is_empty(), "--import runs no command; leave out what follows `--`");
     let output = options.output()?;
     let profile = import::read(&options.import)?;
     output.save(&profile)?;
     options.confirm(&output, &profile);
-    Ok(Exit::Code(0))
+    Ok(exited(0))
 }
 
-fn profile(options: &Options) -> Result<Exit> {
+fn profile(options: &Options) -> Result<ExitStatus> {
     let command = Command::new(&options.command)?;
     let output = options.output()?;
     let mut relay = Relay::start(false)?;
@@ -93,7 +95,7 @@ fn profile(options: &Options) -> Result<Exit> {
         output.checkpoint(profile);
         plan.carry_out(&command, &mut relay, profile, &mut outcome.losses);
         if let Some(signal) = relay.interrupted.filter(|_| !profile.partial) {
-            outcome.exit = Exit::Signal(signal);
+            outcome.exit = ExitStatus::from_raw(signal);
         }
     }
     outcome.losses.tell();
@@ -101,8 +103,8 @@ fn profile(options: &Options) -> Result<Exit> {
         Ok(()) => options.confirm(&output, profile),
         Err(error) => {
             warn(format_args!("{error:#}{}", output::rescue(profile)));
-            if outcome.exit == Exit::Code(0) {
-                outcome.exit = Exit::Code(1);
+            if outcome.exit == exited(0) {
+                outcome.exit = exited(1);
             }
         }
     }
@@ -119,7 +121,7 @@ fn main() {
     };
     let exit = result.unwrap_or_else(|error| {
         warn(format_args!("{error:#}"));
-        Exit::Code(error.downcast_ref().map_or(1, CannotRun::exit_code))
+        exited(error.downcast_ref().map_or(1, CannotRun::exit_code))
     });
-    exit.imitate()
+    end_like(exit)
 }

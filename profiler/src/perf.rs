@@ -9,9 +9,11 @@ use std::process::{Child, Command, Stdio};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
+use perf_event_open_sys::bindings::{PERF_COUNT_HW_INSTRUCTIONS, PERF_TYPE_HARDWARE};
 use teesched_common::profile::Profile;
 
-use crate::{import, procfs, tracepoints};
+use crate::tracepoints::open_counter;
+use crate::{import, procfs};
 
 /// Some versions of perf refuse a whole list for one cache event that the CPU lacks.
 const EVENT_LISTS: [&str; 3] = [
@@ -89,13 +91,8 @@ impl Perf {
 
 /// Why nothing was counted. Opening a counter tells; lists of events and settings can mislead.
 pub fn obstacle(perf_error: Option<ErrorKind>) -> String {
-    const INSTRUCTIONS: u64 = 1;
-    let opened = tracepoints::open_counter(
-        tracepoints::TYPE_HARDWARE,
-        INSTRUCTIONS,
-        tracepoints::USER_ONLY,
-        Pid::this(),
-    );
+    let opened =
+        open_counter(PERF_TYPE_HARDWARE, PERF_COUNT_HW_INSTRUCTIONS.into(), true, Pid::this());
     let paranoia = procfs::read("/proc/sys/kernel/perf_event_paranoid")
         .and_then(|text| text.trim().parse().ok());
     explain(opened.err().map(|error| error.kind()), perf_error, paranoia)

@@ -5,23 +5,10 @@ use std::io::Read;
 use std::ops::{AddAssign, Sub};
 
 use nix::unistd::Pid;
+pub use teesched_common::procfs::{field, read};
 
 /// `PF_FORKNOEXEC` in linux/sched.h.
 const FORKED_WITHOUT_EXEC: u64 = 0x40;
-
-/// A process may give itself a name that is not UTF-8.
-pub fn read(path: &str) -> Option<String> {
-    let mut bytes = Vec::with_capacity(4096);
-    // `take` keeps `read_to_end` from asking for a size that /proc does not know.
-    File::open(path).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
-    Some(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-/// What follows the colon on the line that starts with `key`.
-pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    text.lines()
-        .find_map(|line| Some(line.strip_prefix(key)?.trim_start().strip_prefix(':')?.trim()))
-}
 
 fn number(text: &str, key: &str) -> Option<u64> {
     field(text, key)?.split_whitespace().next()?.parse().ok()
@@ -46,7 +33,7 @@ pub struct Stat {
 }
 
 pub fn stat(pid: Pid) -> Option<Stat> {
-    let text = read(&format!("/proc/{pid}/stat"))?;
+    let text = read(format!("/proc/{pid}/stat"))?;
     let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
     // Numbered as in proc_pid_stat(5), where the state is field 3.
     let at = |n: usize| fields.get(n - 3)?.parse::<u64>().ok();
@@ -67,7 +54,7 @@ pub fn stat(pid: Pid) -> Option<Stat> {
 
 /// Resident MiB now, and the largest address space so far.
 pub fn memory(pid: Pid) -> Option<(f64, f64)> {
-    let text = read(&format!("/proc/{pid}/status"))?;
+    let text = read(format!("/proc/{pid}/status"))?;
     Some((mib(&text, "VmRSS")?, mib(&text, "VmPeak")?))
 }
 
@@ -80,7 +67,7 @@ pub struct Rollup {
 }
 
 pub fn rollup(pid: Pid) -> Option<Rollup> {
-    let text = read(&format!("/proc/{pid}/smaps_rollup"))?;
+    let text = read(format!("/proc/{pid}/smaps_rollup"))?;
     Some(Rollup {
         resident: mib(&text, "Rss")?,
         proportional: mib(&text, "Pss")?,
@@ -116,7 +103,7 @@ impl Io {
     }
 
     pub fn of(pid: Pid) -> Option<Self> {
-        Self::parse(&read(&format!("/proc/{pid}/io"))?)
+        Self::parse(&read(format!("/proc/{pid}/io"))?)
     }
 
     /// Runs `reap`, and returns what the child that it reaped had read and written. A zombie's own
@@ -164,7 +151,7 @@ pub fn numbered_entries(folder: &str) -> impl Iterator<Item = i32> + use<> {
 /// The voluntary and involuntary switches of a process's living threads.
 pub fn switches(pid: Pid) -> (u64, u64) {
     numbered_entries(&format!("/proc/{pid}/task"))
-        .filter_map(|thread| read(&format!("/proc/{pid}/task/{thread}/status")))
+        .filter_map(|thread| read(format!("/proc/{pid}/task/{thread}/status")))
         .fold((0, 0), |(voluntary, involuntary), text| {
             (
                 voluntary + number(&text, "voluntary_ctxt_switches").unwrap_or(0),
@@ -197,7 +184,7 @@ impl Family {
 
     pub fn children(&self, pid: Pid, threads: u64) -> Vec<Pid> {
         let of_thread = |thread: i32| -> Vec<Pid> {
-            let text = read(&format!("/proc/{pid}/task/{thread}/children")).unwrap_or_default();
+            let text = read(format!("/proc/{pid}/task/{thread}/children")).unwrap_or_default();
             text.split_whitespace().filter_map(|n| n.parse().ok()).map(Pid::from_raw).collect()
         };
         match self {

@@ -1,12 +1,13 @@
 //! One measured run of the command.
 
 use std::io;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use teesched_common::profile::{FORMAT, Machine, Profile, Source};
+use teesched_common::profile::{FORMAT, Machine, Profile, Source, rounded};
 
-use crate::child::{Command, Exit, Held};
+use crate::child::{Command, Held};
 use crate::footprint::{Sampler, own_cpu_s};
 use crate::machine;
 use crate::perf::{self, Perf};
@@ -14,7 +15,7 @@ use crate::signals::Relay;
 use crate::timeline::{Level, Timeline};
 use crate::tracepoints::{Calls, Tracepoints};
 use crate::tree::{Tree, Usage};
-use teesched_common::process::warn;
+use teesched_common::process::{shell_code, warn};
 
 /// Polls start close together, for short commands, and spread out as the run goes on.
 const POLL_S: (f64, f64) = (0.002, 0.05);
@@ -32,7 +33,7 @@ pub struct Measured {
 
 pub struct Finished {
     pub measured: Measured,
-    pub exit: Exit,
+    pub exit: ExitStatus,
     pub losses: Losses,
 }
 
@@ -184,7 +185,7 @@ impl Watch {
             elapsed_s + (elapsed_s / 20.0).clamp(POLL_S.0, POLL_S.1).max(affordable_s);
     }
 
-    fn measured(&self, exit: Option<Exit>) -> Measured {
+    fn measured(&self, exit: Option<ExitStatus>) -> Measured {
         let elapsed_s = self.started.elapsed().as_secs_f64();
         let usage = self.tree.usage();
         let mut timeline = self.timeline.clone();
@@ -192,8 +193,8 @@ impl Watch {
         let mut profile = Profile {
             format: FORMAT,
             program: self.program.clone(),
-            partial: !matches!(exit, Some(Exit::Code(_))),
-            exit_code: exit.map(Exit::code),
+            partial: exit.is_none_or(|status| status.code().is_none()),
+            exit_code: exit.map(shell_code),
             elapsed_s: Some(rounded(elapsed_s)),
             footprint: self.sampler.footprint(usage.cpu_s()),
             machine: self.machine.clone(),
@@ -257,9 +258,4 @@ pub fn add_calls(profile: &mut Profile, calls: Calls, from: &str) {
     profile.futex_calls = Some(calls.futex_calls);
     profile.forks = Some(calls.forks);
     profile.credit(&["syscalls", "futex_calls", "forks"], &Source::exact(from));
-}
-
-/// Six decimals keep a profile short.
-pub fn rounded(value: f64) -> f64 {
-    (value * 1e6).round() / 1e6
 }

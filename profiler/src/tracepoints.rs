@@ -4,69 +4,30 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
+use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
 use nix::unistd::{ForkResult, Pid, fork};
+use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, PERF_TYPE_TRACEPOINT, perf_event_attr};
+use perf_event_open_sys::{ioctls, perf_event_open};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
 use crate::procfs;
 
-// From linux/perf_event.h and linux/mount.h.
-pub const TYPE_HARDWARE: u32 = 0;
-const TYPE_TRACEPOINT: u32 = 2;
-const DISABLED: u64 = 1;
-const INHERIT: u64 = 1 << 1;
-pub const USER_ONLY: u64 = 1 << 5 | 1 << 6;
-const ENABLE_ON_EXEC: u64 = 1 << 12;
-const FLAG_FD_CLOEXEC: libc::c_ulong = 8;
-const FS_CLOEXEC: libc::c_uint = 1;
-const FSCONFIG_CMD_CREATE: libc::c_uint = 6;
-nix::ioctl_write_ptr_bad!(
-    set_filter,
-    nix::request_code_write!(b'$', 6, size_of::<usize>()),
-    libc::c_char
-);
-
-/// `perf_event_attr` as first published, which every kernel accepts.
-#[repr(C)]
-#[derive(Default)]
-struct Attributes {
-    kind: u32,
-    size: u32,
-    config: u64,
-    sampling: [u64; 3],
-    flags: u64,
-    rest: [u64; 2],
-}
-
-fn descriptor(result: libc::c_long) -> io::Result<OwnedFd> {
-    if result < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the system call has just returned this descriptor, so nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(result as i32) })
-}
-
 /// Opens a counter that follows `pid` and its descendants from its next exec.
-pub fn open_counter(kind: u32, config: u64, flags: u64, pid: Pid) -> io::Result<File> {
-    let attributes = Attributes {
-        kind,
-        size: size_of::<Attributes>() as u32,
-        config,
-        flags: flags | DISABLED | INHERIT | ENABLE_ON_EXEC,
-        ..Attributes::default()
-    };
-    // SAFETY: the structure is live and states its own size.
-    let result = unsafe {
-        libc::syscall(
-            libc::SYS_perf_event_open,
-            &raw const attributes,
-            pid.as_raw(),
-            -1,
-            -1,
-            FLAG_FD_CLOEXEC,
-        )
-    };
-    descriptor(result).map(File::from)
+pub fn open_counter(kind: u32, config: u64, user_only: bool, pid: Pid) -> io::Result<File> {
+    let mut attributes = perf_event_attr { type_: kind, config, ..perf_event_attr::default() };
+    attributes.set_disabled(1);
+    attributes.set_inherit(1);
+    attributes.set_enable_on_exec(1);
+    attributes.set_exclude_kernel(user_only.into());
+    attributes.set_exclude_hv(user_only.into());
+    let flags = PERF_FLAG_FD_CLOEXEC.into();
+    // SAFETY: the structure is live, and nothing else owns the descriptor that is returned.
+    unsafe {
+        let fd = Errno::result(perf_event_open(&raw mut attributes, pid.as_raw(), -1, -1, flags))?;
+        Ok(File::from_raw_fd(fd))
+    }
 }
 
 /// The host's tracefs, or a mount of it that is attached nowhere and ends with its descriptor.
@@ -74,14 +35,9 @@ fn tracefs() -> Option<OwnedFd> {
     if std::fs::exists("/sys/kernel/tracing/events").unwrap_or(false) {
         return File::open("/sys/kernel/tracing").ok().map(OwnedFd::from);
     }
-    // SAFETY: the name is a live C string, and this command takes no other pointers.
-    unsafe {
-        let context =
-            descriptor(libc::syscall(libc::SYS_fsopen, c"tracefs".as_ptr(), FS_CLOEXEC)).ok()?;
-        let (fd, none) = (context.as_raw_fd(), std::ptr::null::<u8>());
-        libc::syscall(libc::SYS_fsconfig, fd, FSCONFIG_CMD_CREATE, none, none, 0);
-        descriptor(libc::syscall(libc::SYS_fsmount, fd, FS_CLOEXEC, 0)).ok()
-    }
+    let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC).ok()?;
+    fsconfig_create(&context).ok()?;
+    fsmount(context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty()).ok()
 }
 
 /// As `strace -c` counts: the calls that end a thread or a process are left out.
@@ -107,11 +63,13 @@ impl Tracepoints {
             let path = format!("events/{event}/id");
             let id = openat(&tracefs, path.as_str(), OFlag::O_CLOEXEC, Mode::empty()).ok()?;
             let id = io::read_to_string(File::from(id)).ok()?.trim().parse().ok()?;
-            open_counter(TYPE_TRACEPOINT, id, 0, pid).ok()
+            open_counter(PERF_TYPE_TRACEPOINT, id, false, pid).ok()
         };
         let processes = open("task/task_newtask")?;
-        // SAFETY: the filter is a live C string. 0x10000 is CLONE_THREAD.
-        unsafe { set_filter(processes.as_raw_fd(), c"!(clone_flags & 0x10000)".as_ptr()) }.ok()?;
+        // 0x10000 is CLONE_THREAD.
+        let filter = c"!(clone_flags & 0x10000)".as_ptr().cast_mut();
+        // SAFETY: the filter is a live C string, which the kernel only reads.
+        Errno::result(unsafe { ioctls::SET_FILTER(processes.as_raw_fd(), filter) }).ok()?;
         Some(Self {
             entries: open("raw_syscalls/sys_enter")?,
             futexes: open("syscalls/sys_enter_futex")?,

@@ -1,11 +1,12 @@
 //! The command's process tree: what it holds at one moment, and what it has used in all.
 
 use std::collections::{HashMap, HashSet};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 
 use nix::sys::prctl;
 use nix::unistd::Pid;
 
-use crate::child::Exit;
 use crate::procfs::{self, Family, Io, Rollup, Stat};
 use crate::timeline::Level;
 
@@ -84,7 +85,7 @@ impl Tree {
     }
 
     /// Collects the children that have ended, and returns the command's end if it is among them.
-    pub fn reap(&mut self) -> Option<Exit> {
+    pub fn reap(&mut self) -> Option<ExitStatus> {
         let mut exit = None;
         loop {
             let mut status = 0;
@@ -102,7 +103,7 @@ impl Tree {
                 self.reaped.add_reaped(&used, io);
             }
             if pid == self.command.as_raw() {
-                exit = Some(Exit::from_wait_status(status));
+                exit = Some(ExitStatus::from_raw(status));
             }
         }
     }

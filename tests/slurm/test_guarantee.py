@@ -92,7 +92,7 @@ def test_every_step_of_a_tagged_job_is_protected(cluster):
             result = cluster.run(*step, option, *TASK, check=False)
             assert (result.returncode, result.stdout) == (78, "")
 
-        cluster.write("tasks.conf", "0 /usr/bin/printenv TEESCHED_PLATFORM\n")
+        cluster.write("tasks.conf", "0 /usr/bin/printenv TEESCHED_PLATFORM\n").chmod(0o644)
         several = cluster.run(*step, "--multi-prog", "tasks.conf", check=False)
         if slurm.release() >= (23, 11):
             assert (several.returncode, several.stdout) == (0, "snp\n")

@@ -14,8 +14,9 @@ pub enum Status {
 }
 
 /// What a check is about. docs/receipts.md says when each passes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Topic {
     Binding,
     Chain,
@@ -30,8 +31,6 @@ pub enum Topic {
     Tasks,
     Tcb,
 }
-
-serde_plain::derive_display_from_serialize!(Topic);
 
 #[derive(Debug, Serialize)]
 pub struct Check {
@@ -87,7 +86,7 @@ impl fmt::Display for Verification {
                 Status::Warning => "warning",
                 Status::Failed => "FAILED",
             };
-            lines.push(format!("  {status:<8}{:<12}{detail}", name.to_string()));
+            lines.push(format!("  {status:<8}{name:<12}{detail}"));
         }
         if self.verified {
             let claims = self.claims.iter().map(|(name, value)| format!("{name} {value}"));

@@ -4,11 +4,7 @@ import os
 import sys
 import time
 
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+from teesched.units import show_time
 
 
 class Progress:
@@ -55,4 +51,4 @@ class Progress:
         seconds = (time.time() - self._started) / finished * left
         if self._deadline:
             seconds = min(seconds, max(0, self._deadline - time.time()))
-        return f"; about {duration(seconds)} left"
+        return f"; about {show_time(seconds)} left"

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -145,16 +144,10 @@ class Sandbox:
     def _ask(self, *command: str) -> str:
         """Return a Slurm command's output, or nothing if the controller does not answer."""
         own = {k: v for k, v in os.environ.items() if not k.startswith(("SINFO_", "SQUEUE_"))}
+        argv = [*self.daemons.entry(), slurm.program(command[0]), *command[1:]]
         try:
-            return subprocess.run(
-                [*self.daemons.entry(), slurm.program(command[0]), *command[1:]],
-                env=own | self.layout.environment(),
-                capture_output=True,
-                text=True,
-                timeout=10,
-                check=False,
-            ).stdout
-        except subprocess.TimeoutExpired:
+            return slurm.ask(*argv, env=own | self.layout.environment(), timeout_s=10)
+        except TeeschedError:
             return ""
 
     def down(self) -> None:

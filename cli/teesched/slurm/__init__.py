@@ -10,8 +10,6 @@ from pathlib import Path
 
 from teesched._core import TeeschedError
 
-TIMEOUT_S = 30
-
 
 def program(name: str) -> str:
     """Return the path of a Slurm or munge program. Daemons are not on users' PATH."""
@@ -31,6 +29,7 @@ def ask(
     remedy: str = "check that `sinfo` works here",
     env: Mapping[str, str] | None = None,
     stdin: str = "",
+    timeout_s: int = 30,
 ) -> str:
     """Return a command's output, or raise with its complaint."""
     try:
@@ -41,7 +40,7 @@ def ask(
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=TIMEOUT_S,
+            timeout=timeout_s,
             check=False,
         )
     except subprocess.TimeoutExpired as error:

@@ -261,3 +261,8 @@ pub fn label(text: &str) -> String {
     let printable = text.chars().map(|c| if c.is_control() { '?' } else { c });
     printable.take(MAX_TEXT / 4).collect()
 }
+
+/// Six decimals keep a profile short.
+pub fn rounded(value: f64) -> f64 {
+    (value * 1e6).round() / 1e6
+}

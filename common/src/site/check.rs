@@ -1,34 +1,10 @@
 //! Parsing the site file strictly, with errors that say what to type instead.
 
+use super::spelling::suggestion;
 use super::{FORMAT, Launcher, Platform, Property, Site, Tee, level};
 use crate::{Error, Result, fail};
 
 const MAX_PLATFORMS: usize = 64;
-
-/// "did you mean ...?" for the known word nearest to `word`, or nothing.
-fn suggestion(word: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
-    known
-        .into_iter()
-        .map(|candidate| (strsim::jaro_winkler(&word, candidate.as_ref()), candidate))
-        .filter(|(likeness, _)| *likeness > 0.8)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map_or_else(String::new, |(_, best)| format!(" (did you mean `{}`?)", best.as_ref()))
-}
-
-pub(super) fn unknown<'a>(
-    kind: &str,
-    name: &str,
-    known: impl Iterator<Item = &'a String>,
-) -> Error {
-    let known: Vec<&str> = known.map(String::as_str).collect();
-    let shown: String = name.chars().take(64).collect();
-    Error(format!(
-        "unknown {kind} {shown:?}{}; the {kind}s here are: {}",
-        suggestion(name, &known),
-        known.join(", ")
-    ))
-}
 
 pub(super) fn parse(text: &str) -> Result<Site> {
     let mut site: Site = toml::from_str(text).map_err(|e| syntax_error(text, &e))?;
@@ -159,7 +135,7 @@ fn check_levels(site: &Site) -> Result<()> {
         if let Some(need) = level.needs.iter().find(|need| !properties.contains(need)) {
             fail!(
                 "[level.{name}]: nothing provides `{need}`{}; add it to a platform's `provides`",
-                suggestion(need.name(), properties.iter().map(|known| known.name()))
+                suggestion(need.as_ref(), &properties)
             );
         }
         if let Some(ceiling) = level.max_slowdown.filter(|c| !(c.is_finite() && *c >= 1.0)) {

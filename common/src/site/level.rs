@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Owner, Platform, Property, Site, check};
+use super::{Owner, Platform, Property, Site, spelling};
 use crate::{Result, fail};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -80,14 +80,14 @@ impl Site {
         for name in names {
             let name = name.as_ref().trim();
             let found = self.levels.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
-            levels.push(found.ok_or_else(|| check::unknown("level", name, self.levels.keys()))?);
+            levels.push(found.ok_or_else(|| spelling::unknown("level", name, self.levels.keys()))?);
         }
         levels.sort_by_key(|(name, level)| (std::cmp::Reverse(level.needs.len()), *name));
         let mut needs = BTreeMap::new();
         let mut shown = Vec::new();
         for (name, level) in &levels {
             let before = needs.len();
-            needs.extend(level.needs.iter().map(|need| (need.name(), need)));
+            needs.extend(level.needs.iter().map(|need| (need.as_ref(), need)));
             if needs.len() > before {
                 shown.push(name.as_str());
             }

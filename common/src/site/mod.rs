@@ -6,6 +6,7 @@ mod level;
 mod owner;
 mod platform;
 mod qemu;
+mod spelling;
 mod tee;
 
 use std::collections::BTreeMap;
@@ -119,6 +120,6 @@ impl Site {
     pub fn platform(&self, name: &str) -> Result<&Platform> {
         self.platforms
             .get(name)
-            .ok_or_else(|| check::unknown("platform", name, self.platforms.keys()))
+            .ok_or_else(|| spelling::unknown("platform", name, self.platforms.keys()))
     }
 }

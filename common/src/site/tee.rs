@@ -3,50 +3,39 @@
 use serde::{Deserialize, Serialize};
 
 /// Something that a platform provides and a level needs.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "String", into = "String")]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, strum::AsRefStr, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Property {
     EncryptedMemory,
     MemoryIntegrity,
     /// There is no guest operating system to trust.
     SmallTcb,
     /// One that the site made up, and that teesched takes on trust.
+    #[serde(untagged)]
+    #[strum(transparent)]
     Site(String),
 }
 
-serde_plain::derive_display_from_serialize!(Property);
-
 impl Property {
     pub const BUILT_IN: &[Self] = &[Self::EncryptedMemory, Self::MemoryIntegrity, Self::SmallTcb];
-
-    pub fn name(&self) -> &str {
-        match self {
-            Self::EncryptedMemory => "encrypted-memory",
-            Self::MemoryIntegrity => "memory-integrity",
-            Self::SmallTcb => "small-tcb",
-            Self::Site(name) => name,
-        }
-    }
 }
 
-impl From<String> for Property {
-    fn from(name: String) -> Self {
-        Self::BUILT_IN
-            .iter()
-            .find(|known| known.name() == name)
-            .cloned()
-            .unwrap_or(Self::Site(name))
-    }
-}
-
-impl From<Property> for String {
-    fn from(property: Property) -> Self {
-        property.name().into()
-    }
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::IntoStaticStr,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Tee {
     Sev,
     SevEs,
@@ -63,15 +52,7 @@ impl Tee {
         [Self::Sev, Self::SevEs, Self::SevSnp, Self::Tdx, Self::Sgx1, Self::Sgx2];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Sev => "sev",
-            Self::SevEs => "sev-es",
-            Self::SevSnp => "sev-snp",
-            Self::Tdx => "tdx",
-            Self::Sgx1 => "sgx1",
-            Self::Sgx2 => "sgx2",
-            Self::Custom => "custom",
-        }
+        self.into()
     }
 
     pub fn named(name: &str) -> Option<Self> {

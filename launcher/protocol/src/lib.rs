@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub const PROTOCOL: u32 = 2;
 /// Holds what the node's `srun --version` prints. Open MPI 5 crashes without an answer.
 pub const SLURM_VERSION_FILE: &str = "/dev/slurm-version";
-/// Holds the job's `Protection`, as one message, for the guest's `srun`.
+/// Holds the platform and the levels that it meets, as JSON, for the guest's `srun`.
 pub const PROTECTION_FILE: &str = "/dev/teesched-protection";
 /// Room for Slurm's largest usual script and a full argument list.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
@@ -113,7 +113,7 @@ pub struct Share {
     pub writable: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Replacement {
     pub path: OsString,
     #[serde(with = "serde_bytes")]

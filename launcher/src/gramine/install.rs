@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use teesched_common::process::is_executable;
 use teesched_common::site::Platform;
 
 use crate::job::Job;
-use crate::programs::{is_executable, system_program};
+use crate::programs::system_program;
 
 pub struct Installation {
     /// `gramine-direct` or `gramine-sgx`. Its tools are beside it.

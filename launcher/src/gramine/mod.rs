@@ -191,7 +191,7 @@ fn supervise(
         }
         match signals.wait()? {
             Event::ForLeader(signal) | Event::ForAll(signal) if UNDELIVERABLE.contains(&signal) => {
-                warn(&format!("signal {signal} cannot enter an enclave; use --signal=TERM"));
+                warn(format!("signal {signal} cannot enter an enclave; use --signal=TERM"));
             }
             Event::ForLeader(signal) => {
                 // SAFETY: the child has not been reaped, so the id is still its own.

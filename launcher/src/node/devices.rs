@@ -1,11 +1,12 @@
 //! The access to the node that a confidential guest needs, and that users do not have by default.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use teesched_common::procfs;
 use teesched_protocol::Limit;
 
 const CAP_IPC_LOCK: u32 = 14;
@@ -21,9 +22,8 @@ pub fn check_pinning(guest_mib: u64) -> Result<()> {
 }
 
 fn may_lock_any_amount() -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    let mask = mask.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok());
+    let status = procfs::read("/proc/self/status").unwrap_or_default();
+    let mask = procfs::field(&status, "CapEff").and_then(|hex| u64::from_str_radix(hex, 16).ok());
     mask.is_some_and(|mask| mask >> CAP_IPC_LOCK & 1 == 1)
 }
 

@@ -6,7 +6,7 @@ use std::io;
 use std::path::Path;
 
 use serde::Serialize;
-use teesched_common::process::parse_list;
+use teesched_common::procfs::{self, parse_list};
 
 /// Linux's largest configurable number of nodes.
 const MAX_NODES: usize = 1024;
@@ -44,10 +44,10 @@ pub fn nodes(root: &Path) -> Vec<Node> {
 
 /// The nodes that this process's CPUs are on and whose memory it may use.
 pub fn own_nodes() -> Vec<u32> {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let list = |key| status.lines().find_map(|line| line.strip_prefix(key)).map(parse_list);
-    let cpus = list("Cpus_allowed_list:").unwrap_or_default();
-    choose(&nodes(Path::new("/")), &cpus, list("Mems_allowed_list:").as_ref())
+    let status = procfs::read("/proc/self/status").unwrap_or_default();
+    let list = |key| procfs::field(&status, key).map(parse_list);
+    let cpus = list("Cpus_allowed_list").unwrap_or_default();
+    choose(&nodes(Path::new("/")), &cpus, list("Mems_allowed_list").as_ref())
 }
 
 fn choose(nodes: &[Node], cpus: &BTreeSet<u32>, allowed: Option<&BTreeSet<u32>>) -> Vec<u32> {

@@ -1,6 +1,5 @@
 //! The launcher's side of a guest's life: hand over the job, carry its streams and signals.
 
-use std::fmt;
 use std::io::{self, BufReader};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -27,16 +26,9 @@ const SAME_SIGNAL: Duration = Duration::from_secs(1);
 const RELAY_START: Duration = Duration::from_secs(30);
 
 /// The guest fell silent, and QEMU may know why.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Lost(String);
-
-impl fmt::Display for Lost {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Lost {}
 
 struct Session<'a> {
     job: &'a Job,
@@ -176,7 +168,7 @@ impl Session<'_> {
     }
 
     fn start_relay(&mut self) {
-        self.relay = self.job.scheduler.step_signals(self.job);
+        self.relay = self.job.stand_ins.step_signals.as_ref().and_then(|listen| listen(self.job));
         let wait = if self.relay.is_some() { RELAY_START } else { Duration::ZERO };
         self.later.push((Instant::now() + wait, ToGuest::StepMayStart));
     }

@@ -33,7 +33,7 @@ pub fn build(job: &Job, machine: &Machine) -> Result<Spec> {
     if machine.network {
         files.extend(resolver());
     }
-    files.extend(job.scheduler.files(job)?);
+    files.extend(job.stand_ins.files.iter().cloned());
     if let Some(script) = &job.script {
         files.push(Replacement { path: job.program.clone().into(), content: script.clone() });
     }
@@ -61,7 +61,7 @@ pub fn build(job: &Job, machine: &Machine) -> Result<Spec> {
         shares: machine.directories.shares.clone(),
         private: machine.directories.private.iter().map(Into::into).collect(),
         files,
-        stand_ins: job.scheduler.commands(job),
+        stand_ins: job.stand_ins.commands.clone(),
         network: machine.network,
         attest: has_report
             .zip(job.report_data)
@@ -101,7 +101,7 @@ fn group_entries(groups: &[Gid]) -> Vec<String> {
 
 /// Programs look their node up by name, and a guest has neither its address nor DNS.
 fn own_names(job: &Job, hostname: &OsString) -> String {
-    let node = job.scheduler.node_name(job).unwrap_or_default();
+    let node = &job.stand_ins.node_name;
     format!("127.0.0.1 {} {}", hostname.to_string_lossy(), node.to_string_lossy())
 }
 

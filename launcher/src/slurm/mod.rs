@@ -1,10 +1,8 @@
 //! Slurm's part: turning the plugin's order into a job, and standing in for Slurm in a guest.
 
 mod commands;
+pub mod guest;
 mod limits;
 pub mod receipt;
 pub mod relay;
-mod scheduler;
 pub mod task;
-
-pub use scheduler::Slurm;

@@ -13,10 +13,8 @@ use nix::unistd::{AccessFlags, access};
 use teesched_common::decision::{Decision, SCRIPT_GUARD, sha256_hex};
 use teesched_common::order::Order;
 use teesched_common::receipt::report_data;
-use teesched_common::step::Protection;
 
-use super::limits;
-use super::scheduler::Slurm;
+use super::{guest, limits};
 use crate::job::{Environment, Job};
 
 const MAX_ORDER_BYTES: u64 = 1 << 20;
@@ -26,9 +24,7 @@ pub fn job(order_fd: i32, argv: Vec<OsString>) -> Result<(Job, Order)> {
         format!("no order on descriptor {order_fd}; outside Slurm, use `teesched launch`")
     })?;
     let decision = &order.decision;
-    let protection = Protection::new(&order.platform, &order.meets);
-    let slurm = Box::new(Slurm { protection, job_id: Some(order.job_id) });
-    let mut job = Job::new(order.platform.clone(), slurm, argv, order.cpus, order.mem_mib)?;
+    let mut job = Job::new(order.platform.clone(), argv, order.cpus, order.mem_mib)?;
     job.env.insert("TEESCHED_LEVEL".into(), decision.level.clone().into());
     if let Some(gres) = &decision.step_gres {
         job.env.insert("SLURM_GRES".into(), gres.into());
@@ -48,6 +44,7 @@ pub fn job(order_fd: i32, argv: Vec<OsString>) -> Result<(Job, Order)> {
     job.devices.clone_from(&order.devices);
     job.is_one_of_several = order.tasks > 1;
     job.report_data = Some(report_data(&order));
+    job.stand_ins = guest::stand_ins(&job, &order.meets, Some(order.job_id))?;
     Ok((job, order))
 }
 

@@ -6,10 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use teesched_common::process::warn;
-use teesched_common::profile::Profile;
+use teesched_common::profile::{Profile, rounded};
 
 use super::{credit_all, number};
-use crate::run::rounded;
 
 /// The columns of `sacct` that hold a measurement. `CPUTime` is only the time that was reserved.
 const MEASURED: [&str; 6] = ["elapsed", "elapsedraw", "totalcpu", "usercpu", "systemcpu", "maxrss"];

@@ -1,10 +1,9 @@
 //! The output of GNU `time`, with and without `-v`.
 
 use anyhow::{Context, Result, ensure};
-use teesched_common::profile::Profile;
+use teesched_common::profile::{Profile, rounded};
 
 use super::{credit_all, number, program_in};
-use crate::run::rounded;
 
 pub const HEADER: &str = "command being timed";
 

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use teesched_common::profile::{Profile, Source};
+use teesched_common::profile::{Profile, Source, rounded};
 
 use super::rows::{self, EVENTS, Row, Scope};
 use super::{Report, number, program_in};
-use crate::run::rounded;
 
 pub const HEADER: &str = "performance counter stats for";
 

@@ -117,13 +117,8 @@ fn value(text: &str, unit: &str, event: &Event, has_decimals: bool) -> Result<Op
     }
     let is_clock = event.name.ends_with("-clock");
     Ok(Some(match unit {
-        "ns" => {
-            if has_decimals {
-                number::decimal(text)? / 1e9
-            } else {
-                number::count(text)? / 1e9
-            }
-        }
+        "ns" if has_decimals => number::decimal(text)? / 1e9,
+        "ns" => number::count(text)? / 1e9,
         "msec" | "ms" => number::decimal(text)? / 1e3,
         // Old versions print clocks as milliseconds with decimals, some new ones as nanoseconds.
         _ if is_clock && !has_decimals && number::is_whole(text) => number::count(text)? / 1e9,
@@ -248,13 +243,9 @@ fn separated(before: &str, event: &Event, after: &str) -> Option<Result<Row>> {
         [_, percent, ..] => share(percent),
         _ => None,
     };
-    Some(value(&amount, unit, event, false).map(|value| Row {
-        event: event.clone(),
-        interval,
-        place,
-        value,
-        coverage: coverage.unwrap_or(1.0),
-    }))
+    let (event, coverage) = (event.clone(), coverage.unwrap_or(1.0));
+    let value = value(&amount, unit, &event, false);
+    Some(value.map(|value| Row { event, interval, place, value, coverage }))
 }
 
 /// `[interval] [place] value [unit] EVENT [# metric] [( +- variance% )] [(percent%)]`
@@ -285,13 +276,8 @@ fn text(before: &str, event: &Event, after: &str) -> Option<Result<Row>> {
         .strip_suffix([')', ']'])
         .and_then(|rest| rest.strip_suffix('%')?.rsplit(['(', '[']).next());
     let coverage = percent.and_then(share).unwrap_or(1.0);
-    Some(value(&amount, unit, event, false).map(|value| Row {
-        event: event.clone(),
-        interval,
-        place,
-        value,
-        coverage,
-    }))
+    let value = value(&amount, unit, event, false);
+    Some(value.map(|value| Row { event: event.clone(), interval, place, value, coverage }))
 }
 
 /// Reads one lower-case JSON object. With decimal commas perf's JSON is not valid, so no parser is used.

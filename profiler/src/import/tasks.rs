@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use teesched_common::profile::Profile;
-
-use crate::run::rounded;
+use teesched_common::profile::{Profile, rounded};
 
 /// Each task's own lines. Those without a label are left in place, so they keep their numbers.
 pub fn separate(text: &str) -> (BTreeMap<&str, String>, String) {

@@ -6,40 +6,35 @@ mod trace;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use libc::{PR_GET_SPECULATION_CTRL, PR_SET_SPECULATION_CTRL};
+use libc::{PR_SPEC_DISABLE, PR_SPEC_ENABLE, PR_SPEC_PRCTL, PR_SPEC_STORE_BYPASS};
 use nix::errno::Errno;
 use nix::unistd::{Whence, dup2_stderr, dup2_stdout, lseek};
-use teesched_common::profile::{Probe, Profile, Source};
+use teesched_common::process::shell_code;
+use teesched_common::profile::{Probe, Profile, Source, rounded};
 
-use crate::child::{Command, Exit, Held};
+use crate::child::{Command, Held};
 use crate::procfs::Io;
-use crate::run::{Losses, add_calls, rounded};
+use crate::run::{Losses, add_calls};
 use crate::signals::Relay;
 use crate::tree::Tree;
 
-// From linux/prctl.h.
-const GET_SPECULATION_CTRL: libc::c_int = 52;
-const SET_SPECULATION_CTRL: libc::c_int = 53;
-const STORE_BYPASS: libc::c_ulong = 0;
-const SPEC_PRCTL: libc::c_int = 1;
-const SPEC_ENABLE: libc::c_int = 2;
-const SPEC_DISABLE: libc::c_int = 4;
-
-fn speculation_control(request: libc::c_int, setting: libc::c_int) -> nix::Result<libc::c_int> {
+fn speculation_control(request: libc::c_int, setting: u32) -> nix::Result<u32> {
+    let (kind, setting) = (PR_SPEC_STORE_BYPASS as usize, setting as usize);
     // SAFETY: these requests take no pointers.
-    Errno::result(unsafe {
-        libc::prctl(request, STORE_BYPASS, setting as libc::c_ulong, 0_usize, 0_usize)
-    })
+    Ok(Errno::result(unsafe { libc::prctl(request, kind, setting, 0_usize, 0_usize) })? as u32)
 }
 
 /// Why a run with the bypass disabled cannot be compared with an ordinary one, if it cannot.
 fn ssbd_obstacle() -> Option<&'static str> {
-    match speculation_control(GET_SPECULATION_CTRL, 0) {
-        Ok(state) if state == SPEC_PRCTL | SPEC_ENABLE => None,
+    match speculation_control(PR_GET_SPECULATION_CTRL, 0) {
+        Ok(state) if state == PR_SPEC_PRCTL | PR_SPEC_ENABLE => None,
         Ok(0) => Some("this CPU has no speculative store bypass to disable"),
-        Ok(SPEC_ENABLE) | Err(_) => Some("this kernel cannot disable speculative store bypass"),
+        Ok(PR_SPEC_ENABLE) | Err(_) => Some("this kernel cannot disable speculative store bypass"),
         Ok(_) => Some("speculative store bypass is disabled here already"),
     }
 }
@@ -120,7 +115,7 @@ impl Repeats<'_> {
     fn repeat<T>(
         &mut self,
         bypass_disabled: bool,
-        run: impl FnOnce(Held, &mut Relay) -> Result<(T, Exit)>,
+        run: impl FnOnce(Held, &mut Relay) -> Result<(T, ExitStatus)>,
     ) -> Result<T> {
         ensure!(!self.first.partial && self.relay.interrupted.is_none(), "the run was interrupted");
         if let Some(offset) = self.input_offset {
@@ -129,17 +124,17 @@ impl Repeats<'_> {
         let null = File::options().write(true).open("/dev/null")?;
         let held = self.command.hold(&self.relay.original_mask, || {
             if bypass_disabled {
-                speculation_control(SET_SPECULATION_CTRL, SPEC_DISABLE)?;
+                speculation_control(PR_SET_SPECULATION_CTRL, PR_SPEC_DISABLE)?;
             }
             dup2_stdout(null.as_fd()).and_then(|()| dup2_stderr(null.as_fd()))
         })?;
         let (result, io) = Io::inherited_during(|| run(held, self.relay));
         let (value, exit) = result?;
         ensure!(self.relay.interrupted.is_none(), "the run was interrupted");
-        if Some(exit.code()) != self.first.exit_code {
+        if Some(shell_code(exit)) != self.first.exit_code {
             bail!(
                 "a repeat exited with {}, unlike the first run; make the command repeatable",
-                exit.code()
+                shell_code(exit)
             );
         }
         // A consumed pipe, or results that exist already, leave a repeat with less to read.

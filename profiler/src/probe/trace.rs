@@ -1,50 +1,33 @@
 //! Counting system calls with ptrace: exact and open to any user, but too slow for a timed run.
 
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
 
-use crate::child::{Exit, Held};
+use crate::child::Held;
 use crate::signals::Relay;
 use crate::tracepoints::Calls;
 
-// From linux/ptrace.h; the request needs Linux 5.3.
-const GET_SYSCALL_INFO: libc::c_long = 0x420e;
-const INFO_ENTRY: u8 = 1;
 const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
 /// A busy command never leaves the tracer idle, so signals are looked for this often as well.
 const STOPS_BETWEEN_SIGNAL_CHECKS: u64 = 1024;
 
-/// The start of `struct ptrace_syscall_info`.
-#[repr(C)]
-#[derive(Default)]
-struct SyscallInfo {
-    operation: u8,
-    architecture: u32,
-    pointers: [u64; 2],
-    number: libc::c_long,
-}
-
-/// The number of the call that `pid` is entering, if it is entering one.
+/// The number of the call that `pid` is entering, if it is entering one. It needs Linux 5.3.
 fn entering(pid: i32) -> Option<libc::c_long> {
-    let mut info = SyscallInfo::default();
-    // SAFETY: the kernel writes at most the stated size.
+    // SAFETY: all zeroes is valid, and the kernel writes at most the stated size.
     unsafe {
-        libc::syscall(
-            libc::SYS_ptrace,
-            GET_SYSCALL_INFO,
-            pid,
-            size_of::<SyscallInfo>(),
-            &raw mut info,
-        )
-    };
-    (info.operation == INFO_ENTRY).then_some(info.number)
+        let mut info: libc::ptrace_syscall_info = std::mem::zeroed();
+        libc::ptrace(libc::PTRACE_GET_SYSCALL_INFO, pid, size_of_val(&info), &raw mut info);
+        (info.op == libc::PTRACE_SYSCALL_INFO_ENTRY).then_some(info.u.entry.nr as libc::c_long)
+    }
 }
 
 /// Runs the command to its end. What it leaves running stays traced until the profiler exits.
-pub fn count(mut held: Held, relay: &mut Relay) -> Result<(Calls, Exit)> {
+pub fn count(mut held: Held, relay: &mut Relay) -> Result<(Calls, ExitStatus)> {
     let options = Options::PTRACE_O_TRACESYSGOOD
         | Options::PTRACE_O_TRACEFORK
         | Options::PTRACE_O_TRACEVFORK
@@ -70,7 +53,7 @@ pub fn count(mut held: Held, relay: &mut Relay) -> Result<(Calls, Exit)> {
             }
         } else if Pid::from_raw(pid) == command {
             anyhow::ensure!(calls.syscalls > 1, "this kernel's ptrace is older than Linux 5.3");
-            return Ok((calls, Exit::from_wait_status(status)));
+            return Ok((calls, ExitStatus::from_raw(status)));
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use teesched_common::profile::{FORMAT, Profile};
+use teesched_common::profile::{FORMAT, Profile, rounded};
 
 use crate::curve::Curve;
 use crate::machine;
-use crate::run::{Measured, rounded};
+use crate::run::Measured;
 use crate::timeline::Timeline;
 
 pub fn merge(parts: &[&Measured]) -> Measured {
@@ -41,7 +41,7 @@ pub fn merge(parts: &[&Measured]) -> Measured {
     };
     let cpus: BTreeSet<u32> = profiles()
         .filter_map(|part| part.machine.affinity.as_deref())
-        .flat_map(teesched_common::process::parse_list)
+        .flat_map(teesched_common::procfs::parse_list)
         .collect();
     if !cpus.is_empty() {
         machine::set_affinity(&mut profile.machine, &cpus);

@@ -5,6 +5,7 @@ mod ledger;
 mod merge;
 
 use std::path::Path;
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,7 +13,7 @@ use nix::sys::signal::SigSet;
 use teesched_common::profile::{Profile, RecordedJob, label};
 
 use self::ledger::{BATCH, Ledger, Store};
-use crate::child::{Command, Exit};
+use crate::child::Command;
 use crate::output::Output;
 use crate::run::{Measured, Run, epoch_s};
 use crate::signals::Relay;
@@ -44,7 +45,7 @@ pub struct Part {
     task: Option<String>,
 }
 
-pub fn record(target: &Path, part: &Part, command: &Command) -> Result<Exit> {
+pub fn record(target: &Path, part: &Part, command: &Command) -> Result<ExitStatus> {
     let mask = SigSet::thread_get_mask()?;
     let prepare = || -> Result<_> {
         let recorder = Recorder::new(target, part)?;

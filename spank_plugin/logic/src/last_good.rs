@@ -109,13 +109,8 @@ impl<T: Stored> LastGood<T> {
             files::check_trusted(from, daemon.slurm_uid)?;
             let text = files::read_text(from, T::MAX_BYTES)?;
             let parse = if from == copy { T::parse_copy } else { T::parse };
-            let parsed = catch_panic(|| parse(&text, path));
-            Ok((
-                parsed.ok_or_else(|| {
-                    Error(format!("{} crashed its parser; restore it", from.display()))
-                })??,
-                text,
-            ))
+            let crashed = || Error(format!("{} crashed its parser; restore it", from.display()));
+            Ok((catch_panic(|| parse(&text, path)).ok_or_else(crashed)??, text))
         };
         match read(path) {
             Ok((value, text)) => {

@@ -40,4 +40,9 @@ impl<'a> Options<'a> {
         }
         options
     }
+
+    /// Whether any is given that does nothing for a job without a level.
+    pub fn affect_routing(&self) -> bool {
+        self.profile.or(self.profile_error).or(self.max_slowdown).is_some() || self.keep_time
+    }
 }

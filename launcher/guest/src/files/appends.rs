@@ -10,7 +10,7 @@ use std::fs::{self, File};
 use std::mem::offset_of;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::thread;
 
 use libc::{seccomp_data, seccomp_notif, sock_filter};
@@ -19,6 +19,7 @@ use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{chroot, setfsgid, setfsuid};
+use teesched_common::procfs;
 use teesched_protocol::Share;
 
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
@@ -185,38 +186,39 @@ impl Open {
             fields.nth(2)?.parse().ok()
         };
         let read_write = |entry: fs::DirEntry| {
-            let info = text(&entry.path())?;
-            let flags = numbers(&info, "flags:", 8)?.pop()? as i32;
+            let info = procfs::read(entry.path())?;
+            let flags = numbers(&info, "flags", 8)?.pop()? as i32;
             let wanted = flags & (libc::O_ACCMODE | libc::O_APPEND) == libc::O_RDWR;
-            numbers(&info, "ino:", 10)?.pop().filter(|_| wanted)
+            numbers(&info, "ino", 10)?.pop().filter(|_| wanted)
         };
         let held = fs::read_dir(self.caller.join("fdinfo")).ok()?.flatten().filter_map(read_write);
-        Some(text(&self.caller.join("maps"))?.lines().filter_map(mapped).chain(held).collect())
+        Some(
+            procfs::read(self.caller.join("maps"))?
+                .lines()
+                .filter_map(mapped)
+                .chain(held)
+                .collect(),
+        )
     }
 
     /// Gives this thread the caller's user, groups and umask.
     fn take_on_identity(&self) -> Option<()> {
-        let status = text(&self.caller.join("status"))?;
+        let status = procfs::read(self.caller.join("status"))?;
         // The last of four ids is the one for files.
         let last = |key, radix| Some(numbers(&status, key, radix)?.pop()? as u32);
-        let groups: Vec<_> = numbers(&status, "Groups:", 10)?.iter().map(|id| *id as u32).collect();
+        let groups: Vec<_> = numbers(&status, "Groups", 10)?.iter().map(|id| *id as u32).collect();
         // SAFETY: the list is live. The C library's function would change every thread.
         Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) })
             .ok()?;
-        setfsgid(last("Gid:", 10)?.into());
-        setfsuid(last("Uid:", 10)?.into());
-        umask(Mode::from_bits_truncate(last("Umask:", 8)?));
+        setfsgid(last("Gid", 10)?.into());
+        setfsuid(last("Uid", 10)?.into());
+        umask(Mode::from_bits_truncate(last("Umask", 8)?));
         Some(())
     }
 }
 
-/// A file of /proc, in which names need not be UTF-8.
-fn text(path: &Path) -> Option<String> {
-    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into())
-}
-
 /// The numbers on the line that starts with `key`.
 fn numbers(text: &str, key: &str, radix: u32) -> Option<Vec<u64>> {
-    let words = text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace();
+    let words = procfs::field(text, key)?.split_whitespace();
     words.map(|word| u64::from_str_radix(word, radix).ok()).collect()
 }

@@ -1,23 +1,36 @@
 //! Why a platform cannot take a job, and what would help.
 
-use std::fmt;
-
 use teesched_common::refusal::Code;
 use teesched_common::site::Property;
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Reason {
+    #[error("does not provide {}", missing.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(" or "))]
     Level { missing: Vec<Property> },
+    #[error("is not the platform that was asked for")]
     OtherPlatform,
+    #[error("is in partition {own}, which --partition leaves out")]
     Partition { own: String },
+    #[error("needs nodes with feature {own}, which --constraint does not ensure")]
     Constraint { own: String },
+    #[error("needs a constraint that --prefer would replace")]
     Prefer,
+    #[error("is not open to this user or account")]
     Access,
+    #[error("cannot fork, and {}", if *known { "the profile shows forks" } else { "this job may" })]
     Forks { known: bool },
+    #[error("has no model yet")]
     NoModel,
+    #[error(
+        "predicted slowdown {slowdown:.2}x is over {} ceiling of {ceiling}x",
+        if *of_site { "the site's" } else { "your" }
+    )]
     Ceiling { slowdown: f64, ceiling: f64, of_site: bool },
+    #[error("{cpus} CPUs are over its limit of {limit}")]
     Cpus { cpus: u32, limit: u32 },
+    #[error("{mib} MiB with overhead is over its limit of {limit} MiB")]
     Memory { mib: u64, limit: u64 },
+    #[error("the expected time of {} is over its limit of {}", duration(*expected_min), duration(*limit_min))]
     Time { expected_min: f64, limit_min: f64 },
 }
 
@@ -72,45 +85,6 @@ impl Reason {
                     .into()
             }
         })
-    }
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Level { missing } => {
-                let names: Vec<&str> = missing.iter().map(Property::name).collect();
-                write!(f, "does not provide {}", names.join(" or "))
-            }
-            Self::OtherPlatform => write!(f, "is not the platform that was asked for"),
-            Self::Partition { own } => {
-                write!(f, "is in partition {own}, which --partition leaves out")
-            }
-            Self::Constraint { own } => {
-                write!(f, "needs nodes with feature {own}, which --constraint does not ensure")
-            }
-            Self::Prefer => write!(f, "needs a constraint that --prefer would replace"),
-            Self::Access => write!(f, "is not open to this user or account"),
-            Self::Forks { known: true } => write!(f, "cannot fork, and the profile shows forks"),
-            Self::Forks { known: false } => write!(f, "cannot fork, and this job may"),
-            Self::NoModel => write!(f, "has no model yet"),
-            Self::Ceiling { slowdown, ceiling, of_site } => {
-                let whose = if *of_site { "the site's" } else { "your" };
-                write!(f, "predicted slowdown {slowdown:.2}x is over {whose} ceiling of {ceiling}x")
-            }
-            Self::Cpus { cpus, limit } => write!(f, "{cpus} CPUs are over its limit of {limit}"),
-            Self::Memory { mib, limit } => {
-                write!(f, "{mib} MiB with overhead is over its limit of {limit} MiB")
-            }
-            Self::Time { expected_min, limit_min } => {
-                write!(
-                    f,
-                    "the expected time of {} is over its limit of {}",
-                    duration(*expected_min),
-                    duration(*limit_min)
-                )
-            }
-        }
     }
 }
 

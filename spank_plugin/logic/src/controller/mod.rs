@@ -63,30 +63,20 @@ impl Controller {
         let with_minimums = match &site {
             Ok(site) => {
                 owner = self.users.owner(site, job.uid, job.gid, job.account);
-                site.levels_of(&owner, &job.partitions(), &levels)
-                    .map_err(|fault| Refusal::new(Code::Groups, &fault.0))
+                let all = site.levels_of(&owner, &job.partitions(), &levels);
+                all.map_err(|fault| Refusal::new(Code::Groups, &fault.0))
             }
-            Err(fault) if may_have_minimums(&daemon.config) => Err(Refusal::new(
-                Code::Config,
-                &format!(
-                    "the site's minimum levels cannot be read; tell your administrator: {fault}"
-                ),
-            )),
+            Err(fault) if may_have_minimums(&daemon.config) => {
+                let reason = "the site's minimum levels cannot be read; tell your administrator";
+                Err(Refusal::new(Code::Config, &format!("{reason}: {fault}")))
+            }
             Err(_) => Ok(levels.clone()),
         };
-        let mistake = with_minimums
-            .map(|all| levels = all)
-            .err()
+        let unknown_minimum = with_minimums.map(|all| levels = all).err();
+        let mistake = unknown_minimum
             .or_else(|| mistake(job, site.as_ref().ok().copied(), &levels, &directives));
         if mistake.is_none() && !levels.iter().any(|level| is_tag(level)) {
-            let stray = levels.is_empty()
-                && (job
-                    .options
-                    .profile
-                    .or(job.options.profile_error)
-                    .or(job.options.max_slowdown)
-                    .is_some()
-                    || job.options.keep_time);
+            let stray = levels.is_empty() && job.options.affect_routing();
             let commented = directives.commented_line.filter(|_| levels.is_empty()).map(|line| {
                 format!("the --tee on line {line} is in a comment, so this job runs unprotected")
             });

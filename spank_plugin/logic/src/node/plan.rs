@@ -10,7 +10,7 @@ use nix::fcntl::{OFlag, open};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::Mode;
 use teesched_common::order::Order;
-use teesched_common::step::{Protection, StepOptions};
+use teesched_common::step::StepOptions;
 
 use super::verdict::Verdict;
 
@@ -63,7 +63,9 @@ impl Plan {
         let step = &self.step;
         let words = |program: &str, rest: &[&str]| {
             let program = step.program_dir.join(program).to_string_lossy().into_owned();
-            std::iter::once(program).chain(rest.iter().map(ToString::to_string)).collect()
+            std::iter::once(program)
+                .chain(rest.iter().chain(&["--"]).map(ToString::to_string))
+                .collect()
         };
         match &self.verdict {
             Verdict::Refuse { reason } => Start::Refuse(reason.clone()),
@@ -71,20 +73,10 @@ impl Plan {
                 step.options.record.as_ref().or(record.as_ref()).map_or(Start::Plain, |target| {
                     let job = format!("{}.{}", step.job_id, step.restarts);
                     let name = step.id.map_or_else(|| "batch".into(), |id| id.to_string());
-                    Start::Record(words(
-                        "teesched-profile",
-                        &[
-                            "--record",
-                            target,
-                            "--job",
-                            &job,
-                            "--step",
-                            &name,
-                            "--task",
-                            &task.to_string(),
-                            "--",
-                        ],
-                    ))
+                    let task = task.to_string();
+                    let part =
+                        ["--record", target, "--job", &job, "--step", &name, "--task", &task];
+                    Start::Record(words("teesched-profile", &part))
                 })
             }
             Verdict::Launch { decision, platform, meets } => {
@@ -109,7 +101,7 @@ impl Plan {
                 match hand_over(&order) {
                     Ok(fd) => Start::Launch(words(
                         "teesched-launch",
-                        &["task", "--order-fd", &fd.to_string(), "--"],
+                        &["task", "--order-fd", &fd.to_string()],
                     )),
                     Err(error) => Start::Refuse(format!(
                         "cannot prepare the launch ({error}); submit the job again"
@@ -126,7 +118,7 @@ fn objection(step: &StepOptions, verdict: &Verdict) -> Option<String> {
         Verdict::Leave { .. } => step.tags().next().map(|level| {
             format!("this step asks for --tee={level}, but its allocation is not protected; give --tee to sbatch or salloc")
         }),
-        Verdict::Launch { platform, meets, .. } => Protection::new(platform, meets).objection(step),
+        Verdict::Launch { platform, meets, .. } => step.objection(platform, meets),
     }
 }
 

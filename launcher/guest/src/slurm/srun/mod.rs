@@ -18,6 +18,7 @@ use anyhow::{Context, Result, bail};
 use nix::fcntl::{Flock, FlockArg};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use teesched_common::process::which;
 
 use options::Options;
 
@@ -111,8 +112,7 @@ fn task_command(step: &Step, task: u32, words: &[OsString]) -> Command {
     let name = Path::new(&words[0]);
     let folder = options.chdir.as_deref().unwrap_or(Path::new("."));
     // Slurm looks in the working directory too, after PATH.
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let on_path = std::env::split_paths(&path).map(|dir| dir.join(name)).find(|p| p.is_file());
+    let on_path = which(name, std::env::var_os("PATH").as_deref(), "".as_ref());
     let program = on_path.filter(|_| name.components().count() == 1);
     let mut command = Command::new(program.unwrap_or_else(|| Path::new(".").join(name)));
     command.args(&words[1..]).current_dir(folder);

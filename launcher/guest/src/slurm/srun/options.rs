@@ -1,13 +1,12 @@
 //! The options of `srun` that mean something inside one guest, and those that cannot.
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
-use teesched_common::step::{Protection, StepOptions};
-use teesched_protocol::{PROTECTION_FILE, receive};
+use teesched_common::step::StepOptions;
+use teesched_protocol::PROTECTION_FILE;
 
 /// Options that choose among nodes, queues and memory, which the job's own allocation settled.
 const IGNORED_VALUES: &str = "A:account acctg-freq B:extra-node-info comment C:constraint \
@@ -136,13 +135,14 @@ impl Options {
         if let Some(job) = self.jobid.as_ref().filter(|job| differs(job, "SLURM_JOB_ID")) {
             bail!("job {job} is outside this TEE guest; run that step from outside");
         }
-        let protection: Protection = File::open(PROTECTION_FILE).and_then(receive)?;
+        let (platform, meets): (_, Vec<_>) =
+            serde_json::from_slice(&std::fs::read(PROTECTION_FILE)?)?;
         let step = StepOptions {
             levels: (!self.tee.is_empty()).then(|| self.tee.join(",")),
             platform: self.tee_platform.clone(),
             record: self.tee_record.clone(),
         };
-        protection.objection(&step).map_or(Ok(()), |objection| bail!(objection))
+        step.objection(&platform, &meets).map_or(Ok(()), |objection| bail!(objection))
     }
 }
 

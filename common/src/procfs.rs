@@ -1,0 +1,29 @@
+//! The text of files in /proc and /sys.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+/// A process may give itself a name that is not UTF-8.
+pub fn read(path: impl AsRef<Path>) -> Option<String> {
+    let mut bytes = Vec::with_capacity(4096);
+    // `take` keeps `read_to_end` from asking for a size that /proc does not know.
+    File::open(path).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// What follows the colon on the line that starts with `key`.
+pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    text.lines()
+        .find_map(|line| Some(line.strip_prefix(key)?.trim_start().strip_prefix(':')?.trim()))
+}
+
+/// Reads a list of CPUs or NUMA nodes, such as `0-3,8`.
+pub fn parse_list(list: &str) -> BTreeSet<u32> {
+    let range = |item: &str| {
+        let (low, high) = item.split_once('-').unwrap_or((item, item));
+        Some(low.parse::<u16>().ok()?..=high.parse().ok()?)
+    };
+    list.trim().split(',').filter_map(range).flatten().map(u32::from).collect()
+}
