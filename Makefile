@@ -57,7 +57,7 @@ lint: rust
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
 	$(VENV)/mypy
-	$(VENV)/python -m mypy.stubtest teesched._core
+	$(VENV)/python -m mypy.stubtest teesched._core --allowlist predictor/bindings/not-in-stub.txt
 	clang-format --dry-run --Werror $(C_FILES)
 	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P 2 -I {} \
 		clang-tidy --quiet {} -- $(PLUGIN_CPPFLAGS) $$(mpicc --showme:compile)

@@ -1,9 +1,9 @@
 //! Bounded reads, ownership checks and atomic writes.
 
 use std::borrow::Cow;
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
@@ -90,8 +90,8 @@ pub enum Durability {
 /// Replaces `path` in one step, so that a reader sees the old content or the new.
 pub fn write_atomic(path: &Path, bytes: &[u8], mode: u32, durability: Durability) -> Result<()> {
     let write = || -> std::io::Result<File> {
-        let folder = path.parent().filter(|p| !p.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut file = tempfile::Builder::new().prefix(".teesched-").tempfile_in(folder)?;
+        let mut file =
+            tempfile::Builder::new().prefix(".teesched-").tempfile_in(folder_of(path))?;
         file.write_all(bytes)?;
         file.as_file().set_permissions(Permissions::from_mode(mode))?;
         if durability == Durability::Synced {
@@ -105,6 +105,16 @@ pub fn write_atomic(path: &Path, bytes: &[u8], mode: u32, durability: Durability
             path.display()
         ))
     })
+}
+
+pub fn folder_of(file: &Path) -> &Path {
+    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Makes a directory and its parents, for this user alone, unless it is there.
+pub fn make_private_dir(path: &Path, remedy: &str) -> Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
+    made.map_err(|e| Error(format!("cannot create {}: {e}; {remedy}", path.display())))
 }
 
 /// The user's own teesched directory, which holds `profiles/` and `receipts/`.

@@ -91,15 +91,19 @@ impl Witness {
     pub fn saw(&mut self, signal: i32) -> bool {
         let received = Instant::now();
         loop {
+            // On a busy node the witness may have the signal, and still be waiting for a CPU.
+            let asleep = || {
+                let stat = crate::procfs::read(format!("/proc/{}/stat", self.pid));
+                !stat.is_some_and(|stat| stat.contains(") R "))
+            };
+            let is_last_look = received.elapsed() > BROADCAST_SPREAD && asleep();
             let mut report = [0];
             while matches!(self.reports.read(&mut report), Ok(1)) {
                 self.seen.insert(report[0].into(), Instant::now());
             }
-            if self.seen.get(&signal).is_some_and(|at| *at + BROADCAST_SPREAD > received) {
-                return true;
-            }
-            if received.elapsed() > BROADCAST_SPREAD {
-                return false;
+            let saw = self.seen.get(&signal).is_some_and(|at| *at + BROADCAST_SPREAD > received);
+            if saw || is_last_look {
+                return saw;
             }
             let _ = poll(&mut [PollFd::new(self.reports.as_fd(), PollFlags::POLLIN)], 10_u8);
         }

@@ -20,12 +20,8 @@ pub struct Wrapper;
 
 impl Backend for Wrapper {
     fn missing(&self, platform: &Platform) -> Vec<anyhow::Error> {
-        platform
-            .command
-            .first()
-            .and_then(|name| system_program(Path::new(name)).err())
-            .into_iter()
-            .collect()
+        let program = platform.command.iter().take(1);
+        program.filter_map(|name| system_program(Path::new(name)).err()).collect()
     }
 
     fn describe(&self, job: &Job) -> Result<String> {
@@ -51,7 +47,7 @@ impl Backend for Wrapper {
         let child = process::prepare(job, &wrapper)
             .args(&words[1..])
             .args(job_words(job, &program))
-            .envs(sizes(job).into_iter().map(|size| (size.variable, size.value)))
+            .envs(sizes(job).map(|(name, n)| (format!("TEESCHED_{}", name.to_uppercase()), n)))
             .spawn()
             .with_context(|| format!("cannot run {}", wrapper.display()))?;
         Ok(Outcome {
@@ -64,30 +60,21 @@ impl Backend for Wrapper {
     }
 }
 
-struct Size {
-    placeholder: &'static str,
-    variable: &'static str,
-    value: String,
-}
-
-fn sizes(job: &Job) -> Vec<Size> {
-    let size = |placeholder, variable, n: u64| Size { placeholder, variable, value: n.to_string() };
-    job.enclave.as_ref().map_or_else(Vec::new, |enclave| {
-        vec![
-            size("{enclave_mib}", "TEESCHED_ENCLAVE_MIB", enclave.size_mib),
-            size("{enclave_threads}", "TEESCHED_ENCLAVE_THREADS", enclave.threads.into()),
-            size("{edmm}", "TEESCHED_EDMM", enclave.edmm.into()),
-        ]
-    })
+/// Each of the enclave's sizes, by the name of its placeholder.
+fn sizes(job: &Job) -> impl Iterator<Item = (&str, String)> {
+    let sizes = job.enclave.iter().flat_map(|enclave| {
+        let values = [enclave.size_mib, enclave.threads.into(), enclave.edmm.into()];
+        ["enclave_mib", "enclave_threads", "edmm"].into_iter().zip(values)
+    });
+    sizes.map(|(name, value)| (name, value.to_string()))
 }
 
 /// The site's command with its placeholders filled in.
 fn site_words(job: &Job) -> Result<Vec<String>> {
     let mut words = job.platform.command.clone();
-    let sizes = sizes(job);
     for word in &mut words {
-        for size in &sizes {
-            *word = word.replace(size.placeholder, &size.value);
+        for (name, value) in sizes(job) {
+            *word = word.replace(&format!("{{{name}}}"), &value);
         }
         if word.contains("{enclave_") || word.contains("{edmm}") {
             bail!(

@@ -5,27 +5,6 @@ from typing import Any, Self, TypeAlias, final
 
 _File: TypeAlias = str | PathLike[str]
 
-__all__ = [
-    "Model",
-    "Rows",
-    "TeeschedError",
-    "__version__",
-    "causes",
-    "check_trusted",
-    "decide",
-    "decode",
-    "label",
-    "load_profile",
-    "load_site",
-    "munge_socket",
-    "platform_columns",
-    "read_comment",
-    "receipts",
-    "signal_names",
-    "signals",
-    "slurm_conf",
-    "tees",
-]
 __version__: str
 
 class TeeschedError(ValueError): ...
@@ -68,6 +47,7 @@ def decide(
 def decode(data: bytes) -> str | None:
     """Return the text of a file's bytes, or None if they are not text."""
 
+def group_exists(name: str) -> bool: ...
 def label(name: str, emulated: bool) -> str:
     """Return a platform's name as messages give it: an emulated one always says so."""
 

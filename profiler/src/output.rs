@@ -1,9 +1,9 @@
 //! Where a profile is saved.
 
-use std::fs::{self, DirBuilder};
+use std::fs;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -25,9 +25,7 @@ impl Output {
         let named = profile::locate(file_or_name)?;
         let shown = named.display();
         if let Some(folder) = named.parent().filter(|_| named != file_or_name) {
-            DirBuilder::new().recursive(true).mode(0o700).create(folder).with_context(|| {
-                format!("cannot create {}; set XDG_DATA_HOME or give a file", folder.display())
-            })?;
+            files::make_private_dir(folder, "set XDG_DATA_HOME or give a file")?;
         }
         let existing = fs::metadata(&named).ok();
         if existing.as_ref().is_some_and(fs::Metadata::is_dir)
@@ -52,12 +50,9 @@ impl Output {
              file or name"
         );
         // Replace what a link points to, not the link.
-        let path = if named.is_symlink() {
-            fs::canonicalize(&named).unwrap_or(named.clone())
-        } else {
-            named.clone()
-        };
-        let folder = path.parent().filter(|p| !p.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let target = named.is_symlink().then(|| fs::canonicalize(&named).ok()).flatten();
+        let path = target.unwrap_or(named.clone());
+        let folder = files::folder_of(&path);
         let too_long =
             fs::symlink_metadata(&path).err().filter(|e| e.kind() != io::ErrorKind::NotFound);
         if let Some(error) = too_long.or_else(|| tempfile::tempfile_in(folder).err()) {

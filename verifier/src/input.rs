@@ -100,10 +100,6 @@ pub fn resolve(argument: &Path) -> Result<Found> {
     Ok(found)
 }
 
-fn list(folder: &Path) -> BTreeSet<PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
-}
-
 /// The certificates in a directory's files that are named like certificates.
 pub fn certificates_in(folder: &Path) -> Vec<Certificate> {
     let likely = |path: &PathBuf| {
@@ -114,11 +110,9 @@ pub fn certificates_in(folder: &Path) -> Vec<Certificate> {
         Ok(Input::Certificates(found)) => found,
         _ => Vec::new(),
     };
-    list(folder).into_iter().filter(likely).flat_map(certificates).collect()
-}
-
-pub fn folder_of(file: &Path) -> &Path {
-    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let paths: BTreeSet<_> = entries.map(|entry| entry.path()).collect();
+    paths.into_iter().filter(likely).flat_map(certificates).collect()
 }
 
 /// `NAME_collateral.json` beside `NAME` or `NAME.EXT`, else `collateral.json`.

@@ -5,22 +5,17 @@ use teesched_common::site::Tee;
 
 use crate::verification::{Topic, Verification};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
 pub enum Kind {
+    #[strum(to_string = "SEV-SNP guest")]
     Snp,
+    #[strum(to_string = "SGX enclave")]
     Sgx,
+    #[strum(to_string = "TDX guest")]
     Tdx,
 }
 
 impl Kind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Snp => "SEV-SNP guest",
-            Self::Sgx => "SGX enclave",
-            Self::Tdx => "TDX guest",
-        }
-    }
-
     fn of(tee: Tee) -> Option<Self> {
         match tee {
             Tee::SevSnp => Some(Self::Snp),
@@ -55,7 +50,7 @@ fn either(good: bool, passed: &str, failed: &str) -> Result<String, String> {
 pub fn claims(claims: &Claims, expected: &Expected, result: &mut Verification) {
     let (measurement, data) = (hex::encode(&claims.measurement), hex::encode(claims.report_data));
     result.check(Topic::Debug, either(!claims.debug, "off", "on, so the host can read all memory"));
-    let kind = claims.kind.name();
+    let kind = claims.kind;
     result.proved.push(format!("A genuine {kind}, with debugging off, made this report."));
     if let Some(wanted) = &expected.measurement {
         let other = format!("it is {measurement}, so other software was launched");
@@ -100,7 +95,7 @@ pub fn receipt(
     }
     if let Some(claims) = claims {
         if Kind::of(decision.tee) != Some(claims.kind) {
-            let kind = claims.kind.name();
+            let kind = claims.kind;
             result.check(Topic::Platform, Err(format!("the report is of an {kind}, not of {tee}")));
         }
         let bound = either(

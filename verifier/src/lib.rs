@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use dcap_qvl::QuoteCollateralV3;
+use teesched_common::files::folder_of;
 use teesched_common::receipt::{Evidence, Receipt};
 use teesched_common::site::label;
 use x509_cert::Certificate;
@@ -39,7 +40,7 @@ impl Verifier {
             let found = input::resolve(target)?;
             if found.missing_tasks > 0 {
                 let subject = format!("job array {}", target.display());
-                let file = input::folder_of(&found.receipts[0]).display().to_string();
+                let file = folder_of(&found.receipts[0]).display().to_string();
                 let mut result = Verification { file, subject, ..Verification::default() };
                 let why = "have not ended, were cancelled or were killed; `sacct` shows which";
                 let fault =
@@ -81,7 +82,7 @@ impl Verifier {
         let evidence = Evidence { report, certificates: Vec::new() };
         let claims = self.evidence(file, &evidence, &mut result)?;
         result.subject =
-            claims.map_or("evidence".into(), |claims| format!("{}'s report", claims.kind.name()));
+            claims.map_or("evidence".into(), |claims| format!("{}'s report", claims.kind));
         result.not_proved.push("That it belongs to any job: only a receipt shows that.".into());
         Ok(result)
     }
@@ -107,7 +108,7 @@ impl Verifier {
         let claims = if evidence.report.len() == snp::REPORT_BYTES {
             let mut certificates = self.certificates.clone();
             if certificates.is_empty() {
-                certificates = input::certificates_in(input::folder_of(file));
+                certificates = input::certificates_in(folder_of(file));
             }
             certificates.extend(snp::table(&evidence.certificates));
             snp::check(&evidence.report, &certificates, self.min_tcb.as_deref(), self.now, result)

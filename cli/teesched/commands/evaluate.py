@@ -42,16 +42,14 @@ def run(args: argparse.Namespace) -> int:
 
 def report_text(report: dict[str, Any]) -> str:
     """Return the scores as tables."""
-    errors = [("Median error", "rows", "ours", "target", "constant", "90th pct", "coverage")]
+    errors = [("Median error", "rows", "ours", "constant", "90th pct", "coverage")]
     recipe: list[tuple[str, ...]] = [
         ("Akram et al.'s recipe", "in-sample R2", "in-sample", "held out", "negative")
     ]
     for s in report["subsets"]:
-        missed = s["target"] and s["median_error"] > s["target"]
-        target = f"{'MISSED ' if missed else ''}{s['target']:.2f}" if s["target"] else "-"
         ours, others = f"{s['median_error']:.3f}", f"{s['constant']:.3f}"
         tail, coverage = f"{s['p90_error']:.2f}", f"{s['coverage']:.0%}"
-        errors.append((s["name"], str(s["rows"]), ours, target, others, tail, coverage))
+        errors.append((s["name"], str(s["rows"]), ours, others, tail, coverage))
         figures = (f"{s['paper'][key]:.2f}" for key in ("in_sample_r2", "in_sample", "held_out"))
         recipe.append((s["name"], *figures, str(s["paper"]["held_out_negative"])))
 

@@ -8,6 +8,8 @@ import argparse
 import json
 from pathlib import Path
 
+from teesched.system import native
+
 EXAMPLES = """\
   teesched image build
   teesched image build -o /opt/guest --kernel linux-image-6.12-amd64
@@ -21,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o",
         "--output",
         type=Path,
-        default=Path("/var/lib/teesched/guest"),
+        default=native.GUEST_IMAGE,
         metavar="DIR",
         help="where to write the image (default: %(default)s)",
     )
@@ -39,7 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from teesched import image
-    from teesched.system import native
 
     manifest = image.build(args.output, native.find("teesched-init"), args.kernel, args.cache)
     if args.json:

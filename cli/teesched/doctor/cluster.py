@@ -1,10 +1,9 @@
 """Whether the running cluster and munge agree with the site file."""
 
-import grp
 from collections.abc import Iterator, Mapping
 
 from teesched import slurm
-from teesched._core import TeeschedError, munge_socket
+from teesched._core import TeeschedError, group_exists, munge_socket
 from teesched.doctor import Finding
 from teesched.site import Platform, Site
 from teesched.slurm import scontrol
@@ -34,7 +33,7 @@ def check(site: Site) -> Iterator[Finding]:
     accounts = _accounts()
     for rule in site.minimums:
         unknown = [f"partition {name}" for name in rule["partitions"] if name not in partitions]
-        unknown += [f"group {name}" for name in rule["groups"] if not _is_group(name)]
+        unknown += [f"group {name}" for name in rule["groups"] if not group_exists(name)]
         unknown += [
             f"account {n}" for n in rule["accounts"] if accounts and n.lower() not in accounts
         ]
@@ -56,14 +55,6 @@ def _accounts() -> list[str]:
         return slurm.ask("sacctmgr", "-nP", "list", "accounts", "format=account").splitlines()
     except TeeschedError:
         return []
-
-
-def _is_group(name: str) -> bool:
-    try:
-        grp.getgrgid(int(name)) if name.isdecimal() else grp.getgrnam(name)
-    except KeyError:
-        return False
-    return True
 
 
 def _faults(

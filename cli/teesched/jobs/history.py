@@ -43,7 +43,7 @@ def explain(wanted: str, config: Path | None = None) -> dict[str, Any]:
     if len(jobs) > 1:
         found["array"] = {"shown": name, "states": {task.name: task.state for task in jobs}}
     for path, receipt in _receipts(job_id):
-        # SlurmJob ids are reused, so a receipt must match whatever Slurm still knows.
+        # Job ids are reused, so a receipt must match whatever Slurm still knows.
         if job is None or (decision and decision["id"] == receipt["decision"]["id"]):
             outcome = {"path": str(path)} | {key: receipt.get(key) for key in RECEIPT_KEYS}
             return found | {"decision": receipt["decision"], "receipt": outcome}

@@ -1,7 +1,6 @@
 //! Leaving the job's owner a receipt.
 
-use std::fs::{self, DirBuilder};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -57,9 +56,7 @@ fn array_task() -> Option<ArrayTask> {
 
 fn save(receipt: &Receipt) -> Result<()> {
     let folder = receipt::directory()?;
-    DirBuilder::new().recursive(true).mode(0o700).create(&folder).with_context(|| {
-        format!("cannot create {} (set XDG_DATA_HOME to a writable directory)", folder.display())
-    })?;
+    files::make_private_dir(&folder, "set XDG_DATA_HOME to a writable directory")?;
     let path = folder.join(receipt.file_name());
     set_aside(&path)?;
     let text = serde_json::to_string_pretty(receipt)? + "\n";

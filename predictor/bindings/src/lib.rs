@@ -53,6 +53,11 @@ mod _core {
     }
 
     #[pyfunction]
+    fn group_exists(name: &str) -> bool {
+        site::group_exists(name)
+    }
+
+    #[pyfunction]
     fn label(name: &str, emulated: bool) -> String {
         site::label(name, emulated)
     }

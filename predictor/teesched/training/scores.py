@@ -22,7 +22,7 @@ def _sev(policy: str) -> Callable[[Row], bool]:
     )
 
 
-# Sets of rows to report on, with the most that each one's median error should be.
+# Sets of rows to report on. Each has the `target` of the report's JSON, which bench/ checks.
 SUBSETS: dict[str, tuple[Callable[[Row], bool], float | None]] = {
     "tee-hpc SGX v1, NPB and GAP": (
         lambda row: row["tee"] == "sgx1" and row["family"].startswith(("npb-", "gap-")),

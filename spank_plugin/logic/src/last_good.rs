@@ -1,7 +1,7 @@
 //! Files that are read again when they change, and whose last good content outlives a bad edit.
 
-use std::fs::{self, DirBuilder};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -115,7 +115,7 @@ impl<T: Stored> LastGood<T> {
         match read(path) {
             Ok((value, text)) => {
                 if !files::read_text(&copy, T::MAX_BYTES).is_ok_and(|kept| kept == text) {
-                    let unkept = keep(daemon, &copy, &text).err();
+                    let unkept = keep(daemon, &copy, text.as_bytes(), Durability::Synced).err();
                     let unkept = unkept.map(|error| format!("no last good copy is kept: {error}"));
                     for warning in value.warnings().into_iter().chain(unkept) {
                         daemon.log(&warning);
@@ -156,15 +156,9 @@ pub fn may_have_minimums(path: &Path) -> bool {
     }
 }
 
-/// Makes a directory for the daemon alone, if it is not there.
-pub fn make_private_dir(path: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(|e| {
-        Error(format!("cannot create {}: {e}; check its parent directory", path.display()))
-    })
-}
-
-fn keep(daemon: &Daemon, copy: &Path, text: &str) -> Result<()> {
-    make_private_dir(&daemon.state_dir)?;
-    files::check_trusted(&daemon.state_dir, daemon.slurm_uid)?;
-    files::write_atomic(copy, text.as_bytes(), 0o600, Durability::Synced)
+/// Writes a file that the daemon will trust when it reads it again.
+pub fn keep(daemon: &Daemon, path: &Path, bytes: &[u8], durability: Durability) -> Result<()> {
+    files::make_private_dir(files::folder_of(path), "check its parent directory")?;
+    files::check_trusted(files::folder_of(path), daemon.slurm_uid)?;
+    files::write_atomic(path, bytes, 0o600, durability)
 }

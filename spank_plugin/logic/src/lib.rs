@@ -1,7 +1,6 @@
 //! What the Slurm plugins do, in safe Rust behind the C interface in `abi`.
 
 mod abi;
-mod client;
 pub mod controller;
 pub mod daemon;
 mod last_good;

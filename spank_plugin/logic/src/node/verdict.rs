@@ -11,7 +11,7 @@ use teesched_common::site::Platform;
 use teesched_common::{Error, Result};
 
 use crate::daemon::Daemon;
-use crate::last_good::make_private_dir;
+use crate::last_good::keep;
 
 const FORMAT: u32 = 1;
 const MAX_BYTES: u64 = 1 << 20;
@@ -74,10 +74,8 @@ impl VerdictFile {
 
     /// A job does not outlive a power cut, so its record need not.
     pub fn write(&self, daemon: &Daemon, state: JobState, job_id: u32) -> Result<()> {
-        make_private_dir(&state.folder(daemon))?;
-        files::check_trusted(&state.folder(daemon), daemon.slurm_uid)?;
         let json = serde_json::to_vec(self).map_err(|e| Error(e.to_string()))?;
-        files::write_atomic(&state.path(daemon, job_id), &json, 0o600, Durability::Cached)
+        keep(daemon, &state.path(daemon, job_id), &json, Durability::Cached)
     }
 
     pub fn read(daemon: &Daemon, state: JobState, job_id: u32) -> Option<Self> {
