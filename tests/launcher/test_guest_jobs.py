@@ -1,5 +1,6 @@
 """Real guests, through real sbatch and srun."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -23,6 +24,8 @@ trap 'echo script TERM; exit 3' TERM
 srun bash -c 'trap "echo task USR2" USR2; echo ready; while :; do sleep .2; done' &
 while :; do sleep .2; done
 """
+# Slurm's own srun says this when the last step has not yet given its CPUs back.
+WAITED_FOR_CPUS = r"srun: (Job \d+ step creation \w+ disabled, retrying .*|Step created for .*)\n"
 
 
 def test_steps_give_the_native_output(cluster):
@@ -32,7 +35,7 @@ def test_steps_give_the_native_output(cluster):
         script = cluster.write("steps.sh", (DATA / "steps.sh").read_bytes())
         job = cluster.batch(*tag, "--nodes=1", "--ntasks-per-node=2", "--mem-per-cpu=50", script)
         assert job.state == "COMPLETED"
-        outputs.append(job.output)
+        outputs.append(job.output if tag else re.sub(WAITED_FOR_CPUS, "", job.output))
     assert "highest exit code: 3\nfarm\nspared\n0: 0\n1: two  words 1 0\n" in outputs[0]
     assert outputs[0].endswith("one node\n1000\n1000\n")
     assert outputs[1] == outputs[0]
