@@ -21,6 +21,7 @@ PAGES = {
 def _inline(text: str) -> str:
     text = re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", text.replace("\\|", "|"))
     text = text.replace("\\", r"\e").replace("-", r"\-")
+    text = re.sub(r"(?<!\S)\*(\w[\w ]*)\*", r"\\fI\1\\fR", text)
     return r"\&" + re.sub(r"(`|\*\*)(.+?)\1", r"\\fB\2\\fR", text)
 
 

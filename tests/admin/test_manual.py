@@ -1,6 +1,8 @@
 """The manual's commands run, and its links and keys are real."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -42,3 +44,10 @@ def test_every_platform_key_is_documented():
     keys = {*platform, *platform["gramine"]} - {"name"}
     keys |= {f"qemu.{key}" for key in platform["qemu"]}
     assert [key for key in keys if f"`{key}`" not in manual and f".{key}]`" not in manual] == []
+
+
+def test_man_pages_have_no_markdown_left(tmp_path):
+    subprocess.run([sys.executable, ROOT / "packaging/manual.py", tmp_path], check=True)
+    guide = (tmp_path / "man8/spank_tee.8").read_text()
+    assert r"\fIplatform\fR" in guide
+    assert re.findall(r"[*`]|\]\(", guide) == []
