@@ -53,8 +53,10 @@ impl Folder {
             if let Some((cluster, Some(mut part))) = latest.map(|(c, id)| (c, numbers(id))) {
                 let entries = folder.jobs.entry(part.remove(0)).or_default();
                 entries.push(Entry { cluster: cluster.into(), part, path: file.path() });
-                entries.sort_by(|a, b| a.part.cmp(&b.part));
             }
+        }
+        for entries in folder.jobs.values_mut() {
+            entries.sort_by(|a, b| a.part.cmp(&b.part));
         }
         Ok(folder)
     }

@@ -1,6 +1,7 @@
 //! Slurm's own programs on this node.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -35,10 +36,10 @@ pub fn all(job: &Job) -> BTreeSet<PathBuf> {
         .collect()
 }
 
-/// The node's own srun, with nothing of the job's but where to find the controller.
-pub fn srun(job: &Job) -> Option<Command> {
-    let mut commands = all(job).into_iter();
-    let srun = commands.find(|p| p.ends_with("srun") && files::check_trusted(p, 0).is_ok())?;
+/// The node's own srun among `commands`, with nothing of the job's but where to find the controller.
+pub fn srun(job: &Job, commands: &[OsString]) -> Option<Command> {
+    let mut paths = commands.iter().map(Path::new);
+    let srun = paths.find(|p| p.ends_with("srun") && files::check_trusted(p, 0).is_ok())?;
     let settings = ["SLURM_CONF", "SLURM_CONF_SERVER"];
     let mut command = Command::new(srun);
     command

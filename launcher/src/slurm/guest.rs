@@ -15,13 +15,14 @@ pub fn stand_ins(job: &Job, meets: &[String], job_id: Option<u32>) -> Result<Sta
     }
     let content = serde_json::to_vec(&(&job.platform, meets))?;
     let mut files = vec![Replacement { path: PROTECTION_FILE.into(), content }];
-    let version = job_id.and_then(|_| commands::srun(job)?.arg("--version").output().ok());
+    let all: Vec<_> = commands::all(job).into_iter().map(Into::into).collect();
+    let version = job_id.and_then(|_| commands::srun(job, &all)?.arg("--version").output().ok());
     if let Some(output) = version.filter(|output| output.status.success()) {
         files.push(Replacement { path: SLURM_VERSION_FILE.into(), content: output.stdout });
     }
     let batch_job = job_id.filter(|_| job.script.is_some());
     Ok(StandIns {
-        commands: commands::all(job).into_iter().map(Into::into).collect(),
+        commands: all,
         files,
         node_name: job.variable("SLURMD_NODENAME").unwrap_or_default().into(),
         step_signals: Some(Box::new(move |job| Some(Box::new(Relay::start(job, batch_job?)?)))),

@@ -50,7 +50,7 @@ pub struct Relay {
 impl Relay {
     /// `None` unless the node has an srun that only root can change.
     pub fn start(job: &Job, job_id: u32) -> Option<Self> {
-        let mut command = commands::srun(job)?;
+        let mut command = commands::srun(job, &job.stand_ins.commands)?;
         command
             .args([format!("--jobid={job_id}"), "--job-name=teesched-signals".into()])
             .args(["--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--gres=none", "--mpi=none"])

@@ -19,8 +19,7 @@ type Line<'a> = (usize, BTreeMap<&'a str, &'a str>);
 /// `[D-]HH:MM:SS` or `MM:SS[.mmm]`.
 fn seconds(text: &str) -> Result<f64> {
     let (days, clock) = text.split_once('-').unwrap_or(("0", text));
-    let add = |sum: f64, part| Ok::<_, anyhow::Error>(sum * 60.0 + number::seconds(part)?);
-    Ok(number::count(days)? * 86_400.0 + clock.split(':').try_fold(0.0, add)?)
+    Ok(number::count(days)? * 86_400.0 + number::clock(clock)?)
 }
 
 /// A size such as `5266672k` or `5.02 gb`, in Slurm's units of 1024. With no unit it is bytes.

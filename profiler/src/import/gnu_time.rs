@@ -13,7 +13,7 @@ fn clock(text: &str) -> Result<f64> {
         !text.ends_with('s'),
         "this is busybox's time, whose resident size can be four times too large"
     );
-    text.split(':').try_fold(0.0, |sum, part| Ok(sum * 60.0 + number::seconds(part)?))
+    number::clock(text)
 }
 
 /// The two lines that `time` prints without `-v`, as the words after each figure and the line of

@@ -61,6 +61,11 @@ pub fn seconds(text: &str) -> Result<f64> {
     with_fraction(text).map_or_else(|| decimal(text), Ok)
 }
 
+/// The seconds in `h:mm:ss` or `m:ss.cc`.
+pub fn clock(text: &str) -> Result<f64> {
+    text.split(':').try_fold(0.0, |sum, part| Ok(sum * 60.0 + seconds(part)?))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -60,19 +60,23 @@ impl Controller {
         );
         let site = self.site.get(daemon, &daemon.config);
         let mut owner = Owner::default();
-        let with_minimums = match &site {
+        let unknown_minimum = match &site {
             Ok(site) => {
                 owner = self.users.owner(site, job.uid, job.gid, job.account);
-                let all = site.levels_of(&owner, &job.partitions(), &levels);
-                all.map_err(|fault| Refusal::new(Code::Groups, &fault.0))
+                match site.levels_of(&owner, &job.partitions(), &levels) {
+                    Ok(all) => {
+                        levels = all;
+                        None
+                    }
+                    Err(fault) => Some(Refusal::new(Code::Groups, &fault.0)),
+                }
             }
             Err(fault) if may_have_minimums(&daemon.config) => {
                 let reason = "the site's minimum levels cannot be read; tell your administrator";
-                Err(Refusal::new(Code::Config, &format!("{reason}: {fault}")))
+                Some(Refusal::new(Code::Config, &format!("{reason}: {fault}")))
             }
-            Err(_) => Ok(levels.clone()),
+            Err(_) => None,
         };
-        let unknown_minimum = with_minimums.map(|all| levels = all).err();
         let mistake = unknown_minimum
             .or_else(|| mistake(job, site.as_ref().ok().copied(), &levels, &directives));
         if mistake.is_none() && !levels.iter().any(|level| is_tag(level)) {
