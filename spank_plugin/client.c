@@ -39,8 +39,33 @@ static int send_record(spank_t spank, const char *file_or_name)
     return status;
 }
 
+/* sbatch's own options, and Slurm's way of asking about one. No header declares them. */
+extern char opt[] __attribute__((weak));
+extern bool slurm_option_isset(void *options, const char *name) __attribute__((weak));
+
+/* For an sbatch that runs on a guest's behalf. Another cluster might leave its job unprotected. */
+static int send_origin(spank_t spank)
+{
+    if (getenv("TEESCHED_FROM_GUEST") == NULL)
+        return 0;
+    if (&opt == NULL || &slurm_option_isset == NULL) {
+        slurm_error("teesched: this Slurm's sbatch cannot be used in a guest; submit from outside");
+        return -1;
+    }
+    if (slurm_option_isset(opt, "clusters")) {
+        slurm_error("teesched: a guest submits only to its own cluster; leave out --clusters");
+        return -1;
+    }
+    return send_value(spank, "TEESCHED_FROM_GUEST", "1");
+}
+
 int tee_client_send(spank_t spank)
 {
+    if (send_origin(spank) < 0)
+        return -1;
+    /* A node cannot see srun's own options. Variables with this prefix always reach it. */
+    if (spank_context() == S_CTX_LOCAL && teesched_step_joins())
+        setenv(TEE_JOINS, "1", 1);
     if (tee_option(TEE_PROFILE) && send_profile(spank, tee_option(TEE_PROFILE)) < 0)
         return -1;
     if (tee_option(TEE_RECORD) && send_record(spank, tee_option(TEE_RECORD)) < 0)
@@ -52,5 +77,6 @@ int tee_client_send(spank_t spank)
            send_value(spank, "TEESCHED_INHERITED", inherited && *inherited ? inherited : NULL) |
            send_value(spank, "TEESCHED_MAX_SLOWDOWN", tee_option(TEE_MAX_SLOWDOWN)) |
            send_value(spank, "TEESCHED_ON_PLATFORM", tee_option(TEE_PLATFORM)) |
+           send_value(spank, "TEESCHED_PORTS", tee_option(TEE_PORTS)) |
            send_value(spank, "TEESCHED_KEEP_TIME", tee_option(TEE_KEEP_TIME));
 }

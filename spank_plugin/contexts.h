@@ -7,6 +7,9 @@
 
 #include <slurm/spank.h>
 
+/* Set for a step of srun --jobid=N --overlap. */
+#define TEE_JOINS "SLURM_TEESCHED_JOINS"
+
 /* sbatch, salloc and srun: puts the options where the controller can read them. Returns 0 or -1. */
 int tee_client_send(spank_t spank);
 

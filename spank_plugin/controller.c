@@ -104,12 +104,25 @@ static void strip(job_desc_msg_t *desc, const char *name)
     desc->spank_job_env_size = kept;
 }
 
+static void replace_environment(job_desc_msg_t *desc, char *const entries[], uint32_t count)
+{
+    for (uint32_t i = 0; i < desc->env_size; i++)
+        slurm_xfree((void **)&desc->environment[i]);
+    slurm_xrecalloc((void **)&desc->environment, count + 1, sizeof(char *), true, false, __FILE__,
+                    __LINE__, __func__);
+    for (uint32_t i = 0; i < count; i++)
+        desc->environment[i] = slurm_xstrdup(entries[i]);
+    desc->env_size = count;
+}
+
 static void apply(job_desc_msg_t *desc, const struct teesched_route *route, bool memory_per_cpu)
 {
     replace(&desc->partition, route->partition);
     replace(&desc->features, route->features);
     replace(&desc->tres_per_node, route->tres_per_node);
     replace(&desc->script, route->script);
+    if (route->environment != NULL)
+        replace_environment(desc, route->environment, route->environment_size);
     /* A federation would offer its other clusters the request as the client sent it. */
     replace(&desc->clusters, slurm_conf.cluster_name);
     append(&desc->admin_comment, "; ", route->admin_comment);
@@ -130,6 +143,10 @@ static void apply(job_desc_msg_t *desc, const struct teesched_route *route, bool
 /* The core copies its answer with malloc, which can fail. */
 static bool is_whole(const struct teesched_route *route, const struct teesched_submission *job)
 {
+    for (uint32_t i = 0; i < route->environment_size; i++) {
+        if (route->environment[i] == NULL)
+            return false;
+    }
     return route->partition && route->admin_comment && route->credential &&
            (route->script || !job->script);
 }
@@ -167,6 +184,7 @@ int job_submit(job_desc_msg_t *desc, uint32_t submit_uid, char **err_msg)
     free(route.admin_comment);
     free(route.credential);
     free(route.script);
+    teesched_free_list(route.environment, route.environment_size);
     return action == TEESCHED_ACTION_REFUSE ? ESLURM_NOT_SUPPORTED : SLURM_SUCCESS;
 }
 

@@ -11,7 +11,7 @@ static char *values[TEE_OPTION_COUNT];
  * which alone knows the site; an error from here would drain a node. */
 static int remember(int option, const char *argument, int remote)
 {
-    const char *earlier = option == TEE_LEVELS ? values[option] : NULL;
+    const char *earlier = option == TEE_LEVELS || option == TEE_PORTS ? values[option] : NULL;
     char *value = NULL;
 
     if (asprintf(&value, "%s%s%s", earlier ? earlier : "", earlier ? "," : "",
@@ -33,6 +33,8 @@ static struct spank_option options[] = {
      TEE_MAX_SLOWDOWN, remember},
     {"tee-platform", "NAME", "use this platform, if it meets the level", 1, TEE_PLATFORM, remember},
     {"tee-keep-time", NULL, "--time already allows for the slowdown", 0, TEE_KEEP_TIME, remember},
+    {"tee-port", "PORT", "make this port of the job's guest reachable on its node", 1, TEE_PORTS,
+     remember},
 };
 
 int tee_options_register(spank_t spank)

@@ -6,6 +6,7 @@
 
 enum tee_option {
     TEE_LEVELS, /* every --tee, joined by commas */
+    TEE_PORTS,  /* likewise */
     TEE_PROFILE,
     TEE_RECORD,
     TEE_MAX_SLOWDOWN,

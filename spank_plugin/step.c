@@ -16,11 +16,15 @@ static const char *const not_inherited[] = {
     "SLURM_SPANK__SLURM_SPANK_OPTION_tee_tee_record",
     "SLURM_SPANK__SLURM_SPANK_OPTION_tee_tee_keep_time",
     "SLURM_SPANK__SLURM_SPANK_OPTION_tee_tee_platform",
+    "SLURM_SPANK__SLURM_SPANK_OPTION_tee_tee_port",
+    "SLURM_SPANK_TEESCHED_FROM_GUEST",
     "SLURM_SPANK_TEESCHED_ON_PLATFORM",
+    "SLURM_SPANK_TEESCHED_PORTS",
     "SLURM_SPANK_TEESCHED_PROFILE",
     "SLURM_SPANK_TEESCHED_PROFILE_ERROR",
     "SLURM_SPANK_TEESCHED_RECORD",
     "SLURM_SPANK_TEESCHED_KEEP_TIME",
+    TEE_JOINS,
 };
 
 static struct teesched_plan *plan;
@@ -76,12 +80,22 @@ static void ask_controller(const struct teesched_daemon *daemon, const struct te
     slurm_free_job_info_msg(jobs);
 }
 
+static bool is_set(spank_t spank, const char *name)
+{
+    char value[2];
+
+    return spank_getenv(spank, name, value, sizeof(value)) != ESPANK_ENV_NOEXIST;
+}
+
 void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon)
 {
     struct teesched_step step = {
         .levels = tee_option(TEE_LEVELS),
         .platform = tee_option(TEE_PLATFORM),
         .record = tee_option(TEE_RECORD),
+        .ports = tee_option(TEE_PORTS),
+        .has_tmpdir = is_set(spank, "TMPDIR"),
+        .joins = is_set(spank, TEE_JOINS),
     };
     uint16_t cpus = 0;
 

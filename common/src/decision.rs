@@ -49,6 +49,9 @@ pub struct Decision {
     pub enclave: Option<Enclave>,
     /// `SLURM_GRES` for steps inside the job, set where the controller added a GRES of its own.
     pub step_gres: Option<String>,
+    /// The guest's ports that the node serves.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<u16>,
     /// Why this platform, and why not each of the others. Holds no paths.
     pub why: Vec<String>,
 }

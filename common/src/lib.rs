@@ -3,6 +3,7 @@
 pub mod comment;
 pub mod decision;
 pub mod files;
+pub mod held;
 pub mod order;
 pub mod process;
 pub mod procfs;
@@ -12,6 +13,7 @@ pub mod refusal;
 pub mod site;
 pub mod slurm;
 pub mod step;
+pub mod tmpdir;
 
 /// A fault that is shown to a person: it names the value and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

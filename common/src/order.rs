@@ -23,9 +23,19 @@ pub struct Order {
     /// This task's rank, and how many tasks the step has here. Each has a launcher of its own.
     pub task: u32,
     pub tasks: u32,
-    /// This task's share of the allocation. The memory includes the platform's overhead.
+    /// What the platform gets: the step's for a guest, which its tasks share, and otherwise this
+    /// task's part. The memory includes the platform's overhead.
     pub cpus: u32,
     pub mem_mib: u64,
     /// Inherited descriptors of [`Platform::devices`], opened as root. One that failed is absent.
     pub devices: BTreeMap<PathBuf, i32>,
+    /// The node's own slurm.conf.
+    #[serde(default)]
+    pub slurm_conf: PathBuf,
+    /// Whether the job came with a `TMPDIR`. Slurm may have set one since.
+    #[serde(default)]
+    pub has_tmpdir: bool,
+    /// Whether this is a step of `srun --jobid=N --overlap`.
+    #[serde(default)]
+    pub joins: bool,
 }

@@ -15,6 +15,7 @@ use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::stat::{self, Mode};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{AccessFlags, ForkResult, Pid, access, fork, pipe2};
 
@@ -50,6 +51,13 @@ pub fn exited(code: i32) -> ExitStatus {
 /// As a shell reports it.
 pub fn shell_code(status: ExitStatus) -> i32 {
     status.code().unwrap_or(128 + status.signal().unwrap_or(0))
+}
+
+/// Call it before any other thread makes files.
+pub fn umask() -> u32 {
+    let mask = stat::umask(Mode::from_bits_truncate(0o077));
+    stat::umask(mask);
+    mask.bits()
 }
 
 /// The first executable of this name in `path`, whose relative entries start at `cwd`.

@@ -4,14 +4,18 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use teesched_common::decision::Enclave;
 use teesched_common::process::{is_executable, which};
 use teesched_common::profile::Profile;
 use teesched_common::receipt::ReportData;
-use teesched_common::site::Platform;
+use teesched_common::site::{Launcher, Platform};
+use teesched_common::tmpdir;
 use teesched_predictor::sizing;
 use teesched_predictor::workload::Workload;
 use teesched_protocol::{Limit, Replacement};
@@ -37,8 +41,14 @@ pub struct Job {
     /// The platform's overhead included.
     pub mem_mib: u64,
     pub enclave: Option<Enclave>,
-    /// Whether `mem_mib` is one task's share of what the user asked for.
-    pub is_one_of_several: bool,
+    /// A `TMPDIR` that goes when the job ends.
+    pub own_tmpdir: Option<PathBuf>,
+    /// Whether `env` goes on top of the user's login environment.
+    pub from_login: bool,
+    /// The guest's ports that the node serves.
+    pub ports: Vec<u16>,
+    /// `None` for a job that is alone in its guest.
+    pub company: Option<Company>,
     /// What a hardware report must be bound to. `None` if there is no receipt to keep one in.
     pub report_data: Option<ReportData>,
     /// Descriptors of the platform's devices, which were opened as root.
@@ -46,6 +56,17 @@ pub struct Job {
     /// Started by `teesched launch`, so the caller may choose the runtime with PATH.
     pub is_standalone: bool,
     pub stand_ins: StandIns,
+}
+
+/// The other tasks with which a task shares its guest.
+pub struct Company {
+    /// Names that nothing else on the node has. The step's tasks start a guest together, and the
+    /// job's other steps may visit it.
+    pub step: String,
+    pub job: String,
+    pub tasks: u32,
+    /// How long to look for a running guest of the job. `None` for a step that wants its own.
+    pub visits: Option<Duration>,
 }
 
 /// What a guest gets in place of the job's scheduler, which it cannot reach.
@@ -59,9 +80,12 @@ pub struct StandIns {
     pub node_name: OsString,
     /// Starts to listen for the signals that the scheduler sends to the job's steps.
     pub step_signals: Option<Box<Listen>>,
+    /// Answers one of those commands, over a connection from the guest.
+    pub answer: Option<Arc<Answer>>,
 }
 
-type Listen = dyn Fn(&Job) -> Option<Box<dyn StepSignals>>;
+type Answer = dyn Fn(UnixStream) + Send + Sync;
+type Listen = dyn Fn() -> Option<Box<dyn StepSignals>>;
 
 /// Readable when it has a signal.
 pub trait StepSignals: AsFd {
@@ -89,7 +113,10 @@ impl Job {
             cpus,
             mem_mib,
             enclave: None,
-            is_one_of_several: false,
+            own_tmpdir: None,
+            from_login: false,
+            ports: Vec::new(),
+            company: None,
             report_data: None,
             devices: BTreeMap::new(),
             is_standalone: false,
@@ -120,6 +147,17 @@ impl Job {
         job.enclave = sizing::enclave(&job.platform, &workload);
         job.find_program(false)?;
         Ok(job)
+    }
+
+    /// The `TMPDIR` that the user set. One that another job was given does not count.
+    pub fn users_tmpdir(&self) -> Option<&Path> {
+        let set = self.variable("TMPDIR").filter(|path| !path.is_empty());
+        set.map(Path::new).filter(|path| !tmpdir::is_a_jobs(path))
+    }
+
+    /// Whether the job gets a `TMPDIR` of its own, if its user set none.
+    pub fn gets_tmpdir(&self) -> bool {
+        self.platform.launcher() == Launcher::Qemu && !self.platform.qemu.private_tmp
     }
 
     /// Looks `argv[0]` up in the job's PATH. Slurm tries the working directory last.

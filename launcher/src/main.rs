@@ -13,7 +13,9 @@ mod slurm;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::fs::Permissions;
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
@@ -25,6 +27,7 @@ use teesched_common::order::Order;
 use teesched_common::process::{end_like, warn};
 use teesched_common::profile::Profile;
 use teesched_common::site::{Launcher, Platform, Site};
+use teesched_common::tmpdir;
 
 use crate::backend::Backend;
 use crate::job::Job;
@@ -62,6 +65,9 @@ enum Cli {
     /// Print the signals that Slurm sends to a job's steps, for that job's guest
     #[command(name = relay::RELAY, hide = true)]
     Relay,
+    /// Serve the node's files to a guest
+    #[command(name = qemu::SERVE_FILES, hide = true)]
+    ServeFiles(qemu::FileServer),
 }
 
 #[derive(Args)]
@@ -119,6 +125,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
             let (job, order) = slurm::task::job(order_fd, argv)?;
             launch(&job, Some(&order))
         }
+        Cli::ServeFiles(server) => server.run(),
         Cli::Enter(entry) => entry.run(),
         Cli::Run(Standalone { config, platform, profile, cpus, mem, dry_run, argv }) => {
             let site = Site::discover(config.as_deref())?;
@@ -128,11 +135,27 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
             let mut job = Job::standalone(platform, argv, profile.as_ref(), cpus, mem)?;
             job.stand_ins = slurm::guest::stand_ins(&job, &meets, None)?;
             if !dry_run {
+                give_tmpdir(&mut job)?;
                 return launch(&job, None);
             }
             print(backend(&job.platform).describe(&job).with_context(|| about(&job))?.trim_end())
         }
     }
+}
+
+fn give_tmpdir(job: &mut Job) -> Result<()> {
+    if job.gets_tmpdir() && job.users_tmpdir().is_none() {
+        let private = Permissions::from_mode(0o700);
+        let folder = tempfile::Builder::new()
+            .prefix(tmpdir::PREFIX)
+            .permissions(private)
+            .tempdir_in(tmpdir::PARENT)
+            .context("cannot make a temporary directory; set TMPDIR to one of your own")?
+            .keep();
+        job.env.insert("TMPDIR".into(), folder.clone().into());
+        job.own_tmpdir = Some(folder);
+    }
+    Ok(())
 }
 
 fn print(text: &str) -> Result<ExitCode> {
@@ -157,6 +180,9 @@ fn launch(job: &Job, order: Option<&Order>) -> Result<ExitCode> {
     let started = Instant::now();
     let outcome = backend(&job.platform).run(job, &mut signals).with_context(|| about(job));
     drop(signals);
+    if let Some(Err(error)) = job.own_tmpdir.as_deref().map(tmpdir::remove) {
+        warn(format_args!("warning: the job's TMPDIR could not be removed: {error}"));
+    }
     if let Some(order) = order {
         slurm::receipt::write(order, &outcome, started.elapsed());
     }

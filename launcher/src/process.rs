@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus};
 use std::time::Instant;
@@ -14,6 +14,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
+use teesched_protocol::Limit;
 
 use crate::job::Job;
 use crate::signals::{Event, SignalWatcher};
@@ -22,7 +23,12 @@ use crate::signals::{Event, SignalWatcher};
 pub fn prepare(job: &Job, program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env_clear().envs(&job.env);
-    let limits = job.limits.clone();
+    limit(&mut command, job.limits.clone());
+    command
+}
+
+/// Gives a command these limits, and no blocked signal. It dies with the thread that starts it.
+pub fn limit(command: &mut Command, limits: Vec<Limit>) {
     // SAFETY: the closure only makes system calls.
     unsafe {
         command.pre_exec(move || {
@@ -31,7 +37,6 @@ pub fn prepare(job: &Job, program: impl AsRef<OsStr>) -> Command {
             Ok(SigSet::empty().thread_set_mask()?)
         });
     }
-    command
 }
 
 /// Waits for the child, and passes on the signals that it did not receive itself.
@@ -86,5 +91,18 @@ pub fn readable<const N: usize>(
             Ok(fds.map(|fd| fd.is_some() && ready.next() == Some(true)))
         }
         Err(error) => Err(error),
+    }
+}
+
+/// Lets a command keep these descriptors.
+pub fn inherit(command: &mut Command, fds: Vec<RawFd>) {
+    // SAFETY: the closure only makes system calls.
+    unsafe {
+        command.pre_exec(move || {
+            for fd in &fds {
+                nix::Error::result(libc::fcntl(*fd, libc::F_SETFD, 0))?;
+            }
+            Ok(())
+        });
     }
 }

@@ -17,7 +17,9 @@ FORMAT = 1
 # What init loads, by the directory that it looks in. A guest needs the first, and can do without
 # the others. sev-guest asks for its cipher by name, which is no recorded dependency.
 MODULES = {
-    "base": ["virtio_pci", "virtio_console", "9pnet_virtio", "9p"],
+    "base": ["virtio_pci", "virtio_console", "virtiofs", "dummy"],
+    "9p": ["9pnet_virtio", "9p"],
+    "overlay": ["overlay"],
     "network": ["virtio_net"],
     "sev-snp": ["ctr", "ghash_generic", "gcm", "sev_guest"],
     "tdx": ["tdx_guest"],

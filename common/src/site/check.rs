@@ -1,7 +1,7 @@
 //! Parsing the site file strictly, with errors that say what to type instead.
 
 use super::spelling::suggestion;
-use super::{FORMAT, Launcher, Platform, Property, Site, Tee, level};
+use super::{FORMAT, Launcher, Platform, Ports, Property, Site, Tee, level};
 use crate::{Error, Result, fail};
 
 const MAX_PLATFORMS: usize = 64;
@@ -112,6 +112,13 @@ fn check_platform(platform: &Platform) -> Result<()> {
                 "{key} = {value} is out of range; give a number above 0 and up to 1000000000, or leave it out"
             );
         }
+    }
+    if let Some(Ports { first, last, .. }) =
+        platform.qemu.ports.filter(|ports| ports.first < 1024 || ports.first > ports.last)
+    {
+        fail!(
+            "qemu.ports runs from {first} to {last}; give a rising range that starts at 1024 or above"
+        );
     }
     if let Some(path) = platform.shared_paths.iter().find(|path| !path.is_absolute()) {
         fail!("shared path {} is relative; start it with /", path.display());

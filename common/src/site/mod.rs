@@ -18,7 +18,7 @@ pub use gramine::GramineSettings;
 pub use level::{Level, Minimum, Requirement, is_tag, split_levels};
 pub use owner::{Owner, group_exists};
 pub use platform::{Launcher, Network, NumaPolicy, Platform, label};
-pub use qemu::QemuSettings;
+pub use qemu::{FileSharing, Ports, QemuSettings};
 pub use tee::{Property, Tee};
 
 use crate::{Error, Result, files, slurm};

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{GramineSettings, Owner, Property, QemuSettings, Tee, qemu};
+use super::{GramineSettings, Owner, Ports, Property, QemuSettings, Tee, qemu};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -135,6 +135,11 @@ impl Platform {
         } else {
             0
         })
+    }
+
+    /// The ports that a job may ask for. Only a guest has any of its own.
+    pub fn ports(&self) -> Option<Ports> {
+        self.qemu.ports.filter(|_| self.launcher() == Launcher::Qemu)
     }
 
     /// The device files that the privileged hook opens for the launcher. Gramine opens

@@ -14,8 +14,11 @@ const CONFIGFS: &str = "/sys/kernel/config";
 /// The report, and the certificates that the host attached.
 pub fn report(ask: &Attest) -> Result<[Vec<u8>; 2]> {
     system::load_modules(&ask.driver)?;
-    system::mount("configfs", Path::new(CONFIGFS), "configfs", MsFlags::empty(), "")?;
-    let request = Path::new(CONFIGFS).join("tsm/report/teesched");
+    let (root, flags) = (Path::new(CONFIGFS), MsFlags::empty());
+    // Another task may have mounted it.
+    system::mount("configfs", root, "configfs", flags, "")
+        .or_else(|error| if root.join("tsm").exists() { Ok(()) } else { Err(error) })?;
+    let request = root.join(format!("tsm/report/teesched-{}", std::process::id()));
     fs::create_dir(&request).context("the guest's kernel offers no hardware reports")?;
     fetch(&request, &ask.report_data)
 }

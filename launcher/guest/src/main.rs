@@ -1,55 +1,41 @@
-//! `teesched-init`: a guest's first process. It sets the guest up like the host, runs one job and
-//! reports how it ended. Under the name of a Slurm command, it stands in for that command.
+//! `teesched-init`: a guest's first process, which sets the guest up like the node. Under other
+//! names it runs one task, loads a module, or stands in for one of Slurm's commands.
 
 mod attest;
+mod environment;
 mod files;
-mod job;
+mod init;
 mod network;
-mod port;
 mod slurm;
-mod streams;
 mod system;
+mod task;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
-use teesched_protocol::{End, PROTOCOL, ToGuest, ToHost};
-
-use crate::port::Port;
+/// Init's own directory, which stays in sight when the node's files cover the initramfs.
+const HOME: &str = "/dev/teesched";
+const SUPERVISOR: &str = "teesched-task";
+const MODPROBE: &str = "modprobe";
 
 fn main() -> ExitCode {
-    if std::process::id() != 1 {
-        // Slurm's commands are mounted over, so this is the right name even through a link.
-        let path = std::env::current_exe().unwrap_or_else(|_| PathBuf::new());
-        return slurm::run(&path.file_name().unwrap_or_default().to_string_lossy());
+    if std::process::id() == 1 {
+        if let Err(error) = init::run() {
+            eprintln!("teesched-init: {error:#}");
+        }
+        // Returning makes the kernel panic, and that ends QEMU.
+        return ExitCode::FAILURE;
     }
-    if let Err(error) = serve() {
-        eprintln!("teesched-init: {error:#}");
-    }
-    // Returning makes the kernel panic, and that ends QEMU.
-    ExitCode::FAILURE
-}
-
-fn serve() -> Result<()> {
-    system::mount_kernel_filesystems()?;
-    system::load_modules("base")?;
-    let port = Port::open()?;
-    port.send(&ToHost::Hello(PROTOCOL));
-    port.send(&run(port).map_or_else(|e| ToHost::Failed(format!("{e:#}")), ToHost::Finished));
-    // The launcher ends the guest, which is quicker than a shutdown.
-    loop {
-        std::thread::park();
-    }
-}
-
-fn run(port: &'static Port) -> Result<End> {
-    let ToGuest::Job(spec) = port.receive()? else { bail!("the launcher sent no job") };
-    system::configure(&spec)?;
-    network::start(spec.network)?;
-    let report = spec.attest.as_ref().map(|ask| attest::report(ask).map_err(|e| format!("{e:#}")));
-    files::enter_host_tree(&spec)?;
-    let status = job::run(&spec, port)?;
-    nix::unistd::sync();
-    Ok(End { status, oom_kills: system::oom_kills(), report })
+    // Each name is a mount of this program, so this is the right one even through a link.
+    let path = std::env::current_exe().unwrap_or_default();
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let result = match &*name {
+        SUPERVISOR => task::supervise(),
+        MODPROBE => system::modprobe(),
+        "teesched-init" | "init" => Err(anyhow::anyhow!("this program only runs in a guest")),
+        _ => slurm::run(&name),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("teesched: {name}: {error:#}");
+        ExitCode::FAILURE
+    })
 }

@@ -1,10 +1,13 @@
-//! Loopback, and QEMU's user network where the site allows it.
+//! Loopback, and either QEMU's user network or an address that leads nowhere.
 
-use std::net::Ipv4Addr;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use teesched_protocol::Network;
 
 use crate::system;
 
@@ -13,23 +16,60 @@ const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 0);
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 
-pub fn start(user_network: bool) -> Result<()> {
+/// A server in the guest answers at once unless its queue is full.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
+/// The counters in /proc/net/snmp of packets and connections that reached nobody.
+const FAILURES: [&str; 3] = ["OutNoRoutes", "AttemptFails", "NoPorts"];
+
+pub fn start(network: Network) -> Result<()> {
     let control = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
     bring_up(&control, "lo").context("cannot start loopback")?;
-    if user_network {
-        system::load_modules("network")?;
-        connect(&control, "eth0").context("cannot start the guest's network")?;
+    match network {
+        // With loopback alone, `getaddrinfo` finds not even localhost under AI_ADDRCONFIG.
+        Network::None(_) => assign(&control, "dummy0", own_address(network), Ipv4Addr::BROADCAST),
+        Network::User => {
+            system::load_modules("network")?;
+            assign(&control, "eth0", ADDRESS, NETMASK).and_then(|()| add_gateway(&control))
+        }
     }
-    Ok(())
+    .context("cannot start the guest's network")
 }
 
-fn connect(control: &OwnedFd, name: &str) -> nix::Result<()> {
-    for (request, value) in [(libc::SIOCSIFADDR, ADDRESS), (libc::SIOCSIFNETMASK, NETMASK)] {
+/// Connects to whatever listens on `port` in the guest.
+pub fn connect(network: Network, port: u16) -> io::Result<OwnedFd> {
+    let addresses: [IpAddr; 3] =
+        [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), own_address(network).into()];
+    let attempt = |ip| TcpStream::connect_timeout(&(ip, port).into(), CONNECT_TIMEOUT).ok();
+    let stream = addresses.into_iter().find_map(attempt).ok_or(io::ErrorKind::ConnectionRefused)?;
+    stream.set_nodelay(true)?;
+    Ok(stream.into())
+}
+
+/// How often anything in the guest has tried to reach something that is not there.
+pub fn failures() -> u64 {
+    let text = std::fs::read_to_string("/proc/net/snmp").unwrap_or_default();
+    // Each line of names is followed by a line of values.
+    let lines: Vec<&str> = text.lines().collect();
+    let counters =
+        lines.chunks_exact(2).flat_map(|pair| pair[0].split(' ').zip(pair[1].split(' ')));
+    let failed = counters.filter(|(name, _)| FAILURES.contains(name));
+    failed.filter_map(|(_, count)| count.parse::<u64>().ok()).sum()
+}
+
+fn own_address(network: Network) -> Ipv4Addr {
+    if let Network::None(Some(address)) = network { address } else { ADDRESS }
+}
+
+fn assign(control: &OwnedFd, name: &str, ip: Ipv4Addr, mask: Ipv4Addr) -> nix::Result<()> {
+    for (request, value) in [(libc::SIOCSIFADDR, ip), (libc::SIOCSIFNETMASK, mask)] {
         let mut settings = interface(name);
         settings.ifr_ifru.ifru_addr = address(value);
         ioctl(control, request, &settings)?;
     }
-    bring_up(control, name)?;
+    bring_up(control, name)
+}
+
+fn add_gateway(control: &OwnedFd) -> nix::Result<()> {
     // SAFETY: all zeroes is a valid rtentry.
     let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
     route.rt_dst = address(Ipv4Addr::UNSPECIFIED);

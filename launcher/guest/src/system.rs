@@ -1,8 +1,9 @@
 //! The guest's kernel: its own file systems, modules, clock and settings.
 
-use std::fs;
-use std::os::unix::fs::symlink;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
+use std::process::ExitCode;
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result};
@@ -10,7 +11,9 @@ use nix::errno::Errno;
 use nix::kmod::init_module;
 use nix::mount::MsFlags;
 use nix::time::ClockId;
-use teesched_protocol::Spec;
+use teesched_protocol::Boot;
+
+use crate::{HOME, MODPROBE, SUPERVISOR};
 
 const SETTINGS: [(&str, &str); 4] = [
     // The largest value, so that any of the host's descriptor limits can be set.
@@ -31,6 +34,12 @@ pub fn mount(source: &str, target: &Path, kind: &str, flags: MsFlags, options: &
         .with_context(|| format!("cannot mount {} in the guest", target.display()))
 }
 
+/// Binds or moves a mount.
+pub fn attach(source: &str, target: &Path, how: MsFlags) -> Result<()> {
+    nix::mount::mount(Some(source), target, None::<&str>, how, None::<&str>)
+        .with_context(|| format!("cannot set up {} in the guest", target.display()))
+}
+
 pub fn mount_kernel_filesystems() -> Result<()> {
     for (target, kind, options) in [
         ("/proc", "proc", ""),
@@ -48,9 +57,28 @@ pub fn mount_kernel_filesystems() -> Result<()> {
     Ok(())
 }
 
+/// Puts the modules, and this program under its other names, in [`HOME`].
+pub fn furnish_home() -> Result<()> {
+    let home = Path::new(HOME);
+    fs::create_dir_all(home.join("modules"))?;
+    attach("/modules", &home.join("modules"), MsFlags::MS_BIND)?;
+    for name in [SUPERVISOR, MODPROBE] {
+        File::create(home.join(name))?;
+        attach("/init", &home.join(name), MsFlags::MS_BIND)?;
+    }
+    Ok(())
+}
+
+/// The kernel runs this for a file system that it lacks, so only a job that uses one waits for it.
+pub fn modprobe() -> Result<ExitCode> {
+    let alias = std::env::args().next_back().unwrap_or_default();
+    let loaded = alias == "fs-overlay" && load_modules("overlay").is_ok();
+    Ok(if loaded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
 /// Loads a directory of modules, whose names sort in the order of their dependencies.
 pub fn load_modules(group: &str) -> Result<()> {
-    let entries = fs::read_dir(Path::new("/modules").join(group)).with_context(|| {
+    let entries = fs::read_dir(Path::new(HOME).join("modules").join(group)).with_context(|| {
         format!(
             "the guest's kernel has no {group} driver; build the image from Linux 6.12 or later"
         )
@@ -79,14 +107,17 @@ fn stripped(module: &[u8]) -> Vec<u8> {
     module
 }
 
-pub fn configure(spec: &Spec) -> Result<()> {
+pub fn configure(boot: &Boot) -> Result<()> {
     // The emulated clock chip is good to a second only, which would confuse make.
-    ClockId::CLOCK_REALTIME.set_time(spec.now.duration_since(UNIX_EPOCH)?.into())?;
-    nix::unistd::sethostname(&spec.hostname)?;
+    ClockId::CLOCK_REALTIME.set_time(boot.now.duration_since(UNIX_EPOCH)?.into())?;
+    nix::unistd::sethostname(&boot.hostname)?;
     for (name, value) in SETTINGS {
         fs::write(format!("/proc/sys/{name}"), value)
             .with_context(|| format!("cannot set {name}"))?;
     }
+    // A kernel may have been built without modules, or without FUSE.
+    let _ = fs::write("/proc/sys/kernel/modprobe", format!("{HOME}/{MODPROBE}"));
+    let _ = fs::set_permissions("/dev/fuse", Permissions::from_mode(0o666));
     Ok(())
 }
 

@@ -10,10 +10,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use teesched_common::site::{Network, NumaPolicy, QemuSettings, Tee};
+use teesched_common::site::{FileSharing, Network, NumaPolicy, QemuSettings, Tee};
 
+use super::files::{self, Directories, ninep, virtiofs};
 use super::runtime::Runtime;
-use super::shares::{self, Directories};
 use crate::job::Job;
 use crate::node::hardware::Hardware;
 use crate::node::numa;
@@ -38,11 +38,13 @@ const EMULATED_KERNEL_OPTIONS: &str = "mitigations=off init_on_alloc=0 rodata=of
     bpf_dummy_struct_ops_init,trace_eval_init,tracer_init_tracefs,load_system_certificate_list,\
     param_sysfs_builtin_init,slab_sysfs_init,init_encrypted,crypto_kdf108_init";
 
-/// The sockets to init and to QEMU's monitor, as QEMU inherits them.
+/// The sockets to init, to QEMU's monitor and to the file server, as QEMU inherits them.
 #[derive(Clone, Copy)]
 pub struct Sockets {
     pub guest: RawFd,
     pub monitor: RawFd,
+    /// `None` for 9p.
+    pub files: Option<RawFd>,
 }
 
 pub struct Machine {
@@ -52,29 +54,33 @@ pub struct Machine {
     /// The NUMA nodes to interleave over; empty for the kernel's own placement.
     pub nodes: Vec<u32>,
     pub directories: Directories,
+    pub file_sharing: FileSharing,
     pub network: bool,
+    bounce_buffers: bool,
     cpus: u32,
     cpu_model: String,
     quote_socket: Option<PathBuf>,
 }
 
 impl Machine {
-    pub fn plan(job: &Job, hardware: &Hardware) -> Result<Self> {
+    pub fn plan(job: &Job, hardware: &Hardware) -> Self {
         let (platform, settings) = (&job.platform, &job.platform.qemu);
         let usual_cpu = if platform.emulated { "max,la57=off" } else { "host" };
         let usual_socket = || Some(PathBuf::from(QUOTE_SOCKET)).filter(|path| path.exists());
         let interleave = platform.numa_policy == NumaPolicy::Interleave;
-        Ok(Self {
+        Self {
             runtime: Runtime::find(platform),
             c_bit: hardware.c_bit(),
             mem_mib: QemuSettings::guest_mib(job.mem_mib),
             nodes: if interleave { numa::own_nodes() } else { Vec::new() },
-            directories: shares::directories(job)?,
+            directories: files::directories(job),
+            file_sharing: settings.file_sharing,
+            bounce_buffers: !platform.emulated || settings.bounce_buffers,
             network: platform.network == Network::User,
             cpus: job.cpus.max(1),
             cpu_model: settings.cpu_model.clone().unwrap_or_else(|| usual_cpu.into()),
             quote_socket: settings.quote_socket.clone().or_else(usual_socket),
-        })
+        }
     }
 
     pub fn is_amd(&self) -> bool {
@@ -116,13 +122,23 @@ impl Machine {
         add("-chardev", &format!("socket,id=job,fd={}", sockets.guest));
 
         // A confidential guest's devices can reach only the memory that it chooses to share.
-        let dma = if self.runtime.tee.is_some() { ",iommu_platform=on" } else { "" };
+        let dma = if self.bounce_buffers { ",iommu_platform=on" } else { "" };
         let virtio = |device: &str| format!("{device},disable-legacy=on{dma}");
         add("-device", &virtio("virtio-serial-pci,max_ports=2"));
         add("-device", &"virtserialport,chardev=job");
-        for (export, device) in self.directories.shares.iter().map(shares::options) {
-            add("-fsdev", &export);
-            add("-device", &virtio(&device));
+        if let Some(server) = sockets.files {
+            let (tag, size) = (&self.directories.shares[0].tag, virtiofs::queue_size(self.mem_mib));
+            add("-chardev", &format!("socket,id=files,fd={server}"));
+            // This device has no legacy mode to disable.
+            add(
+                "-device",
+                &format!("vhost-user-fs-pci,chardev=files,tag={tag},queue-size={size}{dma}"),
+            );
+        } else {
+            for (export, device) in ninep::options(&self.directories.shares)? {
+                add("-fsdev", &export);
+                add("-device", &virtio(&device));
+            }
         }
         if self.network {
             add("-netdev", &"user,id=net,net=10.0.2.0/24");
@@ -142,6 +158,7 @@ impl Machine {
             ("cpus", json!(self.cpus)),
             ("guest_mib", json!(self.mem_mib)),
             ("interleave_nodes", json!(self.nodes)),
+            ("file_sharing", json!(self.file_sharing)),
             ("network", json!(if self.network { "user" } else { "none" })),
         ];
         settings.map(|(key, value)| (key.into(), value)).into()
@@ -193,6 +210,10 @@ impl Machine {
     fn kernel_options(&self) -> String {
         match self.runtime.tee {
             Some(_) => KERNEL_OPTIONS.into(),
+            None if self.bounce_buffers => {
+                let slabs_of_2_kib = QemuSettings::bounce_mib(self.mem_mib) * 512;
+                format!("{KERNEL_OPTIONS} {EMULATED_KERNEL_OPTIONS} swiotlb={slabs_of_2_kib},force")
+            }
             None => format!("{KERNEL_OPTIONS} {EMULATED_KERNEL_OPTIONS}"),
         }
     }

@@ -1,39 +1,49 @@
 //! The `qemu` back end: the job runs in a virtual machine of its own, which sees the host's files.
 
+mod files;
 mod image;
+mod keeper;
 mod machine;
+mod meeting;
 mod monitor;
+mod ports;
 mod process;
 mod runtime;
 mod session;
-mod shares;
 mod spec;
 mod streams;
 
+use std::collections::BTreeMap;
+use std::io;
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, bail};
+use nix::sys::wait::waitpid;
+use nix::unistd::Pid;
+use serde_json::Value;
 use teesched_common::process::warn;
 use teesched_common::receipt::Evidence;
-use teesched_common::site::{Platform, Tee};
+use teesched_common::site::{FileSharing, Network, Platform, Tee};
+use teesched_protocol::End;
 
 use crate::backend::{Backend, Outcome, shell_words};
 use crate::job::Job;
 use crate::node::devices;
 use crate::node::hardware::Hardware;
 use crate::signals::SignalWatcher;
+pub use files::virtiofs::{FileServer, SERVE_FILES};
+use keeper::{Door, Keeper};
 use machine::{Machine, Sockets};
-use process::{Devices, Qemu};
+use process::Devices;
 use runtime::Runtime;
 pub use runtime::usual_version;
+use session::Ended;
 
-/// Pinning a large SEV guest's memory takes minutes.
-const BOOT_TIMEOUT_S: u32 = 600;
 /// What a dry run shows on a CPU without SEV: the value of every EPYC since the third generation.
 const EXAMPLE_C_BIT: u32 = 51;
 
@@ -45,7 +55,7 @@ impl Backend for Guest {
     }
 
     fn describe(&self, job: &Job) -> Result<String> {
-        let mut machine = Machine::plan(job, &Hardware::at(Path::new("/")))?;
+        let mut machine = Machine::plan(job, &Hardware::at(Path::new("/")));
         if job.platform.emulated {
             warn(format_args!("platform {}", job.platform.label()));
         } else if machine.is_amd() && machine.c_bit.is_none() {
@@ -53,51 +63,29 @@ impl Backend for Guest {
             machine.c_bit = Some(EXAMPLE_C_BIT);
         }
         let mut words = vec![machine.runtime.binary.clone().into()];
-        words.extend(machine.arguments(Sockets { guest: 3, monitor: 4 })?);
+        let files = (machine.file_sharing == FileSharing::Virtiofs).then_some(5);
+        words.extend(machine.arguments(Sockets { guest: 3, monitor: 4, files })?);
         Ok(shell_words(&words))
     }
 
     fn run(&self, job: &Job, signals: &mut SignalWatcher) -> Result<Outcome> {
         let started = Instant::now();
-        let hardware = Hardware::at(Path::new("/"));
-        let machine = Machine::plan(job, &hardware)?;
-        let devices = preflight(job, &machine, &hardware)?;
-        let mut settings = machine.settings();
-        settings.insert("image".into(), machine.runtime.image.manifest()?);
-
-        let timeout = job.platform.qemu.boot_timeout_s.unwrap_or(BOOT_TIMEOUT_S);
-        let timeout = Duration::from_secs(timeout.into());
-        let (guest, guest_end) = UnixStream::pair()?;
-        let (monitor, monitor_end) = UnixStream::pair()?;
-        let qemu = Qemu::start(&machine, guest_end, monitor_end, &devices)?;
-        let spec = spec::build(job, &machine)?;
-        let confirm = || {
-            monitor.set_read_timeout(Some(timeout))?;
-            machine.runtime.tee.map_or(Ok(()), |tee| monitor::confirm_protection(&monitor, tee))
-        };
-        let lost = Arc::default();
-        let end =
-            match session::run(job, spec, guest, signals, timeout, &confirm, Arc::clone(&lost)) {
-                Ok(end) => end,
-                Err(error) if error.is::<session::Lost>() => return Err(qemu.explain(&error)),
-                Err(error) => return Err(error),
-            };
-        drop(qemu);
-
-        if end.oom_kills > 0 {
-            warn(format_args!(
-                "out of memory: the {} MiB guest of platform {} killed {} of the job's processes; \
-                 raise --mem{}",
-                machine.mem_mib,
-                job.platform.label(),
-                end.oom_kills,
-                if job.is_one_of_several {
-                    ", of which each task's guest gets an equal share"
-                } else {
-                    ""
-                }
-            ));
+        let (keeper, child) = find_keeper(job)?;
+        let ended = session::run(job, &keeper, signals);
+        // The keeper hangs up at once, or when it has ended the guest if this task was the last.
+        let _ = keeper.shutdown(Shutdown::Write).and(keeper.set_read_timeout(None));
+        let _ = io::copy(&mut &keeper, &mut io::sink());
+        let elapsed = started.elapsed();
+        // The guest's CPU time is counted for whoever waits. Slurm must hear of a failure at once.
+        let is_alone = job.company.as_ref().is_none_or(|company| company.tasks == 1);
+        if is_alone || ended.as_ref().is_ok_and(|ended| ended.end.status == 0) {
+            let _ = child.map(|child| waitpid(child, None));
         }
+
+        let Ended { end, settings, lost_output } = ended?;
+        let mut settings: BTreeMap<String, Value> =
+            serde_json::from_str(settings.as_deref().unwrap_or("{}"))?;
+        advise(job, &end, &settings);
         settings.insert("oom_kills".into(), end.oom_kills.into());
         let report = end.report.transpose().unwrap_or_else(|why| {
             warn(format_args!("the receipt will hold no hardware report: {why}"));
@@ -105,11 +93,58 @@ impl Backend for Guest {
         });
         Ok(Outcome {
             status: ExitStatus::from_raw(end.status),
-            elapsed: started.elapsed(),
+            elapsed,
             settings,
             evidence: report.map(|[report, certificates]| Evidence { report, certificates }),
-            lost_output: lost.get().copied(),
+            lost_output,
         })
+    }
+}
+
+/// A connection to the keeper of the job's guest, and its process if this task has started it.
+fn find_keeper(job: &Job) -> Result<(UnixStream, Option<Pid>)> {
+    if let Some((company, patience)) = job.company.as_ref().and_then(|c| Some((c, c.visits?))) {
+        if let Some(keeper) = meeting::visit(&company.job, patience)? {
+            return Ok((keeper, None));
+        }
+        warn("warning: the job has no running guest, so this step gets one of its own");
+    }
+    let hardware = Hardware::at(Path::new("/"));
+    let machine = Machine::plan(job, &hardware);
+    let devices = preflight(job, &machine, &hardware)?;
+    let (connection, door) = match &job.company {
+        None => UnixStream::pair().map(|(ours, theirs)| (ours, Door::OneTask(theirs)))?,
+        Some(company) => match meeting::gather(&company.step)? {
+            (connection, Some(listener)) => (connection, Door::Step(listener)),
+            (connection, None) => return Ok((connection, None)),
+        },
+    };
+    if machine.directories.private.contains(&job.cwd) {
+        warn(format_args!(
+            "warning: the working directory {} is private to this job, so it starts empty and its \
+             files end with the job; start elsewhere to keep them",
+            job.cwd.display()
+        ));
+    }
+    let (child, connection) = Keeper::prepare(job, machine, devices)?.fork(door, connection)?;
+    Ok((connection, Some(child)))
+}
+
+/// Says what the guest may have done to a job that would have run natively.
+fn advise(job: &Job, end: &End, settings: &BTreeMap<String, Value>) {
+    let label = job.platform.label();
+    if end.oom_kills > 0 {
+        warn(format_args!(
+            "out of memory: the {} MiB guest of platform {label} killed {} of the job's processes; \
+             raise --mem",
+            settings["guest_mib"], end.oom_kills
+        ));
+    }
+    if end.failed_connections > 0 && job.platform.network == Network::None {
+        warn(format_args!(
+            "the job tried to make a connection, and a guest of platform {label} has no network; \
+             fetch its data beforehand, or ask your administrator for `network = \"user\"`"
+        ));
     }
 }
 

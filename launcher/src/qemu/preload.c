@@ -1,4 +1,4 @@
-/* Preloaded into QEMU, so that it uses devices which its user may not open, and can create FIFOs.
+/* Preloaded into QEMU, so that it uses devices which its user may not open.
  *
  * The privileged hook opens /dev/kvm and /dev/sev, but QEMU cannot be given a descriptor for the
  * second (target/i386/sev.c calls open() itself), nor for the first before version 9.0. So a
@@ -9,7 +9,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <sys/types.h>
 
 static int open_or_duplicate(const char *path, int flags, mode_t mode)
@@ -46,19 +45,3 @@ int open_2(const char *path, int flags) __asm__("__open_2")
     __attribute__((alias("open_fortified")));
 int open64_2(const char *path, int flags) __asm__("__open64_2")
     __attribute__((alias("open_fortified")));
-
-/* QEMU's 9p server rightly refuses to open special files (CVE-2023-2861). Before 9.2 it also
- * refuses the O_PATH handle by which it sets the mode of a new FIFO or socket, so a job could
- * create neither. Such a handle allows no I/O, and later versions exempt it; this does the same for
- * earlier ones.
- */
-int fstat64(int fd, struct stat64 *buf)
-{
-    const int result = fstatat64(fd, "", buf, AT_EMPTY_PATH);
-
-    if (result == 0 && (S_ISFIFO(buf->st_mode) || S_ISSOCK(buf->st_mode)) &&
-        (fcntl(fd, F_GETFL) & O_PATH) != 0) {
-        buf->st_mode = (buf->st_mode & ~(mode_t)S_IFMT) | S_IFREG;
-    }
-    return result;
-}

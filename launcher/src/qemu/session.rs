@@ -1,16 +1,17 @@
-//! The launcher's side of a guest's life: hand over the job, carry its streams and signals.
+//! The launcher's side of a task in a guest: hand it over, carry its streams and signals.
 
 use std::io::{self, BufReader};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, anyhow, bail};
 use nix::errno::Errno;
-use teesched_protocol::{Audience, End, PROTOCOL, Spec, Streams, ToGuest, ToHost, receive, send};
+use teesched_protocol::{Audience, End, Streams, ToGuest, ToHost, receive, send};
 
-use super::image::Image;
+use super::meeting::{self, Notice};
+use super::spec;
 use super::streams::{self, RawTerminal};
 use crate::job::{Job, LISTENING, StepSignals};
 use crate::process::readable;
@@ -24,11 +25,16 @@ const SETTLING: Duration = Duration::from_secs(3);
 const SAME_SIGNAL: Duration = Duration::from_secs(1);
 /// The longest that a job's first step is held up for the relay.
 const RELAY_START: Duration = Duration::from_secs(30);
+/// How long the keeper gets to say why the guest has gone. Freeing a large guest takes long.
+const EXPLAINING: Duration = Duration::from_secs(60);
 
-/// The guest fell silent, and QEMU may know why.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Lost(String);
+pub struct Ended {
+    pub end: End,
+    /// The guest's, as JSON. `None` if the task was cancelled during the boot.
+    pub settings: Option<String>,
+    /// Why the first failed write of the task's output failed.
+    pub lost_output: Option<Errno>,
+}
 
 struct Session<'a> {
     job: &'a Job,
@@ -44,20 +50,14 @@ struct Session<'a> {
     broadcasts: Vec<(Instant, i32)>,
 }
 
-/// Runs the job once `confirm` has accepted the guest. `lost_output` gets the first failed write.
-pub fn run(
-    job: &Job,
-    spec: Spec,
-    guest: UnixStream,
-    signals: &mut SignalWatcher,
-    boot_timeout: Duration,
-    confirm: &dyn Fn() -> Result<()>,
-    lost_output: Arc<OnceLock<Errno>>,
-) -> Result<End> {
+pub fn run(job: &Job, keeper: &UnixStream, signals: &mut SignalWatcher) -> Result<Ended> {
+    let task = spec::task(job)?;
+    let guest = meeting::offer_channel(keeper).map_err(|_| explanation(keeper))?;
+    let (lost_output, mut settings) = (Arc::default(), None);
     let mut session = Session {
         job,
         guest: Arc::new(Mutex::new(guest.try_clone()?)),
-        on_terminal: matches!(spec.streams, Streams::Terminal(_)),
+        on_terminal: matches!(task.streams, Streams::Terminal(_)),
         raw_terminal: None,
         started: false,
         wants_input: false,
@@ -65,24 +65,30 @@ pub fn run(
         later: Vec::new(),
         broadcasts: Vec::new(),
     };
-    let messages = copy_output(guest, Arc::clone(&session.guest), lost_output)?;
-    let (mut spec, stdin) = (Some(spec), io::stdin());
-    let boot_deadline = Instant::now() + boot_timeout;
-    loop {
+    let messages = copy_output(guest, Arc::clone(&session.guest), Arc::clone(&lost_output))?;
+    let (task, stdin) = (ToGuest::Task(task.into()), io::stdin());
+    let end = loop {
         let next_due = session.later.iter().map(|(due, _)| *due).min();
-        let [has_message, signalled, has_input, relayed] = readable(
+        let is_ready = settings.is_some();
+        let [has_message, has_notice, signalled, has_input, relayed] = readable(
             [
-                Some(messages.as_fd()),
+                Some(messages.as_fd()).filter(|_| is_ready),
+                // After that, a failure also ends the messages, and all output is written first.
+                Some(keeper.as_fd()).filter(|_| !is_ready),
                 Some(signals.as_fd()),
                 Some(stdin.as_fd()).filter(|_| session.wants_input),
                 session.relay.as_ref().map(|relay| relay.as_fd()),
             ],
-            if session.started { next_due } else { Some(boot_deadline) },
+            next_due.filter(|_| session.started),
         )?;
         if signalled {
             if let Some(end) = session.signalled(signals.wait()?) {
-                return Ok(end);
+                break end;
             }
+        }
+        if has_notice {
+            settings = Some(notice(keeper)?);
+            session.tell(&task);
         }
         if let Some(chunk) = has_input.then(streams::read).flatten() {
             session.wants_input = false;
@@ -92,44 +98,42 @@ pub fn run(
             session.relayed();
         }
         if has_message {
-            let stage = if session.started { "ended" } else { "started" };
-            match receive(&messages)
-                .map_err(|_| Lost(format!("the guest stopped before the job {stage}")))?
-            {
-                ToHost::Hello(version) => {
-                    confirm()?;
-                    session.hand_over(version, spec.take().context("the guest started twice")?)?;
-                }
+            match receive(&messages).map_err(|_| explanation(keeper))? {
                 ToHost::Started => session.begin(),
                 ToHost::WantInput => session.wants_input = true,
                 ToHost::StepStarting => session.start_relay(),
-                ToHost::Finished(end) => return Ok(end),
+                ToHost::Finished(end) => break end,
                 ToHost::Failed(why) => bail!("{why}"),
                 ToHost::Output(..) => {}
             }
         }
         if session.started {
             session.send_due();
-        } else if Instant::now() >= boot_deadline {
-            let seconds = boot_timeout.as_secs();
-            bail!(Lost(format!(
-                "the guest did not boot within {seconds} s (`qemu.boot_timeout_s`)"
-            )));
         }
+    };
+    Ok(Ended { end, settings, lost_output: lost_output.get().copied() })
+}
+
+/// The guest's settings, or its failure.
+fn notice(keeper: &UnixStream) -> Result<String> {
+    match receive(keeper) {
+        Ok(Notice::Ready(settings)) => Ok(settings),
+        Ok(Notice::Failed(why)) => bail!(why),
+        Err(_) => bail!(
+            "the guest stopped before the job ended; look for the cause in the output of the job's other tasks, or raise --mem"
+        ),
     }
+}
+
+/// Why the guest no longer answers this task.
+fn explanation(keeper: &UnixStream) -> anyhow::Error {
+    let _ = keeper.set_read_timeout(Some(EXPLAINING));
+    notice(keeper).err().unwrap_or_else(|| anyhow!("the guest started twice"))
 }
 
 impl Session<'_> {
     fn tell(&self, message: &ToGuest) {
         tell(&self.guest, message);
-    }
-
-    fn hand_over(&self, version: u32, mut spec: Spec) -> Result<()> {
-        let image = Image::find(self.job.platform.qemu.image.as_deref());
-        ensure!(version == PROTOCOL, image.remedy("is from another version of teesched"));
-        spec.now = SystemTime::now();
-        let guest = self.guest.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        send(&*guest, &ToGuest::Job(spec.into())).context("cannot send the job to its guest")
     }
 
     fn begin(&mut self) {
@@ -148,7 +152,7 @@ impl Session<'_> {
             Event::ForAll(signal) => (signal, Audience::All),
         };
         if !self.started && CANCELLING.contains(&signal) {
-            return Some(End { status: signal, oom_kills: 0, report: None });
+            return Some(End { status: signal, ..End::default() });
         }
         let now = Instant::now();
         if audience == Audience::All {
@@ -168,7 +172,7 @@ impl Session<'_> {
     }
 
     fn start_relay(&mut self) {
-        self.relay = self.job.stand_ins.step_signals.as_ref().and_then(|listen| listen(self.job));
+        self.relay = self.job.stand_ins.step_signals.as_ref().and_then(|listen| listen());
         let wait = if self.relay.is_some() { RELAY_START } else { Duration::ZERO };
         self.later.push((Instant::now() + wait, ToGuest::StepMayStart));
     }
@@ -181,7 +185,8 @@ impl Session<'_> {
                 self.later.retain(|(_, message)| !matches!(message, ToGuest::StepMayStart));
                 self.tell(&ToGuest::StepMayStart);
             }
-            Some(libc::SIGCONT) => {}
+            // Slurm sends these around a suspension, in which it stops the whole guest.
+            Some(libc::SIGTSTP | libc::SIGCONT) => {}
             Some(signal) => {
                 if !self
                     .broadcasts

@@ -4,28 +4,30 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fmt::Write;
 use std::fs;
+use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs};
 use std::time::SystemTime;
 
 use anyhow::Result;
-use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Gid, Group, User};
-use teesched_common::process::warn;
-use teesched_common::site::Tee;
-use teesched_protocol::{Attest, Replacement, Spec};
+use teesched_common::process::umask;
+use teesched_common::receipt::ReportData;
+use teesched_common::site::{FileSharing, Tee};
+use teesched_protocol::{Attest, Boot, Network, Replacement, Task};
 
 use super::machine::Machine;
 use super::streams;
 use crate::job::Job;
 
-pub fn build(job: &Job, machine: &Machine) -> Result<Spec> {
-    let mask = umask(Mode::from_bits_truncate(0o077));
-    umask(mask);
-    let groups = unistd::getgroups()?;
+/// What `su -` starts a login shell with.
+const LOGIN_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+pub fn boot(job: &Job, machine: &Machine) -> Result<Boot> {
     let hostname = unistd::gethostname()?;
+    let network = if machine.network { Network::User } else { Network::None(address(&hostname)) };
     let mut files: Vec<Replacement> = [
         extended("/etc/passwd", passwd_entry()),
-        extended("/etc/group", group_entries(&groups)),
-        extended("/etc/hosts", vec![own_names(job, &hostname)]),
+        extended("/etc/group", group_entries(&unistd::getgroups()?)),
+        extended("/etc/hosts", vec![own_names(job, &hostname, network)]),
     ]
     .into_iter()
     .flatten()
@@ -37,35 +39,57 @@ pub fn build(job: &Job, machine: &Machine) -> Result<Spec> {
     if let Some(script) = &job.script {
         files.push(Replacement { path: job.program.clone().into(), content: script.clone() });
     }
-    let has_report = machine.runtime.tee.filter(|tee| matches!(tee, Tee::SevSnp | Tee::Tdx));
-    if machine.directories.private.contains(&job.cwd) {
-        warn(format_args!(
-            "warning: the working directory {} is private to this job, so it starts empty and its \
-             files end with the job; start elsewhere to keep them",
-            job.cwd.display()
-        ));
-    }
-    Ok(Spec {
-        program: job.program.clone().into(),
-        argv: job.argv.clone(),
-        env: job.env.clone().into_iter().collect(),
-        cwd: job.cwd.clone().into(),
+    Ok(Boot {
         uid: unistd::getuid().as_raw(),
-        gid: unistd::getgid().as_raw(),
-        groups: groups.iter().map(|gid| gid.as_raw()).collect(),
-        umask: mask.bits(),
-        limits: job.limits.clone(),
         hostname,
         now: SystemTime::now(),
-        streams: streams::kind(),
+        ninep: machine.file_sharing == FileSharing::NineP,
         shares: machine.directories.shares.clone(),
         private: machine.directories.private.iter().map(Into::into).collect(),
         files,
         stand_ins: job.stand_ins.commands.clone(),
-        network: machine.network,
-        attest: has_report
-            .zip(job.report_data)
-            .map(|(tee, data)| Attest { driver: tee.name().into(), report_data: data.into() }),
+        network,
+    })
+}
+
+pub fn task(job: &Job) -> Result<Task> {
+    let tee = job.platform.tee;
+    let has_report = !job.platform.emulated && matches!(tee, Tee::SevSnp | Tee::Tdx);
+    let attest = |data: ReportData| Attest { driver: tee.name().into(), report_data: data.into() };
+    Ok(Task {
+        program: job.program.clone().into(),
+        argv: job.argv.clone(),
+        env: job.env.clone().into_iter().collect(),
+        login: job.from_login.then(login).flatten(),
+        cwd: job.cwd.clone().into(),
+        uid: unistd::getuid().as_raw(),
+        gid: unistd::getgid().as_raw(),
+        groups: unistd::getgroups()?.iter().map(|gid| gid.as_raw()).collect(),
+        umask: umask(),
+        limits: job.limits.clone(),
+        streams: streams::kind(),
+        announce_steps: job.stand_ins.step_signals.is_some(),
+        attest: job.report_data.filter(|_| has_report).map(attest),
+    })
+}
+
+fn login() -> Option<(OsString, Vec<(OsString, OsString)>)> {
+    let User { name, dir, shell, .. } = User::from_uid(unistd::getuid()).ok()??;
+    let env: [(&str, OsString); 5] = [
+        ("HOME", dir.into()),
+        ("LOGNAME", name.clone().into()),
+        ("PATH", LOGIN_PATH.into()),
+        ("SHELL", shell.clone().into()),
+        ("USER", name.into()),
+    ];
+    Some((shell.into(), env.map(|(name, value)| (name.into(), value)).into()))
+}
+
+/// The address by which the node knows itself, unless that is loopback.
+fn address(hostname: &OsString) -> Option<Ipv4Addr> {
+    (hostname.to_str()?, 0).to_socket_addrs().ok()?.find_map(|found| match found.ip() {
+        IpAddr::V4(ip) if !ip.is_loopback() => Some(ip),
+        _ => None,
     })
 }
 
@@ -99,10 +123,11 @@ fn group_entries(groups: &[Gid]) -> Vec<String> {
     found.map(|group| format!("{}:x:{}:{}", group.name, group.gid, group.mem.join(","))).collect()
 }
 
-/// Programs look their node up by name, and a guest has neither its address nor DNS.
-fn own_names(job: &Job, hostname: &OsString) -> String {
+/// Programs look their node up by name, and a guest has no DNS.
+fn own_names(job: &Job, hostname: &OsString, network: Network) -> String {
     let node = &job.stand_ins.node_name;
-    format!("127.0.0.1 {} {}", hostname.to_string_lossy(), node.to_string_lossy())
+    let address = if let Network::None(Some(own)) = network { own } else { Ipv4Addr::LOCALHOST };
+    format!("{address} {} {}", hostname.to_string_lossy(), node.to_string_lossy())
 }
 
 /// The host's resolver settings, with the server that QEMU's user network provides.

@@ -1,9 +1,9 @@
 //! Slurm's own programs on this node.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -36,15 +36,19 @@ pub fn all(job: &Job) -> BTreeSet<PathBuf> {
         .collect()
 }
 
-/// The node's own srun among `commands`, with nothing of the job's but where to find the controller.
-pub fn srun(job: &Job, commands: &[OsString]) -> Option<Command> {
-    let mut paths = commands.iter().map(Path::new);
-    let srun = paths.find(|p| p.ends_with("srun") && files::check_trusted(p, 0).is_ok())?;
-    let settings = ["SLURM_CONF", "SLURM_CONF_SERVER"];
-    let mut command = Command::new(srun);
-    command
-        .env_clear()
-        .envs(settings.iter().filter_map(|name| Some((name, job.variable(name)?))))
-        .current_dir("/");
-    Some(command)
+/// The programs that the launcher may run for a job: the node's own, talking to the node's cluster.
+#[derive(Clone)]
+pub struct Commands {
+    pub programs: BTreeSet<PathBuf>,
+    pub slurm_conf: PathBuf,
+}
+
+impl Commands {
+    /// One that only root can change, with nothing of the job's.
+    pub fn get(&self, name: &str) -> Option<Command> {
+        let is_it = |path: &&PathBuf| path.ends_with(name) && files::check_trusted(path, 0).is_ok();
+        let mut command = Command::new(self.programs.iter().find(is_it)?);
+        command.arg0(name).env_clear().env("SLURM_CONF", &self.slurm_conf).current_dir("/");
+        Some(command)
+    }
 }

@@ -1,30 +1,40 @@
 //! What a guest gets in place of Slurm.
 
-use anyhow::Result;
-use teesched_common::site::Launcher;
-use teesched_protocol::{PROTECTION_FILE, Replacement, SLURM_VERSION_FILE};
+use std::sync::Arc;
 
-use super::commands;
+use anyhow::Result;
+use teesched_common::order::Order;
+use teesched_common::site::Launcher;
+use teesched_protocol::{PROTECTION_FILE, Replacement};
+
+use super::commands::{self, Commands};
+use super::proxy::{self, Proxy};
 use super::relay::Relay;
 use crate::job::{Job, StandIns};
 
-/// `meets` names the levels that the platform meets. `job_id` is `None` for `teesched launch`.
-pub fn stand_ins(job: &Job, meets: &[String], job_id: Option<u32>) -> Result<StandIns> {
+/// `meets` names the levels that the platform meets. `teesched launch` has no order.
+pub fn stand_ins(job: &Job, meets: &[String], order: Option<&Order>) -> Result<StandIns> {
     if job.platform.launcher() != Launcher::Qemu {
         return Ok(StandIns::default());
     }
-    let content = serde_json::to_vec(&(&job.platform, meets))?;
-    let mut files = vec![Replacement { path: PROTECTION_FILE.into(), content }];
-    let all: Vec<_> = commands::all(job).into_iter().map(Into::into).collect();
-    let version = job_id.and_then(|_| commands::srun(job, &all)?.arg("--version").output().ok());
-    if let Some(output) = version.filter(|output| output.status.success()) {
-        files.push(Replacement { path: SLURM_VERSION_FILE.into(), content: output.stdout });
-    }
-    let batch_job = job_id.filter(|_| job.script.is_some());
-    Ok(StandIns {
-        commands: all,
-        files,
+    let content = serde_json::to_vec(&(&job.platform, meets, &job.ports))?;
+    let programs = commands::all(job);
+    let mut stand_ins = StandIns {
+        commands: programs.iter().map(Into::into).collect(),
+        files: vec![Replacement { path: PROTECTION_FILE.into(), content }],
         node_name: job.variable("SLURMD_NODENAME").unwrap_or_default().into(),
-        step_signals: Some(Box::new(move |job| Some(Box::new(Relay::start(job, batch_job?)?)))),
-    })
+        step_signals: None,
+        answer: Some(Arc::new(|guest| proxy::refuse_outside_slurm(&guest))),
+    };
+    if let Some(order) = order {
+        let commands = Commands { programs, slurm_conf: order.slurm_conf.clone() };
+        let proxy = Proxy { commands: commands.clone(), level: order.decision.level.clone() };
+        stand_ins.answer = Some(Arc::new(move |guest| proxy.answer(&guest)));
+        if job.script.is_some() {
+            let job_id = order.job_id;
+            stand_ins.step_signals =
+                Some(Box::new(move || Some(Box::new(Relay::start(&commands, job_id)?))));
+        }
+    }
+    Ok(stand_ins)
 }

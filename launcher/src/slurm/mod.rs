@@ -3,6 +3,7 @@
 mod commands;
 pub mod guest;
 mod limits;
+mod proxy;
 pub mod receipt;
 pub mod relay;
 pub mod task;

@@ -15,8 +15,8 @@ use anyhow::Result;
 use nix::sys::signal::SigSet;
 use nix::sys::signalfd::SignalFd;
 
-use super::commands;
-use crate::job::{Job, LISTENING, StepSignals};
+use super::commands::Commands;
+use crate::job::{LISTENING, StepSignals};
 use crate::process::readable;
 
 pub const RELAY: &str = "relay-signals";
@@ -49,8 +49,8 @@ pub struct Relay {
 
 impl Relay {
     /// `None` unless the node has an srun that only root can change.
-    pub fn start(job: &Job, job_id: u32) -> Option<Self> {
-        let mut command = commands::srun(job, &job.stand_ins.commands)?;
+    pub fn start(commands: &Commands, job_id: u32) -> Option<Self> {
+        let mut command = commands.get("srun")?;
         command
             .args([format!("--jobid={job_id}"), "--job-name=teesched-signals".into()])
             .args(["--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--gres=none", "--mpi=none"])

@@ -5,19 +5,26 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File};
 use std::io::{Read, Seek};
 use std::os::fd::FromRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::unistd::{AccessFlags, access};
 use teesched_common::decision::{Decision, SCRIPT_GUARD, sha256_hex};
 use teesched_common::order::Order;
 use teesched_common::receipt::report_data;
+use teesched_common::site::Launcher;
+use teesched_common::{held, tmpdir};
 
 use super::{guest, limits};
-use crate::job::{Environment, Job};
+use crate::job::{Company, Environment, Job};
 
 const MAX_ORDER_BYTES: u64 = 1 << 20;
+const BINDINGS: [&str; 2] = ["SLURM_CPU_BIND", "SLURM_MEM_BIND"];
+/// How long a step waits for the launcher of a batch script that has only just started.
+const BATCH_START: Duration = Duration::from_secs(5);
 
 pub fn job(order_fd: i32, argv: Vec<OsString>) -> Result<(Job, Order)> {
     let order = read_order(order_fd).with_context(|| {
@@ -25,6 +32,7 @@ pub fn job(order_fd: i32, argv: Vec<OsString>) -> Result<(Job, Order)> {
     })?;
     let decision = &order.decision;
     let mut job = Job::new(order.platform.clone(), argv, order.cpus, order.mem_mib)?;
+    let came_with_tmpdir = release_held(&mut job) || order.has_tmpdir;
     job.env.insert("TEESCHED_LEVEL".into(), decision.level.clone().into());
     if let Some(gres) = &decision.step_gres {
         job.env.insert("SLURM_GRES".into(), gres.into());
@@ -34,7 +42,6 @@ pub fn job(order_fd: i32, argv: Vec<OsString>) -> Result<(Job, Order)> {
         hide_overhead(&mut job.env, decision);
     }
     limits::apply_propagated(&mut job.limits, &mut job.env);
-    make_tmpdir(&mut job.env);
     if order.step_id.is_none() {
         job.script = Some(verified_script(&job.program, decision)?);
     } else {
@@ -42,9 +49,17 @@ pub fn job(order_fd: i32, argv: Vec<OsString>) -> Result<(Job, Order)> {
     }
     job.enclave.clone_from(&decision.enclave);
     job.devices.clone_from(&order.devices);
-    job.is_one_of_several = order.tasks > 1;
+    job.ports.clone_from(&decision.ports);
+    job.company = Some(company(&order));
+    if order.platform.launcher() == Launcher::Qemu {
+        // They name the node's CPUs and memory, which have other numbers in a guest.
+        let binds =
+            |name: &OsString| BINDINGS.iter().any(|b| name.as_bytes().starts_with(b.as_bytes()));
+        job.env.retain(|name, _| !binds(name));
+    }
     job.report_data = Some(report_data(&order));
-    job.stand_ins = guest::stand_ins(&job, &order.meets, Some(order.job_id))?;
+    job.stand_ins = guest::stand_ins(&job, &order.meets, Some(&order))?;
+    set_tmpdir(&mut job, &order, came_with_tmpdir)?;
     Ok((job, order))
 }
 
@@ -64,6 +79,37 @@ fn read_order(fd: i32) -> Result<Order> {
         unsafe { libc::fcntl(*device, libc::F_SETFD, libc::FD_CLOEXEC) };
     }
     Ok(order)
+}
+
+/// Gives a job that was submitted from a guest its variables back, except those that Slurm has set
+/// anew. Returns whether it has a `TMPDIR` of the user's.
+fn release_held(job: &mut Job) -> bool {
+    let mut has_tmpdir = false;
+    for (name, value) in job.env.clone() {
+        let Some(real) = held::release(name.as_bytes()).map(OsStr::from_bytes) else { continue };
+        job.env.remove(&name);
+        has_tmpdir |= real == "TMPDIR";
+        job.from_login |= real == held::LOGIN;
+        if real == "TMPDIR" || !job.env.contains_key(real) {
+            if real == "HOME" || real == "XDG_DATA_HOME" {
+                // SAFETY: there is one thread. These say where receipts go.
+                unsafe { std::env::set_var(real, &value) };
+            }
+            job.env.insert(real.into(), value);
+        }
+    }
+    has_tmpdir
+}
+
+fn company(order: &Order) -> Company {
+    let job = format!("teesched/{}/{}", order.decision.id, order.job_id);
+    let visits = match (order.step_id, &order.decision.script_sha256) {
+        (Some(_), Some(_)) => Some(BATCH_START),
+        (Some(_), None) if order.joins => Some(Duration::ZERO),
+        _ => None,
+    };
+    let step = order.step_id.map_or_else(|| "batch".into(), |id| id.to_string());
+    Company { step: format!("{job}/{step}"), job, tasks: order.tasks, visits }
 }
 
 fn verified_script(spooled: &Path, decision: &Decision) -> Result<Vec<u8>> {
@@ -88,14 +134,24 @@ fn hide_overhead(env: &mut Environment, decision: &Decision) {
     }
 }
 
-/// As Slurm does: create `$TMPDIR`, and use /tmp if there is none or it is unusable.
-fn make_tmpdir(env: &mut Environment) {
-    let usable = env.get(OsStr::new("TMPDIR")).map(Path::new).is_some_and(|folder| {
+/// As Slurm does, creates the user's `TMPDIR`. If there is none or it is unusable, a job in a guest
+/// gets one of its own, and any other gets /tmp.
+fn set_tmpdir(job: &mut Job, order: &Order, came_with_one: bool) -> Result<()> {
+    let is_usable = |folder: &Path| {
         // It usually exists; what matters is tested next.
         let _ = DirBuilder::new().mode(0o700).create(folder);
         folder.is_dir() && access(folder, AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
-    });
-    if !usable {
-        env.insert("TMPDIR".into(), "/tmp".into());
+    };
+    if came_with_one && job.users_tmpdir().is_some_and(is_usable) {
+        return Ok(());
     }
+    let mut folder = PathBuf::from(tmpdir::PARENT);
+    if job.gets_tmpdir() {
+        folder = tmpdir::of_job(order.job_id, &order.decision);
+        tmpdir::make(&folder)?;
+        // A step leaves it for the job's next step.
+        job.own_tmpdir = order.step_id.is_none().then(|| folder.clone());
+    }
+    job.env.insert("TMPDIR".into(), folder.into());
+    Ok(())
 }

@@ -1,5 +1,6 @@
 //! The `--tee` options as they travel in a job's SPANK environment. Users control all of it.
 
+use teesched_common::held;
 use teesched_common::site::split_levels;
 
 /// Slurm's own copy of the last `--tee`.
@@ -15,6 +16,11 @@ pub struct Options<'a> {
     pub max_slowdown: Option<&'a str>,
     pub platform: Option<&'a str>,
     pub keep_time: bool,
+    pub ports: Option<&'a str>,
+    /// The launcher sets this for a guest's `sbatch`, and the guest cannot take it away.
+    pub from_guest: bool,
+    /// An option of another SPANK plugin.
+    pub foreign: Option<&'a str>,
     /// Believed only in the prolog: the controller removes any that a client sends.
     pub decision: Option<&'a str>,
 }
@@ -35,7 +41,12 @@ impl<'a> Options<'a> {
                 "TEESCHED_ON_PLATFORM" => options.platform = Some(value),
                 "TEESCHED_KEEP_TIME" => options.keep_time = true,
                 "TEESCHED_DECISION" => options.decision = Some(value),
-                _ => {}
+                "TEESCHED_PORTS" => options.ports = Some(value),
+                held::FROM_GUEST => options.from_guest = true,
+                name => {
+                    let foreign = held::spank_option(name).filter(|rest| !rest.starts_with("tee_"));
+                    options.foreign = options.foreign.or(foreign);
+                }
             }
         }
         options
@@ -43,6 +54,7 @@ impl<'a> Options<'a> {
 
     /// Whether any is given that does nothing for a job without a level.
     pub fn affect_routing(&self) -> bool {
-        self.profile.or(self.profile_error).or(self.max_slowdown).is_some() || self.keep_time
+        self.profile.or(self.profile_error).or(self.max_slowdown).or(self.ports).is_some()
+            || self.keep_time
     }
 }

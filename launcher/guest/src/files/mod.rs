@@ -1,40 +1,54 @@
-//! The job's view of files: the host's tree over 9p, with a few files replaced.
+//! The job's view of files: the node's tree, with a few files replaced.
 
-mod appends;
+mod intercept;
+mod locks;
+mod ninep;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
 use nix::mount::MsFlags;
-use teesched_protocol::{Share, Spec};
+use nix::sys::stat::Mode;
+use teesched_protocol::{Boot, Share, ioctl};
 
-use crate::system;
+use crate::system::{self, attach};
 
 const NEW_ROOT: &str = "/host";
-/// 500 kB is the largest message that the virtio transport takes.
-const TRANSPORT: &str = "trans=virtio,version=9p2000.L,msize=512000,posixacl";
-/// Programs and libraries are read again and again, and do not change.
-const CACHED: &str = "cache=loose";
-/// Reads and writes go straight to the host, as other jobs expect; shared mappings still work.
-const COHERENT: &str = "cache=mmap,directio";
+const SHARED: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 
-pub fn enter_host_tree(spec: &Spec) -> Result<()> {
+/// What goes on a directory of the node's tree.
+enum Cover<'a> {
+    Private,
+    NineP(&'a Share),
+    /// A directory of the node, which something else would hide.
+    Uncovered(OwnedFd),
+}
+
+pub fn enter_host_tree(boot: &Boot) -> Result<()> {
     // These stay reachable by descriptor once the initramfs is covered.
     let init = File::open("/init")?;
     let mut replacements = Vec::new();
-    for (index, file) in spec.files.iter().enumerate() {
+    for (index, file) in boot.files.iter().enumerate() {
         let path = format!("/replacement{index}");
         fs::write(&path, &file.content)?;
         fs::set_permissions(&path, Permissions::from_mode(0o555))?;
         replacements.push((File::open(path)?, &file.path));
     }
 
-    let root = spec.shares.first().context("the launcher shared no root")?;
-    mount_share(root, Path::new(NEW_ROOT))?;
+    let root = boot.shares.first().context("the launcher shared no root")?;
+    if boot.ninep {
+        system::load_modules("9p")?;
+        ninep::mount(root, Path::new(NEW_ROOT))?;
+    } else {
+        system::mount(&root.tag, Path::new(NEW_ROOT), "virtiofs", SHARED, "")?;
+    }
+    let covers = covers(boot)?;
     for kept in ["/dev", "/proc", "/sys"] {
         attach(kept, Path::new(&format!("{NEW_ROOT}{kept}")), MsFlags::MS_MOVE)?;
     }
@@ -43,16 +57,19 @@ pub fn enter_host_tree(spec: &Spec) -> Result<()> {
     attach(".", Path::new("/"), MsFlags::MS_MOVE)?;
     nix::unistd::chroot(".")?;
 
-    // Parents first, since either kind of directory may lie inside the other.
-    let private = spec.private.iter().map(|path| (Path::new(path), None));
-    let shared = spec.shares.iter().skip(1).map(|share| (Path::new(&share.path), Some(share)));
-    for (target, share) in private.chain(shared).collect::<BTreeMap<_, _>>() {
-        match share {
-            Some(share) => mount_share(share, target)?,
-            None => system::mount("tmpfs", target, "tmpfs", MsFlags::MS_NOSUID, "size=100%")?,
+    for (target, cover) in covers {
+        match cover {
+            Cover::Private => {
+                system::mount("tmpfs", target, "tmpfs", MsFlags::MS_NOSUID, "size=100%")?;
+            }
+            Cover::NineP(share) => ninep::mount(share, target)?,
+            Cover::Uncovered(folder) => {
+                fs::create_dir_all(target)?;
+                bind(&folder, target)?;
+            }
         }
     }
-    let commands = spec.stand_ins.iter().map(|path| (&init, path));
+    let commands = boot.stand_ins.iter().map(|path| (&init, path));
     for (source, target) in replacements.iter().map(|(file, path)| (file, *path)).chain(commands) {
         let target = Path::new(target);
         if !target.exists() {
@@ -61,20 +78,44 @@ pub fn enter_host_tree(spec: &Spec) -> Result<()> {
                 .and_then(|()| File::create(target))
                 .with_context(|| format!("cannot create {} in the guest", target.display()))?;
         }
-        attach(&format!("/proc/self/fd/{}", source.as_raw_fd()), target, MsFlags::MS_BIND)?;
+        bind(source, target)?;
     }
-    appends::serve(&spec.shares)
+    if boot.ninep { ninep::appends::serve(&boot.shares) } else { locks::serve() }
         .context("the guest's kernel lacks seccomp; build the image from another")
 }
 
-fn mount_share(share: &Share, target: &Path) -> Result<()> {
-    let (access, caching) =
-        if share.writable { (MsFlags::empty(), COHERENT) } else { (MsFlags::MS_RDONLY, CACHED) };
-    let flags = access | MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
-    system::mount(&share.tag, target, "9p", flags, &format!("{TRANSPORT},{caching}"))
+/// Hands the node what was written through shared mappings. It need not reach the node's disks.
+pub fn flush() {
+    let shallow = |on| File::open("/").map(|root| ask_server(&root, ioctl::SHALLOW_SYNC, on));
+    let _ = shallow(1);
+    nix::unistd::sync();
+    let _ = shallow(0);
 }
 
-fn attach(source: &str, target: &Path, how: MsFlags) -> Result<()> {
-    nix::mount::mount(Some(source), target, None::<&str>, how, None::<&str>)
-        .with_context(|| format!("cannot set up {} in the guest", target.display()))
+/// Parents first, since any kind of directory may lie inside another.
+fn covers(boot: &Boot) -> Result<BTreeMap<&Path, Cover<'_>>> {
+    let private = boot.private.iter().map(Path::new);
+    let mut covers: BTreeMap<_, _> = private.clone().map(|path| (path, Cover::Private)).collect();
+    for share in boot.shares.iter().skip(1) {
+        let path = Path::new(&share.path);
+        if boot.ninep {
+            covers.insert(path, Cover::NineP(share));
+        } else if private.clone().chain([Path::new("/dev")]).any(|up| path.starts_with(up)) {
+            let on_node = Path::new(NEW_ROOT).join(path.strip_prefix("/")?);
+            let folder = open(&on_node, OFlag::O_PATH | OFlag::O_DIRECTORY, Mode::empty())
+                .with_context(|| format!("cannot reach {} from the guest", path.display()))?;
+            covers.insert(path, Cover::Uncovered(folder));
+        }
+    }
+    Ok(covers)
+}
+
+fn bind(source: &impl AsRawFd, target: &Path) -> Result<()> {
+    attach(&format!("/proc/self/fd/{}", source.as_raw_fd()), target, MsFlags::MS_BIND)
+}
+
+/// One of the [`ioctl`] requests that take a number. It fails on a file that is not the node's.
+fn ask_server(file: &impl AsRawFd, request: u32, argument: u64) -> nix::Result<i32> {
+    // SAFETY: these requests carry no pointer.
+    Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), request.into(), argument) })
 }

@@ -1,48 +1,50 @@
-//! Slurm's commands inside a guest, which can reach neither the controller nor munge.
+//! Slurm's commands inside a guest. `srun` starts its tasks here, and the node runs the others.
 
+mod sbatch;
 mod srun;
 pub mod steps;
 
-use std::process::ExitCode;
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitCode, ExitStatus};
 
-use anyhow::{Result, bail};
-use teesched_protocol::SLURM_VERSION_FILE;
+use anyhow::{Context, Result, bail};
+use teesched_common::process::{end_like, umask};
+use teesched_protocol::slurm::{Call, Reply};
+use teesched_protocol::{Limit, Stream, receive, send};
 
-pub fn run(name: &str) -> ExitCode {
-    let asks_version = std::env::args_os().nth(1).is_some_and(|w| w == "--version" || w == "-V");
-    if let (true, Ok(version)) = (asks_version, std::fs::read_to_string(SLURM_VERSION_FILE)) {
-        print!("{version}");
-        return ExitCode::SUCCESS;
+/// Init joins each connection to the node.
+pub const SOCKET: &str = "/dev/teesched/slurm";
+
+pub fn run(name: &str) -> Result<ExitCode> {
+    let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
+    let asks_version = matches!(&arguments[..], [word] if word == "--version" || word == "-V");
+    if name == "srun" && !asks_version {
+        return srun::run();
     }
-    let result = match name {
-        "srun" => srun::run(),
-        "teesched-init" | "init" => Err(anyhow::anyhow!("this program only runs in a guest")),
-        _ => answer(name),
+    let call = Call {
+        name: name.into(),
+        script: if name == "sbatch" { sbatch::script(&arguments)? } else { None },
+        arguments,
+        env: std::env::vars_os().collect(),
+        cwd: std::env::current_dir().unwrap_or_default().into(),
+        umask: umask(),
+        limits: Limit::all()?,
     };
-    result.unwrap_or_else(|error| {
-        eprintln!("teesched: {name}: {error:#}");
-        ExitCode::FAILURE
-    })
-}
-
-fn answer(name: &str) -> Result<ExitCode> {
-    let words: Vec<_> =
-        std::env::args_os().skip(1).map(|w| w.to_string_lossy().into_owned()).collect();
-    let words: Vec<&str> = words.iter().map(String::as_str).collect();
-    let own_node = std::env::var("SLURM_JOB_NODELIST").ok();
-    // Scripts often ask this for a host file, and it needs no controller.
-    if let ("scontrol", ["show", "hostname" | "hostnames", list @ ..], Some(node)) =
-        (name, words.as_slice(), &own_node)
-    {
-        if list.iter().all(|asked| asked == node) {
-            println!("{node}");
-            return Ok(ExitCode::SUCCESS);
+    let node = UnixStream::connect(SOCKET).context("cannot reach the node")?;
+    send(&node, &call)?;
+    // SAFETY: no handler is involved. Slurm's own commands end quietly when their reader does.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    loop {
+        match receive(&node).context("the node did not answer")? {
+            Reply::Output(Stream::Stdout, bytes) => {
+                io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())?;
+            }
+            Reply::Output(Stream::Stderr, bytes) => io::stderr().write_all(&bytes)?,
+            Reply::Ended(status) => end_like(ExitStatus::from_raw(status)),
+            Reply::Refused(reason) => bail!(reason),
         }
     }
-    let remedy = if matches!(name, "sbatch" | "salloc") {
-        "submit the other job from outside, with --dependency if it must wait for this one"
-    } else {
-        "run it outside the job"
-    };
-    bail!("this job runs in a TEE guest, which cannot reach Slurm's controller; {remedy}")
 }

@@ -1,44 +1,38 @@
-//! Init's part in the steps that `srun` starts: it numbers them, and finds them for signals.
+//! What the steps in one guest share: their numbers, and the wait for the relay of their signals.
 
-use std::fs::{self, DirBuilder};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, chown};
-use std::os::unix::net::UnixListener;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::chown;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Sender};
 use std::thread;
 
-use teesched_protocol::{Spec, ToHost};
+/// Belongs to the job's user. It also holds a lock file for each CPU.
+pub const STATE: &str = "/dev/teesched/steps";
+const GATE: &str = "/dev/teesched/steps/gate";
 
-use super::srun;
-use crate::port::Port;
-
-pub fn running_sruns() -> Vec<i32> {
-    let is_srun =
-        |process: &Path| process.join("exe").read_link().is_ok_and(|p| p.ends_with("srun"));
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-    processes
-        .filter(|entry| is_srun(&entry.path()))
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .collect()
-}
-
-/// Numbers the job's steps, and holds the first until the launcher is ready to relay their signals.
-pub fn listen(spec: &Spec, port: &'static Port) -> io::Result<Sender<()>> {
-    DirBuilder::new().mode(0o700).create(srun::STATE)?;
-    let listener = UnixListener::bind(srun::SOCKET)?;
-    for path in [srun::STATE, srun::SOCKET] {
-        chown(path, Some(spec.uid), Some(spec.gid))?;
-    }
-    let (sender, go_ahead): (_, Receiver<()>) = mpsc::channel();
+/// Holds every step back until the returned sender is used, and calls `announce` for the first.
+pub fn listen(uid: u32, announce: impl FnOnce() + Send + 'static) -> io::Result<Sender<()>> {
+    let listener = UnixListener::bind(GATE)?;
+    chown(GATE, Some(uid), None)?;
+    let (sender, go_ahead) = mpsc::channel();
     thread::spawn(move || {
-        for (step, mut caller) in listener.incoming().flatten().enumerate() {
-            if step == 0 {
-                port.send(&ToHost::StepStarting);
-                let _ = go_ahead.recv();
-            }
-            let _ = write!(caller, "{step}");
-        }
+        let _first = listener.accept();
+        announce();
+        let _ = go_ahead.recv();
     });
     Ok(sender)
+}
+
+/// Waits until a step may start, and returns its number.
+pub fn begin() -> io::Result<u32> {
+    if let Ok(mut gate) = UnixStream::connect(GATE) {
+        let _closed = gate.read(&mut [0]);
+    }
+    // Each step adds a byte, and its offset is then its own.
+    let mut count =
+        File::options().create(true).append(true).open(Path::new(STATE).join("count"))?;
+    count.write_all(b".")?;
+    Ok(io::Seek::stream_position(&mut count)? as u32 - 1)
 }

@@ -92,7 +92,7 @@ fn memory(
     native_mib: u64,
     reasons: &mut Vec<Reason>,
 ) -> (Option<u64>, Option<Enclave>) {
-    let launchers = request.launchers();
+    let launchers = request.launchers(platform);
     let whole_node = native_mib == 0;
     let each_mib = native_mib.div_ceil(launchers.into());
     let one_task = Workload {

@@ -12,7 +12,7 @@ pub use reason::Reason;
 use crate::model::{Model, Prediction};
 use crate::workload::Workload;
 use teesched_common::profile::Profile;
-use teesched_common::site::{Owner, Platform, Requirement, Site};
+use teesched_common::site::{Launcher, Owner, Platform, Requirement, Site};
 use teesched_common::{Result, fail};
 
 /// The memory of a node whose platform sets no limit.
@@ -27,8 +27,13 @@ pub struct Request<'a> {
     /// 0 is the whole node.
     pub mem_mib: Option<u64>,
     pub cpus: Option<u32>,
-    /// The tasks of an srun or salloc, each of which gets a launcher. `None` for a batch job.
+    /// The tasks of an srun or salloc. `None` for a batch job.
     pub tasks: Option<u32>,
+    /// An salloc, each of whose tasks may be a step of its own.
+    pub has_steps: bool,
+    pub ports: Vec<u16>,
+    /// Submitted by a job in a guest, whose files and variables must not reach code on a node.
+    pub from_guest: bool,
     /// Infinite for no limit.
     pub time_s: Option<f64>,
     /// `--time-min`.
@@ -68,9 +73,10 @@ impl<'a> Request<'a> {
         self.workload().time_s.or_else(|| self.profile?.elapsed_s)
     }
 
-    /// How many guests or enclave trees run at once.
-    pub fn launchers(&self) -> u32 {
-        self.tasks.unwrap_or(1).max(1)
+    /// How many guests or enclave trees may run at once. The tasks of one step share a guest.
+    pub fn launchers(&self, platform: &Platform) -> u32 {
+        let share_one = platform.launcher() == Launcher::Qemu && !self.has_steps;
+        self.tasks.filter(|_| !share_one).unwrap_or(1).max(1)
     }
 }
 
@@ -158,6 +164,14 @@ fn consider<'a>(
     }
     if !platform.admits(&request.owner) {
         reasons.push(Reason::Access);
+    }
+    if request.from_guest && platform.launcher() != Launcher::Qemu {
+        reasons.push(Reason::Guest);
+    }
+    let allowed = platform.ports().map(|ports| ports.first..=ports.last);
+    let is_allowed = |port| allowed.as_ref().is_some_and(|range| range.contains(port));
+    if let Some(&port) = request.ports.iter().find(|port| !is_allowed(*port)) {
+        reasons.push(Reason::Port { port, allowed });
     }
     if !platform.can_fork() {
         match request.profile.and_then(|profile| profile.forks) {

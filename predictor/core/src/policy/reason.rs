@@ -1,5 +1,7 @@
 //! Why a platform cannot take a job, and what would help.
 
+use std::ops::RangeInclusive;
+
 use teesched_common::refusal::Code;
 use teesched_common::site::Property;
 
@@ -17,6 +19,10 @@ pub enum Reason {
     Prefer,
     #[error("is not open to this user or account")]
     Access,
+    #[error("takes no jobs from a guest")]
+    Guest,
+    #[error("does not serve port {port}")]
+    Port { port: u16, allowed: Option<RangeInclusive<u16>> },
     #[error("cannot fork, and {}", if *known { "the profile shows forks" } else { "this job may" })]
     Forks { known: bool },
     #[error("has no model yet")]
@@ -42,6 +48,8 @@ impl Reason {
             Self::Partition { .. } => Code::Partition,
             Self::Constraint { .. } | Self::Prefer => Code::Constraint,
             Self::Access => Code::Access,
+            Self::Guest => Code::Guest,
+            Self::Port { .. } => Code::Port,
             Self::Forks { .. } => Code::Forks,
             Self::NoModel => Code::NoModel,
             Self::Ceiling { .. } => Code::Slowdown,
@@ -64,6 +72,13 @@ impl Reason {
             Self::Access => {
                 "name an allowed account with --account, or ask your administrator for access"
                     .into()
+            }
+            Self::Guest => "submit it from outside the guest".into(),
+            Self::Port { allowed: Some(range), .. } => {
+                format!("give a --tee-port from {} to {}", range.start(), range.end())
+            }
+            Self::Port { allowed: None, .. } => {
+                "leave out --tee-port, or ask your administrator to set `qemu.ports`".into()
             }
             Self::Forks { known: true } => "run a single program that starts no others".into(),
             Self::Forks { known: false } => "give a --tee-profile that shows no forks".into(),

@@ -38,3 +38,10 @@ extern "C" fn teesched_locate_record(name: Text, path: &mut *mut c_char, error: 
             .into_vec())
     });
 }
+
+/// Whether this is `srun --jobid=N --overlap`. Slurm cannot say: it takes `SLURM_JOB_ID` for `--jobid`.
+#[unsafe(no_mangle)]
+extern "C" fn teesched_step_joins() -> bool {
+    let has = |option: &[u8]| std::env::args_os().any(|word| word.into_vec().starts_with(option));
+    has(b"--jobi") && (has(b"--overl") || std::env::var_os("SLURM_OVERLAP").is_some())
+}

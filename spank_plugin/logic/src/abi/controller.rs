@@ -3,7 +3,7 @@ use std::ffi::c_char;
 use std::ptr;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use super::{Action, CDaemon, CRASHED, Text, give, texts};
+use super::{Action, CDaemon, CRASHED, Text, give, take, texts};
 use crate::catch_panic;
 use crate::controller::submission::{LEVEL_VARIABLES, Memory, Submission};
 use crate::controller::{Answer, Controller};
@@ -53,7 +53,10 @@ struct CRoute {
     admin_comment: *mut c_char,
     credential: *mut c_char,
     script: *mut c_char,
+    /// NULL to leave it alone. Free it with `teesched_free_list`.
+    environment: *mut *mut c_char,
     memory: u64,
+    environment_size: u32,
     time_limit_min: u32,
     least_time_min: u32,
 }
@@ -86,6 +89,8 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
             .given()
             .is_some_and(|line| line.split(' ').next().is_some_and(|path| path.ends_with(name)))
     };
+    let options = Options::read(spank_env.iter().map(AsRef::as_ref));
+    let entries = || environment.iter().filter_map(Text::bytes).collect();
     let job = Submission {
         uid: c.uid,
         gid: c.gid,
@@ -102,7 +107,8 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
         tres_per_node: tres_per_node.as_deref(),
         other_tres: other_tres.iter().map(AsRef::as_ref).collect(),
         level_variables: level_variables.iter().map(AsRef::as_ref).collect(),
-        options: Options::read(spank_env.iter().map(AsRef::as_ref)),
+        guests_environment: options.from_guest.then(entries),
+        options,
         memory: c.has_memory.then_some(if c.memory_per_cpu {
             Memory::PerCpu(c.memory)
         } else {
@@ -131,7 +137,12 @@ extern "C" fn teesched_submit(daemon: &CDaemon, job: &CSubmission, out: &mut CRo
             Action::Refuse
         }
         Answer::Launch(route) => {
+            let list = |entries: &Vec<Vec<u8>>| {
+                Box::into_raw(entries.iter().map(give).collect::<Box<[_]>>()).cast()
+            };
             *out = CRoute {
+                environment: route.environment.as_ref().map_or(ptr::null_mut(), list),
+                environment_size: route.environment.map_or(0, |entries| entries.len() as u32),
                 message: say(&route.message),
                 partition: give(route.partition),
                 features: route.features.map_or(ptr::null_mut(), give),
@@ -144,6 +155,19 @@ extern "C" fn teesched_submit(daemon: &CDaemon, job: &CSubmission, out: &mut CRo
                 least_time_min: route.least_time_min.unwrap_or(0),
             };
             Action::Launch
+        }
+    }
+}
+
+/// # Safety
+/// `list` is NULL, or is a route's with its length.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn teesched_free_list(list: *mut *mut c_char, length: u32) {
+    if !list.is_null() {
+        let entries =
+            unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(list, length as usize)) };
+        for entry in entries {
+            take(entry);
         }
     }
 }

@@ -65,10 +65,10 @@ fn give(text: impl AsRef<[u8]>) -> *mut c_char {
     unsafe { libc::strndup(bytes.as_ptr().cast(), bytes.len()) }
 }
 
-/// Takes over a string that C allocated.
+/// Takes over a string that came from malloc.
 fn take(text: *mut c_char) -> String {
     let copy = Text(text).owned().unwrap_or_default();
-    // SAFETY: sign and verify return NULL or memory from malloc, which nothing else refers to.
+    // SAFETY: each caller has NULL or memory from malloc, which nothing else refers to.
     unsafe { libc::free(text.cast()) };
     copy
 }
@@ -91,8 +91,12 @@ pub struct CDaemon {
 }
 
 impl CDaemon {
+    fn slurm_conf(&self) -> PathBuf {
+        self.slurm_conf.path().unwrap_or_else(slurm::conf_path)
+    }
+
     fn daemon(&self) -> Daemon<'_> {
-        let beside = || Site::beside(&self.slurm_conf.path().unwrap_or_else(slurm::conf_path));
+        let beside = || Site::beside(&self.slurm_conf());
         Daemon {
             config: self.config.path().unwrap_or_else(beside),
             state_dir: self.state_dir.path().unwrap_or_default(),

@@ -7,13 +7,16 @@ use teesched_common::step::StepOptions;
 use super::{Action, CDaemon, CRASHED, Text, give, texts};
 use crate::catch_panic;
 use crate::last_good::LastGood;
-use crate::node::{Facts, JobState, Plan, Start, Step, VerdictFile, judge, judge_unrecorded};
+use crate::node::{
+    Facts, JobState, Plan, Start, Step, VerdictFile, judge, judge_unrecorded, remove_tmpdir,
+};
 
 #[repr(C)]
 struct CStep {
     levels: Text,
     platform: Text,
     record: Text,
+    ports: Text,
     program_dir: Text,
     mem_mib: u64,
     job_id: u32,
@@ -23,16 +26,22 @@ struct CStep {
     tasks: u32,
     cpus: u32,
     batch: bool,
+    has_tmpdir: bool,
+    joins: bool,
 }
 
 impl CStep {
-    fn step(&self) -> Step {
+    fn step(&self, daemon: &CDaemon) -> Step {
         Step {
             options: StepOptions {
                 levels: self.levels.owned(),
                 platform: self.platform.owned(),
                 record: self.record.owned(),
+                ports: self.ports.owned(),
             },
+            slurm_conf: daemon.slurm_conf(),
+            has_tmpdir: self.has_tmpdir,
+            joins: self.joins,
             program_dir: self.program_dir.path().unwrap_or_default(),
             job_id: self.job_id,
             id: (!self.batch).then_some(self.step_id),
@@ -90,8 +99,12 @@ unsafe extern "C" fn teesched_prolog(c_daemon: &CDaemon, job_id: u32, environmen
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn teesched_epilog(daemon: &CDaemon, job_id: u32) {
-    catch_panic(|| VerdictFile::retire(&daemon.daemon(), job_id));
+extern "C" fn teesched_epilog(c_daemon: &CDaemon, job_id: u32) {
+    catch_panic(|| {
+        let daemon = c_daemon.daemon();
+        remove_tmpdir(&daemon, job_id);
+        VerdictFile::retire(&daemon, job_id);
+    });
 }
 
 /// What a step's tasks will do; NULL if the prolog left no verdict. It lasts as long as the process.
@@ -100,18 +113,18 @@ extern "C" fn teesched_plan(daemon: &CDaemon, step: &CStep) -> Option<Box<Plan>>
     catch_panic(|| {
         let record = VerdictFile::read(&daemon.daemon(), JobState::Running, step.job_id)
             .filter(|record| record.uid == step.uid)?;
-        Some(Box::new(Plan::new(step.step(), record.verdict)))
+        Some(Box::new(Plan::new(step.step(daemon), record.verdict)))
     })?
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn teesched_plan_unrecorded(
-    daemon: &CDaemon,
+    c_daemon: &CDaemon,
     step: &CStep,
     info: &CJobInfo,
 ) -> Option<Box<Plan>> {
     catch_panic(|| {
-        let (daemon, account) = (daemon.daemon(), info.account.given());
+        let (daemon, account) = (c_daemon.daemon(), info.account.given());
         let [comment, partition, constraints] =
             [&info.admin_comment, &info.partition, &info.constraints]
                 .map(|text| text.given().unwrap_or_default());
@@ -127,7 +140,7 @@ extern "C" fn teesched_plan_unrecorded(
         let earlier =
             VerdictFile::read(&daemon, JobState::Ended, step.job_id).map(|record| record.verdict);
         let verdict = judge_unrecorded(&daemon, &facts, &comment, earlier);
-        Box::new(Plan::new(step.step(), verdict))
+        Box::new(Plan::new(step.step(c_daemon), verdict))
     })
 }
 

@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use teesched_common::decision::{self, Decision, SCRIPT_GUARD, sha256_hex};
+use teesched_common::held;
 use teesched_common::refusal::Code;
 use teesched_common::site::{Owner, Site, is_tag, split_levels};
 use teesched_predictor::model::Model;
@@ -207,7 +208,7 @@ impl Case<'_> {
         let (platform, offer) = choice.chosen().ok_or_else(|| Refusal::of_choice(&choice))?;
         let (prediction, limits) = (&offer.prediction, &offer.limits);
         let (tres_per_node, step_gres) =
-            route::gres(job, platform, offer, request.launchers(), &daemon.gres_prefix);
+            route::gres(job, platform, offer, request.launchers(platform), &daemon.gres_prefix);
         let script = job.script.map(route::unguarded);
         let decision = Decision {
             format: decision::FORMAT,
@@ -234,6 +235,7 @@ impl Case<'_> {
             predicted_s: offer.predicted_s,
             enclave: limits.enclave.clone(),
             step_gres,
+            ports: request.ports.clone(),
             why: choice.why(),
         };
         let credential = serde_json::to_string(&decision)
@@ -255,9 +257,9 @@ impl Case<'_> {
         } else {
             ""
         };
-        let slots = match request.launchers() {
+        let slots = match request.launchers(platform) {
             tasks @ 2.. if platform.key_slot_gres.is_some() => format!(
-                "; it needs {tasks} key slots on one node, since each task gets a guest (under sbatch they share one)"
+                "; it needs {tasks} key slots on one node, since each task may get a guest of its own (under sbatch they share one)"
             ),
             _ => String::new(),
         };
@@ -269,6 +271,7 @@ impl Case<'_> {
             admin_comment: route::admin_comment(&decision, &choice),
             credential,
             script: script.map(|script| [SCRIPT_GUARD.as_bytes(), script].concat()),
+            environment: job.guests_environment.clone().map(held::for_node),
             memory: route::memory(job, offer),
             time_limit_min: limits.time_limit_min,
             least_time_min: limits.least_time_min,

@@ -17,6 +17,8 @@ pub struct Route {
     pub admin_comment: String,
     pub credential: String,
     pub script: Option<Vec<u8>>,
+    /// `None` leaves it as it is.
+    pub environment: Option<Vec<Vec<u8>>>,
     /// Per CPU if the job's was; 0 is the whole node.
     pub memory: u64,
     pub time_limit_min: Option<u32>,

@@ -3,6 +3,7 @@
 use teesched_common::profile::Profile;
 use teesched_common::refusal::Code;
 use teesched_common::site::split_levels;
+use teesched_common::step;
 use teesched_predictor::policy::Request;
 
 use super::refusal::Refusal;
@@ -46,6 +47,8 @@ pub struct Submission<'a> {
     pub other_tres: Vec<&'a str>,
     /// The entries of the job's environment that start with one of [`LEVEL_VARIABLES`].
     pub level_variables: Vec<&'a str>,
+    /// The whole environment, of a job that is submitted from a guest.
+    pub guests_environment: Option<Vec<&'a [u8]>>,
     pub options: Options<'a>,
     pub memory: Option<Memory>,
     /// `--time`, in which `u32::MAX` is unlimited, and `--time-min`.
@@ -111,6 +114,13 @@ impl<'a> Submission<'a> {
             (Code::Container, "--container would start outside the TEE; start the container from the script instead".into())
         } else if self.options.record.is_some() {
             (Code::Record, "--tee-record would run sensitive data unprotected; record an untagged job on sample data instead".into())
+        } else if let Some(option) = self.options.foreign.filter(|_| self.options.from_guest) {
+            (
+                Code::Guest,
+                format!(
+                    "the plugin option {option:.64} could run code outside the TEE; leave it out, or submit from outside the guest"
+                ),
+            )
         } else {
             return Ok(());
         };
@@ -144,6 +154,13 @@ impl<'a> Submission<'a> {
             }),
             cpus: Some(self.cpus()),
             tasks: self.script.is_none().then_some(self.tasks),
+            has_steps: self.salloc,
+            ports: self
+                .options
+                .ports
+                .map_or(Ok(Vec::new()), step::ports)
+                .map_err(|e| Refusal::new(Code::Option, &e.0))?,
+            from_guest: self.options.from_guest,
             time_s: self.time_limit_min.map(seconds),
             least_time_s: self.least_time_min.map(seconds),
             keep_time: self.options.keep_time,

@@ -10,10 +10,12 @@ use nix::fcntl::{OFlag, open};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::Mode;
 use teesched_common::order::Order;
+use teesched_common::site::Launcher;
 use teesched_common::step::StepOptions;
 
 use super::verdict::Verdict;
 
+/// The fields that go into an [`Order`] are described there.
 #[derive(Debug, Clone, Default)]
 pub struct Step {
     pub options: StepOptions,
@@ -25,6 +27,9 @@ pub struct Step {
     pub tasks: u32,
     pub cpus: u32,
     pub mem_mib: u64,
+    pub slurm_conf: PathBuf,
+    pub has_tmpdir: bool,
+    pub joins: bool,
 }
 
 /// With the words that go before the task's own.
@@ -81,6 +86,7 @@ impl Plan {
             }
             Verdict::Launch { decision, platform, meets } => {
                 let tasks = step.tasks.max(1);
+                let parts = if platform.launcher() == Launcher::Qemu { 1 } else { tasks };
                 // Slurm reports 0 where it does not schedule memory.
                 let mem_mib = Some(step.mem_mib)
                     .filter(|&mib| mib > 0)
@@ -94,9 +100,12 @@ impl Plan {
                     step_id: step.id,
                     task,
                     tasks,
-                    cpus: (step.cpus / tasks).max(1),
-                    mem_mib: mem_mib / u64::from(tasks),
+                    cpus: (step.cpus / parts).max(1),
+                    mem_mib: mem_mib / u64::from(parts),
                     devices: self.devices.clone(),
+                    slurm_conf: step.slurm_conf.clone(),
+                    has_tmpdir: step.has_tmpdir,
+                    joins: step.joins,
                 };
                 match hand_over(&order) {
                     Ok(fd) => Start::Launch(words(
@@ -118,7 +127,7 @@ fn objection(step: &StepOptions, verdict: &Verdict) -> Option<String> {
         Verdict::Leave { .. } => step.tags().next().map(|level| {
             format!("this step asks for --tee={level}, but its allocation is not protected; give --tee to sbatch or salloc")
         }),
-        Verdict::Launch { platform, meets, .. } => step.objection(platform, meets),
+        Verdict::Launch { platform, meets, decision } => step.objection(platform, meets, &decision.ports),
     }
 }
 

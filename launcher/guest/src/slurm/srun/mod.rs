@@ -4,10 +4,10 @@ mod io;
 mod multi_prog;
 mod options;
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, ExitCode, ExitStatus};
@@ -20,11 +20,10 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use teesched_common::process::which;
 
-use options::Options;
-
-/// Holds a lock file for each CPU, and the socket on which init gives out step numbers.
-pub const STATE: &str = "/dev/teesched";
-pub const SOCKET: &str = "/dev/teesched/steps";
+use self::options::Options;
+use super::steps::{self, STATE};
+use crate::environment;
+use crate::task::processes::BROADCAST;
 
 struct Step {
     id: u32,
@@ -44,7 +43,7 @@ pub fn run() -> Result<ExitCode> {
     let _cpus = reserve_cpus(&options, tasks)?;
     let commands = commands(&options, tasks)?;
     let caught: SigSet = SigSet::all().iter().filter(|s| *s != Signal::SIGPIPE).collect();
-    let id = std::io::read_to_string(UnixStream::connect(SOCKET)?)?.parse()?;
+    let id = steps::begin()?;
     caught.thread_block()?;
     let signals = SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC)?;
     let step = Step { id, tasks, options };
@@ -116,26 +115,7 @@ fn task_command(step: &Step, task: u32, words: &[OsString]) -> Command {
     let program = on_path.filter(|_| name.components().count() == 1);
     let mut command = Command::new(program.unwrap_or_else(|| Path::new(".").join(name)));
     command.args(&words[1..]).current_dir(folder);
-    if let Some(list) = options.export.clone().or_else(|| std::env::var_os("SLURM_EXPORT_ENV")) {
-        export(&mut command, &list);
-    }
-
-    let node: String = variable("SLURM_JOB_NODELIST").unwrap_or_else(|| "localhost".into());
-    let ranks: Vec<String> = (0..step.tasks).map(|rank| rank.to_string()).collect();
-    for (names, value) in [
-        ("PROCID LOCALID", task.to_string()),
-        ("NTASKS NPROCS TASKS_PER_NODE STEP_NUM_TASKS STEP_TASKS_PER_NODE", step.tasks.to_string()),
-        ("STEP_ID STEPID", step.id.to_string()),
-        ("NNODES STEP_NUM_NODES", "1".into()),
-        ("NODEID", "0".into()),
-        ("STEP_NODELIST", node),
-        ("GTIDS", ranks.join(",")),
-    ] {
-        command.envs(names.split(' ').map(|name| (format!("SLURM_{name}"), &value)));
-    }
-    command.envs(options.cpus_per_task.map(|cpus| ("SLURM_CPUS_PER_TASK", cpus.to_string())));
-    command.envs(options.job_name.as_ref().map(|name| ("SLURM_JOB_NAME", name)));
-
+    environment::give(&mut command, task_environment(step, task).into_iter().collect());
     // A task in a group of its own could not read from a terminal.
     if !std::io::IsTerminal::is_terminal(&std::io::stdin()) {
         command.process_group(0);
@@ -150,18 +130,44 @@ fn task_command(step: &Step, task: u32, words: &[OsString]) -> Command {
     command
 }
 
+fn task_environment(step: &Step, task: u32) -> BTreeMap<OsString, OsString> {
+    let options = &step.options;
+    let mut env = std::env::vars_os().collect();
+    if let Some(list) = options.export.clone().or_else(|| std::env::var_os("SLURM_EXPORT_ENV")) {
+        export(&mut env, &list);
+    }
+    let node: String = variable("SLURM_JOB_NODELIST").unwrap_or_else(|| "localhost".into());
+    let ranks: Vec<String> = (0..step.tasks).map(|rank| rank.to_string()).collect();
+    for (names, value) in [
+        ("PROCID LOCALID", task.to_string()),
+        ("NTASKS NPROCS TASKS_PER_NODE STEP_NUM_TASKS STEP_TASKS_PER_NODE", step.tasks.to_string()),
+        ("STEP_ID STEPID", step.id.to_string()),
+        ("NNODES STEP_NUM_NODES", "1".into()),
+        ("NODEID", "0".into()),
+        ("STEP_NODELIST", node),
+        ("GTIDS", ranks.join(",")),
+    ] {
+        env.extend(names.split(' ').map(|name| (format!("SLURM_{name}").into(), (&value).into())));
+    }
+    let cpus = options.cpus_per_task.map(|cpus| cpus.to_string().into());
+    env.extend(cpus.map(|cpus| ("SLURM_CPUS_PER_TASK".into(), cpus)));
+    env.extend(options.job_name.clone().map(|name| ("SLURM_JOB_NAME".into(), name)));
+    env
+}
+
 /// Applies `--export=[ALL,]NAME[=VALUE],...` or `--export=NONE`.
-fn export(command: &mut Command, list: &OsStr) {
+fn export(env: &mut BTreeMap<OsString, OsString>, list: &OsStr) {
     let items: Vec<&[u8]> = list.as_bytes().split(|byte| *byte == b',').collect();
     if !items.iter().any(|item| item.eq_ignore_ascii_case(b"ALL")) {
         let kept = |name: &[u8]| {
             name.starts_with(b"SLURM") || name.starts_with(b"TEESCHED_") || items.contains(&name)
         };
-        command.env_clear().envs(std::env::vars_os().filter(|(name, _)| kept(name.as_bytes())));
+        env.retain(|name, _| kept(name.as_bytes()));
     }
     for item in items {
         if let Some(at) = item.iter().position(|byte| *byte == b'=') {
-            command.env(OsStr::from_bytes(&item[..at]), OsStr::from_bytes(&item[at + 1..]));
+            let [name, value] = [&item[..at], &item[at + 1..]].map(OsStr::from_bytes);
+            env.insert(name.into(), value.into());
         }
     }
 }
@@ -182,7 +188,7 @@ fn wait(step: &Step, children: &mut [Child], signals: &SignalFd) -> Result<Vec<E
         }
         let Some(info) = signals.read_signal()? else { continue };
         let reached_tasks = info.ssi_code == libc::SI_KERNEL
-            || (info.ssi_code == libc::SI_USER && info.ssi_pid == 1);
+            || (info.ssi_code == libc::SI_QUEUE && info.ssi_ptr == BROADCAST as u64);
         let number = info.ssi_signo as i32;
         if number != libc::SIGCHLD && !reached_tasks {
             signal_tasks(children, number);

@@ -81,6 +81,8 @@ pub struct Options {
     tee_platform: Option<String>,
     #[arg(long)]
     tee_record: Option<String>,
+    #[arg(long)]
+    tee_port: Vec<String>,
     #[arg(required = true, trailing_var_arg = true)]
     pub command: Vec<OsString>,
 }
@@ -135,14 +137,15 @@ impl Options {
         if let Some(job) = self.jobid.as_ref().filter(|job| differs(job, "SLURM_JOB_ID")) {
             bail!("job {job} is outside this TEE guest; run that step from outside");
         }
-        let (platform, meets): (_, Vec<_>) =
+        let (platform, meets, ports): (_, Vec<_>, Vec<_>) =
             serde_json::from_slice(&std::fs::read(PROTECTION_FILE)?)?;
         let step = StepOptions {
             levels: (!self.tee.is_empty()).then(|| self.tee.join(",")),
             platform: self.tee_platform.clone(),
             record: self.tee_record.clone(),
+            ports: (!self.tee_port.is_empty()).then(|| self.tee_port.join(",")),
         };
-        step.objection(&platform, &meets).map_or(Ok(()), |objection| bail!(objection))
+        step.objection(&platform, &meets, &ports).map_or(Ok(()), |objection| bail!(objection))
     }
 }
 

@@ -1,20 +1,20 @@
-//! File sharing: which of the host's directories a guest sees, and the 9p devices that carry them.
+//! File sharing: which of the host's directories a guest sees.
+
+pub mod ninep;
+pub mod virtiofs;
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
-use std::fs;
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
 use nix::unistd::{self, User};
+use teesched_common::site::FileSharing;
 use teesched_protocol::Share;
 
 use crate::job::Job;
 
+/// The guest's own kernel provides these.
+pub const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
 const TEMPORARY: [&str; 2] = ["/tmp", "/var/tmp"];
-/// Each takes one of the 30 free slots of the guest's PCI bus.
-const MAX_SHARES: usize = 24;
 
 /// What a guest mounts over the host's root, which is the first share.
 pub struct Directories {
@@ -24,11 +24,15 @@ pub struct Directories {
     pub private: BTreeSet<PathBuf>,
 }
 
-pub fn directories(job: &Job) -> Result<Directories> {
-    // A site's list may name directories that this node lacks, or that this user may not read.
+pub fn directories(job: &Job) -> Directories {
+    let can_share = match job.platform.qemu.file_sharing {
+        FileSharing::Virtiofs => Path::is_dir,
+        FileSharing::NineP => ninep::can_share,
+    };
+    // A site's list may name directories that this node lacks, or that this user may not enter.
     let real = |path: &Path| {
         let path = job.cwd.join(path).canonicalize().ok()?;
-        (fs::read_dir(&path).is_ok() && !is_kernel_filesystem(&path)).then_some(path)
+        (can_share(&path) && !is_kernel_filesystem(&path)).then_some(path)
     };
     let below_root = |path: &Path| real(path).filter(|path| path.parent().is_some());
     let named = |variable| below_root(Path::new(job.variable(variable)?));
@@ -69,29 +73,9 @@ pub fn directories(job: &Job) -> Result<Directories> {
             shares.push(share(shares.len(), path));
         }
     }
-    ensure!(
-        shares.len() <= MAX_SHARES,
-        "a guest can share {MAX_SHARES} directories, not {}; list their parents in `shared_paths`",
-        shares.len()
-    );
-    Ok(Directories { shares, private })
+    Directories { shares, private }
 }
 
-/// Whether a directory is one that the guest's own kernel must provide.
 fn is_kernel_filesystem(path: &Path) -> bool {
-    ["/dev", "/proc", "/sys"].iter().any(|top| path.starts_with(top))
-        && !path.starts_with("/dev/shm")
-}
-
-/// The values of QEMU's `-fsdev` and `-device` for one share. QEMU reaches files as the job's user,
-/// so the host's own permissions apply.
-pub fn options(Share { tag, path, writable }: &Share) -> (OsString, String) {
-    let access = if *writable { "" } else { ",readonly=on" };
-    let mut export =
-        format!("local,id={tag},security_model=none,multidevs=remap{access},path=").into_bytes();
-    for byte in path.as_encoded_bytes() {
-        // A comma would start another option.
-        export.extend(std::iter::repeat_n(byte, if *byte == b',' { 2 } else { 1 }));
-    }
-    (OsString::from_vec(export), format!("virtio-9p-pci,fsdev={tag},mount_tag={tag}"))
+    KERNEL_FOLDERS.iter().any(|top| path.starts_with(top)) && !path.starts_with("/dev/shm")
 }

@@ -10,14 +10,14 @@ use std::thread::{self, JoinHandle};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::pty::{Winsize, openpty};
-use teesched_protocol::{CHUNK_BYTES, Spec, Stream, Streams, ToHost, Window};
+use teesched_protocol::{CHUNK_BYTES, Stream, Streams, Task, ToHost, Window};
 
-use crate::port::Port;
+use super::link::Link;
 
 /// By stream: the launcher can no longer write it.
 static CLOSED: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
 
-/// Init's ends of the streams.
+/// The supervisor's ends of the streams.
 #[derive(Default)]
 pub struct Ends {
     input: Option<Sender<Vec<u8>>>,
@@ -32,34 +32,34 @@ pub struct Connected {
     pub pumps: Vec<JoinHandle<()>>,
 }
 
-pub fn connect(spec: &Spec, port: &'static Port) -> io::Result<Connected> {
+pub fn connect(task: &Task, link: &'static Link) -> io::Result<Connected> {
     let mut ends = Ends::default();
     let mut pumps = Vec::new();
     // The job may reopen its streams as /dev/stdout and the like, so they must be its own.
-    let own = |fd: OwnedFd| fchown(&fd, Some(spec.uid), Some(spec.gid)).map(|()| fd);
-    let job = match spec.streams {
+    let own = |fd: OwnedFd| fchown(&fd, Some(task.uid), Some(task.gid)).map(|()| fd);
+    let job = match task.streams {
         Streams::Terminal(window) => {
             let pty = openpty(&size(window), None)?;
             for fd in [&pty.master, &pty.slave] {
                 fcntl(fd, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
             }
             let (master, slave) = (File::from(pty.master), own(pty.slave)?);
-            pumps.push(pump(master.try_clone()?, Stream::Stdout, port));
-            ends.input = Some(feed(master.try_clone()?, port));
+            pumps.push(pump(master.try_clone()?, Stream::Stdout, link));
+            ends.input = Some(feed(master.try_clone()?, link));
             ends.terminal = Some(master);
             [slave.try_clone()?, slave.try_clone()?, slave]
         }
         Streams::Pipes { input, merged } => {
             let mut output = |stream| {
                 let (reader, writer) = os_pipe::pipe()?;
-                pumps.push(pump(reader, stream, port));
+                pumps.push(pump(reader, stream, link));
                 own(writer.into())
             };
             let stdout = output(Stream::Stdout)?;
             let stderr = if merged { stdout.try_clone()? } else { output(Stream::Stderr)? };
             let stdin = if input {
                 let (reader, writer) = os_pipe::pipe()?;
-                ends.input = Some(feed(writer, port));
+                ends.input = Some(feed(writer, link));
                 own(reader.into())?
             } else {
                 File::open("/dev/null")?.into()
@@ -93,27 +93,27 @@ fn size(window: Window) -> Winsize {
     Winsize { ws_row: window.rows, ws_col: window.columns, ws_xpixel: 0, ws_ypixel: 0 }
 }
 
-fn pump(mut from: impl Read + Send + 'static, to: Stream, port: &'static Port) -> JoinHandle<()> {
+fn pump(mut from: impl Read + Send + 'static, to: Stream, link: &'static Link) -> JoinHandle<()> {
     thread::spawn(move || {
         let mut chunk = vec![0; CHUNK_BYTES];
         while let Ok(count @ 1..) = from.read(&mut chunk) {
             if CLOSED[to as usize].load(Ordering::Relaxed) {
                 break;
             }
-            port.send(&ToHost::Output(to, chunk[..count].into()));
+            link.send(&ToHost::Output(to, chunk[..count].into()));
         }
     })
 }
 
-fn feed(mut to: impl Write + Send + 'static, port: &'static Port) -> Sender<Vec<u8>> {
+fn feed(mut to: impl Write + Send + 'static, link: &'static Link) -> Sender<Vec<u8>> {
     let (sender, chunks) = mpsc::channel::<Vec<u8>>();
     thread::spawn(move || {
-        port.send(&ToHost::WantInput);
+        link.send(&ToHost::WantInput);
         for chunk in chunks {
             if chunk.is_empty() || to.write_all(&chunk).is_err() {
                 break;
             }
-            port.send(&ToHost::WantInput);
+            link.send(&ToHost::WantInput);
         }
     });
     sender

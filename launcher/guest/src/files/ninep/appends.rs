@@ -7,13 +7,10 @@
 
 use std::ffi::CStr;
 use std::fs::{self, File};
-use std::mem::offset_of;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
-use std::thread;
 
-use libc::{seccomp_data, seccomp_notif, sock_filter};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
 use nix::sched::{CloneFlags, unshare};
@@ -22,95 +19,32 @@ use nix::unistd::{chroot, setfsgid, setfsuid};
 use teesched_common::procfs;
 use teesched_protocol::Share;
 
-const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+use crate::files::intercept::{self, Answer, Call, argument, equal, step};
 
-nix::ioctl_readwrite!(receive, b'!', 0, seccomp_notif);
-nix::ioctl_readwrite!(reply, b'!', 1, libc::seccomp_notif_resp);
-nix::ioctl_write_ptr!(add_descriptor, b'!', 3, libc::seccomp_notif_addfd);
-
-/// Serves every process that the calling thread starts from now on.
-pub fn serve(shares: &[Share]) -> nix::Result<()> {
+pub fn serve(shares: &[Share]) -> std::io::Result<()> {
     let mounts = shares.iter().filter_map(|share| fs::metadata(&share.path).ok());
     let devices: &[u64] = Vec::leak(mounts.map(|mount| mount.dev()).collect());
-    let listener: &OwnedFd = Box::leak(Box::new(listen()?));
-    thread::spawn(move || {
-        // A signal can interrupt a call until it is received, so this thread never waits its turn.
-        let (policy, priority) =
-            (libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, libc::sched_param { sched_priority: 1 });
-        // SAFETY: the pointer is to a live structure.
-        unsafe { libc::sched_setscheduler(0, policy, &raw const priority) };
-        loop {
-            // SAFETY: it is plain data, which the kernel wants zeroed.
-            let mut call: seccomp_notif = unsafe { std::mem::zeroed() };
-            // SAFETY: the pointer is to a live structure of the request's type.
-            if unsafe { receive(listener.as_raw_fd(), &raw mut call) }.is_err() {
-                continue;
-            }
-            let work = move || answer(listener, &call, Open::of(&call).read_write(devices));
-            if thread::Builder::new().spawn(work).is_err() {
-                answer(listener, &call, None);
-            }
-        }
-    });
-    Ok(())
-}
-
-fn listen() -> nix::Result<OwnedFd> {
-    let step = |code: u32, k: u32, jt, jf| sock_filter { code: code as u16, jt, jf, k };
-    let load = |at: usize| step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, at as u32, 0, 0);
-    let equal = |k, then, otherwise| step(libc::BPF_JMP | libc::BPF_JEQ, k, then, otherwise);
-    let argument = |index: usize| load(offset_of!(seccomp_data, args) + 8 * index);
     let mask = libc::O_ACCMODE | libc::O_APPEND | libc::O_PATH;
-    // A jump's numbers are the steps that it skips.
     let mut steps = [
-        load(offset_of!(seccomp_data, arch)),
-        equal(AUDIT_ARCH_X86_64, 0, 9),
-        load(offset_of!(seccomp_data, nr)),
+        intercept::ARCHITECTURE,
+        equal(intercept::X86_64, 0, 9),
+        intercept::NUMBER,
         equal(libc::SYS_open as u32, 0, 2),
         argument(1),
-        step(libc::BPF_JMP | libc::BPF_JA, 2, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JA, 2),
         equal(libc::SYS_openat as u32, 0, 4),
         argument(2),
-        step(libc::BPF_ALU | libc::BPF_AND, mask as u32, 0, 0),
+        step(libc::BPF_ALU | libc::BPF_AND, mask as u32),
         equal((libc::O_WRONLY | libc::O_APPEND) as u32, 0, 1),
-        step(libc::BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0, 0),
-        step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0),
+        intercept::STOP,
+        intercept::ALLOW,
     ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    // This is no sandbox, so it should not turn on a sandbox's costly mitigations.
-    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER
-        | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
-        | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-    // SAFETY: the program outlives the call, which returns a new descriptor.
-    unsafe {
-        let mode = libc::SECCOMP_SET_MODE_FILTER;
-        let fd = Errno::result(libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program))?;
-        Ok(OwnedFd::from_raw_fd(fd as i32))
-    }
-}
-
-/// Ends a call with `file` as its result, or else lets the kernel carry it out.
-fn answer(listener: &OwnedFd, call: &seccomp_notif, file: Option<OwnedFd>) {
-    // Init's copy is closed before the caller goes on, since a file open for writing cannot be run.
-    let given = file.and_then(|file| {
-        let addition = libc::seccomp_notif_addfd {
-            id: call.id,
-            flags: 0,
-            srcfd: file.as_raw_fd() as u32,
-            newfd: 0,
-            newfd_flags: (Open::of(call).flags & OFlag::O_CLOEXEC).bits() as u32,
-        };
-        // SAFETY: the pointer is to a live structure of the request's type.
-        unsafe { add_descriptor(listener.as_raw_fd(), &raw const addition) }.ok()
-    });
-    let mut response = libc::seccomp_notif_resp {
-        id: call.id,
-        val: given.unwrap_or(0).into(),
-        error: 0,
-        flags: if given.is_some() { 0 } else { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 },
-    };
-    // SAFETY: as above. It fails only if the caller has been killed.
-    let _ = unsafe { reply(listener.as_raw_fd(), &raw mut response) };
+    Ok(intercept::serve(&mut steps, move |call| {
+        let open = Open::of(call);
+        // Init's copy is closed before the caller goes on: a file open for writing cannot be run.
+        let give = |file| call.give(&file, (open.flags & OFlag::O_CLOEXEC).bits()).ok();
+        open.read_write(devices).and_then(give).map_or(Answer::GoOn, Answer::Value)
+    })?)
 }
 
 /// A stopped `open` or `openat`.
@@ -124,7 +58,7 @@ struct Open {
 }
 
 impl Open {
-    fn of(call: &seccomp_notif) -> Self {
+    fn of(call: &Call) -> Self {
         let (folder, rest) = match &call.data.args {
             [folder, rest @ ..] if i64::from(call.data.nr) == libc::SYS_openat => {
                 (*folder as i32, &rest[..])
@@ -134,7 +68,7 @@ impl Open {
         let flags = OFlag::from_bits_retain(rest[1] as i32);
         let mode = if flags.contains(OFlag::O_CREAT) { rest[2] as u32 } else { 0 };
         Self {
-            caller: format!("/proc/{}", call.pid).into(),
+            caller: format!("/proc/{}", call.thread).into(),
             folder,
             path_address: rest[0],
             flags,

@@ -1,0 +1,50 @@
+//! A guest's file server: the node's whole tree over virtiofs, as the user who runs it.
+//!
+//! The virtiofsd crate decodes FUSE, and rust-vmm's crates speak vhost-user. The file system is our
+//! own, because virtiofsd's needs root for supplementary groups and has no locks.
+
+mod caller;
+mod device;
+mod extras;
+mod handles;
+mod locks;
+mod nodes;
+mod tree;
+mod waiting;
+
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use vhost_user_backend::VhostUserDaemon;
+use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
+
+pub struct Export {
+    /// The directories in which the guest may write, within the user's own permissions.
+    pub writable: Vec<PathBuf>,
+    /// What the guest mounts something of its own over.
+    pub covered: Vec<PathBuf>,
+    /// The length of the device's queue.
+    pub queue_size: u16,
+}
+
+/// Serves the QEMU that has connected to `listener`, until it ends.
+pub fn serve(listener: UnixListener, export: &Export) -> Result<()> {
+    // A thread that stopped would leave the guest waiting for it.
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("{panic}");
+        std::process::exit(1);
+    }));
+    let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
+    let device = device::Device::new(export, memory.clone())?;
+    let fault = |error| anyhow!("{error}");
+    let mut daemon =
+        VhostUserDaemon::new("files".into(), Arc::new(device), memory).map_err(fault)?;
+    daemon.start(&mut listener.into()).map_err(fault)?;
+    daemon.wait().map_err(fault)
+}
+
+fn fail<T>(code: i32) -> std::io::Result<T> {
+    Err(std::io::Error::from_raw_os_error(code))
+}

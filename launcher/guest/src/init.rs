@@ -1,0 +1,84 @@
+//! The guest's life: greet the launcher, set the machine up, and serve what the launcher asks for.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::chown;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use teesched_protocol::channels::{Channels, Service, Side};
+use teesched_protocol::{Boot, FromInit, PROTOCOL, receive, send};
+
+use crate::{HOME, SUPERVISOR, files, network, slurm, system};
+
+pub fn run() -> Result<()> {
+    system::mount_kernel_filesystems()?;
+    system::furnish_home()?;
+    system::load_modules("base")?;
+    let port = open_port()?;
+    send(&port, &FromInit::Hello(PROTOCOL))?;
+    let boot: Boot = receive(&port)?;
+    let calls = match set_up(&boot) {
+        Ok(calls) => calls,
+        Err(error) => {
+            send(&port, &FromInit::Failed(format!("{error:#}")))?;
+            // The launcher ends the guest, which is quicker than a shutdown.
+            loop {
+                thread::park();
+            }
+        }
+    };
+    send(&port, &FromInit::Ready)?;
+
+    let channels = Channels::new(port, Side::Guest);
+    let outwards = Arc::clone(&channels);
+    thread::spawn(move || {
+        calls.incoming().flatten().for_each(|call| outwards.connect(Service::Slurm, call));
+    });
+    channels.run(|service| match service {
+        Service::Task => start_supervisor(),
+        Service::Port(port) => network::connect(boot.network, port),
+        Service::Slurm => Err(io::ErrorKind::Unsupported.into()),
+    });
+    bail!("the launcher has gone")
+}
+
+/// Waits for the port, which the kernel adds in the background. The launcher bounds the wait.
+fn open_port() -> io::Result<File> {
+    loop {
+        for entry in fs::read_dir("/sys/class/virtio-ports")? {
+            let device = Path::new("/dev").join(entry?.file_name());
+            if let Ok(port) = File::options().read(true).write(true).open(device) {
+                return Ok(port);
+            }
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Returns the socket that the stand-ins for Slurm's commands call.
+fn set_up(boot: &Boot) -> Result<UnixListener> {
+    system::configure(boot)?;
+    network::start(boot.network)?;
+    files::enter_host_tree(boot)?;
+    fs::create_dir(slurm::steps::STATE)?;
+    let calls = UnixListener::bind(slurm::SOCKET)?;
+    for path in [slurm::steps::STATE, slurm::SOCKET] {
+        chown(path, Some(boot.uid), None)?;
+    }
+    Ok(calls)
+}
+
+fn start_supervisor() -> io::Result<OwnedFd> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut supervisor = Command::new(Path::new(HOME).join(SUPERVISOR));
+    supervisor.stdin(OwnedFd::from(theirs));
+    thread::spawn(move || supervisor.status().inspect_err(|e| eprintln!("teesched-init: {e}")));
+    Ok(ours.into())
+}

@@ -1,0 +1,100 @@
+//! Finding the script of an `sbatch` in a guest, in case the node cannot read it.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::statfs::{FUSE_SUPER_MAGIC, FsType, fstatfs};
+use teesched_protocol::slurm::Script;
+
+/// Slurm's `max_script_size` is 4 MiB unless a site raises it.
+const MAX_BYTES: u64 = 32 << 20;
+const NINEP: FsType = FsType(0x0102_1997);
+/// sbatch's options that never take the next word as their value.
+const LONG_FLAGS: &str = "consolidate-segments contiguous exclusive get-user-env help hold \
+    ignore-pbs nice no-kill no-requeue oom-kill-step overcommit oversubscribe parsable propagate \
+    quiet reboot requeue resv-ports spread-job spread-segments stepmgr test-only usage \
+    use-min-nodes verbose version wait";
+const SHORT_FLAGS: &str = "hHOQsvVW";
+
+#[derive(Debug, PartialEq)]
+enum Source {
+    Argument(usize),
+    Stdin,
+    None,
+}
+
+pub fn script(arguments: &[OsString]) -> Result<Option<Script>> {
+    let (argument, source): (_, Box<dyn Read>) = match source(arguments) {
+        Source::None => return Ok(None),
+        Source::Stdin => (None, Box::new(io::stdin())),
+        Source::Argument(at) => match File::open(&arguments[at]) {
+            Ok(file) if !is_on_node(&arguments[at], &file) => (Some(at), Box::new(file)),
+            // The node's sbatch reads it, or says why it cannot.
+            _ => return Ok(None),
+        },
+    };
+    let mut content = Vec::new();
+    source.take(MAX_BYTES + 1).read_to_end(&mut content).context("cannot read the script")?;
+    ensure!(
+        content.len() as u64 <= MAX_BYTES,
+        "the script is over {} MiB; keep its data in a file of its own",
+        MAX_BYTES >> 20
+    );
+    Ok(Some(Script { argument, content }))
+}
+
+/// A name such as /dev/stdin means something else there.
+fn is_on_node(name: &OsString, file: &File) -> bool {
+    let is_special =
+        ["/dev", "/proc"].iter().any(|top| std::path::Path::new(name).starts_with(top));
+    !is_special
+        && fstatfs(file)
+            .is_ok_and(|system| [FUSE_SUPER_MAGIC, NINEP].contains(&system.filesystem_type()))
+}
+
+fn source(arguments: &[OsString]) -> Source {
+    let mut words = arguments.iter().map(|word| word.to_string_lossy()).enumerate();
+    let mut otherwise = Source::Stdin;
+    while let Some((at, word)) = words.next() {
+        let takes_next = if word == "--" {
+            return words.next().map_or(otherwise, |(at, _)| Source::Argument(at));
+        } else if let Some(long) = word.strip_prefix("--") {
+            if ["wrap", "help", "usage", "version"]
+                .contains(&long.split('=').next().unwrap_or(long))
+            {
+                otherwise = Source::None;
+            }
+            let is_flag = LONG_FLAGS.split_whitespace().any(|flag| flag.starts_with(long));
+            !(is_flag || long.contains('=') || long.starts_with("tee-k"))
+        } else if let Some(letters) = word.strip_prefix('-').filter(|letters| !letters.is_empty()) {
+            if ["h", "V"].contains(&letters) {
+                otherwise = Source::None;
+            }
+            let rest = letters.trim_start_matches(|letter| SHORT_FLAGS.contains(letter));
+            rest.len() == 1 && rest != "k"
+        } else {
+            return Source::Argument(at);
+        };
+        if takes_next {
+            words.next();
+        }
+    }
+    otherwise
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_script_is_the_first_word_that_no_option_takes() {
+        let of = |line: &str| source(&line.split(' ').map(Into::into).collect::<Vec<_>>());
+        assert_eq!(of("-t 5 --mem 1G --pars job.sh -o x"), Source::Argument(5));
+        assert_eq!(of("-Qt5 --tee low --exclusive -k --tee-keep-time a"), Source::Argument(6));
+        assert_eq!(of("-Wo out --wait-all-nodes 1"), Source::Stdin);
+        assert_eq!(of("--wrap true"), Source::None);
+        assert_eq!(of("-- -odd"), Source::Argument(1));
+    }
+}

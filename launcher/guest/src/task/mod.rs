@@ -1,0 +1,135 @@
+//! A task's supervisor: runs it as its user, and passes on what its launcher says meanwhile.
+
+mod link;
+pub mod processes;
+mod streams;
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
+
+use anyhow::{Context, Result, bail};
+use nix::errno::Errno;
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{self, Gid, Uid};
+use teesched_protocol::{Audience, End, Streams, Task, ToGuest, ToHost};
+
+use self::link::Link;
+use self::streams::{Connected, Ends};
+use crate::slurm::steps;
+use crate::{attest, environment, files, network, system};
+
+/// How long the likes of `exec > >(tee log)` get to finish once the task's first process has ended.
+const DRAIN: Duration = Duration::from_secs(2);
+const OOM_SCORE: &str = "/proc/self/oom_score_adj";
+
+pub fn supervise() -> Result<ExitCode> {
+    let link = Link::on_stdin()?;
+    let ToGuest::Task(task) = link.receive()? else { bail!("the launcher sent no task") };
+    let end = run(&task, link);
+    link.send(&end.map_or_else(|error| ToHost::Failed(format!("{error:#}")), ToHost::Finished));
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Returns once all of the task's output has been sent, and its files written.
+fn run(task: &Task, link: &'static Link) -> Result<End> {
+    nix::sys::prctl::set_child_subreaper(true)?;
+    fs::write(OOM_SCORE, "-1000")?;
+    let report = task.attest.as_ref().map(|ask| attest::report(ask).map_err(|e| format!("{e:#}")));
+    let (oom_kills, failed_connections) = (system::oom_kills(), network::failures());
+    let announce = || steps::listen(task.uid, || link.send(&ToHost::StepStarting));
+    let steps =
+        task.announce_steps.then(announce).transpose().context("cannot prepare for srun")?;
+    let Connected { job, ends, pumps } = streams::connect(task, link)?;
+    let leader = start(task, job).with_context(|| {
+        format!(
+            "cannot start {} in {} in the guest; check its #! line, and that both can be reached",
+            task.program.to_string_lossy(),
+            task.cwd.to_string_lossy()
+        )
+    })?;
+    link.send(&ToHost::Started);
+    thread::spawn(move || handle_messages(link, leader, &ends, steps.as_ref()));
+
+    let status = processes::wait_for(leader)?;
+    let ended = Instant::now();
+    while ended.elapsed() < DRAIN && !pumps.iter().all(thread::JoinHandle::is_finished) {
+        thread::sleep(Duration::from_millis(1));
+    }
+    processes::end_all();
+    for pump in pumps {
+        let _ = pump.join();
+    }
+    files::flush();
+    Ok(End {
+        status,
+        oom_kills: system::oom_kills() - oom_kills,
+        failed_connections: if status == 0 { 0 } else { network::failures() - failed_connections },
+        report,
+    })
+}
+
+fn start(task: &Task, [stdin, stdout, stderr]: [OwnedFd; 3]) -> io::Result<i32> {
+    let mut command = as_user(task, &task.program, matches!(task.streams, Streams::Terminal(_)))?;
+    command.arg0(&task.argv[0]).args(&task.argv[1..]);
+    environment::give(&mut command, [login_environment(task)?, task.env.clone()].concat());
+    Ok(command.stdin(stdin).stdout(stdout).stderr(stderr).spawn()?.id() as i32)
+}
+
+/// What Slurm's `--get-user-env` would have found on the node.
+fn login_environment(task: &Task) -> io::Result<Vec<(OsString, OsString)>> {
+    let Some((shell, env)) = &task.login else { return Ok(Vec::new()) };
+    let mut command = as_user(task, shell, false)?;
+    command.arg0("-sh").args(["-c", r"printf '\0'; exec env -0"]);
+    environment::give(&mut command, env.clone());
+    let variable = |entry: &[u8]| {
+        let at = entry.iter().position(|byte| *byte == b'=')?;
+        Some([&entry[..at], &entry[at + 1..]].map(|part| OsStr::from_bytes(part).into()).into())
+    };
+    // What comes first is whatever the user's profile printed.
+    Ok(command.output()?.stdout.split(|byte| *byte == 0).skip(1).filter_map(variable).collect())
+}
+
+fn as_user(task: &Task, program: &OsStr, on_terminal: bool) -> io::Result<Command> {
+    let mut command = Command::new(program);
+    let (uid, gid, mask) = (task.uid, task.gid, task.umask);
+    let groups: Vec<Gid> = task.groups.iter().copied().map(Gid::from_raw).collect();
+    let (limits, cwd) = (task.limits.clone(), std::ffi::CString::new(task.cwd.as_encoded_bytes())?);
+    // SAFETY: the closure only makes system calls.
+    unsafe {
+        command.pre_exec(move || {
+            fs::write(OOM_SCORE, "0")?;
+            unistd::setsid()?;
+            if on_terminal {
+                Errno::result(libc::ioctl(0, libc::TIOCSCTTY, 0))?;
+            }
+            umask(Mode::from_bits_truncate(mask));
+            limits.iter().try_for_each(|limit| limit.set())?;
+            unistd::setgroups(&groups)?;
+            unistd::setgid(Gid::from_raw(gid))?;
+            unistd::setuid(Uid::from_raw(uid))?;
+            Ok(unistd::chdir(cwd.as_c_str())?)
+        });
+    }
+    Ok(command)
+}
+
+fn handle_messages(link: &Link, leader: i32, ends: &Ends, steps: Option<&Sender<()>>) {
+    while let Ok(message) = link.receive() {
+        match message {
+            ToGuest::Input(bytes) => ends.input(bytes),
+            ToGuest::Signal(number, audience) => processes::signal(number, audience, leader),
+            ToGuest::Closed(stream) => streams::close(stream),
+            ToGuest::Resize(window) => ends.resize(window),
+            ToGuest::StepMayStart => drop(steps.map(|steps| steps.send(()))),
+            ToGuest::Task(_) => {}
+        }
+    }
+    // The launcher has been killed, as the task would have been.
+    processes::signal(libc::SIGKILL, Audience::All, leader);
+}

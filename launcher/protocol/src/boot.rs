@@ -1,0 +1,57 @@
+//! The start of a guest: init greets, the launcher describes the machine, and init answers.
+
+use std::ffi::OsString;
+use std::net::Ipv4Addr;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FromInit {
+    /// Stays first and unchanged, so that any two versions can tell each other apart.
+    Hello(u32),
+    /// From here on the port carries channels.
+    Ready,
+    Failed(String),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Boot {
+    /// The job's owner.
+    pub uid: u32,
+    pub hostname: OsString,
+    pub now: SystemTime,
+    /// Files come over 9p, and not virtiofs.
+    pub ninep: bool,
+    /// The host's root, then directories on it, parents first.
+    pub shares: Vec<Share>,
+    /// Directories that start empty and live in the guest's memory.
+    pub private: Vec<OsString>,
+    /// Files that read differently in the guest.
+    pub files: Vec<Replacement>,
+    /// The scheduler's commands, whose place init takes.
+    pub stand_ins: Vec<OsString>,
+    pub network: Network,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Network {
+    /// An address that leads nowhere: the node's own, if it has one.
+    None(Option<Ipv4Addr>),
+    User,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    /// The name by which the guest mounts it.
+    pub tag: String,
+    pub path: OsString,
+    pub writable: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Replacement {
+    pub path: OsString,
+    #[serde(with = "serde_bytes")]
+    pub content: Vec<u8>,
+}

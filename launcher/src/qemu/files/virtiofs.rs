@@ -1,0 +1,76 @@
+//! Sharing over virtiofs: the file server's process, which is this program under another command.
+
+use std::fs::Permissions;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use teesched_common::site::QemuSettings;
+use teesched_common::tmpdir;
+use teesched_files::Export;
+use teesched_protocol::Boot;
+
+use super::KERNEL_FOLDERS;
+
+pub const SERVE_FILES: &str = "serve-files";
+const PAGE_BYTES: u64 = 4096;
+
+/// The fields of [`Export`]. The socket is on stdin.
+#[derive(Args)]
+pub struct FileServer {
+    #[arg(long)]
+    writable: Vec<PathBuf>,
+    #[arg(long)]
+    covered: Vec<PathBuf>,
+    #[arg(long)]
+    queue_size: u16,
+}
+
+impl FileServer {
+    pub fn run(self) -> Result<ExitCode> {
+        nix::sys::prctl::set_name(c"teesched-files")?;
+        let Self { writable, covered, queue_size } = self;
+        let listener = io::stdin().as_fd().try_clone_to_owned()?.into();
+        teesched_files::serve(listener, &Export { writable, covered, queue_size })?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// A queue holds this many requests, each of up to this many pages. Writes fail once the guest has
+/// run out of bounce buffers, so a full queue must fit in them with room to spare.
+pub fn queue_size(guest_mib: u64) -> u16 {
+    let room = (QemuSettings::bounce_mib(guest_mib) << 20) / 3;
+    let fits = |size: &u16| u64::from(*size).pow(2) * PAGE_BYTES <= room;
+    [256, 128].into_iter().find(fits).unwrap_or(64)
+}
+
+/// The server's command, and QEMU's connection to it.
+pub fn server(boot: &Boot, guest_mib: u64) -> Result<(Command, UnixStream)> {
+    let (listener, connection) = private_socket().context("cannot make a socket in /tmp")?;
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("teesched-files").arg(SERVE_FILES).stdin(OwnedFd::from(listener));
+    command.arg(format!("--queue-size={}", queue_size(guest_mib)));
+    for share in boot.shares.iter().filter(|share| share.writable) {
+        command.arg("--writable").arg(&share.path);
+    }
+    let kernel = KERNEL_FOLDERS.map(Into::into);
+    let replaced = boot.files.iter().map(|file| &file.path);
+    for path in kernel.iter().chain(&boot.private).chain(&boot.stand_ins).chain(replaced) {
+        command.arg("--covered").arg(path);
+    }
+    Ok((command, connection))
+}
+
+/// A listener with one connection, and no name by which anybody else could make another.
+fn private_socket() -> io::Result<(UnixListener, UnixStream)> {
+    let private = Permissions::from_mode(0o700);
+    let folder = tempfile::Builder::new().permissions(private).tempdir_in(tmpdir::PARENT)?;
+    let path = folder.path().join("files");
+    Ok((UnixListener::bind(&path)?, UnixStream::connect(&path)?))
+}

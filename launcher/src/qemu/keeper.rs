@@ -1,0 +1,277 @@
+//! The keeper: the process that owns a guest. It boots the guest, connects each task to it, and
+//! ends it when the last *resident*, a task of the step that started it, has left.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::signal::SigSet;
+use nix::unistd::{self, ForkResult, Pid};
+use teesched_common::site::Tee;
+use teesched_common::tmpdir;
+use teesched_protocol::channels::{Channels, Service, Side};
+use teesched_protocol::{Boot, FromInit, PROTOCOL, receive, send};
+
+use super::machine::Machine;
+use super::meeting::{self, Notice};
+use super::process::{Devices, Qemu};
+use super::{monitor, ports, spec};
+use crate::job::Job;
+
+/// Pinning a large SEV guest's memory takes minutes.
+const BOOT_TIMEOUT_S: u32 = 600;
+/// The boot is timed in these, so the time for which a job is suspended does not count.
+const TICK: Duration = Duration::from_secs(1);
+
+/// Where residents come from.
+pub enum Door {
+    Step(UnixListener),
+    OneTask(UnixStream),
+}
+
+pub struct Keeper<'a> {
+    job: &'a Job,
+    machine: Machine,
+    devices: Devices,
+    settings: String,
+    /// Only the first of a job's guests takes visitors, and serves ports.
+    visitors: Option<UnixListener>,
+    ports: ports::Listeners,
+}
+
+struct Task {
+    control: Arc<UnixStream>,
+    /// Until the guest is given it.
+    channel: Option<OwnedFd>,
+    pid: Pid,
+    is_resident: bool,
+}
+
+enum Event {
+    Arrived(usize, Task),
+    Left(usize),
+    Booted(Arc<Channels>),
+    /// The guest fell silent, and QEMU may know why.
+    Lost,
+    Refused(anyhow::Error),
+}
+
+impl<'a> Keeper<'a> {
+    pub fn prepare(job: &'a Job, machine: Machine, devices: Devices) -> Result<Self> {
+        let mut settings = machine.settings();
+        settings.insert("image".into(), machine.runtime.image.manifest()?);
+        let visitors =
+            job.company.as_ref().map_or(Ok(None), |company| meeting::bind(&company.job))?;
+        let ports = if visitors.is_some() { ports::listen(job)? } else { Vec::new() };
+        Ok(Self {
+            job,
+            machine,
+            devices,
+            settings: serde_json::to_string(&settings)?,
+            visitors,
+            ports,
+        })
+    }
+
+    /// Call it before starting any thread. The new process closes `own_connection`.
+    pub fn fork(self, door: Door, own_connection: UnixStream) -> Result<(Pid, UnixStream)> {
+        // SAFETY: the process has one thread.
+        if let ForkResult::Parent { child } = unsafe { unistd::fork() }? {
+            return Ok((child, own_connection));
+        }
+        drop(own_connection);
+        let (job, mut tasks) = (self.job, BTreeMap::new());
+        let reason = match detach(job).and_then(|()| self.keep(door, &mut tasks)) {
+            Ok(()) => "the guest that this step joined has ended".into(),
+            Err(error) => format!("{error:#}"),
+        };
+        // Its launcher may have been killed.
+        let _ = job.own_tmpdir.as_deref().map(tmpdir::remove);
+        for task in tasks.values() {
+            let _ = send(&*task.control, &Notice::Failed(reason.clone()));
+        }
+        // SAFETY: it takes a plain integer. What the launcher owns must not be dropped here.
+        unsafe { libc::_exit(0) }
+    }
+
+    /// Returns with QEMU ended, and with the tasks that are still waiting in `tasks`.
+    fn keep(mut self, door: Door, tasks: &mut BTreeMap<usize, Task>) -> Result<()> {
+        let (report, events) = mpsc::channel();
+        let expected = self.job.company.as_ref().map_or(1, |company| company.tasks as usize);
+        match door {
+            Door::OneTask(task) => admit([task].into_iter(), true, report.clone()),
+            Door::Step(listener) => admit(incoming(listener), true, report.clone()),
+        }
+        await_residents(&events, &report, expected, tasks);
+        if let Some(listener) = self.visitors.take() {
+            admit(incoming(listener), false, report.clone());
+        }
+        let qemu = self.boot(&report)?;
+
+        let timeout_s = self.job.platform.qemu.boot_timeout_s.unwrap_or(BOOT_TIMEOUT_S);
+        let (mut guest, mut ticks) = (None, 0);
+        loop {
+            let event =
+                if guest.is_some() { events.recv().ok() } else { events.recv_timeout(TICK).ok() };
+            match event {
+                Some(Event::Arrived(id, task)) => drop(tasks.insert(id, task)),
+                Some(Event::Left(id)) => {
+                    // The last resident waits for the guest's end, and so stays on the list.
+                    if !tasks.iter().any(|(other, task)| *other != id && task.is_resident) {
+                        return Ok(());
+                    }
+                    tasks.remove(&id).map(|task| task.control.shutdown(Shutdown::Both));
+                }
+                Some(Event::Booted(channels)) => {
+                    ports::serve(std::mem::take(&mut self.ports), &channels);
+                    guest = Some(channels);
+                }
+                Some(Event::Lost) => {
+                    let stage = if guest.is_some() { "ended" } else { "started" };
+                    return Err(qemu.explain(&anyhow!("the guest stopped before the job {stage}")));
+                }
+                Some(Event::Refused(error)) => return Err(error),
+                None if ticks + 1 < timeout_s => ticks += 1,
+                None => {
+                    let late = anyhow!(
+                        "the guest did not boot within {timeout_s} s (`qemu.boot_timeout_s`)"
+                    );
+                    return Err(qemu.explain(&late));
+                }
+            }
+            let Some(guest) = &guest else { continue };
+            for task in tasks.values_mut() {
+                if let Some(channel) = task.channel.take() {
+                    guest.connect(Service::Task, channel);
+                    let _ = send(&*task.control, &Notice::Ready(self.settings.clone()));
+                }
+            }
+        }
+    }
+
+    /// Starts QEMU, and a thread that talks to its guest.
+    fn boot(&self, report: &Sender<Event>) -> Result<Qemu> {
+        let ((port, port_end), (monitor, monitor_end)) = (UnixStream::pair()?, UnixStream::pair()?);
+        let (boot, reporter) = (spec::boot(self.job, &self.machine)?, report.clone());
+        let stopped = move || drop(reporter.send(Event::Lost));
+        let ends = [port_end, monitor_end];
+        let qemu = Qemu::start(&self.machine, &boot, ends, &self.devices, stopped.clone())?;
+
+        let (tee, report) = (self.machine.runtime.tee, report.clone());
+        let too_old = self.machine.runtime.image.remedy("is from another version of teesched");
+        let answer = self.job.stand_ins.answer.clone();
+        thread::spawn(move || match set_up(&port, &monitor, tee, boot, too_old) {
+            Err(error) if error.is::<io::Error>() => stopped(),
+            Err(error) => drop(report.send(Event::Refused(error))),
+            Ok(()) => {
+                let channels = Channels::new(port, Side::Host);
+                let _ = report.send(Event::Booted(Arc::clone(&channels)));
+                channels.run(|service| {
+                    let answer = answer.clone().filter(|_| service == Service::Slurm);
+                    let answer = answer.ok_or(io::ErrorKind::Unsupported)?;
+                    let (ours, theirs) = UnixStream::pair()?;
+                    thread::Builder::new().spawn(move || answer(theirs))?;
+                    Ok(ours.into())
+                });
+                stopped();
+            }
+        });
+        Ok(qemu)
+    }
+}
+
+/// Lets go of the task that started this process: its streams, and the signals that are meant for it.
+fn detach(job: &Job) -> Result<()> {
+    SigSet::all().thread_block()?;
+    nix::sys::prctl::set_name(c"teesched-keeper")?;
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    unistd::dup2_stdin(&null).and(unistd::dup2_stdout(&null)).and(unistd::dup2_stderr(&null))?;
+    // Slurm may know a job's processes by their group.
+    if job.is_standalone {
+        unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
+    }
+    Ok(())
+}
+
+fn incoming(listener: UnixListener) -> impl Iterator<Item = UnixStream> {
+    std::iter::repeat_with(move || listener.accept()).flatten().map(|(task, _)| task)
+}
+
+/// Reports each task that arrives, and when it leaves.
+fn admit(
+    arrivals: impl Iterator<Item = UnixStream> + Send + 'static,
+    is_resident: bool,
+    report: Sender<Event>,
+) {
+    thread::spawn(move || {
+        let own =
+            arrivals.filter_map(|control| Some((meeting::peer(&control)?, Arc::new(control))));
+        for (count, (pid, control)) in own.enumerate() {
+            let (id, report) = (2 * count + usize::from(is_resident), report.clone());
+            thread::spawn(move || {
+                let channel = meeting::take_channel(&control);
+                let task = Task { control: Arc::clone(&control), channel, pid, is_resident };
+                let _ = report.send(Event::Arrived(id, task));
+                let _ = (&*control).read(&mut [0]);
+                let _ = report.send(Event::Left(id));
+            });
+        }
+    });
+}
+
+/// Slurm may bind each task to CPUs of its own, and the guest needs those of all. A task that has
+/// failed never comes, so the wait is short.
+fn await_residents(
+    events: &Receiver<Event>,
+    report: &Sender<Event>,
+    expected: usize,
+    tasks: &mut BTreeMap<usize, Task>,
+) {
+    let (mut cpus, mut for_later) = (CpuSet::new(), Vec::new());
+    while tasks.len() < expected {
+        match events.recv_timeout(TICK) {
+            Ok(Event::Arrived(id, task)) => {
+                let bound = sched_getaffinity(task.pid).unwrap_or_default();
+                for cpu in (0..CpuSet::count()).filter(|cpu| bound.is_set(*cpu) == Ok(true)) {
+                    let _ = cpus.set(cpu);
+                }
+                tasks.insert(id, task);
+            }
+            Ok(other) => for_later.push(other),
+            Err(_) => break,
+        }
+    }
+    if expected > 1 {
+        let _ = sched_setaffinity(Pid::from_raw(0), &cpus);
+    }
+    for event in for_later {
+        let _ = report.send(event);
+    }
+}
+
+/// Describes the machine to init, once QEMU has confirmed its protection.
+fn set_up(
+    port: &UnixStream,
+    monitor: &UnixStream,
+    tee: Option<Tee>,
+    boot: Boot,
+    too_old: String,
+) -> Result<()> {
+    ensure!(matches!(receive(port)?, FromInit::Hello(PROTOCOL)), too_old);
+    tee.map_or(Ok(()), |tee| monitor::confirm_protection(monitor, tee))?;
+    send(port, &Boot { now: SystemTime::now(), ..boot }).context("cannot set the guest up")?;
+    match receive(port)? {
+        FromInit::Ready => Ok(()),
+        FromInit::Failed(why) => bail!(why),
+        FromInit::Hello(_) => bail!("the guest started twice"),
+    }
+}

@@ -1,0 +1,162 @@
+//! Running Slurm's commands on the node, for a job in a guest.
+
+mod rules;
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io::Read;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::stat::{Mode, umask};
+use teesched_common::{comment, held, tmpdir};
+use teesched_protocol::slurm::{Call, Reply, Script};
+use teesched_protocol::{CHUNK_BYTES, Limit, Stream, receive, send};
+use tempfile::TempDir;
+
+use super::commands::Commands;
+use crate::process::{limit, read_only_copy, readable};
+
+pub struct Proxy {
+    pub commands: Commands,
+    /// The job's, which the jobs that it submits inherit.
+    pub level: String,
+}
+
+pub fn refuse_outside_slurm(guest: &UnixStream) {
+    if receive::<Call>(guest).is_ok() {
+        let reason = "`teesched launch` has no Slurm job to act for; run this command outside";
+        let _ = send(guest, &Reply::Refused(reason.into()));
+    }
+}
+
+impl Proxy {
+    pub fn answer(&self, guest: &UnixStream) {
+        let Ok(call) = receive(guest) else { return };
+        let reply = match self.run(call, guest) {
+            Ok(status) => Reply::Ended(status.into_raw()),
+            Err(error) => Reply::Refused(format!("{error:#}")),
+        };
+        let _ = send(guest, &reply);
+    }
+
+    fn run(&self, mut call: Call, guest: &UnixStream) -> Result<ExitStatus> {
+        for jobs in rules::check(&call.name, &call.arguments)? {
+            self.check_tagged(&jobs)?;
+        }
+        let mut command = self.command(&call.name)?;
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        // A directory may be the guest's alone, and only sbatch needs it.
+        if call.name == "sbatch" || Path::new(&call.cwd).is_dir() {
+            command.current_dir(&call.cwd);
+        }
+        command.envs(call.env.iter().filter(|(name, _)| rules::is_harmless(name)).cloned());
+        let mut _script_folder = None;
+        if call.name == "sbatch" {
+            let others = call.env.iter().filter(|(name, _)| !rules::is_harmless(name));
+            let hold = |name: &OsString| OsStr::from_bytes(&held::hold(name.as_bytes())).to_owned();
+            command.envs(others.map(|(name, value)| (hold(name), value)));
+            // An sbatch that lacks our plugin does not know this option, and so submits nothing.
+            command.env(held::FROM_GUEST, "1").arg(format!("--tee={}", self.level));
+            if let Some(script) = &call.script {
+                _script_folder = place(script, &mut call.arguments, &mut command)?;
+            }
+        }
+        command.args(&call.arguments);
+        imitate(&mut command, &call);
+        let mut child = command.spawn().with_context(|| {
+            format!("cannot run it in {} on the node; change directory", call.cwd.to_string_lossy())
+        })?;
+        if copy_output(&mut child, guest).is_err() {
+            let _ = child.kill();
+        }
+        Ok(child.wait()?)
+    }
+
+    fn command(&self, name: &str) -> Result<Command> {
+        self.commands.get(name).with_context(|| {
+            format!("the node has no {name} that only root can change; run it outside")
+        })
+    }
+
+    /// A guest must not start or redirect a job that runs outside a TEE.
+    fn check_tagged(&self, jobs: &str) -> Result<()> {
+        let options = ["--noheader", "--all", "--states=all", "--Format=admin_comment:"];
+        let listed =
+            self.command("squeue")?.args(options).arg(format!("--jobs={jobs}")).output()?;
+        let comments = String::from_utf8_lossy(&listed.stdout);
+        ensure!(
+            !comments.is_empty() && comments.lines().all(|line| line.contains(comment::MARK)),
+            "{jobs} is not a tagged job in the queue, and a guest may change no other; run this outside"
+        );
+        Ok(())
+    }
+}
+
+/// Gives sbatch a script that it cannot read by itself. Keep the result until sbatch has ended.
+fn place(
+    script: &Script,
+    arguments: &mut [OsString],
+    sbatch: &mut Command,
+) -> Result<Option<TempDir>> {
+    let Some(argument) = script.argument.and_then(|at| arguments.get_mut(at)) else {
+        sbatch.stdin(read_only_copy("script", &script.content)?);
+        return Ok(None);
+    };
+    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    let folder = tempfile::Builder::new().permissions(private).tempdir_in(tmpdir::PARENT)?;
+    // The job is named after it.
+    let path = folder.path().join(Path::new(argument).file_name().unwrap_or("script".as_ref()));
+    fs::write(&path, &script.content)?;
+    *argument = path.into();
+    Ok(Some(folder))
+}
+
+/// sbatch passes its umask and soft limits on to the job.
+fn imitate(command: &mut Command, call: &Call) {
+    let within_own = |wanted: &Limit| {
+        let own = Limit::get(wanted.resource).ok()?;
+        Some(Limit { soft: wanted.soft.min(own.hard), ..own })
+    };
+    limit(command, call.limits.iter().filter_map(within_own).collect());
+    let mask = Mode::from_bits_truncate(call.umask);
+    // SAFETY: the closure makes one system call.
+    unsafe {
+        command.pre_exec(move || {
+            umask(mask);
+            Ok(())
+        })
+    };
+}
+
+/// Fails if the guest's command has gone.
+fn copy_output(child: &mut Child, guest: &UnixStream) -> Result<()> {
+    let (mut stdout, mut stderr) = (child.stdout.take(), child.stderr.take());
+    while stdout.is_some() || stderr.is_some() {
+        let (out, err) = (stdout.as_ref().map(AsFd::as_fd), stderr.as_ref().map(AsFd::as_fd));
+        let [has_out, has_err, has_gone] = readable([out, err, Some(guest.as_fd())], None)?;
+        ensure!(!has_gone);
+        if has_out {
+            copy_chunk(&mut stdout, Stream::Stdout, guest)?;
+        }
+        if has_err {
+            copy_chunk(&mut stderr, Stream::Stderr, guest)?;
+        }
+    }
+    Ok(())
+}
+
+/// Takes the pipe away at its end.
+fn copy_chunk(pipe: &mut Option<impl Read>, stream: Stream, guest: &UnixStream) -> Result<()> {
+    let mut chunk = vec![0; CHUNK_BYTES];
+    match pipe.as_mut().map_or(Ok(0), |pipe| pipe.read(&mut chunk))? {
+        0 => *pipe = None,
+        count => send(guest, &Reply::Output(stream, chunk[..count].into()))?,
+    }
+    Ok(())
+}
