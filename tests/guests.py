@@ -14,6 +14,16 @@ SITE = """
 tee = "sev"
 emulated = true
 
+[platform.bounced]
+tee = "sev"
+emulated = true
+qemu.bounce_buffers = true
+
+[platform.ninep]
+tee = "sev"
+emulated = true
+qemu.file_sharing = "9p"
+
 [platform.open]
 tee = "sev-snp"
 emulated = true

@@ -1,7 +1,7 @@
 """The site file, as the Rust core reads and checks it."""
 
 from pathlib import Path
-from typing import Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from teesched import _core
 from teesched._core import label as label
@@ -26,6 +26,7 @@ class Platform(TypedDict):
     max_time_min: int | None
     max_mem_mib: int | None
     max_cpus: int | None
+    qemu: dict[str, Any]
 
 
 class Minimum(TypedDict):

@@ -48,7 +48,11 @@ def test_a_job_sees_what_it_would_natively(launcher):
 
 def test_appends_lose_nothing_to_other_writers(launcher):
     outputs = []
-    for name, way in (("native", []), ("in a guest", launcher.on("guest", "--cpus=2"))):
+    for name, way in (
+        ("native", []),
+        ("over virtiofs", launcher.on("guest", "--cpus=2")),
+        ("over 9p", launcher.on("ninep", "--cpus=2")),
+    ):
         folder = launcher.folder(name)
         script = ["bash", "-c", (DATA / "appends.sh").read_text()]
         # As under Slurm, the output is a pipe of the user's own.
@@ -60,7 +64,7 @@ def test_appends_lose_nothing_to_other_writers(launcher):
             job.communicate(b"\n", timeout=120)
         assert (folder / "held").read_text() == "first\nsecond\nthird\n"
     assert outputs[0][0] == b"100\n"
-    assert outputs[1] == outputs[0]
+    assert outputs[1:] == [outputs[0]] * 2
 
 
 @pytest.mark.parametrize("platform", ["plain", "guest"])
@@ -85,11 +89,11 @@ def test_each_signal_arrives_once_and_death_is_passed_on(launcher, platform):
 
 def test_a_guest_is_closed_off_and_reports_out_of_memory(launcher):
     script = """
-        echo $TEESCHED_PLATFORM; nproc; ls /sys/class/net; touch ~/note; touch /usr/note
+        echo $TEESCHED_PLATFORM; nproc; ls /sys/class/net; touch ~/note /run/lock/note
         exec /usr/bin/python3 -Sc 'b"x" * (1 << 30)'
     """
     job = launcher.run(*launcher.on("guest", "--mem=1", "--cpus=2"), "sh", "-c", script)
-    assert job.stdout == b"guest\n2\nlo\n"
+    assert job.stdout == b"guest\n2\ndummy0\nlo\n"
     assert (launcher.home / "note").exists()
     assert b"Read-only file system" in job.stderr
     assert b"teesched: out of memory" in job.stderr

@@ -58,7 +58,7 @@ def test_mpirun_works_and_what_cannot_says_why(cluster):
         mpirun --mca pml ob1 --mca btl self,vader --mca osc sm ./ranks
         echo $TEESCHED_LEVEL $(ulimit -n) $(stat -c %a $TMPDIR)
         srun --version >version
-        env | grep SLURM_RLIMIT; sbatch --wrap=true
+        env | grep SLURM_RLIMIT; salloc true
         srun -N2 true; srun -n9 true; srun --mpi=pmix true; srun --tee=enclave true; exit 5
     """
     submit = ["prlimit", "--nofile=777:", "sbatch", "--parsable", *GUEST, "-n2", "--mem=300"]
@@ -68,7 +68,7 @@ def test_mpirun_works_and_what_cannot_says_why(cluster):
     summed, settings, *refusals = job.output.splitlines()
     assert (summed, settings) == ("sum 3", "confidential 777 700")
     assert (cluster.work / "version").read_text() == cluster.run("srun", "--version").stdout
-    reasons = ["cannot reach Slurm", "one node", "wants 9 CPUs", "use mpirun", "cannot change"]
+    reasons = ["run it outside", "one node", "wants 9 CPUs", "use mpirun", "cannot change"]
     for refusal, reason in zip(refusals, reasons, strict=True):
         assert refusal.startswith("teesched: s")
         assert reason in refusal

@@ -25,7 +25,8 @@ PLAIN = "normal"
 
 def _default_platforms(layout: Layout, *, vm: bool) -> dict[str, dict[str, Any]]:
     pass_through = {"launcher": "command", "command": ["env"]}
-    guest = {"launcher": "qemu", "qemu": {"image": str(layout.lib / "guest")}}
+    qemu = {"image": str(layout.lib / "guest"), "ports": {"first": 1024, "last": 65535}}
+    guest = {"launcher": "qemu", "qemu": qemu}
     enclave: Mapping[str, Any] = pass_through
     if vm and (gramine := shutil.which("gramine-direct")):
         enclave = {"launcher": "gramine", "gramine": {"bin_dir": str(Path(gramine).parent)}}
@@ -60,6 +61,8 @@ def write_site(layout: Layout, *, vm: bool, additions: Path | None) -> None:
         if "launcher" in keys:
             base.pop("command", None)
         platforms[name] = base | keys
+        if "qemu" in base and isinstance(keys.get("qemu"), dict):
+            platforms[name]["qemu"] = base["qemu"] | keys["qemu"]
     # A production site file must not make the sandbox use production's model, log or munged.
     site.pop("munge_socket", None)
     own = {"state_dir": "state", "audit_log": "log/audit.jsonl"}
