@@ -17,7 +17,16 @@ from teesched.image import cpio, kernel
 from teesched.system import native
 
 TARGET = 1.10
-SITE = '[platform.guest]\ntee = "sev"\nemulated = true\n'
+SITE = """
+[platform.guest]
+tee = "sev"
+emulated = true
+
+[platform.ninep]
+tee = "sev"
+emulated = true
+qemu.file_sharing = "9p"
+"""
 
 HALT = "#!/busybox sh\n/busybox echo booted\n/busybox reboot -f\n"
 BY_HAND = """#!/busybox sh
@@ -67,14 +76,16 @@ def main() -> int:
         os.chdir(scratch)
         Path("site.toml").write_text(SITE)
         launch = [str(native.find("teesched-launch")), "run", "--config=site.toml"]
-        launch += ["--platform=guest", "--mem=100"]
-        job = ["--", "/bin/echo", "booted"]
-        shown = subprocess.run([*launch, "--dry-run", *job], capture_output=True, check=True)
+        job = ["--mem=100", "--", "/bin/echo", "booted"]
+        # QEMU serves 9p by itself, so that command line also runs without the launcher.
+        ninep = [*launch, "--platform=ninep"]
+        shown = subprocess.run([*ninep, "--dry-run", *job], capture_output=True, check=True)
         qemu = shlex.split(shown.stdout.decode())
         bare = without_launcher(qemu, Path("bare.cpio"), HALT, modules=False)
         stock = replaced(bare, "-kernel", str(native.find("guest") / "vmlinuz"))
         cases = {
-            "launcher": [*launch, *job],
+            "launcher": [*launch, "--platform=guest", *job],
+            "9p": [*ninep, *job],
             "bare": bare,
             "by hand": without_launcher(qemu, Path("hand.cpio"), BY_HAND, modules=True),
             "untrimmed": replaced(stock, "-append", "console=ttyS0 quiet panic=-1 no_timer_check"),
@@ -87,9 +98,10 @@ def main() -> int:
 
     print(f"a job in an emulated guest, start to exit: {best['launcher']:.2f} s")
     print(compare("bare", "bare boot, trimmed alike"), f"(target: at most {TARGET:.2f})")
+    print(compare("9p", "the launcher over 9p"), "(target: at most 1)")
     print(compare("untrimmed", "bare boot of the kernel as packaged"))
     print(compare("by hand", "trimmed boot whose script mounts the host and runs the job"))
-    return int(best["launcher"] / best["bare"] > TARGET)
+    return int(best["launcher"] / best["bare"] > TARGET or best["launcher"] > best["9p"])
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-BENCHMARKS = ("accuracy", "controller", "predict", "profiler", "launcher", "calibration")
+BENCHMARKS = ("accuracy", "controller", "predict", "profiler", "launcher", "files", "calibration")
 
 
 def main() -> int:

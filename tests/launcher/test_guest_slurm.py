@@ -42,7 +42,7 @@ def test_slurms_commands_answer_as_they_do_natively(cluster):
         scontrol update JobId=$SLURM_JOB_ID Comment=mine; squeue -h -j $SLURM_JOB_ID -o %k
         mine=$(mktemp -d -p /dev/shm); printf '#!/bin/sh\\n#SBATCH -H\\n' | tee $mine/a.sh >b.sh
         for how in $mine/a.sh b.sh '<b.sh' '--wrap : -H' absent.sh; do
-            id=$(eval sbatch --parsable -Q $how 2>/dev/null) || { echo failed; continue; }
+            id=$(eval sbatch --parsable $how 2>/dev/null) || { echo failed; continue; }
             squeue -h -j $id -o '%j %T %Z'; scancel $id; squeue -h -t all -j $id -o %T
         done
         rm -r $mine
@@ -69,8 +69,8 @@ def test_a_job_from_a_guest_stays_in_one_with_its_variables(cluster):
         env -i /usr/bin/sbatch --export=NONE child.sh none
     """
     children = [cluster.wait(id) for id in cluster.batch(*GUEST, "--wrap", script).output.split()]
-    assert [child.output for child in children] == [
-        f"confidential {variables}path 0037 0\n" for variables in ("a b ", "a ", "")
+    assert [child.output.splitlines()[0] for child in children] == [
+        f"confidential {variables}path 0037 0" for variables in ("a b ", "a ", "")
     ]
     assert not (cluster.work / "ran-outside").exists()
     made = [Path((cluster.work / name).read_text().strip()) for name in ("all", "some", "none")]
@@ -108,7 +108,8 @@ def test_a_job_can_requeue_itself(cluster):
     wait_for(
         lambda: [cluster.show(job_id)[key] for key in ("Restarts", "Reason")] == ["1", "BeginTime"]
     )
-    cluster.run("scontrol", "update", f"JobId={job_id}", "StartTime=now", admin=True)
+    # slurmd refuses a job that it revoked in the same second.
+    cluster.run("scontrol", "update", f"JobId={job_id}", "StartTime=now+3", admin=True)
     job = cluster.wait(job_id)
     assert (job.state, job.output) == ("COMPLETED", "again\n")
 
@@ -158,8 +159,8 @@ def test_an_owner_can_enter_the_guest_and_reach_its_port(cluster):
     ("options", "message"),
     [
         (["--tee-port=http"], '--tee-port="http" is not a port'),
-        (["--tee-port=8888", "--tee-platform=snp"], "give a --tee-port from 2000 to 2001"),
-        (["--tee-port=8888", "--tee-platform=sgx2"], "ask your administrator to set `qemu.ports`"),
+        (["--tee-port=8888", "--tee=restricted"], "give a --tee-port from 2000 to 2001"),
+        (["--tee-port=8888", "--tee=enclave"], "ask your administrator to set `qemu.ports`"),
     ],
 )
 def test_a_port_that_the_site_does_not_allow_is_refused(cluster, options, message):

@@ -36,7 +36,8 @@ const KERNEL_OPTIONS: &str = "console=ttyS0 quiet loglevel=3 panic=-1 no_timer_c
 const EMULATED_KERNEL_OPTIONS: &str = "mitigations=off init_on_alloc=0 rodata=off noreplace-smp \
     cryptomgr.notests tsc=reliable initcall_blacklist=jent_mod_init,bpf_tcp_ca_kfunc_init,\
     bpf_dummy_struct_ops_init,trace_eval_init,tracer_init_tracefs,load_system_certificate_list,\
-    param_sysfs_builtin_init,slab_sysfs_init,init_encrypted,crypto_kdf108_init";
+    param_sysfs_builtin_init,slab_sysfs_init,init_encrypted,crypto_kdf108_init,\
+    ftrace_check_for_weak_functions,blake2s_mod_init";
 
 /// The sockets to init, to QEMU's monitor and to the file server, as QEMU inherits them.
 #[derive(Clone, Copy)]
