@@ -68,9 +68,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "site.toml").write_text(SITE.format("virtiofs") + SITE.format("9p"))
         launch = [str(native.find("teesched-launch")), "run", "--config=site.toml", "--mem=300"]
-        ways = {"native": []} | {
-            way: [*launch, f"--platform={way}", "--"] for way in ("virtiofs", "9p")
-        }
+        ways: dict[str, list[str]] = {"native": []}
+        ways |= {way: [*launch, f"--platform={way}", "--"] for way in ("virtiofs", "9p")}
 
         def measure(way: str) -> dict[str, float]:
             command = [*ways[way], "/usr/bin/python3", "-c", WORK]

@@ -24,6 +24,8 @@ fn faults_name_the_value_and_the_remedy() {
         ("max_cpus = 0", "max_cpus = 0 is out of range"),
         ("partition = \"a,b\"", "\"a,b\" is not a usable name"),
         ("provides = [\"small-tcb\"]", "sev does not give small-tcb"),
+        ("qemu.ports = { first = 80, last = 90 }", "starts at 1024 or above"),
+        ("qemu.ports = { first = 9000, last = 8000 }", "give a rising range"),
         ("command = [\"env\"]", "`command` would be ignored"),
         ("launcher = \"gramine\"", "gramine cannot run tee \"sev\""),
         ("[level.x]\nneeds = [\"small-tbc\"]", "did you mean `small-tcb`"),

@@ -29,6 +29,14 @@ def test_a_sandbox_passes_and_says_that_it_is_emulated(cluster):
     assert "NUMA node" in report
 
 
+def test_the_9p_fallback_is_warned_of(cluster):
+    table = "[platform.snp]"
+    fallback = f'{table}\nqemu.file_sharing = "9p"'
+    assert "9p" not in cluster.teesched("doctor").stdout
+    with edited(cluster.layout.site_file, lambda text: text.replace(table, fallback)):
+        assert "shares files over 9p, which loses locks" in cluster.teesched("doctor").stdout
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new", "says"),
     [

@@ -73,7 +73,7 @@ def test_rust_has_no_cycle_between_modules(crate):
 
 
 def test_the_qemu_back_end_knows_nothing_of_slurm():
-    files = list((ROOT / "launcher/src/qemu").iterdir())
+    files = list((ROOT / "launcher/src/qemu").rglob("*.*"))
     assert files
     assert [path.name for path in files if re.search("(?i)slurm|srun", path.read_text())] == []
 

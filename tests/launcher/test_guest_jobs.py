@@ -65,7 +65,8 @@ def test_mpirun_works_and_what_cannot_says_why(cluster):
     submitted = cluster.run(*submit, "--wrap", script, env={"TMPDIR": f"{cluster.work}/new"})
     job = cluster.wait(submitted.stdout.strip())
     assert (job.state, job.exit_code) == ("FAILED", 5)
-    summed, settings, *refusals = job.output.splitlines()
+    summed, settings, *lines = job.output.splitlines()
+    refusals = [line for line in lines if "has no network" not in line]  # Open MPI probes for one
     assert (summed, settings) == ("sum 3", "confidential 777 700")
     assert (cluster.work / "version").read_text() == cluster.run("srun", "--version").stdout
     reasons = ["run it outside", "one node", "wants 9 CPUs", "use mpirun", "cannot change"]

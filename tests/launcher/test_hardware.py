@@ -2,7 +2,9 @@
 
 import json
 import shlex
+import socket
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 
@@ -17,6 +19,15 @@ def dry_run(tmp_path, tee, settings=""):
     options = ["--config=site.toml", "--platform=p", "--cpus=3", "--mem=2G", "--dry-run"]
     shown = subprocess.check_output([TEESCHED, "launch", *options, "--", "true"], cwd=tmp_path)
     return shlex.split(shown.decode())
+
+
+@contextmanager
+def file_server(path):
+    with socket.create_server(str(path), family=socket.AF_UNIX) as listener:
+        server = subprocess.Popen([LAUNCH, "serve-files", "--queue-size=64"], stdin=listener)
+    yield path
+    server.kill()
+    server.wait()
 
 
 def values(words, option):
@@ -56,12 +67,14 @@ def test_the_object_is_attached_and_qemu_takes_the_rest(tmp_path, tee, kind, pol
         "socket,id=job,fd=3": "null,id=job",
         "stdio": "none",
     }
-    paused = subprocess.run(
-        [*(swaps.get(word, word) for word in words), "-S"],
-        input='{"execute": "qmp_capabilities"}\n{"execute": "quit"}\n',
-        capture_output=True,
-        text=True,
-    )
+    with file_server(tmp_path / "files") as server:
+        swaps["socket,id=files,fd=5"] = f"socket,id=files,path={server}"
+        paused = subprocess.run(
+            [*(swaps.get(word, word) for word in words), "-S"],
+            input='{"execute": "qmp_capabilities"}\n{"execute": "quit"}\n',
+            capture_output=True,
+            text=True,
+        )
     assert paused.returncode == 0, paused.stderr
     assert '"return"' in paused.stdout
 

@@ -51,7 +51,9 @@ def test_what_cannot_run_is_refused_with_its_cause(cluster, name, cause):
     assert cause in cluster.refusal("--test-only", "--tee=confidential", script)
 
 
-def test_a_nested_submission_fails_with_its_cause(cluster):
-    job = cluster.wait(submit(cluster, "nested-submit", "--tee=confidential")[1])
-    assert job.state == "FAILED"
-    assert re.search("teesched: .*sbatch.*guest", job.output)
+def test_a_nested_submission_runs_at_its_parents_level(cluster):
+    parent = cluster.wait(submit(cluster, "nested-submit", "--tee=restricted")[1])
+    child = cluster.wait(re.search(r"batch job (\d+)", parent.output)[1])
+    assert child.fields["Partition"] == "snp"
+    outputs = sorted(cluster.work.glob("slurm-*_*.out"))
+    assert [file.read_text() for file in outputs] == ["red\n", "green\n"]

@@ -35,10 +35,10 @@ pub fn creating<T>(
     // The caller's other groups are not known here.
     let mut lent = capabilities(None)?;
     lent.effective |= held.effective & CapabilitySet::DAC_OVERRIDE;
-    let made = set_capabilities(None, lent).and_then(|()| make());
+    let outcome = set_capabilities(None, lent).and_then(|()| make());
     setfsuid(uid);
     setfsgid(gid);
-    Ok(made?)
+    Ok(outcome?)
 }
 
 /// Takes away the setuid and setgid bits, as a write by anybody but root does.

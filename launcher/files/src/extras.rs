@@ -5,11 +5,11 @@ use std::os::fd::AsRawFd;
 
 use nix::errno::Errno;
 use teesched_protocol::ioctl;
-use virtiofsd::fuse::{CreateIn, EntryOut, IoctlIn, IoctlOut, LkIn, LkOut, Opcode, OpenOut};
+use virtiofsd::fuse::{CreateIn, EntryOut, IoctlIn, LkIn, LkOut, Opcode, OpenOut};
 use vm_memory::ByteValued;
 
-use crate::device::Request;
 use crate::fail;
+use crate::request::{Request, ioctl_reply};
 use crate::tree::Tree;
 use crate::waiting::{Waiting, Wish};
 
@@ -37,10 +37,6 @@ pub fn handle(request: Request, tree: &Tree, waiting: &Waiting) -> Option<Reques
         _ => return Some(request),
     }
     None
-}
-
-pub fn ioctl_reply(result: i32, data: &[u8]) -> Vec<u8> {
-    [IoctlOut { result, ..IoctlOut::default() }.as_slice(), data].concat()
 }
 
 fn wish(request: &Request, tree: &Tree, blocks: bool) -> io::Result<Wish> {

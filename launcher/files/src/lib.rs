@@ -9,6 +9,7 @@ mod extras;
 mod handles;
 mod locks;
 mod nodes;
+mod request;
 mod tree;
 mod waiting;
 

@@ -11,11 +11,11 @@ use teesched_protocol::ioctl::MAX_WAITERS;
 use virtiofsd::fuse::FileLock;
 use vm_memory::ByteValued;
 
-use crate::device::Request;
+use crate::fail;
 use crate::handles::Handle;
 use crate::locks::Locks;
 use crate::nodes::TRUST;
-use crate::{extras, fail};
+use crate::request::{Request, ioctl_reply};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
@@ -134,7 +134,7 @@ impl Waiting {
                 blocked.map(|w| [w.request.header.unique, w.request.header.pid.into()]).collect();
             if let Some(watcher) = state.watcher.take_if(|_| !list.is_empty()) {
                 let bytes: Vec<u8> = list.iter().flat_map(ByteValued::as_slice).copied().collect();
-                watcher.reply(Ok(extras::ioctl_reply(list.len() as i32, &bytes)));
+                watcher.reply(Ok(ioctl_reply(list.len() as i32, &bytes)));
             }
         }
     }

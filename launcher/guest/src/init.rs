@@ -15,7 +15,7 @@ use anyhow::{Result, bail};
 use teesched_protocol::channels::{Channels, Service, Side};
 use teesched_protocol::{Boot, FromInit, PROTOCOL, receive, send};
 
-use crate::{HOME, SUPERVISOR, files, network, slurm, system};
+use crate::{HOME, SUPERVISOR, files, network, slurm, steps, system};
 
 pub fn run() -> Result<()> {
     system::mount_kernel_filesystems()?;
@@ -39,12 +39,12 @@ pub fn run() -> Result<()> {
     let channels = Channels::new(port, Side::Guest);
     let outwards = Arc::clone(&channels);
     thread::spawn(move || {
-        calls.incoming().flatten().for_each(|call| outwards.connect(Service::Slurm, call));
+        calls.incoming().flatten().for_each(|call| outwards.connect(Service::Commands, call));
     });
     channels.run(|service| match service {
         Service::Task => start_supervisor(),
         Service::Port(port) => network::connect(boot.network, port),
-        Service::Slurm => Err(io::ErrorKind::Unsupported.into()),
+        Service::Commands => Err(io::ErrorKind::Unsupported.into()),
     });
     bail!("the launcher has gone")
 }
@@ -67,9 +67,9 @@ fn set_up(boot: &Boot) -> Result<UnixListener> {
     system::configure(boot)?;
     network::start(boot.network)?;
     files::enter_host_tree(boot)?;
-    fs::create_dir(slurm::steps::STATE)?;
+    fs::create_dir(steps::STATE)?;
     let calls = UnixListener::bind(slurm::SOCKET)?;
-    for path in [slurm::steps::STATE, slurm::SOCKET] {
+    for path in [steps::STATE, slurm::SOCKET] {
         chown(path, Some(boot.uid), None)?;
     }
     Ok(calls)

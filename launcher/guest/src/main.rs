@@ -7,6 +7,7 @@ mod files;
 mod init;
 mod network;
 mod slurm;
+mod steps;
 mod system;
 mod task;
 
@@ -30,7 +31,7 @@ fn main() -> ExitCode {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let result = match &*name {
         SUPERVISOR => task::supervise(),
-        MODPROBE => system::modprobe(),
+        MODPROBE => Ok(system::modprobe()),
         "teesched-init" | "init" => Err(anyhow::anyhow!("this program only runs in a guest")),
         _ => slurm::run(&name),
     };

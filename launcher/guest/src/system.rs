@@ -70,10 +70,10 @@ pub fn furnish_home() -> Result<()> {
 }
 
 /// The kernel runs this for a file system that it lacks, so only a job that uses one waits for it.
-pub fn modprobe() -> Result<ExitCode> {
+pub fn modprobe() -> ExitCode {
     let alias = std::env::args().next_back().unwrap_or_default();
     let loaded = alias == "fs-overlay" && load_modules("overlay").is_ok();
-    Ok(if loaded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    if loaded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 /// Loads a directory of modules, whose names sort in the order of their dependencies.

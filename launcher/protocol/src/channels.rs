@@ -27,7 +27,7 @@ pub enum Service {
     /// In the guest: whatever listens on this TCP port.
     Port(u16),
     /// On the node: a [`crate::slurm::Call`] and its replies.
-    Slurm,
+    Commands,
 }
 
 #[derive(Clone, Copy)]

@@ -176,7 +176,7 @@ impl<'a> Keeper<'a> {
                 let channels = Channels::new(port, Side::Host);
                 let _ = report.send(Event::Booted(Arc::clone(&channels)));
                 channels.run(|service| {
-                    let answer = answer.clone().filter(|_| service == Service::Slurm);
+                    let answer = answer.clone().filter(|_| service == Service::Commands);
                     let answer = answer.ok_or(io::ErrorKind::Unsupported)?;
                     let (ours, theirs) = UnixStream::pair()?;
                     thread::Builder::new().spawn(move || answer(theirs))?;
@@ -195,7 +195,7 @@ fn detach(job: &Job) -> Result<()> {
     nix::sys::prctl::set_name(c"teesched-keeper")?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
     unistd::dup2_stdin(&null).and(unistd::dup2_stdout(&null)).and(unistd::dup2_stderr(&null))?;
-    // Slurm may know a job's processes by their group.
+    // The scheduler may know a job's processes by their group.
     if job.is_standalone {
         unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     }
@@ -228,7 +228,7 @@ fn admit(
     });
 }
 
-/// Slurm may bind each task to CPUs of its own, and the guest needs those of all. A task that has
+/// Each task may be bound to CPUs of its own, and the guest needs those of all. A task that has
 /// failed never comes, so the wait is short.
 fn await_residents(
     events: &Receiver<Event>,

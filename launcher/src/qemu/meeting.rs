@@ -1,6 +1,6 @@
 //! How a task finds the keeper of its guest, and what they say to each other.
 //!
-//! Slurm starts one launcher for each task. They meet at an abstract socket, and whichever binds it
+//! Each task has a launcher of its own. They meet at an abstract socket, and whichever binds it
 //! starts the keeper. Anybody may use such a name, so each side checks who the other is.
 
 use std::io::{self, IoSlice, IoSliceMut};

@@ -76,7 +76,7 @@ impl Backend for Guest {
         let _ = keeper.shutdown(Shutdown::Write).and(keeper.set_read_timeout(None));
         let _ = io::copy(&mut &keeper, &mut io::sink());
         let elapsed = started.elapsed();
-        // The guest's CPU time is counted for whoever waits. Slurm must hear of a failure at once.
+        // The guest's CPU time is counted for whoever waits. A failure must be reported at once.
         let is_alone = job.company.as_ref().is_none_or(|company| company.tasks == 1);
         if is_alone || ended.as_ref().is_ok_and(|ended| ended.end.status == 0) {
             let _ = child.map(|child| waitpid(child, None));

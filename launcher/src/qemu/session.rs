@@ -185,7 +185,7 @@ impl Session<'_> {
                 self.later.retain(|(_, message)| !matches!(message, ToGuest::StepMayStart));
                 self.tell(&ToGuest::StepMayStart);
             }
-            // Slurm sends these around a suspension, in which it stops the whole guest.
+            // These come before and after a suspension, which stops the whole guest.
             Some(libc::SIGTSTP | libc::SIGCONT) => {}
             Some(signal) => {
                 if !self

@@ -181,9 +181,8 @@ def flocks():
         for how in (fcntl.LOCK_EX, fcntl.LOCK_SH, fcntl.LOCK_UN):
             fcntl.flock(held, how)
             yield there(f"for how in -s -x; do flock -n $how {name} printf $how; done")
-    there(
-        "(flock f sh -c 'touch held; sleep 1; rm held' &) >&-; until [ -e held ]; do sleep .05; done"
-    )
+    hold = "flock f sh -c 'touch held; sleep 1; rm held'"
+    there(f"({hold} &) >&-; until [ -e held ]; do sleep .05; done")
     fcntl.flock(fd, fcntl.LOCK_EX)
     yield Path("held").exists()
 

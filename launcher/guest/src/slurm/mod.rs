@@ -2,7 +2,6 @@
 
 mod sbatch;
 mod srun;
-pub mod steps;
 
 use std::ffi::OsString;
 use std::io::{self, Write};

@@ -21,8 +21,7 @@ use teesched_protocol::{Audience, End, Streams, Task, ToGuest, ToHost};
 
 use self::link::Link;
 use self::streams::{Connected, Ends};
-use crate::slurm::steps;
-use crate::{attest, environment, files, network, system};
+use crate::{attest, environment, files, network, steps, system};
 
 /// How long the likes of `exec > >(tee log)` get to finish once the task's first process has ended.
 const DRAIN: Duration = Duration::from_secs(2);

@@ -21,8 +21,8 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use teesched_common::process::which;
 
 use self::options::Options;
-use super::steps::{self, STATE};
 use crate::environment;
+use crate::steps::{self, STATE};
 use crate::task::processes::BROADCAST;
 
 struct Step {
