@@ -27,10 +27,11 @@ pub fn write<'a>(decision: &Decision, others: impl Iterator<Item = (&'a str, Cod
     let Decision { id, level, platform, slowdown, low, high, startup_s, tier, model, .. } =
         decision;
     let emulated = if decision.emulated { " emulated=yes" } else { "" };
+    let wait = decision.wait_s.map(|wait| format!(" wait_s={wait:.0}")).unwrap_or_default();
     let others = others.map(|(name, code)| format!("{name}:{code}")).collect::<Vec<_>>().join(",");
     format!(
         "{MARK}id={id} level={level} platform={platform}{emulated} slowdown={slowdown:.2} \
-         low={low:.2} high={high:.2} startup_s={startup_s:.0} tier={tier} model={model} \
+         low={low:.2} high={high:.2} startup_s={startup_s:.0}{wait} tier={tier} model={model} \
          others={others}"
     )
 }
@@ -42,13 +43,14 @@ pub fn read(comment: &str) -> Option<Summary<'_>> {
         ours.split_whitespace().map_while(|word| word.split_once('=')).collect();
     let figures = ["slowdown", "low", "high", "startup_s"]
         .map(|key| Some((key, words.remove(key)?.parse().ok()?)));
+    let wait = words.remove("wait_s").map(|wait| Some(("wait_s", wait.parse().ok()?)));
     let line = |(name, code): (&str, &str)| {
         let text = code.parse().ok().and_then(Code::about_a_platform);
         format!("{name}: {}", text.unwrap_or(code))
     };
     let others = words.remove("others").unwrap_or_default().split(',');
     Some(Summary {
-        figures: figures.into_iter().collect::<Option<_>>()?,
+        figures: figures.into_iter().chain(wait).collect::<Option<_>>()?,
         emulated: words.remove("emulated").is_some(),
         why: others.filter_map(|item| item.split_once(':')).map(line).collect(),
         words,

@@ -46,6 +46,18 @@ pub struct Decision {
     pub startup_s: f64,
     /// The job's expected time in the platform, start-up included.
     pub predicted_s: Option<f64>,
+    /// The native time behind `predicted_s`, if a profile gave it. A `--time` is only a limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub native_s: Option<f64>,
+    /// The expected wait in the queue. `None` without a fresh snapshot of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wait_s: Option<f64>,
+    /// The job's own `--mem-per-cpu`, where Slurm was given a total in its place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub native_mem_per_cpu_mib: Option<u64>,
+    /// The tasks that an srun meant, where it would count more from CPUs that were added.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tasks: Option<u32>,
     pub enclave: Option<Enclave>,
     /// `SLURM_GRES` for steps inside the job, set where the controller added a GRES of its own.
     pub step_gres: Option<String>,
@@ -89,6 +101,10 @@ pub struct Enclave {
 }
 
 impl Decision {
+    pub fn is_sealed(&self) -> bool {
+        self.needs.contains(&Property::SealedJobs)
+    }
+
     pub fn from_json(text: &str) -> Result<Self> {
         let decision: Self = serde_json::from_str(text).map_err(|e| {
             Error(format!("the decision is unreadable ({e}); submit the job again"))

@@ -3,13 +3,16 @@
 pub mod comment;
 pub mod decision;
 pub mod files;
+pub mod firmware;
 pub mod held;
+pub mod load;
 pub mod order;
 pub mod process;
 pub mod procfs;
 pub mod profile;
 pub mod receipt;
 pub mod refusal;
+pub mod sealed;
 pub mod site;
 pub mod slurm;
 pub mod step;

@@ -38,4 +38,7 @@ pub struct Order {
     /// Whether this is a step of `srun --jobid=N --overlap`.
     #[serde(default)]
     pub joins: bool,
+    /// Where `--tee-record` saves the profile, for a task that is to be recorded.
+    #[serde(default)]
+    pub record: Option<PathBuf>,
 }

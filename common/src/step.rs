@@ -6,6 +6,10 @@ use crate::site::{Platform, is_tag, split_levels};
 use crate::{Error, Result, fail};
 
 const MAX_PORTS: usize = 16;
+pub const NO_CONTAINER: &str = "--container and --container-image would start outside the TEE; \
+    start the container from the script instead";
+pub const TOO_MANY_TASKS: &str = "the TEE's memory takes more CPUs under MaxMemPerCPU, and srun \
+    would run the command on those too; add --ntasks=1";
 
 /// A step's own `--tee` options, which it may have inherited.
 #[derive(Debug, Clone, Default)]
@@ -66,10 +70,9 @@ impl StepOptions {
                 "this step asks for --tee-port={list}, which its allocation lacks; give it to sbatch or salloc"
             ))
         } else {
-            self.record.as_ref().map(|_| {
-                "--tee-record is refused in a tagged job; record an untagged job on sample data"
-                    .into()
-            })
+            self.record
+                .as_ref()
+                .map(|_| "a tagged job is recorded as a whole; give --tee-record to sbatch".into())
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{FORMAT, Footprint, MAX_BYTES, MAX_TEXT, Profile, label};
+use super::{FORMAT, MAX_BYTES, MAX_TEXT, Profile, label};
 use crate::{Error, Result, fail};
 
 const REMEDY: &str = "correct it, or make a new profile with `teesched profile`";
@@ -113,9 +113,16 @@ impl Profile {
     pub fn check(&self) -> Result<()> {
         let count = |value: Option<u64>| value.map(|n| n as f64);
         let probe = self.probe.clone().unwrap_or_default();
-        let job = self.job.as_ref();
+        let (job, smaller) = (self.job.as_ref(), self.smaller.as_ref());
         let amounts = [
             ("elapsed_s", self.elapsed_s, MAX_ELAPSED_S),
+            ("unloaded_s", self.unloaded_s, MAX_ELAPSED_S),
+            ("smaller.cpu_s", smaller.map(|run| run.cpu_s), MAX_CPU_S),
+            (
+                "smaller.peak_resident_mib",
+                smaller.and_then(|run| run.peak_resident_mib),
+                MAX_RESIDENT_MIB,
+            ),
             ("cpu_s", self.cpu_s, MAX_CPU_S),
             ("system_s", self.system_s, MAX_CPU_S),
             ("peak_resident_mib", self.peak_resident_mib, MAX_RESIDENT_MIB),
@@ -135,11 +142,13 @@ impl Profile {
         }
         within("probe.ssbd_ratio", probe.ssbd_ratio, 0.01, 1000.0)?;
         printable("program", self.program.as_ref())?;
+        printable("uncounted", self.uncounted.as_ref())?;
         printable("machine.cpu", self.machine.cpu.as_ref())?;
         printable("machine.kernel", self.machine.kernel.as_ref())?;
         printable("machine.affinity", self.machine.affinity.as_ref())?;
         printable("job.id", job.map(|job| &job.id))?;
         printable("job.host", job.map(|job| &job.host))?;
+        printable("guest.platform", self.guest.as_ref().map(|guest| &guest.platform))?;
         if self.sources.len() > MAX_SOURCES {
             fail!("the profile's `sources` has more than {MAX_SOURCES} entries; {REMEDY}");
         }
@@ -148,27 +157,37 @@ impl Profile {
             printable(&format!("sources.{key}.from"), Some(&source.from))?;
             within(&format!("sources.{key}.coverage"), source.coverage, 0.0, 1.0)?;
         }
-        self.footprint.as_ref().map_or(Ok(()), check_curve)
+        for (key, curve) in [("page_misses", &self.page_misses), ("line_misses", &self.line_misses)]
+        {
+            let points = curve.as_ref().map_or(&[][..], |curve| &curve.0);
+            check_curve(key, points, MAX_COUNT)?;
+            if let Some(pair) = points.windows(2).find(|pair| pair[0][1] < pair[1][1]) {
+                let size = pair[1][0];
+                fail!(
+                    "the profile's `{key}` rises at {size} MiB, but more memory never misses more; {REMEDY}"
+                );
+            }
+        }
+        let turnover = self.footprint.as_ref().map_or(&[][..], |footprint| &footprint.turnover);
+        check_curve("footprint.turnover", turnover, MAX_TURNOVER)
     }
 }
 
-fn check_curve(footprint: &Footprint) -> Result<()> {
-    const KEY: &str = "footprint.turnover";
-    let points = &footprint.turnover;
+fn check_curve(key: &str, points: &[[f64; 2]], most: f64) -> Result<()> {
     if points.len() > MAX_CURVE_POINTS {
         fail!(
-            "the profile's `{KEY}` has {} points, over the limit of {MAX_CURVE_POINTS}; {REMEDY}",
+            "the profile's `{key}` has {} points, over the limit of {MAX_CURVE_POINTS}; {REMEDY}",
             points.len()
         );
     }
-    for [size, rate] in points {
-        within(KEY, Some(*size), 0.001, MAX_VIRTUAL_MIB)?;
-        within(KEY, Some(*rate), 0.0, MAX_TURNOVER)?;
+    for [size, figure] in points {
+        within(key, Some(*size), 0.001, MAX_VIRTUAL_MIB)?;
+        within(key, Some(*figure), 0.0, most)?;
     }
     if let Some(pair) = points.windows(2).find(|pair| pair[0][0] >= pair[1][0]) {
         let (earlier, later) = (pair[0][0], pair[1][0]);
         fail!(
-            "the profile's `{KEY}` has size {later} after {earlier}, but sizes must grow; {REMEDY}"
+            "the profile's `{key}` has size {later} after {earlier}, but sizes must grow; {REMEDY}"
         );
     }
     Ok(())
@@ -224,6 +243,9 @@ mod tests {
             (r#""footprint": {"turnover": [[2, 1], [2, 0]]}"#.into(), "`footprint.turnover`"),
             (r#""footprint": {"turnover": [[2]]}"#.into(), "`footprint.turnover`"),
             (format!(r#""footprint": {{"turnover": {long_curve:?}}}"#), "`footprint.turnover`"),
+            (r#""page_misses": [[1, 5], [2, 6]]"#.into(), "`page_misses`"),
+            (r#""line_misses": [[1, -5]]"#.into(), "`line_misses`"),
+            (r#""smaller": {"cpu_s": -1}"#.into(), "`smaller.cpu_s`"),
             (r#""program": "a\nb""#.into(), "`program`"),
             (format!(r#""program": "{}""#, "x".repeat(300)), "`program`"),
         ] {

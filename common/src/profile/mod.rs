@@ -1,15 +1,22 @@
-//! The profile format: what one native run showed. What was not measured is `None`, never zero.
+//! The profile format: what one run showed. What was not measured is `None`, never zero.
 
 mod check;
+mod curve;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::curve::BySize;
+use crate::site::Tee;
 use crate::{Error, Result, files};
 
 pub const FORMAT: u32 = 1;
+/// The source of what the probe counted in software.
+pub const COUNTER: &str = "Valgrind";
+/// What 2,048 entries cover with pages of 4 KiB, as in Ice Lake, Sapphire Rapids and Zen 3.
+pub const TLB_REACH_MIB: f64 = 8.0;
 pub const MAX_BYTES: u64 = 1 << 20;
 /// The longest string in a profile, in bytes.
 pub const MAX_TEXT: usize = 256;
@@ -25,6 +32,8 @@ pub struct Profile {
     pub partial: bool,
     pub exit_code: Option<i32>,
     pub elapsed_s: Option<f64>,
+    /// The elapsed time without the waits for a CPU that other work held.
+    pub unloaded_s: Option<f64>,
     pub cpu_s: Option<f64>,
     pub system_s: Option<f64>,
     pub peak_resident_mib: Option<f64>,
@@ -55,13 +64,39 @@ pub struct Profile {
     pub mem_accesses: Option<u64>,
     pub llc_misses: Option<u64>,
     pub dtlb_misses: Option<u64>,
+    /// The loads that would happen one after another with speculative store bypass disabled.
+    pub serial_loads: Option<u64>,
+    /// The distinct pages that the run touched.
+    pub first_touches: Option<u64>,
+    /// The misses of an LRU memory of each size, in pages and in cache lines, without first touches.
+    pub page_misses: Option<BySize>,
+    pub line_misses: Option<BySize>,
+    /// Why the probe counted nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uncounted: Option<String>,
     pub footprint: Option<Footprint>,
     pub probe: Option<Probe>,
     pub machine: Machine,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<RecordedJob>,
+    /// Where a tagged job was recorded. `None` for a native run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guest: Option<Guest>,
+    /// The totals of the same command on a smaller sample.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub smaller: Option<Sample>,
     /// Where each value above came from, by its key.
     pub sources: BTreeMap<String, Source>,
+}
+
+/// What is kept of another run, to show which of a job's costs grow with its input.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sample {
+    pub cpu_s: f64,
+    pub peak_resident_mib: Option<f64>,
+    /// By the profile's keys. A count that is exact in one run and a bound in the other is left out.
+    pub totals: BTreeMap<String, u64>,
 }
 
 /// How fast the run touches distinct memory, averaged over its phases.
@@ -106,6 +141,14 @@ pub struct RecordedJob {
     pub started: f64,
 }
 
+/// The platform that a profile was recorded in. The profile's times include its slowdown.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Guest {
+    pub platform: String,
+    pub tee: Tee,
+    pub emulated: bool,
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Source {
@@ -131,15 +174,7 @@ impl Source {
 impl Footprint {
     /// MiB per CPU-second that would be paged through a memory of `size_mib`.
     pub fn turnover_at(&self, size_mib: f64) -> Option<f64> {
-        let above = self.turnover.iter().position(|[size, _]| *size >= size_mib);
-        match above {
-            None => self.turnover.last().map(|_| 0.0),
-            Some(0) => Some(self.turnover[0][1]),
-            Some(i) => {
-                let ([s0, t0], [s1, t1]) = (self.turnover[i - 1], self.turnover[i]);
-                Some(t0 + (t1 - t0) * (size_mib - s0) / (s1 - s0))
-            }
-        }
+        curve::interpolate(&self.turnover, size_mib)
     }
 }
 
@@ -164,7 +199,7 @@ macro_rules! totals {
 totals! {
     forks, minor_faults, major_faults, voluntary_switches, involuntary_switches, context_switches,
     read_bytes, written_bytes, syscalls, futex_calls, instructions, cycles, loads, stores,
-    mem_accesses, llc_misses, dtlb_misses
+    mem_accesses, llc_misses, dtlb_misses, serial_loads, first_touches
 }
 
 impl Profile {
@@ -173,6 +208,39 @@ impl Profile {
         let profile = check::parse(text)?;
         profile.check()?;
         Ok(profile)
+    }
+
+    /// The run's elapsed time on a machine with nothing else to do.
+    pub fn quiet_s(&self) -> Option<f64> {
+        self.unloaded_s.or(self.elapsed_s)
+    }
+
+    /// Whether this is a real job from its start to a good end, and not a sample of one.
+    pub fn is_whole_job(&self) -> bool {
+        let ended_well = !self.partial && self.exit_code == Some(0);
+        self.guest.is_some() && self.elapsed_s.is_some() && ended_well
+    }
+
+    /// The same run, had it been `factor` times as fast.
+    #[must_use]
+    pub fn sped_up(&self, factor: f64) -> Self {
+        let shortened = |seconds: Option<f64>| seconds.map(|s| s / factor);
+        let mut footprint = self.footprint.clone();
+        for [_, rate] in footprint.iter_mut().flat_map(|footprint| &mut footprint.turnover) {
+            *rate *= factor;
+        }
+        Self {
+            elapsed_s: shortened(self.elapsed_s),
+            unloaded_s: shortened(self.unloaded_s),
+            cpu_s: shortened(self.cpu_s),
+            system_s: shortened(self.system_s),
+            footprint,
+            ..self.clone()
+        }
+    }
+
+    pub fn is_lower_bound(&self, key: &str) -> bool {
+        self.sources.get(key).is_some_and(|source| source.lower_bound)
     }
 
     /// Records where the values of `keys` came from.

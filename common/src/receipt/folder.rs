@@ -45,7 +45,11 @@ fn read(path: &Path) -> Option<Value> {
 
 impl Folder {
     pub fn open() -> Result<Self> {
-        let mut folder = Self { path: directory()?, jobs: BTreeMap::new() };
+        Ok(Self::at(directory()?))
+    }
+
+    pub fn at(path: PathBuf) -> Self {
+        let mut folder = Self { path, jobs: BTreeMap::new() };
         for file in fs::read_dir(&folder.path).into_iter().flatten().flatten() {
             let name = file.file_name().to_string_lossy().into_owned();
             let parts = name.strip_suffix(".json").and_then(|name| name.rsplit_once('-'));
@@ -58,7 +62,7 @@ impl Folder {
         for entries in folder.jobs.values_mut() {
             entries.sort_by(|a, b| a.part.cmp(&b.part));
         }
-        Ok(folder)
+        folder
     }
 
     /// The receipts of `JOBID[.STEP[.TASK]]`, the batch script's first. An array's id stands only

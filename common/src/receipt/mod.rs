@@ -1,9 +1,10 @@
 //! The receipt format: what a tagged job leaves its owner. See docs/receipts.md.
 
 mod folder;
+pub mod launch;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -40,6 +41,11 @@ pub struct Receipt {
     /// For the whole job, start-up included.
     pub predicted_s: Option<f64>,
     pub elapsed_s: f64,
+    /// The part of `elapsed_s` before the job's first instruction, where the launcher can tell.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub startup_s: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
     /// `None` if a signal ended the job.
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
@@ -50,6 +56,15 @@ pub struct Receipt {
     pub settings: BTreeMap<String, Value>,
     pub decision: Decision,
     pub evidence: Option<Evidence>,
+}
+
+/// What a job used inside its guest. Slurm sees only the guest as a whole.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub peak_memory_mib: u64,
+    pub cpu_s: f64,
+    /// Whether the guest killed a process for want of memory.
+    pub out_of_memory: bool,
 }
 
 /// A job's place in a job array.
@@ -83,6 +98,10 @@ impl Receipt {
         }
         // From the text, so that a key written twice is refused.
         Ok((serde_json::from_str(text).map_err(unreadable)?, binding(&stored)))
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        Ok(Self::from_json(&files::read_text(path, MAX_BYTES)?)?.0)
     }
 
     pub fn file_name(&self) -> String {

@@ -1,7 +1,7 @@
 //! Parsing the site file strictly, with errors that say what to type instead.
 
 use super::spelling::suggestion;
-use super::{FORMAT, Launcher, Platform, Ports, Property, Site, Tee, level};
+use super::{FORMAT, HugePages, Launcher, Platform, Ports, Property, Site, Tee, level};
 use crate::{Error, Result, fail};
 
 const MAX_PLATFORMS: usize = 64;
@@ -19,6 +19,9 @@ pub(super) fn parse(text: &str) -> Result<Site> {
             "it defines {} platforms; give 1 to {MAX_PLATFORMS} [platform.NAME] tables",
             site.platforms.len()
         );
+    }
+    for name in &site.default_partitions {
+        check_name("default partition", name)?;
     }
     level::add_defaults(&mut site.levels);
     for (name, platform) in &mut site.platforms {
@@ -87,7 +90,11 @@ fn check_platform(platform: &Platform) -> Result<()> {
         }
         _ => {}
     }
-    for claim in &platform.provides {
+    if platform.provides.contains(&Property::SealedJobs) {
+        fail!("`sealed-jobs` comes with SEV-SNP and TDX guests only; remove it from `provides`");
+    }
+    // A site may attest any TEE with tools of its own.
+    for claim in platform.provides.iter().filter(|claim| **claim != Property::Attestation) {
         if platform.tee != Tee::Custom
             && Property::BUILT_IN.contains(claim)
             && !platform.tee.properties().contains(claim)
@@ -100,9 +107,12 @@ fn check_platform(platform: &Platform) -> Result<()> {
         ("numa_nodes", platform.numa_nodes.map(f64::from)),
         ("cores_per_socket", platform.cores_per_socket.map(f64::from)),
         ("llc_mib", platform.llc_mib),
+        ("qemu.teardown_s_per_gib", platform.qemu.teardown_s_per_gib.filter(|&v| v != 0.0)),
         ("max_time_min", platform.max_time_min.map(f64::from)),
         ("max_mem_mib", platform.max_mem_mib.map(|v| v as f64)),
         ("max_cpus", platform.max_cpus.map(f64::from)),
+        ("max_mem_per_cpu_mib", platform.max_mem_per_cpu_mib.map(|v| v as f64)),
+        ("default_mem_per_cpu_mib", platform.default_mem_per_cpu_mib.map(|v| v as f64)),
         ("default_time_min", platform.default_time_min.map(f64::from)),
         ("default_mem_mib", platform.default_mem_mib.map(|v| v as f64)),
         ("mem_overhead_mib", platform.mem_overhead_mib.filter(|&v| v > 0).map(|v| v as f64)),
@@ -119,6 +129,9 @@ fn check_platform(platform: &Platform) -> Result<()> {
         fail!(
             "qemu.ports runs from {first} to {last}; give a rising range that starts at 1024 or above"
         );
+    }
+    if platform.huge_pages() != HugePages::Off && !platform.allows_huge_pages() {
+        fail!("Linux gives a {tee} guest no huge pages; remove `qemu.huge_pages`");
     }
     if let Some(path) = platform.shared_paths.iter().find(|path| !path.is_absolute()) {
         fail!("shared path {} is relative; start it with /", path.display());

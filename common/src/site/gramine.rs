@@ -23,3 +23,10 @@ impl Default for GramineSettings {
         Self { bin_dir: None, attestation: true, patched_libc: true, trusted_paths: Vec::new() }
     }
 }
+
+impl GramineSettings {
+    /// An enclave starts at address 0, and Gramine keeps a debugger's data at 1 TiB (sgx_gdb.h).
+    pub const MAX_ENCLAVE_MIB: u64 = 1 << 20;
+    /// That data has room for this many threads.
+    pub const MAX_THREADS: u32 = 4096;
+}

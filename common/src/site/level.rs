@@ -12,6 +12,9 @@ use crate::{Result, fail};
 pub struct Level {
     pub needs: Vec<Property>,
     pub max_slowdown: Option<f64>,
+    /// Whether its jobs may use `--tee-record`. They may, unless this is false or they are sealed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub record: Option<bool>,
 }
 
 /// A level that applies, flag or no flag, to jobs that match any of the lists.
@@ -32,9 +35,15 @@ pub struct Requirement {
     pub level: String,
     pub needs: Vec<Property>,
     pub max_slowdown: Option<f64>,
+    /// A level among them that turns `--tee-record` off.
+    pub forbids_recording: Option<String>,
 }
 
 impl Requirement {
+    pub fn is_sealed(&self) -> bool {
+        self.needs.contains(&Property::SealedJobs)
+    }
+
     pub fn is_none(&self) -> bool {
         self.needs.is_empty()
     }
@@ -49,12 +58,13 @@ impl Requirement {
 
 /// Adds the default levels, and their needs where a site sets only a ceiling for one.
 pub(super) fn add_defaults(levels: &mut BTreeMap<String, Level>) {
-    use Property::{EncryptedMemory, MemoryIntegrity, SmallTcb};
+    use Property::{EncryptedMemory, MemoryIntegrity, SealedJobs, SmallTcb};
     for (name, needs) in [
         ("none", vec![]),
         ("confidential", vec![EncryptedMemory]),
         ("restricted", vec![EncryptedMemory, MemoryIntegrity]),
         ("enclave", vec![EncryptedMemory, MemoryIntegrity, SmallTcb]),
+        ("sealed", vec![EncryptedMemory, MemoryIntegrity, SealedJobs]),
     ] {
         let level = levels.entry(name.into()).or_default();
         if level.needs.is_empty() {
@@ -99,6 +109,12 @@ impl Site {
                 .iter()
                 .filter_map(|(_, level)| level.max_slowdown)
                 .reduce(f64::min),
+            forbids_recording: levels
+                .iter()
+                .find(|(_, level)| {
+                    level.record == Some(false) || level.needs.contains(&Property::SealedJobs)
+                })
+                .map(|(name, _)| (*name).clone()),
         })
     }
 
@@ -134,9 +150,10 @@ impl Site {
         Ok(levels)
     }
 
-    /// The names of the levels that a platform meets.
+    /// The names of the levels that a platform meets, for a job that is not sealed.
     pub fn levels_met(&self, platform: &Platform) -> Vec<String> {
-        let met = |level: &Level| level.needs.iter().all(|need| platform.provides(need));
+        let has = |need: &Property| *need != Property::SealedJobs && platform.provides(need);
+        let met = |level: &Level| level.needs.iter().all(has);
         self.levels.iter().filter(|(_, level)| met(level)).map(|(name, _)| name.clone()).collect()
     }
 

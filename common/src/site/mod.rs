@@ -6,6 +6,7 @@ mod level;
 mod owner;
 mod platform;
 mod qemu;
+mod quotes;
 mod spelling;
 mod tee;
 
@@ -17,8 +18,9 @@ use serde::{Deserialize, Serialize};
 pub use gramine::GramineSettings;
 pub use level::{Level, Minimum, Requirement, is_tag, split_levels};
 pub use owner::{Owner, group_exists};
-pub use platform::{Launcher, Network, NumaPolicy, Platform, label};
-pub use qemu::{FileSharing, Ports, QemuSettings};
+pub use platform::{Launcher, Network, NumaPolicy, Platform, is_written, label};
+pub use qemu::{FileSharing, HugePages, Ports, QemuSettings};
+pub use quotes::QuoteSocket;
 pub use tee::{Property, Tee};
 
 use crate::{Error, Result, files, slurm};
@@ -36,6 +38,8 @@ pub struct Site {
     pub audit_log: PathBuf,
     /// Where decisions are signed and checked, if not at the munged that Slurm uses.
     pub munge_socket: Option<PathBuf>,
+    /// Partitions that, like the cluster's default, a request names without preferring them.
+    pub default_partitions: Vec<String>,
     #[serde(rename = "level")]
     pub levels: BTreeMap<String, Level>,
     #[serde(rename = "minimum")]
@@ -51,6 +55,7 @@ impl Default for Site {
             state_dir: "/var/lib/teesched".into(),
             audit_log: "/var/log/teesched/audit.jsonl".into(),
             munge_socket: None,
+            default_partitions: Vec::new(),
             levels: BTreeMap::new(),
             minimums: Vec::new(),
             platforms: BTreeMap::new(),
@@ -115,6 +120,11 @@ impl Site {
     /// The live model. Until one has been promoted the file is absent and the shipped model applies.
     pub fn model_path(&self) -> PathBuf {
         self.state_dir.join("model.json")
+    }
+
+    /// The snapshot that `teesched load` writes.
+    pub fn load_path(&self) -> PathBuf {
+        self.state_dir.join("load.json")
     }
 
     pub fn platform(&self, name: &str) -> Result<&Platform> {

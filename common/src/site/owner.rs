@@ -20,7 +20,7 @@ impl Owner {
     ///
     /// The C library gives a short list and no error while a directory service is down. So the
     /// user counts as outside a group only if both can be found.
-    pub(super) fn look_up(uid: u32, gid: u32, groups: &BTreeSet<&str>) -> Self {
+    pub fn look_up(uid: u32, gid: u32, groups: &BTreeSet<&str>) -> Self {
         let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
         let member_of =
             |user: &User| getgrouplist(&CString::new(user.name.as_str()).ok()?, user.gid).ok();

@@ -1,10 +1,12 @@
 //! `[platform.NAME]`: one way of running a protected job, on one set of nodes.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{GramineSettings, Owner, Ports, Property, QemuSettings, Tee, qemu};
+use super::{GramineSettings, HugePages, Owner, Ports, Property, QemuSettings, Tee, qemu};
+
+const SEV_DEVICE: &str = "/dev/sev";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -52,6 +54,7 @@ pub struct Platform {
     pub can_fork: Option<bool>,
     pub epc_mib: Option<u64>,
     pub edmm: bool,
+    pub idle_poll: Option<bool>,
     pub numa_nodes: Option<u32>,
     pub numa_policy: NumaPolicy,
     pub cores_per_socket: Option<u32>,
@@ -61,8 +64,10 @@ pub struct Platform {
     pub max_time_min: Option<u32>,
     pub max_mem_mib: Option<u64>,
     pub max_cpus: Option<u32>,
+    pub max_mem_per_cpu_mib: Option<u64>,
     pub default_time_min: Option<u32>,
     pub default_mem_mib: Option<u64>,
+    pub default_mem_per_cpu_mib: Option<u64>,
     pub mem_overhead_mib: Option<u64>,
     pub allow_users: Vec<String>,
     pub allow_groups: Vec<String>,
@@ -75,9 +80,9 @@ pub struct Platform {
 }
 
 impl Platform {
-    /// A typical machine of this kind, named after it.
+    /// A typical machine of this kind, named after it. Most published guests did not poll.
     pub fn reference(tee: Tee) -> Self {
-        Self { name: tee.name().into(), tee, ..Self::default() }
+        Self { name: tee.name().into(), tee, idle_poll: Some(false), ..Self::default() }
     }
 
     pub fn launcher(&self) -> Launcher {
@@ -119,7 +124,20 @@ impl Platform {
     }
 
     pub fn provides(&self, property: &Property) -> bool {
-        self.tee.properties().contains(property) || self.provides.contains(property)
+        if *property == Property::SealedJobs {
+            return self.launcher() == Launcher::Qemu && matches!(self.tee, Tee::SevSnp | Tee::Tdx);
+        }
+        let is_off = *property == Property::Attestation && !self.fetches_reports();
+        (self.tee.properties().contains(property) && !is_off) || self.provides.contains(property)
+    }
+
+    /// Whether the launcher asks the hardware for a report. An emulated platform plays the part.
+    fn fetches_reports(&self) -> bool {
+        match self.launcher() {
+            Launcher::Qemu => true,
+            Launcher::Gramine => self.gramine.attestation,
+            Launcher::Command => self.emulated,
+        }
     }
 
     /// A platform without access lists is open to all.
@@ -137,6 +155,40 @@ impl Platform {
         })
     }
 
+    /// Whether its jobs run in teesched's own guests, on TEE hardware.
+    fn has_real_guests(&self) -> bool {
+        self.launcher() == Launcher::Qemu && !self.emulated
+    }
+
+    /// Whether a guest's idle vCPUs spin before they halt.
+    pub fn idle_poll(&self) -> bool {
+        self.idle_poll.unwrap_or(self.has_real_guests())
+    }
+
+    pub fn pin_vcpus(&self) -> bool {
+        self.qemu.pin_vcpus.unwrap_or(self.has_real_guests())
+    }
+
+    /// Linux gives the private memory of SNP and TDX small pages only.
+    pub fn allows_huge_pages(&self) -> bool {
+        self.emulated || !matches!(self.tee, Tee::SevSnp | Tee::Tdx)
+    }
+
+    pub fn huge_pages(&self) -> HugePages {
+        let usual = if self.allows_huge_pages() { HugePages::Transparent } else { HugePages::Off };
+        self.qemu.huge_pages.unwrap_or(usual)
+    }
+
+    /// How long the node takes to free a guest of this size, after its job has ended.
+    pub fn teardown_s(&self, mib: u64) -> f64 {
+        let gib = mib as f64 / 1024.0;
+        match self.qemu.teardown_s_per_gib {
+            Some(rate) => rate * gib,
+            None if self.tee == Tee::Tdx && self.has_real_guests() => qemu::tdx_teardown_s(gib),
+            None => 0.0,
+        }
+    }
+
     /// The ports that a job may ask for. Only a guest has any of its own.
     pub fn ports(&self) -> Option<Ports> {
         self.qemu.ports.filter(|_| self.launcher() == Launcher::Qemu)
@@ -146,8 +198,8 @@ impl Platform {
     /// /dev/sgx_enclave by name in every process, so it cannot be handed a descriptor.
     pub fn devices(&self) -> Vec<PathBuf> {
         match self.tee {
-            _ if self.emulated || self.launcher() != Launcher::Qemu => Vec::new(),
-            Tee::Sev | Tee::SevEs | Tee::SevSnp => vec!["/dev/kvm".into(), "/dev/sev".into()],
+            _ if !self.has_real_guests() => Vec::new(),
+            Tee::Sev | Tee::SevEs | Tee::SevSnp => vec!["/dev/kvm".into(), SEV_DEVICE.into()],
             _ => vec!["/dev/kvm".into()],
         }
     }
@@ -156,6 +208,12 @@ impl Platform {
     pub fn label(&self) -> String {
         label(&self.name, self.emulated)
     }
+}
+
+/// Whether one of [`Platform::devices`] is opened for writing. A launch needs only to read /dev/sev,
+/// and whoever can write to it can reset the security processor and replace its keys.
+pub fn is_written(device: &Path) -> bool {
+    device != Path::new(SEV_DEVICE)
 }
 
 pub fn label(name: &str, emulated: bool) -> String {

@@ -11,6 +11,10 @@ pub enum Property {
     MemoryIntegrity,
     /// There is no guest operating system to trust.
     SmallTcb,
+    /// A job's receipt holds a report that the hardware signed.
+    Attestation,
+    /// The guest takes no orders from its host, and gets its job only from a key broker.
+    SealedJobs,
     /// One that the site made up, and that teesched takes on trust.
     #[serde(untagged)]
     #[strum(transparent)]
@@ -18,7 +22,13 @@ pub enum Property {
 }
 
 impl Property {
-    pub const BUILT_IN: &[Self] = &[Self::EncryptedMemory, Self::MemoryIntegrity, Self::SmallTcb];
+    pub const BUILT_IN: &[Self] = &[
+        Self::EncryptedMemory,
+        Self::MemoryIntegrity,
+        Self::SmallTcb,
+        Self::Attestation,
+        Self::SealedJobs,
+    ];
 }
 
 #[derive(
@@ -69,12 +79,12 @@ impl Tee {
 
     /// The properties that the hardware gives.
     pub fn properties(self) -> &'static [Property] {
-        use Property::{EncryptedMemory, MemoryIntegrity, SmallTcb};
+        use Property::{Attestation, EncryptedMemory, MemoryIntegrity, SmallTcb};
         match self {
             Self::Custom => &[],
             Self::Sev | Self::SevEs => &[EncryptedMemory],
-            Self::SevSnp | Self::Tdx => &[EncryptedMemory, MemoryIntegrity],
-            Self::Sgx1 | Self::Sgx2 => &[EncryptedMemory, MemoryIntegrity, SmallTcb],
+            Self::SevSnp | Self::Tdx => &[EncryptedMemory, MemoryIntegrity, Attestation],
+            Self::Sgx1 | Self::Sgx2 => &[EncryptedMemory, MemoryIntegrity, SmallTcb, Attestation],
         }
     }
 

@@ -1,0 +1,168 @@
+//! The snapshot of the queue and of Slurm's limits, which `teesched load` writes and routing reads.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::Deserialize;
+
+use crate::site::Platform;
+use crate::{Error, Result, fail, files};
+
+pub const FORMAT: u32 = 1;
+pub const MAX_BYTES: u64 = 16 << 20;
+/// Ten periods of the shipped timer.
+pub const MAX_AGE_S: f64 = 300.0;
+
+/// The keys are documented in docs/formats.md.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Load {
+    pub format: u32,
+    /// Unix time.
+    pub time: f64,
+    pub default_partition: Option<String>,
+    /// `cpus`, `mem_mib`, then the platforms' GRES. Each node's `stock` is in this order.
+    pub resources: Vec<String>,
+    pub nodes: Vec<Node>,
+    pub platforms: BTreeMap<String, Partition>,
+    pub reservations: BTreeMap<String, Reservation>,
+    pub qos: BTreeMap<String, Qos>,
+    /// By uid.
+    pub associations: BTreeMap<u32, Vec<Association>>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    pub name: String,
+    pub features: Vec<String>,
+    /// Down, drained or failing.
+    pub down: bool,
+    pub stock: Vec<Stock>,
+}
+
+/// One resource of one node.
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(default)]
+pub struct Stock {
+    pub size: f64,
+    pub free: f64,
+    /// The node's share of what waiting jobs ask for.
+    pub asked: f64,
+    /// The work of its running jobs and its share of the waiting ones, in units times seconds.
+    pub work: f64,
+}
+
+/// A platform's partition, and those of its nodes that are the platform's.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Partition {
+    pub name: String,
+    pub state: String,
+    /// Places in [`Load::nodes`].
+    pub nodes: Vec<usize>,
+    /// An empty list allows all.
+    pub allow_groups: Vec<String>,
+    pub allow_accounts: Vec<String>,
+    pub deny_accounts: Vec<String>,
+    pub allow_qos: Vec<String>,
+    pub deny_qos: Vec<String>,
+    pub root_only: bool,
+    pub needs_reservation: bool,
+    pub qos: Option<String>,
+    pub max_time_min: Option<u32>,
+    pub memory: MemoryRules,
+}
+
+/// `DefMemPerCPU`, `DefMemPerNode` and `MaxMemPerCPU`, of a partition or of the cluster.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct MemoryRules {
+    pub default_per_cpu_mib: Option<u64>,
+    pub default_per_node_mib: Option<u64>,
+    pub max_per_cpu_mib: Option<u64>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Reservation {
+    /// Unix times.
+    pub start: f64,
+    pub end: f64,
+    /// Places in [`Load::nodes`], in rising order.
+    pub nodes: Vec<usize>,
+    /// Its jobs run only on its nodes.
+    pub confines: bool,
+    /// No other job runs on its nodes.
+    pub whole_nodes: bool,
+}
+
+/// Limits on one job's time that Slurm enforces.
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(default)]
+pub struct TimeLimits {
+    pub wall_min: Option<u32>,
+    pub cpu_min: Option<u64>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Qos {
+    pub limits: TimeLimits,
+    /// The flags `OverPartQOS` and `PartitionTimeLimit`.
+    pub over_partition_qos: bool,
+    pub over_partition_time: bool,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Association {
+    pub account: String,
+    pub partition: Option<String>,
+    pub is_default: bool,
+    pub default_qos: Option<String>,
+    pub limits: TimeLimits,
+}
+
+/// Unix time.
+pub fn now() -> f64 {
+    seconds(SystemTime::now())
+}
+
+fn seconds(time: SystemTime) -> f64 {
+    time.duration_since(UNIX_EPOCH).map_or(0.0, |since| since.as_secs_f64())
+}
+
+impl Load {
+    pub fn read(path: &Path) -> Result<Self> {
+        let shown = path.display();
+        let mut load: Self = serde_json::from_slice(&files::read_bytes(path, MAX_BYTES)?)
+            .map_err(|e| Error(format!("{shown} is damaged ({e}); run `teesched load`")))?;
+        if load.format != FORMAT {
+            fail!("{shown} has format {}; run this release's `teesched load`", load.format);
+        }
+        let is_whole = load.nodes.iter().all(|node| node.stock.len() == load.resources.len())
+            && load.platforms.values().flat_map(|p| &p.nodes).all(|&at| at < load.nodes.len());
+        if !is_whole {
+            fail!("{shown} is damaged (its lists disagree); run `teesched load`");
+        }
+        let written = path.metadata().and_then(|meta| meta.modified());
+        load.time = written.map_or(load.time, |written| load.time.min(seconds(written)));
+        Ok(load)
+    }
+
+    pub fn is_fresh(&self, now: f64) -> bool {
+        (now - self.time).abs() <= MAX_AGE_S
+    }
+
+    /// `None` if the platform is newer than the snapshot, or has moved since.
+    pub fn partition(&self, platform: &Platform) -> Option<&Partition> {
+        self.platforms.get(&platform.name).filter(|own| own.name == platform.partition())
+    }
+
+    /// The groups that partitions admit.
+    pub fn named_groups(&self) -> BTreeSet<&str> {
+        self.platforms.values().flat_map(|own| &own.allow_groups).map(String::as_str).collect()
+    }
+}
