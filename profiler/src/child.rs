@@ -51,6 +51,11 @@ impl Command {
         Self::new(&words)
     }
 
+    /// The command as the last arguments of another.
+    pub fn under(&self, words: &[OsString]) -> Result<Self> {
+        Ok(Self([Self::new(words)?.0, self.0.clone()].concat()))
+    }
+
     /// The base name only: arguments and directories may be sensitive.
     pub fn program(&self) -> Option<String> {
         let path = self.0[0].to_string_lossy();

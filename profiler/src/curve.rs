@@ -1,13 +1,11 @@
 //! From samples of memory touched against CPU time to turnover at every size, in constant space.
 
-use teesched_common::profile::Footprint;
+use teesched_common::profile::{BySize, Footprint};
 
 /// Sizes run from 1 MiB to 16 TiB in steps of 4.4%.
 const STEPS_PER_DOUBLING: usize = 16;
 const SIZES: usize = 24 * STEPS_PER_DOUBLING + 1;
 const MAX_POINTS: usize = 32;
-/// A point that interpolation gives to within this share is left out of the profile.
-const TOLERANCE: f64 = 0.02;
 
 fn size_mib(index: usize) -> f64 {
     (index as f64 / STEPS_PER_DOUBLING as f64).exp2()
@@ -101,27 +99,11 @@ impl Curve {
         let point = |(i, turned): (usize, &f64)| [size_mib(i), turned / self.cpu_s].map(rounded);
         let mut turnover: Vec<[f64; 2]> = self.turned_mib.iter().enumerate().map(point).collect();
         turnover.truncate(turnover.iter().rposition(|p| p[1] > 0.0).map_or(1, |last| last + 2));
-        Some(Footprint { samples: self.samples, turnover: simplify(&turnover) })
+        Some(Footprint {
+            samples: self.samples,
+            turnover: BySize::simplified(&turnover, &[], MAX_POINTS, 1.0).0,
+        })
     }
-}
-
-/// Keeps the ends, then again and again the point that interpolation misses by most.
-fn simplify(points: &[[f64; 2]]) -> Vec<[f64; 2]> {
-    let mut kept = Footprint { samples: 0, turnover: vec![points[0], points[points.len() - 1]] };
-    kept.turnover.dedup();
-    while kept.turnover.len() < MAX_POINTS {
-        let miss = |[size, rate]: [f64; 2]| {
-            (kept.turnover_at(size).unwrap_or(0.0) - rate).abs() / (rate + 1.0)
-        };
-        match points.iter().copied().max_by(|a, b| miss(*a).total_cmp(&miss(*b))) {
-            Some(worst) if miss(worst) > TOLERANCE => {
-                let place = kept.turnover.partition_point(|point| point[0] < worst[0]);
-                kept.turnover.insert(place, worst);
-            }
-            _ => break,
-        }
-    }
-    kept.turnover
 }
 
 #[cfg(test)]

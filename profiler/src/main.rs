@@ -1,7 +1,9 @@
 //! `teesched-profile`: measure a native run.
 
 mod child;
+mod count;
 mod curve;
+mod demand;
 mod footprint;
 mod import;
 mod machine;
@@ -13,6 +15,7 @@ mod procfs;
 mod record;
 mod run;
 mod signals;
+mod smaller;
 mod timeline;
 mod tracepoints;
 mod tree;
@@ -40,16 +43,25 @@ struct Options {
     /// A file, or a name in your data directory [default: profile.json]
     #[arg(short, long, value_name = "FILE|NAME")]
     output: Option<PathBuf>,
-    /// Run the command again, to time it with speculative store bypass disabled and to count its
-    /// system calls exactly
+    /// Run the command again, to count its page misses and system calls, and to time it with
+    /// speculative store bypass disabled
     #[arg(long)]
     probe: bool,
+    /// With --probe: give up the counting run after this long; 0 leaves it out
+    #[arg(long, value_name = "SECONDS", default_value_t = 600, requires = "probe")]
+    count_budget: u32,
+    /// With --probe: leave out the runs with speculative store bypass disabled
+    #[arg(long, requires = "probe")]
+    no_ssbd: bool,
+    /// A profile of the same command on a smaller sample, which shows what grows with the input
+    #[arg(long, value_name = "FILE|NAME")]
+    smaller: Option<PathBuf>,
     /// Read and merge the saved output of perf stat, GNU time, sacct and seff, and run nothing
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with = "probe")]
     import: Vec<PathBuf>,
     /// Measure one part of a Slurm job, as the SPANK plugin does for --tee-record
     #[arg(long, value_name = "FILE|NAME", allow_hyphen_values = true, requires_all = ["job", "step"])]
-    #[arg(conflicts_with_all = ["output", "probe", "import"])]
+    #[arg(conflicts_with_all = ["output", "probe", "import", "smaller"])]
     record: Option<OsString>,
     #[command(flatten)]
     part: record::Part,
@@ -74,7 +86,10 @@ impl Options {
 fn import(options: &Options) -> Result<ExitStatus> {
     ensure!(options.command.is_empty(), "--import runs no command; leave out what follows `--`");
     let output = options.output()?;
-    let profile = import::read(&options.import)?;
+    let mut profile = import::read(&options.import)?;
+    if let Some(path) = &options.smaller {
+        smaller::attach(&mut profile, &smaller::load(path)?)?;
+    }
     output.save(&profile)?;
     options.confirm(&output, &profile);
     Ok(exited(0))
@@ -83,9 +98,12 @@ fn import(options: &Options) -> Result<ExitStatus> {
 fn profile(options: &Options) -> Result<ExitStatus> {
     let command = Command::new(&options.command)?;
     let output = options.output()?;
+    let smaller = options.smaller.as_deref().map(smaller::load).transpose()?;
     let mut relay = Relay::start(false)?;
     let run = Run::prepare(&command, &relay)?;
-    let plan = options.probe.then(|| probe::Plan::new(run.counts_calls()));
+    let plan = options
+        .probe
+        .then(|| probe::Plan::new(run.counts_calls(), !options.no_ssbd, options.count_budget));
     if let Some(plan) = &plan {
         warn(plan.announcement());
     }
@@ -99,6 +117,9 @@ fn profile(options: &Options) -> Result<ExitStatus> {
         }
     }
     outcome.losses.tell();
+    if let Some(Err(why)) = smaller.map(|smaller| smaller::attach(profile, &smaller)) {
+        warn(format_args!("{why}; the profile holds this run alone"));
+    }
     match output.save(profile) {
         Ok(()) => options.confirm(&output, profile),
         Err(error) => {

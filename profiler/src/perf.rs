@@ -21,6 +21,17 @@ const EVENT_LISTS: [&str; 3] = [
     "instructions,cycles,L1-dcache-loads,cache-misses,dTLB-load-misses",
     "instructions,cycles,cache-misses",
 ];
+/// Linux gives AMD's Zen no last-level or store events, and its cache-misses are the second level's.
+/// These count loads, stores, and demand fills from near or far DRAM. Their names change from one
+/// generation to the next and their codes do not (tools/perf/pmu-events/arch/x86/amdzen*).
+const ZEN_EVENT_LISTS: [&str; 2] = [
+    "instructions,cycles,dTLB-load-misses,\
+     cpu/event=0x29,umask=0x01,name='ls_dispatch.ld_dispatch'/,\
+     cpu/event=0x29,umask=0x02,name='ls_dispatch.store_dispatch'/,\
+     cpu/event=0x43,umask=0x48,name='ls_dmnd_fills_from_sys.dram_io_all'/",
+    "instructions,cycles",
+];
+const FIRST_ZEN_FAMILY: u32 = 0x17;
 const PATIENCE_MS: u16 = 10_000;
 
 pub struct Perf(Child);
@@ -29,11 +40,17 @@ fn is_readable_soon(pipe: &impl AsFd) -> bool {
     poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], PATIENCE_MS) != Ok(0)
 }
 
+fn event_lists(cpuinfo: &str) -> &'static [&'static str] {
+    let family = procfs::field(cpuinfo, "cpu family").and_then(|number| number.parse().ok());
+    let is_amd = procfs::field(cpuinfo, "vendor_id") == Some("AuthenticAMD");
+    if is_amd && family >= Some(FIRST_ZEN_FAMILY) { &ZEN_EVENT_LISTS } else { &EVENT_LISTS }
+}
+
 impl Perf {
     /// Returns once `pid` is being counted.
     pub fn attach(pid: Pid) -> io::Result<Self> {
         let mut result = Err(ErrorKind::Unsupported.into());
-        for events in EVENT_LISTS {
+        for events in event_lists(&procfs::read("/proc/cpuinfo").unwrap_or_default()) {
             result = Self::start(pid, events);
             if !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported) {
                 break;
@@ -121,6 +138,17 @@ fn explain(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn zen_is_asked_for_dram_fills_under_names_that_are_read_back() {
+        let lists = |vendor| event_lists(&format!("vendor_id\t: {vendor}\ncpu family\t: 25\n"));
+        assert!(lists("GenuineIntel")[0].contains("LLC-load-misses"));
+        assert!(lists("AuthenticAMD").iter().all(|list| !list.contains("cache-misses")));
+        let names = lists("AuthenticAMD")[0].split('\'').skip(1).step_by(2);
+        let rows: Vec<_> = names.map(|name| format!("7,,{name},1,100.00,,")).collect();
+        let counted = import::counters(&rows.join("\n")).unwrap();
+        assert_eq!([counted.loads, counted.stores, counted.llc_misses], [Some(7); 3]);
+    }
 
     #[test]
     fn permissions_are_blamed_only_when_they_are_at_fault() {

@@ -23,6 +23,8 @@ fn mib(text: &str, key: &str) -> Option<f64> {
 pub struct Stat {
     pub parent: Pid,
     pub zombie: bool,
+    /// Its first thread runs, or waits for a CPU.
+    pub runnable: bool,
     pub forked_without_exec: bool,
     pub minor_faults: u64,
     pub major_faults: u64,
@@ -42,6 +44,7 @@ pub fn stat(pid: Pid) -> Option<Stat> {
     Some(Stat {
         parent: Pid::from_raw(i32::try_from(at(4)?).ok()?),
         zombie: fields[0] == "Z" && at(20)? <= 1,
+        runnable: fields[0] == "R",
         forked_without_exec: at(9)? & FORKED_WITHOUT_EXEC != 0,
         minor_faults: at(10)? + at(11)?,
         major_faults: at(12)? + at(13)?,
@@ -50,6 +53,17 @@ pub fn stat(pid: Pid) -> Option<Stat> {
         threads: at(20)?,
         virtual_mib: at(23)? as f64 / 1_048_576.0,
     })
+}
+
+/// How many of a process's threads run or wait for a CPU. Of very many, some stand for the rest.
+pub fn runnable_threads(pid: Pid, threads: u64) -> f64 {
+    let step = threads.div_ceil(32).max(1) as usize;
+    let is_runnable = |thread: &i32| {
+        let text = read(format!("/proc/{pid}/task/{thread}/stat")).unwrap_or_default();
+        text.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('R'))
+    };
+    (numbered_entries(&format!("/proc/{pid}/task")).step_by(step).filter(is_runnable).count()
+        * step) as f64
 }
 
 /// Resident MiB now, and the largest address space so far.

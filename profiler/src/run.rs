@@ -8,6 +8,7 @@ use anyhow::Result;
 use teesched_common::profile::{FORMAT, Machine, Profile, Source, rounded};
 
 use crate::child::{Command, Held};
+use crate::demand::Demand;
 use crate::footprint::{Sampler, own_cpu_s};
 use crate::machine;
 use crate::perf::{self, Perf};
@@ -40,7 +41,8 @@ pub struct Finished {
 /// What could not be measured, each with its reason.
 #[derive(Default)]
 pub struct Losses {
-    counters: Option<String>,
+    pub counters: Option<String>,
+    pub page_misses: Option<String>,
     footprint: Option<String>,
     pub exact_calls: Option<String>,
     pub ssbd_ratio: Option<String>,
@@ -52,6 +54,7 @@ impl Losses {
             ("hardware counters", &self.counters),
             ("exact system calls", &self.exact_calls),
             ("the footprint curve", &self.footprint),
+            ("page misses, for which the sampled curve stands in", &self.page_misses),
             ("the SSBD ratio", &self.ssbd_ratio),
         ];
         let lost =
@@ -78,6 +81,7 @@ struct Watch {
     tree: Tree,
     sampler: Sampler,
     timeline: Timeline,
+    demand: Demand,
     next_look_s: f64,
     tracepoints: Option<Tracepoints>,
 }
@@ -98,6 +102,7 @@ impl<'a> Run<'a> {
             sampler: Sampler::new(machine.cpus.unwrap_or(1)),
             machine,
             timeline: Timeline::default(),
+            demand: Demand::default(),
             next_look_s: 0.0,
             started: Instant::now(),
             started_epoch_s: epoch_s(),
@@ -154,7 +159,7 @@ impl<'a> Run<'a> {
                  `teesched profile --probe` counts them"
                     .into()
             }),
-            ssbd_ratio: None,
+            ..Losses::default()
         };
         if let Some(tracepoints) = watch.tracepoints {
             tracepoints.close_in_background();
@@ -177,9 +182,11 @@ impl Watch {
     fn look(&mut self) {
         let before_s = own_cpu_s();
         self.tree.refresh();
+        let wanted = self.tree.runnable().min(self.machine.cpus.map_or(f64::INFINITY, f64::from));
         let cost_s = own_cpu_s() - before_s;
         let elapsed_s = self.started.elapsed().as_secs_f64();
         self.timeline.push(self.started_epoch_s + elapsed_s, self.tree.level());
+        self.demand.note(elapsed_s, wanted);
         let affordable_s = (cost_s / POLL_BUDGET).min(elapsed_s / 10.0);
         self.next_look_s =
             elapsed_s + (elapsed_s / 20.0).clamp(POLL_S.0, POLL_S.1).max(affordable_s);
@@ -196,11 +203,13 @@ impl Watch {
             partial: exit.is_none_or(|status| status.code().is_none()),
             exit_code: exit.map(shell_code),
             elapsed_s: Some(rounded(elapsed_s)),
+            unloaded_s: Some(rounded(self.demand.unloaded_s(elapsed_s, usage.cpu_s()))),
             footprint: self.sampler.footprint(usage.cpu_s()),
             machine: self.machine.clone(),
             ..Profile::default()
         };
         profile.credit(&["elapsed_s"], &Source::exact("clock"));
+        profile.credit(&["unloaded_s"], &Source::exact("/proc"));
         if profile.footprint.is_some() {
             profile.credit(&["footprint"], &Source::exact("referenced bits"));
         }

@@ -5,6 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use nix::sys::prctl;
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::procfs::{self, Family, Io, Rollup, Stat};
@@ -138,6 +139,34 @@ impl Tree {
 
     fn living(&self) -> impl Iterator<Item = (&Pid, &Process)> {
         self.processes.iter().filter(|(_, process)| !process.stat.zombie)
+    }
+
+    /// The threads that run or wait for a CPU. Call just after a refresh.
+    pub fn runnable(&self) -> f64 {
+        let of = |(pid, Process { stat, .. }): (&Pid, &Process)| match stat.threads {
+            0 | 1 => f64::from(stat.runnable),
+            threads => procfs::runnable_threads(*pid, threads),
+        };
+        self.living().map(of).sum()
+    }
+
+    /// Ends every process that is left, and returns them.
+    pub fn kill(&mut self) -> HashSet<Pid> {
+        let mut killed = HashSet::new();
+        // A process may fork before the signal reaches it. One in the kernel may never end.
+        for _ in 0..1000 {
+            self.reap();
+            self.refresh();
+            if self.processes.is_empty() {
+                break;
+            }
+            for pid in self.processes.keys() {
+                killed.insert(*pid);
+                let _ = kill(*pid, Signal::SIGKILL);
+            }
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        killed
     }
 
     /// Each living process, with its resident MiB.

@@ -20,6 +20,7 @@ def tools():
         folder = Path(name)
         folder.chmod(0o755)
         shutil.copy(native.find("teesched-profile"), folder)
+        shutil.copy(native.find("teesched-count-amd64-linux"), folder)
         cc = ["cc", "-O2", "-Wall", "-Wextra", "-Werror"]
         subprocess.run([*cc, "-pthread", "-o", folder / "known", HERE / "known.c"], check=True)
         shim = ["-shared", "-fPIC", "-o", folder / "ssbd.so", HERE / "ssbd.c"]

@@ -1,5 +1,6 @@
 /* Programs of known behaviour, for the profiler's tests and benchmarks. See main for the modes. */
 #include <fcntl.h>
+#include <immintrin.h>
 #include <linux/futex.h>
 #include <pthread.h>
 #include <signal.h>
@@ -22,14 +23,19 @@ static double clock_s(clockid_t clock)
     return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
-static uint64_t *allocate(size_t mib)
+static uint64_t *map(size_t mib)
 {
     void *memory =
         mmap(NULL, mib * MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
         exit(1);
     madvise(memory, mib * MIB, MADV_NOHUGEPAGE);
-    return memset(memory, 1, mib * MIB);
+    return memory;
+}
+
+static uint64_t *allocate(size_t mib)
+{
+    return memset(map(mib), 1, mib * MIB);
 }
 
 static void pass(volatile uint64_t *memory, size_t mib)
@@ -142,6 +148,56 @@ static void compute(size_t millions)
     }
 }
 
+/* Changes `count` cache lines among `mib` MiB, in order or at random. */
+static void visit(size_t mib, size_t count, int randomly)
+{
+    volatile uint64_t *memory = map(mib);
+    uint64_t state = 1, lines = mib * MIB / 64;
+    for (size_t i = 0; i < count; i++) {
+        state = state * 6364136223846793005U + 1;
+        memory[8 * ((randomly ? state >> 32 : i) % lines)] += state;
+    }
+}
+
+/* Counts 16-bit keys, so that the address of every store comes from a load. */
+static void histogram(size_t count)
+{
+    static volatile uint16_t keys[1 << 16];
+    static volatile uint32_t bins[1 << 16];
+    for (size_t i = 0; i < count; i++)
+        bins[keys[i % (1 << 16)]]++;
+}
+
+/* Exits 0 only if vector and scalar fused multiply-adds give the results of exact arithmetic. */
+__attribute__((target("avx2,fma"))) static int fused(double seed)
+{
+    volatile double x = seed;
+    double wide[4];
+    float narrow[8];
+    __m256d a = _mm256_set_pd(4 * x, 3 * x, 2 * x, x);
+    __m256 b = _mm256_mul_ps(_mm256_set_ps(8, 7, 6, 5, 4, 3, 2, 1), _mm256_set1_ps((float)x));
+    _mm256_storeu_pd(wide, _mm256_fnmadd_pd(a, a, _mm256_fmsub_pd(a, _mm256_set1_pd(9), a)));
+    _mm256_storeu_ps(narrow, _mm256_fmadd_ps(b, b, b));
+    int wrong = __builtin_fma(x, x, -1) != seed * seed - 1;
+    for (int i = 1; i <= 8; i++) {
+        double lane = i * seed;
+        wrong |= narrow[i - 1] != lane * (lane + 1) || (i <= 4 && wide[i - 1] != lane * (8 - lane));
+    }
+    return wrong;
+}
+
+static void leave(int signal)
+{
+    _exit(signal != SIGILL);
+}
+
+/* An AVX-512 instruction. The run succeeds on a CPU without it too. */
+static void wide_instruction(void)
+{
+    signal(SIGILL, leave);
+    __asm__ volatile("vpxorq %%zmm0, %%zmm0, %%zmm0" ::: "xmm0");
+}
+
 /* Writes and reads back a scratch file of 16 MiB in the current directory. */
 static void io(size_t rounds)
 {
@@ -203,6 +259,14 @@ int main(int argc, char **argv)
         calls(first, second);
     } else if (!strcmp(mode, "compute")) { /* MILLIONS */
         compute(first);
+    } else if (!strcmp(mode, "ordered") || !strcmp(mode, "random")) { /* MIB COUNT */
+        visit(first, second, !strcmp(mode, "random"));
+    } else if (!strcmp(mode, "histogram")) { /* COUNT */
+        histogram(first);
+    } else if (!strcmp(mode, "fused")) { /* SEED */
+        return __builtin_cpu_supports("fma") ? fused(number[0]) : 0;
+    } else if (!strcmp(mode, "avx512")) {
+        wide_instruction();
     } else if (!strcmp(mode, "io")) { /* ROUNDS */
         io(first);
     } else {

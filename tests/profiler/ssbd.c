@@ -1,5 +1,5 @@
 /* Preloaded, this gives any kernel the prctl that disables speculative store bypass, and a CPU on
- * which that makes usleep take three times as long. */
+ * which that makes usleep, which here spins, take three times as long. */
 #include <stdarg.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
@@ -24,6 +24,7 @@ int prctl(int option, ...)
 int usleep(useconds_t useconds)
 {
     long total = (long)useconds * (getenv("BYPASS_DISABLED") ? 3 : 1);
-    struct timespec pause = {.tv_sec = total / 1000000, .tv_nsec = total % 1000000 * 1000};
-    return nanosleep(&pause, NULL);
+    for (clock_t end = clock() + total; clock() < end;)
+        continue;
+    return 0;
 }

@@ -90,6 +90,10 @@ pub fn read(text: &str, first_line: usize) -> Result<Report> {
     for object in lower.split('}').filter(|object| object.contains("\"counter-value\"")) {
         rows.extend(rows::from_object(object)?);
     }
+    // Only AMD has these events, and its cache-misses are those of the second level.
+    if lower.contains("ls_dispatch.") || lower.contains("_fills_from_sys.") {
+        rows.retain(|row| row.event.name != "cache-misses");
+    }
     let subject = lower.find(HEADER).and_then(|at| text[at + HEADER.len()..].lines().next());
     let subject = subject.unwrap_or_default().trim();
     report.whole_machine = subject.starts_with("'system wide")
@@ -157,6 +161,15 @@ mod tests {
             (read.instructions, read.sources["instructions"].coverage),
             (Some(1750), Some(0.8))
         );
+    }
+
+    #[test]
+    fn amds_cache_misses_are_not_those_of_the_last_level() {
+        let rows = ["900,,cache-misses,1,100.00,,", "5000,,ls_dispatch.pure_ld,1,100.00,,"];
+        let fills = "70,,ls_dmnd_fills_from_sys.dram_io_all,1,100.00,,";
+        assert_eq!(profile(&rows[..1]).llc_misses, Some(900));
+        assert_eq!((profile(&rows).llc_misses, profile(&rows).loads), (None, Some(5000)));
+        assert_eq!(profile(&[rows[0], fills]).llc_misses, Some(70));
     }
 
     #[test]

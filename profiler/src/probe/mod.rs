@@ -7,17 +7,18 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::process::ExitStatus;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use libc::{PR_GET_SPECULATION_CTRL, PR_SET_SPECULATION_CTRL};
 use libc::{PR_SPEC_DISABLE, PR_SPEC_ENABLE, PR_SPEC_PRCTL, PR_SPEC_STORE_BYPASS};
 use nix::errno::Errno;
 use nix::unistd::{Whence, dup2_stderr, dup2_stdout, lseek};
-use teesched_common::process::shell_code;
-use teesched_common::profile::{Probe, Profile, Source, rounded};
+use teesched_common::process::{shell_code, warn};
+use teesched_common::profile::{MAX_TEXT, Probe, Profile, Source, rounded};
 
 use crate::child::{Command, Held};
+use crate::count::Counter;
 use crate::procfs::Io;
 use crate::run::{Losses, add_calls};
 use crate::signals::Relay;
@@ -40,6 +41,9 @@ fn ssbd_obstacle() -> Option<&'static str> {
 }
 
 pub struct Plan {
+    counter: Result<Counter>,
+    /// Whether the SSBD ratio is wanted, and why it cannot be had.
+    ratio: bool,
     ssbd_obstacle: Option<&'static str>,
     trace: bool,
     /// Where standard input stood before the first run, if it can be rewound.
@@ -47,8 +51,10 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(calls_are_counted: bool) -> Self {
+    pub fn new(calls_are_counted: bool, ratio: bool, count_budget_s: u32) -> Self {
         Self {
+            counter: Counter::find(count_budget_s),
+            ratio,
             ssbd_obstacle: ssbd_obstacle(),
             trace: !calls_are_counted,
             input_offset: lseek(io::stdin(), 0, Whence::SeekCur).ok(),
@@ -56,12 +62,12 @@ impl Plan {
     }
 
     pub fn announcement(&self) -> String {
-        let timed = if self.ssbd_obstacle.is_none() { 2 * ratio::MAX_PAIRS } else { 0 };
-        match (1 + timed + usize::from(self.trace), self.ssbd_obstacle) {
-            (1, Some(why)) => format!(
-                "--probe would run the command more than once, but {why} and one run counts the system calls"
-            ),
-            (runs, _) => format!(
+        let timed =
+            if self.ratio && self.ssbd_obstacle.is_none() { 2 * ratio::MAX_PAIRS } else { 0 };
+        let counted = usize::from(self.counter.is_ok());
+        match 1 + counted + (timed + usize::from(self.trace)).max(counted) {
+            1 => "--probe would run the command more than once, but here one run shows all that can be measured".into(),
+            runs => format!(
                 "--probe runs the command more than once (at most {runs} times); only the first run's output is shown"
             ),
         }
@@ -76,29 +82,56 @@ impl Plan {
         losses: &mut Losses,
     ) {
         let first = profile.clone();
-        let mut repeats =
-            Repeats { command, relay, first: &first, input_offset: self.input_offset };
-        let ratio = match self.ssbd_obstacle {
-            Some(why) => Err(anyhow::anyhow!(why)),
-            None => ratio::estimate(&mut repeats, first.elapsed_s.unwrap_or(1.0)),
+        let mut repeats = Repeats {
+            command,
+            relay,
+            first: &first,
+            input_offset: self.input_offset,
+            counted_last: false,
         };
-        match ratio {
-            Ok(Probe { ssbd_ratio, noise }) => {
-                profile.probe =
-                    Some(Probe { ssbd_ratio: ssbd_ratio.map(rounded), noise: noise.map(rounded) });
-                profile.credit(&["probe"], &Source::exact("repeated runs"));
+        match &self.counter {
+            Ok(counter) => {
+                losses.page_misses =
+                    repeats.count(counter, profile).err().map(|why| format!("{why:#}"));
             }
-            Err(why) => {
-                profile.probe = Some(Probe::default());
-                losses.ssbd_ratio = Some(why.to_string());
+            Err(why) => losses.page_misses = Some(format!("{why:#}")),
+        }
+        profile.uncounted = losses
+            .page_misses
+            .as_deref()
+            .map(|why| why.replace(char::is_control, "?").chars().take(MAX_TEXT - 32).collect());
+        losses.counters.take_if(|_| profile.instructions.is_some());
+        if self.ratio {
+            let ratio = match self.ssbd_obstacle {
+                Some(why) => Err(anyhow::anyhow!(why)),
+                None => ratio::estimate(&mut repeats, first.unloaded_s.unwrap_or(1.0)),
+            };
+            match ratio {
+                Ok(Probe { ssbd_ratio, noise }) => {
+                    profile.probe = Some(Probe {
+                        ssbd_ratio: ssbd_ratio.map(rounded),
+                        noise: noise.map(rounded),
+                    });
+                    profile.credit(&["probe"], &Source::exact("repeated runs"));
+                }
+                Err(why) => {
+                    profile.probe = Some(Probe::default());
+                    losses.ssbd_ratio = Some(why.to_string());
+                }
             }
         }
         if self.trace {
-            let counted = repeats.repeat(false, trace::count);
+            let counted = repeats.repeat(command, false, trace::count);
             losses.exact_calls = counted
                 .map(|calls| add_calls(profile, calls, "ptrace"))
                 .err()
                 .map(|why| why.to_string());
+        }
+        // Valgrind rounds differently, and its run may have been cut short.
+        if repeats.counted_last && ratio::Timer::time(&mut repeats, false).is_err() {
+            warn(
+                "the command's files may be those of its run under Valgrind; run it again before you use them",
+            );
         }
     }
 }
@@ -108,12 +141,27 @@ struct Repeats<'a> {
     relay: &'a mut Relay,
     first: &'a Profile,
     input_offset: Option<i64>,
+    /// The latest run, whose files stay, was under Valgrind.
+    counted_last: bool,
 }
 
 impl Repeats<'_> {
+    fn count(&mut self, counter: &Counter, profile: &mut Profile) -> Result<()> {
+        let (first, mut started) = (self.first, false);
+        let counting = counter.prepare(self.command, first)?;
+        let tally = self.repeat(&counting.command, false, |held, relay| {
+            started = true;
+            counting.run(held, relay, first)
+        });
+        self.counted_last = started;
+        tally?.add_to(profile);
+        Ok(())
+    }
+
     /// Has `run` take the command to its end, and checks that it did the first run's work again.
     fn repeat<T>(
         &mut self,
+        command: &Command,
         bypass_disabled: bool,
         run: impl FnOnce(Held, &mut Relay) -> Result<(T, ExitStatus)>,
     ) -> Result<T> {
@@ -122,7 +170,8 @@ impl Repeats<'_> {
             lseek(io::stdin(), offset, Whence::SeekSet)?;
         }
         let null = File::options().write(true).open("/dev/null")?;
-        let held = self.command.hold(&self.relay.original_mask, || {
+        self.counted_last = false;
+        let held = command.hold(&self.relay.original_mask, || {
             if bypass_disabled {
                 speculation_control(PR_SET_SPECULATION_CTRL, PR_SPEC_DISABLE)?;
             }
@@ -153,16 +202,21 @@ impl Repeats<'_> {
 impl ratio::Timer for Repeats<'_> {
     type Error = anyhow::Error;
 
+    /// CPU time does not depend on the machine's load. The time asleep is the first run's.
     fn time(&mut self, bypass_disabled: bool) -> Result<f64> {
-        self.repeat(bypass_disabled, |held, relay| {
-            let (pid, mut tree, started) = (held.pid, Tree::new(held.pid), Instant::now());
+        let cpu_s = self.repeat(self.command, bypass_disabled, |held, relay| {
+            let (pid, mut tree) = (held.pid, Tree::new(held.pid));
             held.release()?;
             loop {
                 relay.wait(pid, Duration::from_secs(1));
                 if let Some(exit) = tree.reap() {
-                    return Ok((started.elapsed().as_secs_f64(), exit));
+                    return Ok((tree.usage().cpu_s(), exit));
                 }
             }
-        })
+        })?;
+        let first_s = self.first.unloaded_s.unwrap_or(0.0).max(1e-6);
+        let first_cpu_s = self.first.cpu_s.unwrap_or(0.0).max(1e-6);
+        let working_s = first_s.min(first_cpu_s);
+        Ok(first_s - working_s + working_s * cpu_s.max(1e-6) / first_cpu_s)
     }
 }

@@ -10,7 +10,7 @@ const PATIENCE_S: f64 = 60.0;
 pub trait Timer {
     type Error;
 
-    /// Runs the command once, and returns its elapsed seconds.
+    /// Runs the command once, and returns the seconds that it would take on a quiet machine.
     fn time(&mut self, bypass_disabled: bool) -> Result<f64, Self::Error>;
 }
 

@@ -1,5 +1,5 @@
-//! `--tee-record`: one profile for a whole Slurm job. The SPANK plugin starts this around the batch
-//! script and around each task. Whatever goes wrong here, the job runs.
+//! `--tee-record`: one profile for a whole Slurm job. The SPANK plugin, or a guest's launcher,
+//! starts this around the batch script and around each task. Whatever goes wrong here, the job runs.
 
 mod ledger;
 mod merge;
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::signal::SigSet;
-use teesched_common::profile::{Profile, RecordedJob, label};
+use teesched_common::profile::{Guest, Profile, RecordedJob, label};
 
 use self::ledger::{BATCH, Ledger, Store};
 use crate::child::Command;
@@ -29,6 +29,7 @@ struct Recorder {
     store: Store,
     job: String,
     part: String,
+    guest: Option<Guest>,
 }
 
 /// Which process of which job this is.
@@ -43,6 +44,9 @@ pub struct Part {
     /// With --record: the task's rank
     #[arg(long, requires = "record")]
     task: Option<String>,
+    /// With --record: the platform that this runs in, as JSON
+    #[arg(long, requires = "record", value_parser = |json: &str| serde_json::from_str::<Guest>(json))]
+    guest: Option<Guest>,
 }
 
 pub fn record(target: &Path, part: &Part, command: &Command) -> Result<ExitStatus> {
@@ -66,7 +70,8 @@ pub fn record(target: &Path, part: &Part, command: &Command) -> Result<ExitStatu
         run.finish(&mut relay, |so_far| drop(recorder.report(so_far, CHECKPOINT_PATIENCE)))?;
     match recorder.report(outcome.measured, PATIENCE) {
         Err(error) => warn(format_args!("the profile was not recorded: {error:#}")),
-        Ok(()) if is_first => outcome.losses.tell(),
+        // No guest has counters, and its job cannot be probed.
+        Ok(()) if is_first && part.guest.is_none() => outcome.losses.tell(),
         Ok(()) => {}
     }
     Ok(outcome.exit)
@@ -75,12 +80,13 @@ pub fn record(target: &Path, part: &Part, command: &Command) -> Result<ExitStatu
 impl Recorder {
     fn new(target: &Path, part: &Part) -> Result<Self> {
         let output = Output::prepare(target)?;
+        let guest = part.guest.clone();
         let job = label(part.job.as_deref().unwrap_or_default());
         let part = match part.step.as_deref().unwrap_or(BATCH) {
             BATCH => BATCH.into(),
             step => format!("{step}.{}", part.task.as_deref().unwrap_or("0")),
         };
-        Ok(Self { store: Store::open(&job, &output.path)?, output, job, part })
+        Ok(Self { store: Store::open(&job, &output.path)?, output, job, part, guest })
     }
 
     /// Announces this part, and returns whether it is the job's first on this node.
@@ -109,6 +115,7 @@ impl Recorder {
                 return Ok(());
             }
             profile.job = Some(job);
+            profile.guest.clone_from(&self.guest);
             if ended && ledger.is_idle() {
                 return self.output.save(&profile);
             }
