@@ -16,9 +16,13 @@ class Rows:
     def __new__(cls) -> Self: ...
     def extend(self, rows: Sequence[Mapping[str, Any]]) -> None: ...
     def take(self, indices: Sequence[int]) -> Rows: ...
-    def tiers(self) -> list[int]: ...
+    def have(self, tier: int) -> list[bool]: ...
     def features(self, tier: int) -> bytes:
         """Return the strength of each of `causes()`, then the threads and memory features."""
+    def waits(self, tier: int) -> bytes:
+        """Return the waiting and crowding features, which size an interval."""
+    def counted(self) -> list[bool]:
+        """Return whether each row has any of the probe's counts."""
     def paper_features(self) -> bytes:
         """Return the five features of Akram et al., with NaN for what was not measured."""
 
@@ -35,7 +39,18 @@ class Model:
     def predict_rows(self, rows: Rows, tier: int = 2) -> bytes:
         """Return predicted, low and high from at most `tier`; NaN where there is no fit."""
 
+@final
+class Receipts:
+    """The receipts that are now in a folder: by default, the caller's own."""
+
+    def __new__(cls, folder: _File | None = None) -> Self: ...
+    def of_job(self, job: str, cluster: str | None = None) -> list[Path]:
+        """Return those of `JOBID[.STEP[.TASK]]`, the batch script's first."""
+
 def causes() -> list[str]: ...
+def check_load(path: _File) -> bool:
+    """Return whether a snapshot of the queue is fresh, or raise if routing cannot read it."""
+
 def check_trusted(path: _File, admin: int) -> None:
     """Raise unless only root and `admin` can change `path`."""
 
@@ -52,17 +67,15 @@ def label(name: str, emulated: bool) -> str:
     """Return a platform's name as messages give it: an emulated one always says so."""
 
 def load_profile(path: _File) -> dict[str, Any]: ...
-def load_site(config: _File | None) -> tuple[str | None, str, dict[str, Any]]:
-    """Return the site file's path, the live model's, and the settings with defaults filled in."""
+def load_site(config: _File | None) -> tuple[str | None, str, str, dict[str, Any]]:
+    """Return the paths of the site file, live model and snapshot, and the filled-in settings."""
 
 def munge_socket(auth_info: str) -> str | None: ...
 def platform_columns(platform: Mapping[str, object]) -> dict[str, Any]: ...
 def read_comment(text: str) -> Any:
     """Return the summary of a decision that is in an AdminComment, or None."""
 
-def receipts(job: str, cluster: str | None = None) -> list[Path]:
-    """Return the user's receipts of `JOBID[.STEP[.TASK]]`, the batch script's first."""
-
+def read_receipt(path: _File) -> dict[str, Any]: ...
 def signal_names() -> Iterable[str]: ...
 def signals(
     profile: Mapping[str, object],

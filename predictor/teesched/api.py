@@ -47,6 +47,7 @@ class Prediction(NamedTuple):
     advice: list[Note]
     warnings: list[Note]
     enclave: dict[str, int] | None
+    wait_s: float | None = None
 
 
 class Decision(NamedTuple):
@@ -57,6 +58,7 @@ class Decision(NamedTuple):
     time_min: int | None
     mem_mib: int | None
     message: str
+    why: str | None = None
 
 
 class Forecast(NamedTuple):
@@ -96,12 +98,15 @@ def predict(
     config: File | None = None,
     account: str | None = None,
     partition: str | None = None,
+    ports: int | str | None = None,
+    bundle: File | None = None,
 ) -> Forecast:
     """Predict a job on each of the site's platforms, or on one, and decide as sbatch would.
 
     `mem` is MiB and `time` is seconds; as text, each is read as Slurm reads it. Without
-    `cpus`, the job has as many as its profile used. The site's minimum levels and access lists
-    apply as they would to the calling user.
+    `cpus`, the job has as many as its profile used. `ports` is one port, or several with commas.
+    `bundle` is what `teesched seal` wrote: its sizes count, and the job is at level `sealed`.
+    The site's minimum levels and access lists apply as they would to the calling user.
     """
     mem_mib = units.parse_memory(str(mem)) if mem is not None else None
     time_s = units.parse_time(time) if isinstance(time, str) else time
@@ -112,7 +117,7 @@ def predict(
     if max_slowdown is not None and not math.isfinite(max_slowdown):
         raise TeeschedError(f"{max_slowdown} is not a ceiling; give a number such as 1.5")
     question = {
-        "level": level,
+        "level": level if bundle is None else f"{level}+sealed",
         "mem_mib": mem_mib,
         "cpus": cpus,
         "time_s": time_s,
@@ -120,6 +125,8 @@ def predict(
         "platform": platform,
         "account": account,
         "partition": partition,
+        "ports": None if ports is None else str(ports),
+        "bundle": None if bundle is None else str(bundle),
     }
     platforms, decision, model = _core.decide(question, profile, config)
     for entry in platforms:

@@ -8,7 +8,7 @@ from typing import Literal
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import AutoLocator, LogLocator, NullFormatter
 
 from teesched import userfiles
 from teesched._core import TeeschedError
@@ -25,7 +25,7 @@ def check_path(path: Path) -> None:
     userfiles.check_replaceable(path, "plot", MARK.encode())
 
 
-def panels(count: int, *, share: bool) -> tuple[Figure, list[Axes]]:
+def panels(count: int) -> tuple[Figure, list[Axes]]:
     """Return a figure of `count` panels, three to a row."""
     if not count:
         raise TeeschedError("no platform has a model, so there is nothing to draw; calibrate one")
@@ -33,9 +33,7 @@ def panels(count: int, *, share: bool) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(0.8 + 3.2 * columns, 0.8 + 2.9 * rows), layout="constrained")
     made: list[Axes] = []
     for number in range(count):
-        axes = figure.add_subplot(
-            rows, columns, number + 1, sharey=made[0] if made and share else None
-        )
+        axes = figure.add_subplot(rows, columns, number + 1)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
         made.append(axes)
@@ -46,7 +44,8 @@ def log_factors(axes: Axes, which: Literal["x", "y"]) -> None:
     """Make an axis logarithmic, with labels such as 1x, 3x and 10x."""
     axes.set(**{f"{which}scale": "log"})
     axis = axes.xaxis if which == "x" else axes.yaxis
-    axis.set_major_locator(LogLocator(subs=(1, 3)))
+    low, high = axis.get_view_interval()
+    axis.set_major_locator(LogLocator(subs=(1, 3)) if high > 4 * low else AutoLocator())
     axis.set_major_formatter("{x:g}x")
     axis.set_minor_formatter(NullFormatter())
 

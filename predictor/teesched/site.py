@@ -21,12 +21,15 @@ class Platform(TypedDict):
     epc_gres: str | None
     can_fork: bool
     epc_mib: int | None
+    idle_poll: bool
     cores_per_socket: int | None
     llc_mib: float | None
     max_time_min: int | None
     max_mem_mib: int | None
     max_cpus: int | None
+    max_mem_per_cpu_mib: int | None
     qemu: dict[str, Any]
+    gramine: dict[str, Any]
 
 
 class Minimum(TypedDict):
@@ -46,6 +49,7 @@ class Site(NamedTuple):
     munge_socket: str | None
     platforms: dict[str, Platform]
     minimums: list[Minimum]
+    load_path: Path
 
     def platform(self, name: str) -> Platform:
         """Return a platform's keys, or raise with the names that exist."""
@@ -57,7 +61,7 @@ class Site(NamedTuple):
 
 def load_site(config: Path | None = None) -> Site:
     """Load `config`, else $TEESCHED_CONFIG, else the file beside slurm.conf, else the reference."""
-    path, model_path, site = _core.load_site(config)
+    path, model_path, load_path, site = _core.load_site(config)
     return Site(
         path=Path(path) if path else None,
         state_dir=Path(site["state_dir"]),
@@ -66,6 +70,7 @@ def load_site(config: Path | None = None) -> Site:
         munge_socket=site["munge_socket"],
         platforms=site["platform"],
         minimums=site["minimum"],
+        load_path=Path(load_path),
     )
 
 

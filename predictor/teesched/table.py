@@ -35,7 +35,7 @@ _PERCENT = "is a percentage, which is ambiguous; give a factor, such as 1.09 for
 # As alike as resident_mb and resident_mib, and more than two different counters.
 _MISSPELT = 0.9
 
-_FLAGS = ("edmm", "emulated")
+_FLAGS = ("edmm", "emulated", "idle_poll")
 _WORDS = ("platform", "tee", "runtime", "numa_policy", "baseline")
 # The columns that prediction reads. None names a program or a study.
 PROFILE_COLUMNS = ("platform", *_core.platform_columns({}), *_core.signal_names())

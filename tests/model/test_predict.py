@@ -61,7 +61,7 @@ def test_a_refusal_gives_each_reason(cli):
 
 def test_the_text_explains_a_scaled_profile(cli):
     text = cli("predict", PAGING, "--mem", "10G", "-c", "4", "-t", "1:00:00", "--platform", "sgx1")
-    for expected in ("% paging past the EPC", "thread slots", "scaled to 9.2x the memory, 4.0x"):
+    for expected in ("% paging past the EPC", "thread slots", "scaled to 8.9x the memory, 4.0x"):
         assert expected in text
     assert "sev" not in text and "goes to sgx1" in text
 
@@ -129,7 +129,8 @@ def test_slurms_syntaxes():
     assert {text: units.parse_time(text) / 60 for text in minutes} == minutes
 
 
-def test_a_stored_model_gives_a_custom_platform_its_figures(cli, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_model_gives_a_custom_platform_its_figures(cli, tmp_path, version):
     site = tmp_path / "teesched.toml"
     site.write_text(
         'state_dir = "."\n[platform.traced]\ntee = "custom"\ncommand = ["strace"]\n'
@@ -137,7 +138,8 @@ def test_a_stored_model_gives_a_custom_platform_its_figures(cli, tmp_path):
     )
     assert teesched.predict().platforms[0].slowdown is None
     assert "no model" in cli("predict")
-    shutil.copy(Path(__file__).parent / "data/model-format-1.json", tmp_path / "model.json")
+    sample = Path(__file__).parent / f"data/model-format-{version}.json"
+    shutil.copy(sample, tmp_path / "model.json")
     forecast = teesched.predict()
     assert (forecast.model, forecast.decision.platform) == ("sample", "traced")
     assert forecast.platforms[0].slowdown == pytest.approx(3.0)
@@ -181,3 +183,28 @@ def test_predict_says_when_it_cannot_see_the_sites_model(capfd, tmp_path):
         assert main(["predict", "--config", str(site)]) == 0
         assert ("uses the shipped model" in capfd.readouterr().err) == warns
         (tmp_path / "state").mkdir(exist_ok=True)
+
+
+def test_a_port_rules_out_the_platforms_that_do_not_serve_it(cli, tmp_path):
+    site = tmp_path / "ports.toml"
+    site.write_text(
+        '[platform.closed]\ntee = "sev"\n[platform.open]\ntee = "tdx"\n'
+        "qemu.ports = { first = 8000, last = 8999 }\n"
+    )
+
+    def predict(*words, code=0):
+        return cli("predict", "--config", site, *words, code=code)
+
+    assert "goes to closed" in predict()
+    text = predict("--port=8888", "--tee-port=8889")
+    assert "goes to open" in text and "--tee-port=8888,8889 " in text
+    refused = by_name(predict("--port=8888", "--port=22", "--json"))
+    assert refused["open"]["reasons"] == ["does not serve port 22"]
+    assert '"http" is not a port' in predict("--port=http", code=1)
+
+
+def test_the_answer_comes_first_and_the_other_platforms_need_verbose(cli):
+    short, long = (cli("predict", PAGING, "--mem=2G", *more) for more in ([], ["--verbose"]))
+    first, why, *_ = short.splitlines()
+    assert "goes to" in first and why.startswith("  why: ") and "next: sbatch --tee=" in short
+    assert "paging past the EPC" in long and "paging past the EPC" not in short

@@ -6,6 +6,7 @@
 mod convert;
 mod decide;
 mod model;
+mod receipts;
 
 #[pyo3::pymodule]
 mod _core {
@@ -13,8 +14,9 @@ mod _core {
     use std::path::PathBuf;
 
     use pyo3::prelude::*;
-    use teesched_common::site::{self, Platform, Site, Tee};
-    use teesched_common::{comment, files, receipt, slurm};
+    use teesched_common::load::{self, Load};
+    use teesched_common::site::{self, Platform, QemuSettings, Site, Tee};
+    use teesched_common::{comment, files, slurm};
 
     #[pymodule_export]
     use crate::convert::TeeschedError;
@@ -25,6 +27,8 @@ mod _core {
     use crate::model::{
         Model, Rows, causes, load_profile, platform_columns, signal_names, signals,
     };
+    #[pymodule_export]
+    use crate::receipts::{Receipts, read_receipt};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -41,15 +45,26 @@ mod _core {
                 runtime: Some(platform.runtime().into()),
                 can_fork: Some(platform.can_fork()),
                 epc_mib: platform.epc_mib(),
+                idle_poll: Some(platform.idle_poll()),
+                qemu: QemuSettings {
+                    pin_vcpus: Some(platform.pin_vcpus()),
+                    huge_pages: Some(platform.huge_pages()),
+                    ..platform.qemu.clone()
+                },
                 ..platform.clone()
             };
         }
-        to_python(py, &(Site::find(config.as_deref()), site.model_path(), site))
+        to_python(py, &(Site::find(config.as_deref()), site.model_path(), site.load_path(), site))
     }
 
     #[pyfunction]
     fn tees() -> Vec<(&'static str, Option<&'static str>)> {
         Tee::HARDWARE.map(|tee| (tee.name(), tee.key_slot_pool())).into()
+    }
+
+    #[pyfunction]
+    fn check_load(path: PathBuf) -> PyResult<bool> {
+        Load::read(&path).map(|snapshot| snapshot.is_fresh(load::now())).map_err(raise)
     }
 
     #[pyfunction]
@@ -94,11 +109,5 @@ mod _core {
             }
         };
         files::decode(data).map(convert).transpose()
-    }
-
-    #[pyfunction]
-    #[pyo3(signature = (job, cluster=None))]
-    fn receipts(job: &str, cluster: Option<&str>) -> PyResult<Vec<PathBuf>> {
-        receipt::Folder::open().and_then(|all| all.of_job(job, cluster)).map_err(raise)
     }
 }

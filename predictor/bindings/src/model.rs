@@ -43,8 +43,10 @@ impl Rows {
         rows.map(Self).ok_or_else(|| PyIndexError::new_err("no such row"))
     }
 
-    fn tiers(&self) -> Vec<usize> {
-        self.0.iter().map(|row| row.signals.tier() as usize).collect()
+    /// Whether each row has this tier's own evidence. A row may have a probe and no profile.
+    fn have(&self, tier: usize) -> PyResult<Vec<bool>> {
+        let tier = self::tier(tier)?;
+        Ok(self.0.iter().map(|row| row.signals.limited_to(tier).tier() == tier).collect())
     }
 
     fn features<'py>(&self, py: Python<'py>, tier: usize) -> PyResult<Bound<'py, PyBytes>> {
@@ -54,6 +56,19 @@ impl Rows {
             features.strengths.0.into_iter().chain([features.threads, features.memory])
         });
         Ok(doubles(py, values))
+    }
+
+    fn waits<'py>(&self, py: Python<'py>, tier: usize) -> PyResult<Bound<'py, PyBytes>> {
+        let tier = self::tier(tier)?;
+        let values = self.0.iter().flat_map(|row| {
+            let features = Features::new(&row.target(), &row.signals.limited_to(tier));
+            [features.waiting, features.crowding]
+        });
+        Ok(doubles(py, values))
+    }
+
+    fn counted(&self) -> Vec<bool> {
+        self.0.iter().map(|row| row.signals != row.signals.uncounted()).collect()
     }
 
     fn paper_features<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {

@@ -1,5 +1,6 @@
 //! Predicting a job's slowdown on each platform, and choosing one.
 
+pub mod hazard;
 pub mod model;
 pub mod policy;
 pub mod sizing;

@@ -7,7 +7,7 @@
 use crate::workload::Workload;
 use teesched_common::decision::Enclave;
 use teesched_common::profile::Profile;
-use teesched_common::site::Platform;
+use teesched_common::site::{GramineSettings, Platform};
 
 /// Gramine's IPC, asynchronous-event and TLS-handshake threads each take a slot.
 pub const HELPER_THREADS: u32 = 3;
@@ -70,19 +70,29 @@ pub fn enclave(platform: &Platform, workload: &Workload) -> Option<Enclave> {
 
     let in_use_mib = (job_mib + processes * RUNTIME_MIB).ceil() as u64;
     let (size_mib, memory_mib) = if platform.edmm {
-        ((4 * needed_mib).max(EDMM_FLOOR_MIB), in_use_mib)
+        let roomy = (4 * needed_mib).max(EDMM_FLOOR_MIB);
+        (roomy.min(largest_mib(platform)).max(needed_mib), in_use_mib)
     } else {
         // Every process commits its whole enclave when it starts.
         (needed_mib, in_use_mib.max(needed_mib * processes as u64))
     };
     Some(Enclave {
         size_mib,
-        threads: slots,
+        threads: if is_gramine(platform) { slots.min(GramineSettings::MAX_THREADS) } else { slots },
         edmm: platform.edmm,
         processes: processes as u32,
         memory_mib,
         epc_mib: in_use_mib.min(platform.epc_mib()?),
     })
+}
+
+/// The largest enclave that the platform can start. A job may need more, and is then refused.
+pub fn largest_mib(platform: &Platform) -> u64 {
+    if is_gramine(platform) { GramineSettings::MAX_ENCLAVE_MIB } else { u64::MAX }
+}
+
+fn is_gramine(platform: &Platform) -> bool {
+    platform.runtime() == "gramine"
 }
 
 /// The processes alive at once, with the shell that runs the job's script.
@@ -91,7 +101,7 @@ fn processes(profile: &Profile, cpus: f64, sample_cpus: f64) -> f64 {
     // Sampling misses short-lived children.
     let forked = (profile.forks.unwrap_or(0) as f64 + 1.0).min(USUAL_PROCESSES - 1.0);
     // Single-threaded processes that kept several CPUs busy are a pool, which grows with the CPUs.
-    let parallel = profile.cpu_s.zip(profile.elapsed_s).is_some_and(|(cpu, wall)| cpu > 1.5 * wall);
+    let parallel = profile.cpu_s.zip(profile.quiet_s()).is_some_and(|(cpu, wall)| cpu > 1.5 * wall);
     let pool = parallel && count(profile.peak_threads).is_some_and(|threads| threads <= seen);
     let workers = if pool { (cpus - sample_cpus.min(seen)).max(0.0) } else { 0.0 };
     (seen.max(forked) + workers + 1.0).min(MAX_COUNT)
@@ -156,6 +166,14 @@ mod tests {
         assert_eq!((fixed.size_mib, fixed.processes, fixed.memory_mib), (2048, 4, 8192));
         platform.edmm = true;
         assert_eq!(size(&platform, 1024.0, 1, None).memory_mib, 1280);
+    }
+
+    #[test]
+    fn spare_room_stays_within_gramines_limits() {
+        let platform = Platform { edmm: true, ..Platform::reference(Tee::Sgx2) };
+        assert_eq!(size(&platform, 255.0 * 1024.0, 32, None).size_mib, 1 << 20);
+        assert_eq!(size(&platform, 1024.0, 3000, None).threads, 4096);
+        assert!(size(&platform, 1.1e6, 1, None).size_mib > largest_mib(&platform));
     }
 
     #[test]

@@ -10,3 +10,21 @@ pub struct Workload<'a> {
     pub time_s: Option<f64>,
     pub profile: Option<&'a Profile>,
 }
+
+impl<'a> Workload<'a> {
+    /// The profile, if it is of the job itself at its full size.
+    pub fn recording(&self) -> Option<&'a Profile> {
+        self.profile.filter(|profile| profile.is_whole_job())
+    }
+
+    /// Beside a recording, the request's memory and time are only limits, and other CPUs than it
+    /// had are the one difference. More of them are not counted on to shorten the job.
+    #[must_use]
+    pub fn or_as_recorded(&self) -> Self {
+        let Some(run) = self.recording() else { return *self };
+        let cpus = self.cpus.filter(|&cpus| cpus > 0 && Some(cpus) != run.machine.cpus);
+        let shortest_s = cpus.zip(run.cpu_s).map_or(0.0, |(cpus, cpu_s)| cpu_s / f64::from(cpus));
+        let time_s = run.quiet_s().map(|s| s.max(shortest_s));
+        Self { mem_mib: None, cpus, time_s, ..*self }
+    }
+}

@@ -50,7 +50,7 @@ proptest! {
 }
 
 #[test]
-fn a_choice_that_rests_on_the_profiles_time_says_so() {
+fn a_prediction_that_rests_on_the_profiles_time_says_so() {
     let site = Site::reference();
     let sample = Profile { elapsed_s: Some(0.04), ..Profile::default() };
     let says_so = |profile, time_s| {

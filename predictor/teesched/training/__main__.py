@@ -14,7 +14,7 @@ def shipped_text(evaluation: Evaluation) -> str:
         [
             *sources.DATA.glob("measurements/*.csv"),
             *sources.DATA.glob("profiles/*.json"),
-            *sources.DATA.glob("profiles/*.toml"),
+            *sources.DATA.glob("profiles/*.csv"),
         ]
     )
     provenance = {

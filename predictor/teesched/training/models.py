@@ -17,10 +17,10 @@ from teesched import _core
 from teesched._core import TeeschedError
 from teesched.table import Row, to_core
 from teesched.training import priors, sources
-from teesched.training.design import TIERS, Design, Floats, matrix, program
+from teesched.training.design import TIERS, Design, Floats, best_tier, matrix, program
 from teesched.training.trainer import Fit, Prior, Trainer
 
-FORMAT = 1
+FORMAT = 2
 RECIPES = ("causes", "paper")
 # A site's rows have an equal say with the published ones when they are worth this many families.
 _EQUAL_SAY = 3.0
@@ -122,7 +122,7 @@ class SiteTrainer:
         if self._trainer and (kept := self._trainer.design.fold != without_fold).any():
             worth = float(self._trainer.design.weight[kept].sum())
             weight = 1.0 if self._alone else worth**2 / (worth**2 + _EQUAL_SAY**2)
-            evidence = TIERS[self._trainer.design.tier[kept].max()]
+            evidence = TIERS[best_tier(self._trainer.design.has)[kept].max()]
             fit = self._trainer.fit(without_fold) | {"evidence": evidence}
         elif self._untimed:
             weight, fit = 1.0, self._untimed

@@ -11,7 +11,7 @@ from teesched.training.scores import TEES, Evaluation
 
 def draw(evaluation: Evaluation, path: Path) -> None:
     """Draw each TEE's held-out predictions and intervals, marked by tier of evidence."""
-    figure, panels = plots.panels(len(TEES), share=False)
+    figure, panels = plots.panels(len(TEES))
     handles = {}
     for axes, tee in zip(panels, TEES, strict=True):
         own = np.array([row["tee"] == tee for row in evaluation.rows])
@@ -25,9 +25,9 @@ def draw(evaluation: Evaluation, path: Path) -> None:
             handles[name] = axes.scatter(measured, point, 12, f"C{tier}", marker=marker, alpha=0.8)
         limits = (0.55, max(3.3, 1.6 * float(evaluation.measured[own].max())))
         axes.plot(limits, limits, color="0.3", linewidth=0.8)
+        axes.set(title=f"{tee}, {own.sum()} rows", xlim=limits, ylim=limits)
         plots.log_factors(axes, "x")
         plots.log_factors(axes, "y")
-        axes.set(title=f"{tee}, {own.sum()} rows", xlim=limits, ylim=limits)
     figure.legend(
         handles.values(), handles, title="evidence", loc="center", bbox_to_anchor=(0.85, 0.28)
     )

@@ -48,6 +48,9 @@ class Regression:
     seen: Floats
     coefficients: Floats
     edge: Floats
+    # What the cheapest row is predicted to lose. Every job pays the steady cost, so a later tier,
+    # which has fewer rows, may not put that cost any higher.
+    least_overhead: float = np.inf
 
     @classmethod
     def of_prior(cls, costs: Floats) -> "Regression":
@@ -79,7 +82,7 @@ def fit(
 ) -> Regression:
     """Fit log slowdowns `y`. `uncertainty` is the standard deviation of each log prior cost."""
     strengths = features[:, :-2]
-    costs = _fit_costs(strengths, y, weight, prior.costs, uncertainty)
+    costs = _fit_costs(strengths, y, weight, prior, uncertainty)
     inputs = _inputs(features, costs)
     basis = _rising_basis(inputs[:, 0].max())
     terms = _POLYNOMIAL.transform(inputs) @ basis
@@ -96,14 +99,17 @@ def fit(
         for root in np.sqrt(PENALTIES)
     ]
     seen = np.maximum(prior.seen, strengths.max(axis=0))
-    return Regression(costs, seen, np.array(coefficients), inputs.max(axis=0))
+    least = float((strengths @ costs).min())
+    return Regression(costs, seen, np.array(coefficients), inputs.max(axis=0), least)
 
 
 def _fit_costs(
-    strengths: Floats, y: Floats, weight: Floats, prior: Floats, uncertainty: Floats
+    strengths: Floats, y: Floats, weight: Floats, prior: Regression, uncertainty: Floats
 ) -> Floats:
-    free = (prior > 0) & strengths.any(axis=0)
-    expected = strengths[:, free] * prior[free]
+    costs = prior.costs.copy()
+    free = (costs > 0) & strengths.any(axis=0)
+    expected = strengths[:, free] * costs[free]
+    most = np.where(np.array(CAUSES)[free] == "base", prior.least_overhead, np.inf)
     trust, noise = weight / _TYPICAL_ERROR, _noise(y)
     unit, precision = trust.sum(), uncertainty[free] ** -2
 
@@ -122,9 +128,8 @@ def _fit_costs(
         start,
         jac=True,
         method="L-BFGS-B",
-        bounds=[(-15, 15)] * len(start),
+        bounds=[(-15, top) for top in np.clip(np.log(most / costs[free]), 0, 15)],
         options={"ftol": 1e-12, "gtol": 1e-7},
     )
-    costs = prior.copy()
     costs[free] = np.minimum(costs[free] * np.exp(best.x), 1e8)
     return costs

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from teesched.table import Row
 from teesched.training import models, paper, sources
-from teesched.training.design import TIERS, Design, Floats, Ints, Mask, matrix
+from teesched.training.design import TIERS, Design, Floats, Ints, Mask, best_tier, matrix
 from teesched.training.trainer import Fit
 
 COVERAGE_TARGET = 0.85
@@ -22,18 +22,25 @@ def _sev(policy: str) -> Callable[[Row], bool]:
     )
 
 
+def _kernels_and_joins(row: Row) -> bool:
+    return bool(row["study"].startswith("sgxv2-"))
+
+
+# This set is scored without the store-bypass probe.
+WITHOUT_PROBE = "sgxv2-micro and sgxv2-joins, probe withheld"
 # Sets of rows to report on. Each has the `target` of the report's JSON, which bench/ checks.
 SUBSETS: dict[str, tuple[Callable[[Row], bool], float | None]] = {
     "tee-hpc SGX v1, NPB and GAP": (
         lambda row: row["tee"] == "sgx1" and row["family"].startswith(("npb-", "gap-")),
-        1.5,
+        1.4,
     ),
-    "sgxv2-micro and sgxv2-joins": (lambda row: row["study"].startswith("sgxv2-"), 1.15),
+    "sgxv2-micro and sgxv2-joins": (_kernels_and_joins, 1.15),
     "SGX v2 rows with a probe": (lambda row: any("ssbd" in column for column in row), 1.05),
     "tee-hpc SEV, default placement": (_sev("default"), 1.25),
     "tee-hpc SEV, interleaved": (_sev("interleave"), 1.08),
     "SEV-SNP": (lambda row: row["tee"] == "sev-snp", None),
     "TDX": (lambda row: row["tee"] == "tdx", None),
+    WITHOUT_PROBE: (_kernels_and_joins, 1.15),
 }
 
 
@@ -68,10 +75,14 @@ class Evaluation:
     fits: dict[str, Fit]
     rows: list[Row]
     measured: Floats
-    # The most evidence that each row has.
-    tier: Ints
+    # For each tier: the rows that have its evidence.
+    has: Mask
     # By the most evidence allowed, then by row: predicted, low and high.
     predicted: Floats
+
+    @property
+    def tier(self) -> Ints:
+        return best_tier(self.has)
 
     def where(self, rule: Callable[[Row], bool]) -> Mask:
         return np.array([rule(row) for row in self.rows])
@@ -87,6 +98,8 @@ class Evaluation:
             "p90_error": float(np.quantile(errors, 0.9)),
             "constant": float(np.median(error_factor(constant(rows), measured))),
             "coverage": float(np.mean((low <= measured) & (measured <= high))),
+            # A job's interval starts at 1, and so misses every run that was faster than native.
+            "coverage_from_1": float(np.mean((low.clip(1) <= measured) & (measured <= high))),
             "median_width": float(np.median(high / low)),
         }
 
@@ -110,23 +123,17 @@ class Evaluation:
             chosen = self.where(rule)
             with models.quickly():
                 baseline = self.paper_score(chosen)
-            subsets.append(
-                {"name": name, **self.score(chosen), "target": target, "paper": baseline}
-            )
+            score = self.score(chosen, TIERS.index("profile" if name == WITHOUT_PROBE else "probe"))
+            subsets.append({"name": name, **score, "target": target, "paper": baseline})
         for tee in TEES:
             own = np.array([row["tee"] == tee for row in self.rows])
             tees.append({"tee": tee, **self.score(own), "coverage_target": COVERAGE_TARGET})
             for tier, name in enumerate(TIERS):
-                if (chosen := own & (self.tier >= tier)).any():
-                    alone = self.score(chosen, 0)["median_error"]
-                    tiers.append(
-                        {
-                            "tee": tee,
-                            "tier": name,
-                            **self.score(chosen, tier),
-                            "request_only": alone,
-                        }
-                    )
+                if (chosen := own & self.has[tier]).any():
+                    score, alone = self.score(chosen, tier), self.score(chosen, 0)["median_error"]
+                    removed = float(1 - np.log(score["median_error"]) / np.log(alone))
+                    gain = {"request_only": alone, "log_error_removed": removed}
+                    tiers.append({"tee": tee, "tier": name, **score, **gain})
         excluded = [
             {"reason": reason, "rows": sum(map(rule, sources.all_published()))}
             for reason, rule in sources.EXCLUSIONS.items()
@@ -136,7 +143,7 @@ class Evaluation:
 
 def evaluate(recipe: str = "causes") -> Evaluation:
     """Refit each TEE without each of its families in turn, and let the core predict that family."""
-    rows, tiers, predicted = [], [], []
+    rows, has, predicted = [], [], []
     with models.quickly():
         trainers, fits = models.published_trainers(recipe)
         for tee in TEES:
@@ -149,9 +156,9 @@ def evaluate(recipe: str = "causes") -> Evaluation:
                     found = model.predict_rows(design.core.take(members.tolist()), tier)
                     own[tier, members] = matrix(found, 3)
             rows += [row for row in sources.published() if row["tee"] == tee]
-            tiers.append(design.tier)
+            has.append(design.has)
             predicted.append(own)
     measured = np.array([row["slowdown"] for row in rows])
     return Evaluation(
-        fits, rows, measured, np.concatenate(tiers), np.concatenate(predicted, axis=1)
+        fits, rows, measured, np.concatenate(has, axis=1), np.concatenate(predicted, axis=1)
     )

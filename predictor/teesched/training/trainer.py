@@ -14,11 +14,8 @@ from teesched.training.regression import PENALTIES, Regression
 Fit = dict[str, Any]
 
 _FEWEST_FOLDS = 3
-# A weaker penalty must lower the held-out error by this factor to be taken.
-_WORTHWHILE = 0.97
-# Taken as the largest job measured where no row gives its memory: the studies' guests had 8 GB
-# for each virtual CPU, or 16 GB in all.
-_USUAL_RESIDENT_MIB = 16_384.0
+# A weaker penalty must lower the held-out error by this many standard errors to be taken.
+_WORTHWHILE = 2.0
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ class Trainer:
         fit: Fit = {}
         width = spread.UNTESTED
         for tier, fitted in enumerate(self._regressions(rows)):
-            tested = kept & design.sampled & (design.tier >= tier)
+            tested = kept & design.sampled & design.has[tier]
             penalty = 0
             if len(np.unique(design.fold[tested])) >= _FEWEST_FOLDS:
                 penalty, width = self._choose(tier, kept & design.sampled, tested)
@@ -63,9 +60,10 @@ class Trainer:
             fit["paper"] = paper.fit(design, rows)
         fastest = np.exp(np.quantile(design.log_slowdown[rows], 0.025)) if rows.any() else 1.0
         return fit | {
+            "counted": bool(design.counted[rows].any()),
             "floor": float(np.clip(fastest, 0.7, 0.9)),
             "max_threads": design.max_threads,
-            "max_resident_mib": max(1.0, design.max_resident_mib or _USUAL_RESIDENT_MIB),
+            "max_resident_mib": design.max_resident_mib,
             "startup": self._prior.startup,
         }
 
@@ -76,7 +74,7 @@ class Trainer:
             design, fitted = self.design, []
             last = Regression.of_prior(np.array([self._prior.costs.get(c, 0.0) for c in CAUSES]))
             for tier in range(len(TIERS)):
-                if (own := rows & (design.tier >= tier)).any():
+                if (own := rows & design.has[tier]).any():
                     x, y = design.features[tier][own], design.log_slowdown[own]
                     last = regression.fit(x, y, design.weight[own], last, self._uncertainty)
                 fitted.append(last)
@@ -93,21 +91,23 @@ class Trainer:
         """Return the penalty and the interval that holding out each fold of `rows` supports."""
         design = self.design
         predicted = np.zeros((len(rows), len(PENALTIES)))
-        for fold in np.unique(design.fold[tested]):
+        folds = np.unique(design.fold[tested])
+        for fold in folds:
             out = design.fold == fold
             predicted[out & tested] = self._held_out(tier, rows, out, tested)
-        losses = design.weight[tested] @ np.abs(predicted - design.log_slowdown[:, None])[tested]
+        missed = design.weight[:, None] * np.abs(predicted - design.log_slowdown[:, None])
+        losses = np.array([missed[tested & (design.fold == fold)].sum(axis=0) for fold in folds])
         penalty = 0
         for weaker in range(1, len(PENALTIES)):
-            if losses[weaker] < _WORTHWHILE * losses[penalty]:
+            gains = losses[:, penalty] - losses[:, weaker]
+            if gains.mean() > _WORTHWHILE * gains.std(ddof=1) / np.sqrt(len(folds)):
                 penalty = weaker
 
         def errors(of: Mask, logs: Floats) -> spread.Errors:
             chosen = logs[:, penalty]
-            threads = design.features[tier][of, -2]
-            return spread.Errors(
-                design.log_slowdown[of] - chosen, chosen, threads, design.weight[of]
-            )
+            waiting, crowding = design.waits[tier][of].T
+            residual = design.log_slowdown[of] - chosen
+            return spread.Errors(residual, chosen, waiting, crowding, design.weight[of])
 
         machines = []
         if 1 < len(numbers := np.unique(design.machine[tested])) <= 16:

@@ -45,6 +45,13 @@ pub enum Advice {
     ActiveWait,
     #[error("an administrator can set edmm = false, for about {slowdown:.2}x and a slower start")]
     EdmmOff { slowdown: f64 },
+    #[error("an administrator can set idle_poll = true, for about {slowdown:.2}x")]
+    IdlePoll { slowdown: f64 },
+    #[error(
+        "the sample's processes were taken to start once; if a larger input starts more, expect \
+         up to {slowdown:.2}x, and profile two samples with `--smaller`"
+    )]
+    SecondSample { slowdown: f64 },
     #[error("work on pieces under {epc_mib:.0} MiB, the size of the EPC, to avoid paging")]
     FitEpc { epc_mib: f64 },
     #[error("read and write in larger blocks, and print less, to make fewer system calls")]
@@ -115,6 +122,26 @@ impl Fits<'_> {
             better(&fixed, workload, WORTH_SAYING).map(|slowdown| Advice::EdmmOff { slowdown }),
         );
 
+        let polling = Platform { idle_poll: Some(platform.tee.is_vm()), ..platform.clone() };
+        if costs(&[Cause::Switches, Cause::ContendedSwitches, Cause::IdleThreads]) {
+            advice.extend(
+                better(&polling, workload, WORTH_SAYING)
+                    .map(|slowdown| Advice::IdlePoll { slowdown }),
+            );
+        }
+        if workload.profile.is_some_and(|profile| profile.smaller.is_none()) {
+            let sample = Input::new(
+                platform,
+                &Workload { profile: workload.profile, ..Workload::default() },
+            );
+            let native_forks = sample.signals.native_forks.map(|forks| forks * job.scale.time);
+            let slowdown =
+                slowdown_of(&Input { signals: Signals { native_forks, ..job.signals }, ..*job });
+            if slowdown > now * (1.0 + 2.0 * WORTH_SAYING) {
+                advice.push(Advice::SecondSample { slowdown });
+            }
+        }
+
         let cpus = job.signals.threads() as u32;
         let halved = Workload { cpus: Some(cpus.div_ceil(2)), ..*workload };
         if let Some(slowdown) = better(platform, &halved, 3.0 * WORTH_SAYING) {
@@ -128,7 +155,9 @@ impl Fits<'_> {
             }
         }
 
-        if cpus > 1 && costs(&[Cause::Switches, Cause::IdleThreads, Cause::WaitsAssumed]) {
+        let waits =
+            [Cause::Switches, Cause::ContendedSwitches, Cause::IdleThreads, Cause::WaitsAssumed];
+        if cpus > 1 && costs(&waits) {
             advice.push(Advice::ActiveWait);
         }
         if costs(&[Cause::Paging, Cause::PagingAssumed]) {

@@ -19,6 +19,8 @@ const UNIT_COST_UNCERTAINTY: f64 = 0.7;
 /// Size alone does not say how much a job pages: under Akram et al., LightGBM lost a tenth of what
 /// the other large programs did. An interval reaches down to that.
 const GENTLE_PAGING: f64 = 0.1;
+/// Sampled turnover stands in for counted page misses within about a factor of two.
+const SAMPLED_UNCERTAINTY: f64 = 0.7;
 /// Added to an interval for each e-fold by which a job is larger than any measured.
 const SIZE_UNCERTAINTY: f64 = 0.1;
 
@@ -31,13 +33,17 @@ pub struct Fit {
     /// The most evidence to use. A site's rows may not show how their cost divides among causes.
     #[serde(default)]
     pub evidence: Option<Tier>,
+    /// Whether any of its rows had the probe's counts. If none had, its costs are for the signals
+    /// that stand in for them.
+    #[serde(default)]
+    pub counted: bool,
     pub request: Regression,
     pub profile: Regression,
     pub probe: Regression,
     /// Where present, it predicts in place of the regressions.
     #[serde(default)]
     pub paper: Option<Paper>,
-    /// No interval starts below this.
+    /// The interval of a timed run starts no lower than this.
     pub floor: f64,
     pub max_threads: f64,
     pub max_resident_mib: f64,
@@ -65,6 +71,11 @@ impl Estimate {
     /// The share of the time in the platform that is overhead.
     pub fn overhead_share(&self) -> f64 {
         -(-self.point).exp_m1()
+    }
+
+    /// The upper end over the lower, which is taken no lower than 1.
+    pub fn width(&self) -> f64 {
+        (self.high - self.low.max(0.0)).exp()
     }
 
     /// Adds an independent uncertainty to both ends.
@@ -96,7 +107,8 @@ impl Fit {
     }
 
     pub fn usable(&self, run: &Signals) -> Signals {
-        run.limited_to(self.evidence.unwrap_or(Tier::Probe))
+        let run = run.limited_to(self.evidence.unwrap_or(Tier::Probe));
+        if self.counted { run } else { run.uncounted() }
     }
 
     pub fn log_slowdown(&self, target: &Target, run: &Signals) -> f64 {
@@ -131,6 +143,17 @@ impl Fit {
             estimate.low = estimate.low.min(self.regression(tier).log_slowdown(&gentle));
         }
 
+        let sampled = self.counted && run.native_epc_misses.is_none();
+        if sampled && self.regression(tier).main_cause(&features) == Cause::Paging {
+            warnings.push(Warning::Uncounted);
+            estimate.widen(SAMPLED_UNCERTAINTY * share);
+        }
+
+        let spread = self.regression(tier).spread;
+        if run.hides_waits() && spread.crowding * features.crowding > spread.base + share {
+            warnings.push(Warning::OneThread);
+        }
+
         let (unsupported, cause) = self.regression(tier).unsupported(&features);
         if unsupported > 0.1 {
             warnings.push(Warning::Extrapolating { cause });
@@ -145,31 +168,31 @@ impl Fit {
         estimate
     }
 
-    /// The share of the signals behind the profile's interval that this run has. A site's rows
-    /// earned their interval without the signals that they lack.
+    /// The share of the main signals that this run has, each weighted by the most that its causes
+    /// cost a training row. So a signal that this platform hardly charges for is hardly missed.
     fn completeness(&self, run: &Signals) -> f64 {
-        let seen = |causes: &[Cause]| {
-            self.evidence.is_none() || causes.iter().any(|cause| self.profile.seen[*cause] > 0.0)
+        let most = |causes: &[Cause]| {
+            let cost = |cause: &Cause| self.profile.costs[*cause] * self.profile.seen[*cause];
+            causes.iter().map(cost).sum::<f64>().ln_1p()
         };
-        let needed = [
-            seen(&[Cause::Calls]),
-            seen(&[Cause::Switches, Cause::IdleThreads]),
-            seen(&[Cause::Paging, Cause::Numa]),
-            seen(&[Cause::RandomAccess]),
+        let weights = [
+            most(&[Cause::Calls, Cause::ContendedCalls]),
+            most(&[Cause::Switches, Cause::ContendedSwitches, Cause::IdleThreads]),
+            most(&[Cause::Paging, Cause::Numa]),
+            most(&[Cause::RandomAccess, Cause::TlbMisses, Cause::SerialLoads]),
         ];
-        let lacking =
-            needed.iter().zip(run.measured()).filter(|(need, has)| **need && !has).count();
-        1.0 - lacking as f64 / needed.iter().filter(|need| **need).count().max(1) as f64
+        let lacking = weights.iter().zip(run.measured()).filter(|(_, has)| !has).map(|(w, _)| w);
+        1.0 - lacking.sum::<f64>() / weights.iter().sum::<f64>().max(f64::MIN_POSITIVE)
     }
 
-    /// More evidence is never less certain, and a profile is as good as it is complete.
+    /// A profile narrows the request's interval as far as it is complete.
     fn half_widths(&self, run: &Signals, share: f64, features: &Features) -> [f64; 2] {
         let (tier, missing, completeness) = (run.tier(), run.missing(), self.completeness(run));
         let [request, profile, probe] = [&self.request, &self.profile, &self.probe]
             .map(|regression| regression.spread.half_widths(share, features));
         [0, 1].map(|end| {
-            let gain = (request[end] - profile[end]).max(0.0);
-            let profiled = request[end] - gain * completeness;
+            let gain = request[end] - profile[end];
+            let profiled = request[end] - gain.min(gain * completeness);
             let width = match tier {
                 Tier::Request => request[end],
                 Tier::Profile => profiled,
@@ -177,6 +200,18 @@ impl Fit {
             };
             width * (1.0 + UNMEASURED_WIDENING * missing)
         })
+    }
+
+    /// Why this run's interval is wider than that of its request alone.
+    pub fn why_wider(&self, target: &Target, run: &Signals) -> Warning {
+        let run = &self.usable(run);
+        let (features, regression) = (Features::new(target, run), self.regression(run.tier()));
+        let overhead_share = -(-regression.log_slowdown(&features)).exp_m1();
+        if regression.spread.of_waits(&features) > overhead_share {
+            Warning::Waits
+        } else {
+            Warning::Varies { cause: regression.main_cause(&features) }
+        }
     }
 
     pub fn check(&self) -> Result<()> {

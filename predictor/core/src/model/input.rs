@@ -1,17 +1,22 @@
 //! The model's input: the profile of a small sample, scaled to the size, CPUs and time of the job.
 //!
-//! Rates per busy CPU are kept. The footprint curve is stretched with the memory.
+//! Rates per busy CPU are kept, but for what is paid once. Curves are stretched with the memory.
 
+use super::growth::{FIXED_FORKS, Growth};
 use super::signals::{Signals, extent, figure};
 use super::target::Target;
 use super::warning::Warning;
 use crate::workload::Workload;
-use teesched_common::profile::{Footprint, Profile};
+use teesched_common::profile::{BySize, COUNTER, Footprint, Profile, TLB_REACH_MIB};
 use teesched_common::site::Platform;
 
 /// People ask for more memory than a job uses. Up to this factor, a request is the same job.
 const HEADROOM: f64 = 1.25;
-const PAGES_PER_MIB: f64 = 256.0;
+/// What a miss that the sample did not have adds to the native time. Lutsch et al.'s random reads
+/// of 256 MiB take this long, and so does a cache line at the 6 GB/s of one core.
+const MISS_S: f64 = 10e-9;
+/// What a serial load adds in an enclave: five cycles at 3 GHz.
+const SERIAL_LOAD_S: f64 = 5.0 / 3e9;
 const MIB: f64 = 1_048_576.0;
 
 /// The job over the profiled run.
@@ -46,17 +51,26 @@ pub struct Input {
 
 impl Input {
     pub fn new(platform: &Platform, workload: &Workload) -> Self {
+        let workload = &workload.or_as_recorded();
         let profile = workload.profile;
         let cpus = workload.cpus.filter(|cpus| *cpus > 0).map(f64::from);
         let sampled_threads = profile.and_then(threads);
         let threads = cpus.or(sampled_threads);
         let sampled_mib = extent(profile.and_then(|p| p.peak_resident_mib));
+        let sampled_s = extent(profile.and_then(Profile::quiet_s));
+        let ratio = |job: Option<f64>, run: Option<f64>| job.zip(run).map_or(1.0, |(j, r)| j / r);
+        let most_work = extent(workload.time_s).map_or(f64::INFINITY, |job_s| {
+            ratio(Some(job_s), sampled_s) * ratio(threads, sampled_threads).max(1.0)
+        });
+        let most_mib = profile
+            .and_then(|profile| Growth { profile, work: most_work }.most_resident_mib())
+            .unwrap_or(f64::INFINITY);
         let resident_mib = match (extent(workload.mem_mib), sampled_mib) {
-            (Some(asked), Some(used)) => Some((asked / HEADROOM).max(used).min(asked)),
+            (Some(asked), Some(used)) => {
+                Some((asked / HEADROOM).min(most_mib).max(used).min(asked))
+            }
             (asked, used) => asked.or(used).or(extent(Some(platform.default_mem_mib() as f64))),
         };
-        let sampled_s = extent(profile.and_then(|p| p.elapsed_s));
-        let ratio = |job: Option<f64>, run: Option<f64>| job.zip(run).map_or(1.0, |(j, r)| j / r);
         // A job cannot fill more memory than its sample in the sample's time.
         let grown_s = sampled_s.map(|s| s * ratio(resident_mib, sampled_mib).max(1.0));
         let native_s = extent(workload.time_s).or(extent(grown_s));
@@ -67,20 +81,36 @@ impl Input {
         };
         let target = Target::new(&platform.into(), threads.unwrap_or(1.0));
         let request = Signals { threads, resident_mib, native_s, ..Signals::default() };
-        let signals = profile.map_or(request, |profile| scaled(profile, &request, &target, scale));
+        let mut signals =
+            profile.map_or(request, |profile| scaled(profile, &request, &target, scale));
+        // Other CPUs can lose far less to the mitigation than an enclave's. The count holds for all.
+        if platform.tee.is_enclave() && profile.is_some_and(|p| is_foreign(p, platform)) {
+            let loads = signals.per_second(signals.native_serial_loads).unwrap_or(0.0);
+            let counted = SERIAL_LOAD_S * loads / signals.busy().unwrap_or(1.0).max(1.0);
+            let raised = |ratio: f64| if counted > 0.0 { ratio.max(1.0 + counted) } else { ratio };
+            signals.native_ssbd_slowdown = signals.native_ssbd_slowdown.map(raised);
+        }
         Self { target, signals, scale }
     }
+}
+
+/// Whether the profile was taken on another kind of CPU than the platform's. Only Intel's have SGX.
+pub(super) fn is_foreign(profile: &Profile, platform: &Platform) -> bool {
+    profile.machine.cpu.as_deref().is_some_and(|probed| match platform.cpu.as_deref() {
+        Some(own) => !own.contains(probed) && !probed.contains(own),
+        None => platform.tee.is_enclave() && probed.contains("AMD"),
+    })
 }
 
 /// The threads that could run at once.
 fn threads(profile: &Profile) -> Option<f64> {
     let cpus = profile.machine.cpus.map_or(f64::INFINITY, f64::from);
-    let busy = || Some((figure(profile.cpu_s)? / extent(profile.elapsed_s)?).ceil());
+    let busy = || Some((figure(profile.cpu_s)? / extent(profile.quiet_s())?).ceil());
     Some(profile.peak_threads.map(|n| n as f64).or_else(busy)?.min(cpus).clamp(1.0, 65_536.0))
 }
 
 fn scaled(profile: &Profile, request: &Signals, target: &Target, scale: Scale) -> Signals {
-    let elapsed = extent(profile.elapsed_s);
+    let elapsed = extent(profile.quiet_s());
     let busy = figure(profile.cpu_s).zip(elapsed).map(|(cpu, wall)| cpu / wall);
     let more_cpus = match busy {
         _ if scale.cpus >= 1.0 => scale.cpus,
@@ -88,42 +118,72 @@ fn scaled(profile: &Profile, request: &Signals, target: &Target, scale: Scale) -
         _ => scale.cpus,
     };
     // A count means nothing without the time it was counted over.
-    let work = elapsed.map(|_| more_cpus * scale.time);
-    let total = |value: Option<f64>| Some(figure(value)? * work?);
-    let count = |value: Option<u64>| total(value.map(|n| n as f64));
+    let growth = elapsed.map(|_| Growth { profile, work: more_cpus * scale.time });
+    let seconds = |value: Option<f64>| Some(figure(value)? * growth?.work);
+    let count = |key, value: Option<u64>| Some(growth?.total(&[key], value? as f64, 0.0));
+    let per_page = |key, value: Option<f64>| Some(growth?.per_page(key, value?, scale.memory));
+    let from_hardware = |key, value| {
+        count(key, value).filter(|_| profile.sources.get(key).is_none_or(|s| s.from != COUNTER))
+    };
 
-    let bound = profile.sources.get("syscalls").is_some_and(|source| source.lower_bound);
-    // One thread never waits for another, which says nothing about many.
-    let alone = scale.cpus > 1.0 && threads(profile) == Some(1.0);
-    let first_processes = profile.peak_processes.unwrap_or(1).saturating_sub(1);
-    // Each resident page is touched for the first time once, however long the job runs.
-    let faults = profile.minor_faults.zip(work).map(|(faults, work)| {
-        let pages = extent(profile.peak_resident_mib).unwrap_or(0.0) * PAGES_PER_MIB;
-        let first = pages.min(faults as f64);
-        first * scale.memory + (faults as f64 - first) * work
+    let bound = profile.is_lower_bound("syscalls");
+    let syscalls = count("syscalls", profile.syscalls);
+    let faults = per_page("minor_faults", profile.minor_faults.map(|n| n as f64));
+    // Time in the kernel grows as the entries to it do, and many of those are paid once.
+    let by_entries = || {
+        let sampled = extent(Some(profile.syscalls? as f64 + profile.minor_faults? as f64))?;
+        Some(figure(profile.system_s)? * (syscalls? + faults?) / sampled).filter(|_| !bound)
+    };
+    // The processes that are alive together count as start-up.
+    let first_forks = profile.peak_processes.unwrap_or(1).saturating_sub(1) as f64;
+    let forks = growth.zip(profile.forks).map(|(growth, forks)| {
+        let total = growth.total(&["forks"], forks as f64, FIXED_FORKS.max(first_forks));
+        (total - first_forks).max(0.0)
     });
-    let bytes = profile.read_bytes.zip(profile.written_bytes).map(|(r, w)| r as f64 + w as f64);
+    let io_mib = || Some(growth?.io_bytes(scale.memory)? / MIB);
     let turnover = |size_mib: f64| envelope(profile.footprint.as_ref()?, size_mib / scale.memory);
+    let misses = |curve: &Option<BySize>, size_mib: f64| {
+        let cpu_s = extent(profile.cpu_s).or(elapsed)?;
+        Some(stretched(curve.as_ref()?, size_mib, scale.memory, cpu_s)? * growth?.work)
+    };
+    // An enclave that outgrows the EPC is paged out while it is built, so a first touch misses too.
+    let first_touches = profile.first_touches.map(|pages| pages as f64);
+    let first_touches =
+        per_page("first_touches", first_touches.or_else(|| growth?.resident_pages()));
+    let epc_misses = target.epc_mib.and_then(|mib| misses(&profile.page_misses, mib));
 
     Signals {
-        native_cpu_s: total(profile.cpu_s).filter(|_| !alone && profile.peak_threads.is_some()),
-        native_system_s: total(profile.system_s),
-        native_syscalls: count(profile.syscalls).filter(|_| !bound),
-        native_syscalls_min: count(profile.syscalls).filter(|_| bound),
-        native_voluntary_switches: count(profile.voluntary_switches).filter(|_| !alone),
+        native_cpu_s: seconds(profile.cpu_s).filter(|_| profile.peak_threads.is_some()),
+        native_threads: threads(profile),
+        native_system_s: by_entries().or(seconds(profile.system_s)),
+        native_syscalls: syscalls.filter(|_| !bound),
+        native_syscalls_min: syscalls.filter(|_| bound),
+        native_voluntary_switches: count("voluntary_switches", profile.voluntary_switches),
         native_minor_faults: faults,
-        native_forks: count(profile.forks.map(|forks| forks.saturating_sub(first_processes))),
-        native_io_mib: total(bytes.map(|bytes| bytes / MIB)),
-        native_instructions: count(profile.instructions),
-        native_loads: count(profile.loads),
-        native_mem_accesses: count(profile.mem_accesses),
-        native_llc_misses: count(profile.llc_misses),
-        native_dtlb_misses: count(profile.dtlb_misses),
+        native_forks: forks,
+        native_io_mib: io_mib(),
+        native_instructions: count("instructions", profile.instructions),
+        native_loads: count("loads", profile.loads),
+        native_mem_accesses: count("mem_accesses", profile.mem_accesses),
+        native_llc_misses: from_hardware("llc_misses", profile.llc_misses),
+        native_dtlb_misses: from_hardware("dtlb_misses", profile.dtlb_misses),
+        native_epc_misses: epc_misses.map(|again| again + first_touches.unwrap_or(0.0)),
+        native_tlb_misses: misses(&profile.page_misses, TLB_REACH_MIB),
+        native_cache_misses: misses(&profile.line_misses, target.llc_mib),
+        native_serial_loads: count("serial_loads", profile.serial_loads),
         native_epc_turnover: target.epc_mib.and_then(turnover),
         native_cache_turnover: turnover(target.llc_mib),
         native_ssbd_slowdown: extent(profile.probe.as_ref().and_then(|probe| probe.ssbd_ratio)),
         ..*request
     }
+}
+
+/// The misses at this size in the sample's `cpu_s`, if it had `memory` times its memory. New misses
+/// take time of their own, so only so many fit.
+fn stretched(curve: &BySize, size_mib: f64, memory: f64, cpu_s: f64) -> Option<f64> {
+    let (own, all) = (figure(curve.at(size_mib))?, figure(curve.at(size_mib / memory))?);
+    let new = (all - own).max(0.0);
+    Some(all.min(own) + new / (1.0 + new * MISS_S / cpu_s))
 }
 
 /// The highest turnover at this size or any larger one. Sampling noise can leave a curve rising,

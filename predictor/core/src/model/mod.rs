@@ -3,9 +3,11 @@
 mod causes;
 mod explain;
 mod fit;
+mod growth;
 mod input;
 mod paper;
 mod prediction;
+mod recorded;
 mod regression;
 mod row;
 mod signals;
@@ -36,7 +38,8 @@ use teesched_common::decision::Tier;
 use teesched_common::site::{Platform, Site, Tee};
 use teesched_common::{Error, Result, fail, files};
 
-pub const FORMAT: u32 = 1;
+/// Format 1 lacks the counted causes, and is read as it is.
+pub const FORMAT: u32 = 2;
 pub const MAX_BYTES: u64 = 4 << 20;
 const REMEDY: &str = "make one with `teesched train`, or run `teesched model rollback`";
 
@@ -95,8 +98,8 @@ impl Model {
         }
         let damaged = |why: &dyn std::fmt::Display| Error(format!("not a model ({why}); {REMEDY}"));
         let Header { format } = serde_json::from_str(text).map_err(|e| damaged(&e))?;
-        if format != FORMAT {
-            fail!("model format {format} is not {FORMAT}; {REMEDY}");
+        if !(1..=FORMAT).contains(&format) {
+            fail!("model format {format} is not 1 or {FORMAT}; {REMEDY}");
         }
         let contents: Contents = serde_json::from_str(text).map_err(|e| damaged(&e))?;
         contents.check().map_err(|e| damaged(&e))?;
@@ -127,7 +130,8 @@ impl Model {
         Some(self.fits_of(platform)?.explain(platform, workload))
     }
 
-    /// The slowdown of a measurements row and the ends of its interval, from at most `tier`.
+    /// The slowdown of a measurements row and the ends of its interval, from at most `tier`. The
+    /// interval is for a timed run, which can come out faster than native, so it may start below 1.
     pub fn predict_row(&self, row: &Row, tier: Tier) -> Option<[f64; 3]> {
         let fits = self.fits(row.platform.as_deref(), &row.columns.tee, row.columns.emulated)?;
         let signals = row.signals.limited_to(tier);

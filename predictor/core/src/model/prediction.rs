@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::fit::{Estimate, Fit};
-use super::input::{Input, Scale};
+use super::input::{Input, Scale, is_foreign};
 use super::regression::MAX_SLOWDOWN;
 use super::signals::{Signals, extent, figure};
 use super::target::Target;
@@ -15,9 +15,12 @@ use teesched_common::site::Platform;
 
 /// Assumed for start-up where nothing gives the job's memory.
 const USUAL_MIB: f64 = 1024.0;
-/// Added to an interval for each unit of [`Scale::distance`]. A judgement: no study measures it.
-const DISTANCE_UNCERTAINTY: f64 = 0.04;
+/// The share of the overhead that is added to an interval for each unit of [`Scale::distance`]. A
+/// judgement: no study measures it.
+const DISTANCE_UNCERTAINTY: f64 = 0.06;
 const PARTIAL_UNCERTAINTY: f64 = 0.1;
+/// A profile that widens an interval by this factor says why.
+const NOTICEABLY_WIDER: f64 = 1.01;
 /// The share of a probe's effect that may not carry to another CPU.
 const FOREIGN_PROBE_UNCERTAINTY: f64 = 0.5;
 /// A cheap system call's time in the kernel, which bounds how many there can have been.
@@ -27,7 +30,7 @@ const CALL_S: f64 = 0.5e-6;
 pub struct Prediction {
     /// Time in the platform over native time, start-up left out.
     pub slowdown: f64,
-    /// The ends of a 90% interval.
+    /// The ends of a 90% interval, which never starts below 1.
     pub low: f64,
     pub high: f64,
     pub startup_s: f64,
@@ -35,6 +38,9 @@ pub struct Prediction {
     /// The job's native time: the request's, else the profile's, grown with the memory.
     pub native_s: Option<f64>,
     pub warnings: Vec<Warning>,
+    /// What it was predicted from.
+    #[serde(skip)]
+    pub features: Signals,
 }
 
 /// The fit that applies to a platform and, while a site's own rests on few rows, the published
@@ -102,20 +108,23 @@ impl Fits<'_> {
         let mut estimate = self.estimate(&target, &signals, &mut warnings);
         let mut uncertainty = 0.0;
         if let Some(profile) = workload.profile {
+            let request =
+                self.estimate(&target, &signals.limited_to(Tier::Request), &mut Vec::new());
+            if estimate.width() > NOTICEABLY_WIDER * request.width() {
+                warnings.push(self.main.why_wider(&target, &signals));
+            }
             if profile.partial {
                 warnings.push(Warning::PartialProfile);
                 uncertainty += PARTIAL_UNCERTAINTY;
             }
             if let Some(ratio) = signals.ssbd_ratio() {
                 let noise = figure(profile.probe.as_ref().and_then(|probe| probe.noise));
-                let cpus = platform.cpu.as_deref().zip(profile.machine.cpu.as_deref());
-                if cpus.is_some_and(|(own, probed)| !own.contains(probed) && !probed.contains(own))
-                {
-                    warnings.push(Warning::ForeignProbe);
-                    uncertainty += FOREIGN_PROBE_UNCERTAINTY * ratio.ln().max(0.2);
-                }
-                // The probe's noise matters as far as the platform's cost follows the probe.
+                // The probe's faults matter as far as the platform's cost follows the probe.
                 let follows = self.main.probe.costs[super::Cause::StoreBypass].min(1.0);
+                if follows > 0.0 && is_foreign(profile, platform) {
+                    warnings.push(Warning::ForeignProbe);
+                    uncertainty += follows * FOREIGN_PROBE_UNCERTAINTY * ratio.ln().max(0.2);
+                }
                 uncertainty += follows * 1.645 * noise.unwrap_or(0.0).min(1.0);
             }
         }
@@ -129,11 +138,12 @@ impl Fits<'_> {
         let [slowdown, low, high] = self.factors(estimate);
         Prediction {
             slowdown,
-            low,
+            low: low.max(1.0),
             high,
             startup_s: self.startup_s(platform, workload, &signals),
             tier: self.main.usable(&signals).tier(),
             native_s: signals.native_s,
+            features: signals,
             warnings,
         }
     }
@@ -150,8 +160,7 @@ impl Fits<'_> {
             let sample = Input::new(platform, &Workload { mem_mib: None, ..*workload });
             estimate.low = estimate.low.min(self.log_slowdown(&sample.target, &sample.signals));
         }
-        let uncertainty =
-            DISTANCE_UNCERTAINTY * scale.distance() * (0.5 + estimate.overhead_share());
+        let uncertainty = DISTANCE_UNCERTAINTY * scale.distance() * estimate.overhead_share();
         estimate.low -= uncertainty;
         estimate.high += uncertainty;
     }

@@ -32,16 +32,30 @@ pub struct Regression {
 pub struct Spread {
     pub below: f64,
     pub above: f64,
-    /// The scale is `base`, plus the share of the time that is overhead, plus `threads` times the
-    /// square of that feature.
+    /// The scale is `base`, plus the share of the time that is overhead, plus `waiting` and
+    /// `crowding` times those features.
     pub base: f64,
+    #[serde(default)]
+    pub waiting: f64,
+    #[serde(default)]
+    pub crowding: f64,
+    /// Format 1 adds this times the square of the threads feature.
+    #[serde(default)]
     pub threads: f64,
 }
 
 impl Spread {
     pub fn half_widths(&self, overhead_share: f64, features: &Features) -> [f64; 2] {
-        let scale = self.base + overhead_share + self.threads * features.threads.powi(2);
+        let scale = self.base
+            + overhead_share
+            + self.threads * features.threads.powi(2)
+            + self.of_waits(features);
         [self.below * scale, self.above * scale]
+    }
+
+    /// The part of the scale that is there because the job may wait.
+    pub fn of_waits(&self, features: &Features) -> f64 {
+        self.waiting * features.waiting + self.crowding * features.crowding
     }
 }
 
@@ -73,6 +87,11 @@ impl Regression {
         (inside + whole - load).min(MAX_SLOWDOWN.ln())
     }
 
+    /// The cause that costs this job most.
+    pub fn main_cause(&self, features: &Features) -> Cause {
+        self.overheads(features).max_by(|a, b| a.1.total_cmp(&b.1)).map_or(Cause::Base, |c| c.0)
+    }
+
     /// The share of the time that rests on strengths over twice any in the training rows, and the
     /// cause that most of it comes from.
     pub fn unsupported(&self, features: &Features) -> (f64, Cause) {
@@ -89,7 +108,7 @@ impl Regression {
     }
 
     pub fn check(&self) -> Result<()> {
-        let Spread { below, above, base, threads } = self.spread;
+        let Spread { below, above, base, waiting, crowding, threads } = self.spread;
         within("costs", &self.costs.0, 0.0, 1e9)?;
         within("seen", &self.seen.0, 0.0, 1e30)?;
         within("edge", &self.edge, 0.0, 1e3)?;
@@ -99,7 +118,7 @@ impl Regression {
         let mut rising = self.coefficients;
         rising[load_squared] += 0.5001 * rising[load] / self.edge[0].max(0.1);
         within("coefficients", &rising, 0.0, 1e7)?;
-        within("spread", &[below, above, base, threads], 0.0, 1e3)
+        within("spread", &[below, above, base, waiting, crowding, threads], 0.0, 1e3)
     }
 }
 

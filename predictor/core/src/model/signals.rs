@@ -7,6 +7,10 @@ use teesched_common::decision::Tier;
 
 /// No figure is taken beyond this, so that no product of a few of them overflows.
 const LARGEST: f64 = 1e18;
+const LINES_PER_MIB: f64 = 16_384.0;
+pub(super) const PAGES_PER_MIB: f64 = 256.0;
+/// The most that a page's first touch takes. The reference profiles, from a VM, show 2 to 6 us.
+const SLOW_FAULT_S: f64 = 6e-6;
 
 /// A measured figure, or `None` if it cannot be one.
 pub(super) fn figure(value: Option<f64>) -> Option<f64> {
@@ -25,6 +29,8 @@ pub struct Signals {
     pub threads: Option<f64>,
     pub resident_mib: Option<f64>,
     pub native_s: Option<f64>,
+    /// The threads of the run that the other figures were scaled from, if they were.
+    pub native_threads: Option<f64>,
     pub native_cpu_s: Option<f64>,
     pub native_system_s: Option<f64>,
     /// The share of `threads` that was busy, where `native_cpu_s` is not given.
@@ -42,6 +48,12 @@ pub struct Signals {
     pub native_mem_accesses: Option<f64>,
     pub native_llc_misses: Option<f64>,
     pub native_dtlb_misses: Option<f64>,
+    /// What the probe counts: pages that miss the EPC and the TLB, lines that miss the cache, and
+    /// loads that would wait for each other with speculative store bypass disabled.
+    pub native_epc_misses: Option<f64>,
+    pub native_tlb_misses: Option<f64>,
+    pub native_cache_misses: Option<f64>,
+    pub native_serial_loads: Option<f64>,
     /// MiB per CPU-second turned over at the size of the EPC, and at that of the cache.
     pub native_epc_turnover: Option<f64>,
     pub native_cache_turnover: Option<f64>,
@@ -65,6 +77,11 @@ impl Signals {
         self.per_second(self.native_cpu_s).or_else(from_util).map(|busy| busy.min(65_536.0))
     }
 
+    /// One thread never waits for another, which says nothing about many.
+    pub fn hides_waits(&self) -> bool {
+        self.threads() > 1.0 && self.native_threads.is_some_and(|threads| threads <= 1.0)
+    }
+
     pub fn per_second(&self, count: Option<f64>) -> Option<f64> {
         Some(figure(count)? / extent(self.native_s)?)
     }
@@ -75,17 +92,39 @@ impl Signals {
 
     /// Misses of both the cache and the TLB, per second: accesses that no prefetcher hides.
     pub fn random_misses(&self) -> Option<f64> {
-        Some(
-            self.per_second(self.native_llc_misses)?.min(self.per_second(self.native_dtlb_misses)?),
-        )
+        let both = |cache, tlb| Some(self.per_second(cache)?.min(self.per_second(tlb)?));
+        both(self.native_cache_misses, self.native_tlb_misses)
+            .or_else(|| both(self.native_llc_misses, self.native_dtlb_misses))
     }
 
-    /// Whether each main signal was measured: system calls, waits, turnover and counters.
+    /// MiB per CPU-second that pass through the last-level cache.
+    pub fn traffic(&self) -> Option<f64> {
+        let busy = self.busy().unwrap_or(self.threads()).max(1.0);
+        let counted = self.per_second(self.native_cache_misses).map(|n| n / LINES_PER_MIB / busy);
+        counted.or(figure(self.native_cache_turnover))
+    }
+
+    /// The time in the kernel, less what the first touch of the job's memory took. That is a part
+    /// of computing, and says nothing about I/O or waits.
+    pub fn serving_s(&self) -> Option<f64> {
+        let system_s = figure(self.native_system_s)?;
+        let first_touches_s = || {
+            let faults = extent(self.native_minor_faults)?;
+            let first = faults.min(self.resident_mib()? * PAGES_PER_MIB);
+            let entries = faults + figure(self.native_syscalls.or(self.native_syscalls_min))?;
+            Some((system_s * first / entries).min(first * SLOW_FAULT_S))
+        };
+        Some(system_s - first_touches_s().unwrap_or(0.0))
+    }
+
+    /// Whether each main signal was measured: system calls, waits, paging and random access. Waits
+    /// that one thread hides are not missing here, since they widen an interval as `crowding`.
     pub fn measured(&self) -> [bool; 4] {
+        let paging = self.per_second(self.native_epc_misses).or(figure(self.native_epc_turnover));
         [
             self.per_second(self.native_syscalls).is_some(),
             self.per_second(self.native_voluntary_switches).or(self.busy()).is_some(),
-            figure(self.native_epc_turnover).or(figure(self.native_cache_turnover)).is_some(),
+            paging.or(self.traffic()).is_some(),
             self.random_misses().is_some(),
         ]
     }
@@ -119,6 +158,18 @@ impl Signals {
             Tier::Request => Self { threads, resident_mib, native_s, ..Self::default() },
             Tier::Profile => Self { native_ssbd_s: None, native_ssbd_slowdown: None, ..self },
             Tier::Probe => self,
+        }
+    }
+
+    /// Without what the probe counts.
+    #[must_use]
+    pub fn uncounted(self) -> Self {
+        Self {
+            native_epc_misses: None,
+            native_tlb_misses: None,
+            native_cache_misses: None,
+            native_serial_loads: None,
+            ..self
         }
     }
 

@@ -30,6 +30,8 @@ pub struct PlatformColumns<S: Default> {
     pub emulated: bool,
     pub runtime: S,
     pub edmm: bool,
+    /// A guest's idle CPUs spin, and so need no waking by the host.
+    pub idle_poll: bool,
     pub numa_policy: Placement,
     pub epc_mib: Option<f64>,
     pub numa_nodes: Option<f64>,
@@ -45,6 +47,7 @@ impl<'a> From<&'a Platform> for PlatformColumns<&'a str> {
             emulated: platform.emulated,
             runtime: platform.runtime(),
             edmm: platform.edmm,
+            idle_poll: platform.idle_poll(),
             numa_policy: match platform.numa_policy {
                 NumaPolicy::Default => Placement::Default,
                 NumaPolicy::Interleave => Placement::Balanced,
@@ -60,12 +63,14 @@ impl<'a> From<&'a Platform> for PlatformColumns<&'a str> {
 
 /// The traits of a platform that the causes depend on.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[expect(clippy::struct_excessive_bools, reason = "independent traits of a platform")]
 pub struct Target {
     pub epc_mib: Option<f64>,
     pub llc_mib: f64,
     pub numa_nodes: f64,
     pub placement: Placement,
     pub edmm: bool,
+    pub idle_poll: bool,
     /// The program is unmodified, and was not written with an enclave SDK.
     pub unmodified: bool,
     /// The slowdown is against bare metal, not against an ordinary VM.
@@ -88,6 +93,7 @@ impl Target {
                 columns.numa_policy
             },
             edmm: columns.edmm,
+            idle_poll: columns.idle_poll && !tee.is_some_and(Tee::is_enclave),
             unmodified: !runtime.ends_with("sdk")
                 && !matches!(runtime, "fortanix-edp" | "openenclave" | "open-enclave"),
             against_metal: columns.baseline.as_ref().is_none_or(|name| name.as_ref() != "vm"),

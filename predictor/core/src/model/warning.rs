@@ -31,6 +31,27 @@ pub enum Warning {
     MemoryUnknown,
     #[error("the profile has only a lower bound on system calls; `--probe` counts them")]
     CallsBounded,
+    #[error(
+        "paging was sampled and not counted, which widens the interval; `--probe` counts it where \
+         Valgrind is installed"
+    )]
+    Uncounted,
+    #[error(
+        "the profile widens the interval: the job may often sleep or be in the kernel, and the \
+         cost of that varies between machines; `teesched calibrate` measures yours"
+    )]
+    Waits,
+    #[error(
+        "the profile widens the interval: the cost of {} varies between programs and machines; \
+         `teesched calibrate` measures yours",
+        cause.text()
+    )]
+    Varies { cause: Cause },
+    #[error(
+        "the profile ran on one thread and cannot show how many wait for each other, which widens \
+         the interval; profile the job on two or more"
+    )]
+    OneThread,
     #[error("the profile is of a run that did not finish; profile a whole run")]
     PartialProfile,
     #[error("the probe ran on another kind of CPU; repeat it on one of this platform's nodes")]

@@ -7,7 +7,7 @@ use super::{Reason, Request};
 use teesched_common::site::{Platform, Site};
 
 /// The features of `a&b` or `a,b`; `None` for any richer expression.
-fn conjunction(expression: &str) -> Option<Vec<&str>> {
+pub(super) fn conjunction(expression: &str) -> Option<Vec<&str>> {
     (!expression.contains(['|', '[', ']', '(', ')', '*']))
         .then(|| expression.split(['&', ',']).collect())
 }

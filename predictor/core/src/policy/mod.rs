@@ -1,84 +1,25 @@
-//! The decision: which platforms can take a job, what each would cost, and which is cheapest.
+//! The decision: which platforms can take a job, and on which it would finish first.
 
 mod constraint;
 mod limits;
+mod queue;
 mod reason;
+mod request;
+mod rules;
+mod sealed;
 mod wording;
 
 pub use constraint::guarantees;
 pub use limits::Limits;
+pub use queue::Booking;
 pub use reason::Reason;
+pub use request::{Array, Cluster, Placement, Request};
 
+use crate::hazard::Hazard;
 use crate::model::{Model, Prediction};
-use crate::workload::Workload;
-use teesched_common::profile::Profile;
-use teesched_common::site::{Launcher, Owner, Platform, Requirement, Site};
+use queue::Queue;
+use teesched_common::site::{Launcher, Platform, Requirement, Site};
 use teesched_common::{Result, fail};
-
-/// The memory of a node whose platform sets no limit.
-const USUAL_NODE_MIB: u64 = 64 << 10;
-
-/// A job as its user described it. Times and memory are the native job's.
-#[derive(Debug, Clone, Default)]
-pub struct Request<'a> {
-    /// Every level that applies, the site's minimums included.
-    pub levels: Vec<String>,
-    pub owner: Owner,
-    /// 0 is the whole node.
-    pub mem_mib: Option<u64>,
-    pub cpus: Option<u32>,
-    /// The tasks of an srun or salloc. `None` for a batch job.
-    pub tasks: Option<u32>,
-    /// An salloc, each of whose tasks may be a step of its own.
-    pub has_steps: bool,
-    pub ports: Vec<u16>,
-    /// Submitted by a job in a guest, whose files and variables must not reach code on a node.
-    pub from_guest: bool,
-    /// Infinite for no limit.
-    pub time_s: Option<f64>,
-    /// `--time-min`.
-    pub least_time_s: Option<f64>,
-    pub keep_time: bool,
-    pub profile: Option<&'a Profile>,
-    pub max_slowdown: Option<f64>,
-    pub platform: Option<&'a str>,
-    pub partitions: Vec<&'a str>,
-    pub constraint: Option<&'a str>,
-    pub prefer: Option<&'a str>,
-}
-
-impl<'a> Request<'a> {
-    /// What the model may take as known.
-    pub fn workload(&self) -> Workload<'a> {
-        Workload {
-            mem_mib: self.mem_mib.filter(|&mib| mib > 0).map(|mib| mib as f64),
-            cpus: self.cpus,
-            time_s: self.time_s.filter(|time| time.is_finite()),
-            profile: self.profile,
-        }
-    }
-
-    /// As [`Self::workload`], but `--mem=0` is a large job unless a profile shows otherwise.
-    pub fn workload_on(&self, platform: &Platform) -> Workload<'a> {
-        let sampled_mib = self.profile.and_then(|profile| profile.peak_resident_mib);
-        let mut workload = self.workload();
-        if self.mem_mib == Some(0) && sampled_mib.is_none() {
-            workload.mem_mib = Some(platform.max_mem_mib.unwrap_or(USUAL_NODE_MIB) as f64);
-        }
-        workload
-    }
-
-    /// The native time: the request's, else the profile's.
-    pub fn native_s(&self) -> Option<f64> {
-        self.workload().time_s.or_else(|| self.profile?.elapsed_s)
-    }
-
-    /// How many guests or enclave trees may run at once. The tasks of one step share a guest.
-    pub fn launchers(&self, platform: &Platform) -> u32 {
-        let share_one = platform.launcher() == Launcher::Qemu && !self.has_steps;
-        self.tasks.filter(|_| !share_one).unwrap_or(1).max(1)
-    }
-}
 
 /// One platform's answer to a request.
 #[derive(Debug, Clone)]
@@ -93,10 +34,16 @@ pub struct Candidate<'a> {
 #[derive(Debug, Clone)]
 pub struct Offer {
     pub prediction: Prediction,
-    /// Time × slowdown + start-up, by which platforms are ranked.
+    /// Wait + time × slowdown + start-up, by which platforms are ranked.
     pub cost_s: f64,
+    /// Until the job starts, or an array's last task does. `None` without a snapshot.
+    pub wait_s: Option<f64>,
+    /// What the job would add to the snapshot's queue.
+    pub booking: Option<Booking>,
     /// How long the job should take here. `None` if nothing gives its native time.
     pub predicted_s: Option<f64>,
+    /// The native time behind it, unless that is only the user's limit.
+    pub native_s: Option<f64>,
     pub limits: Limits,
     /// The job's constraint on this platform: the user's and the platform's together.
     pub constraint: Option<String>,
@@ -107,6 +54,7 @@ pub struct Choice<'a> {
     pub requirement: Requirement,
     /// Every platform, by name.
     pub candidates: Vec<Candidate<'a>>,
+    hazard: Option<Hazard>,
     chosen: Option<usize>,
 }
 
@@ -118,7 +66,7 @@ impl<'a> Choice<'a> {
     }
 }
 
-/// Chooses the cheapest platform that can take the job. Errors are faults in the request itself;
+/// Chooses the platform on which the job would finish first. Errors are faults in the request itself;
 /// a refusal is a choice with nothing chosen.
 pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Choice<'a>> {
     let requirement = site.requirement(&request.levels)?;
@@ -128,29 +76,35 @@ pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Ch
     if let Some(ceiling) = request.max_slowdown.filter(|c| c.is_nan() || *c < 1.0) {
         fail!("a slowdown of at most {ceiling} cannot be met; give 1 or more, such as 1.5");
     }
-    let candidates: Vec<_> =
-        site.platforms.values().map(|p| consider(site, model, request, &requirement, p)).collect();
+    // One time for all, or the platform with the shortest default would look the fastest.
+    let met = site.platforms.values().filter(|p| requirement.missing_from(p).next().is_none());
+    let sized_s = met.map(|p| limits::native_s(p, request)).fold(0.0, f64::max);
+    let sized_s = if sized_s > 0.0 && sized_s.is_finite() { sized_s } else { limits::ENDLESS_S };
+    let native_s = request.recorded_s().unwrap_or(sized_s);
+    let consider = |platform| consider(site, model, request, &requirement, platform, native_s);
+    let candidates: Vec<_> = site.platforms.values().map(consider).collect();
+    // More unmodified scripts work in a VM, and only a profile shows that an enclave will do.
+    let prefers_a_vm = request.profile.is_none() || request.hazard.is_some();
     let chosen = candidates
         .iter()
         .enumerate()
         .filter(|(_, candidate)| candidate.reasons.is_empty() && !requirement.is_none())
         .filter_map(|(index, candidate)| {
-            // More unmodified scripts work in a VM, and only a profile shows that an enclave will do.
-            let unproven = request.profile.is_none() && candidate.platform.tee.is_enclave();
-            Some((unproven, candidate.offer.as_ref()?.cost_s, index))
+            let last_resort = prefers_a_vm && candidate.platform.tee.is_enclave();
+            Some((last_resort, candidate.offer.as_ref()?.cost_s, index))
         })
         .min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))
         .map(|(_, _, index)| index);
-    Ok(Choice { requirement, candidates, chosen })
+    Ok(Choice { requirement, candidates, hazard: request.hazard, chosen })
 }
 
-fn consider<'a>(
+/// What the site file has against a platform, whatever the job costs there.
+fn objections(
     site: &Site,
-    model: &Model,
     request: &Request,
     requirement: &Requirement,
-    platform: &'a Platform,
-) -> Candidate<'a> {
+    platform: &Platform,
+) -> Vec<Reason> {
     let mut reasons = Vec::new();
     let missing: Vec<_> = requirement.missing_from(platform).cloned().collect();
     if !missing.is_empty() {
@@ -159,7 +113,7 @@ fn consider<'a>(
     if request.platform.is_some_and(|name| name != platform.name) {
         reasons.push(Reason::OtherPlatform);
     }
-    if !request.partitions.is_empty() && !request.partitions.contains(&platform.partition()) {
+    if request.prefers_partitions(site) && !request.partitions.contains(&platform.partition()) {
         reasons.push(Reason::Partition { own: platform.partition().into() });
     }
     if !platform.admits(&request.owner) {
@@ -167,6 +121,9 @@ fn consider<'a>(
     }
     if request.from_guest && platform.launcher() != Launcher::Qemu {
         reasons.push(Reason::Guest);
+    }
+    if request.records && platform.launcher() != Launcher::Qemu {
+        reasons.push(Reason::Record);
     }
     let allowed = platform.ports().map(|ports| ports.first..=ports.last);
     let is_allowed = |port| allowed.as_ref().is_some_and(|range| range.contains(port));
@@ -180,25 +137,49 @@ fn consider<'a>(
             forks => reasons.push(Reason::Forks { known: forks.is_some() }),
         }
     }
+    reasons
+}
+
+fn consider<'a>(
+    site: &Site,
+    model: &Model,
+    request: &Request,
+    requirement: &Requirement,
+    platform: &'a Platform,
+    native_s: f64,
+) -> Candidate<'a> {
+    let mut reasons = objections(site, request, requirement, platform);
+    let rules = rules::apply(platform, request, &mut reasons);
+    let queue = Queue::of(platform, request, &mut reasons);
+    let request =
+        &*request.on_node_of(queue.as_ref().and_then(Queue::node_cpus).or(platform.max_cpus));
     let constraint = constraint::combine(site, platform, request).unwrap_or_else(|reason| {
         reasons.push(reason);
         None
     });
-    let Some(prediction) = model.predict(platform, &request.workload_on(platform)) else {
+    let Some(mut prediction) = model.predict(platform, &request.workload_on(platform)) else {
         reasons.push(Reason::NoModel);
         return Candidate { platform, offer: None, reasons };
     };
+    prediction.startup_s += sealed::startup_s(requirement, request);
     for (ceiling, of_site) in [(request.max_slowdown, false), (requirement.max_slowdown, true)] {
         if let Some(ceiling) = ceiling.filter(|&ceiling| prediction.slowdown > ceiling) {
             reasons.push(Reason::Ceiling { slowdown: prediction.slowdown, ceiling, of_site });
         }
     }
-    let limits = limits::raise(platform, request, &prediction, &mut reasons);
-    let native_s = prediction.native_s.unwrap_or(f64::from(limits::DEFAULT_TIME_MIN) * 60.0);
-    let cost_s = native_s * prediction.slowdown + prediction.startup_s;
+    let mut limits = limits::raise(platform, request, &prediction, &rules, &mut reasons);
+    let slowed = |native_s: f64| native_s * prediction.slowdown + prediction.startup_s;
+    let run_s = slowed(native_s);
+    let (wait_s, booking) =
+        queue.and_then(|queue| queue.join(platform, request, &limits, run_s, &mut reasons)).unzip();
+    limits.meet_deadline(&request.placement, wait_s.unwrap_or(0.0), &mut reasons);
     // With --tee-keep-time, the user's time has the slowdown in it already.
-    let slowed_s = request.workload().time_s.filter(|_| request.keep_time);
-    let predicted_s = slowed_s.or(request.native_s().map(|_| cost_s));
-    let offer = Offer { prediction, cost_s, predicted_s, limits, constraint };
+    let is_limit = request.recorded_s().is_none() && request.workload().time_s.is_some();
+    let slowed_s = request.workload().time_s.filter(|_| is_limit && request.keep_time);
+    let predicted_s = slowed_s.or(request.native_s().and(prediction.native_s).map(slowed));
+    let cost_s = wait_s.unwrap_or(0.0) + run_s;
+    let native_s = prediction.native_s.filter(|_| !is_limit && predicted_s.is_some());
+    let offer =
+        Offer { prediction, cost_s, wait_s, booking, predicted_s, native_s, limits, constraint };
     Candidate { platform, offer: Some(offer), reasons }
 }

@@ -21,6 +21,8 @@ pub enum Reason {
     Access,
     #[error("takes no jobs from a guest")]
     Guest,
+    #[error("is not a VM, so it cannot record a profile")]
+    Record,
     #[error("does not serve port {port}")]
     Port { port: u16, allowed: Option<RangeInclusive<u16>> },
     #[error("cannot fork, and {}", if *known { "the profile shows forks" } else { "this job may" })]
@@ -36,8 +38,28 @@ pub enum Reason {
     Cpus { cpus: u32, limit: u32 },
     #[error("{mib} MiB with overhead is over its limit of {limit} MiB")]
     Memory { mib: u64, limit: u64 },
-    #[error("the expected time of {} is over its limit of {}", duration(*expected_min), duration(*limit_min))]
-    Time { expected_min: f64, limit_min: f64 },
+    #[error("needs an enclave of {} GiB, over its runtime's limit of {} GiB", mib >> 10, limit >> 10)]
+    Enclave { mib: u64, limit: u64 },
+    #[error("the expected time of {} is over {whose} of {}", duration(*expected_min), duration(*limit_min))]
+    Time { expected_min: f64, limit_min: f64, whose: &'static str },
+    #[error("the job needs {}, and --deadline leaves {}", duration(*expected_min), duration(*left_min))]
+    Deadline { expected_min: f64, left_min: f64 },
+    #[error("its partition {partition} is {state}")]
+    State { partition: String, state: String },
+    #[error("its partition {partition} is not open to this {whom}")]
+    Closed { partition: String, whom: &'static str },
+    #[error("runs jobs only in a reservation")]
+    NeedsReservation,
+    #[error("has no node in the reservation")]
+    Reservation,
+    #[error("has no node that --nodelist and --exclude allow")]
+    NamedNodes,
+    #[error("has no node with the features of --constraint")]
+    Features,
+    #[error("has no node with room for {cpus} CPUs, {mib} MiB and the job's key slots or EPC")]
+    NodeSize { cpus: u32, mib: u64 },
+    #[error("every node that could run the job is down or drained")]
+    Down,
 }
 
 impl Reason {
@@ -47,14 +69,19 @@ impl Reason {
             Self::OtherPlatform => Code::OtherPlatform,
             Self::Partition { .. } => Code::Partition,
             Self::Constraint { .. } | Self::Prefer => Code::Constraint,
-            Self::Access => Code::Access,
+            Self::Access | Self::Closed { .. } => Code::Access,
+            Self::Deadline { .. } => Code::Deadline,
+            Self::State { .. } | Self::Down => Code::Down,
+            Self::NeedsReservation | Self::Reservation => Code::Reservation,
+            Self::NamedNodes | Self::Features | Self::NodeSize { .. } => Code::Nodes,
             Self::Guest => Code::Guest,
+            Self::Record => Code::Record,
             Self::Port { .. } => Code::Port,
             Self::Forks { .. } => Code::Forks,
             Self::NoModel => Code::NoModel,
             Self::Ceiling { .. } => Code::Slowdown,
             Self::Cpus { .. } => Code::Cpus,
-            Self::Memory { .. } => Code::Memory,
+            Self::Memory { .. } | Self::Enclave { .. } => Code::Memory,
             Self::Time { .. } => Code::Time,
         }
     }
@@ -68,8 +95,18 @@ impl Reason {
             Self::Constraint { .. } => {
                 "leave out --constraint, or join its features with & only".into()
             }
+            Self::Record => "leave out --tee-record".into(),
             Self::Prefer => "leave out --prefer".into(),
-            Self::Access => {
+            Self::Deadline { .. } => "give a later --deadline, or a shorter --time".into(),
+            Self::State { .. } | Self::Down => "submit it again when `sinfo` shows it up".into(),
+            Self::Closed { whom: "user", .. } => "ask your administrator for access".into(),
+            Self::Closed { whom: "QOS", .. } => "name an allowed QOS with --qos".into(),
+            Self::NeedsReservation => "give a --reservation".into(),
+            Self::Reservation => "leave out --reservation".into(),
+            Self::NamedNodes => "leave out --nodelist and --exclude".into(),
+            Self::Features => "leave out --constraint".into(),
+            Self::NodeSize { .. } => "ask for fewer CPUs or tasks, or less memory".into(),
+            Self::Access | Self::Closed { .. } => {
                 "name an allowed account with --account, or ask your administrator for access"
                     .into()
             }
@@ -94,7 +131,7 @@ impl Reason {
                     .into()
             }
             Self::Cpus { limit, .. } => format!("ask for at most {limit} CPUs"),
-            Self::Memory { .. } => "ask for less memory".into(),
+            Self::Memory { .. } | Self::Enclave { .. } => "ask for less memory".into(),
             Self::Time { .. } => {
                 "shorten --time, or add --tee-keep-time if it already allows for the slowdown"
                     .into()
@@ -110,5 +147,15 @@ pub(super) fn duration(minutes: f64) -> String {
     match minutes / 1440 {
         0 => clock,
         days => format!("{days}-{clock}"),
+    }
+}
+
+/// A wait, with no more precision than it has.
+pub(super) fn roughly(seconds: f64) -> String {
+    match seconds {
+        ..90.0 => format!("{seconds:.0} s"),
+        90.0..5400.0 => format!("{:.0} min", seconds / 60.0),
+        5400.0..172_800.0 => format!("{:.0} h", seconds / 3600.0),
+        _ => format!("{:.0} days", seconds / 86_400.0),
     }
 }

@@ -1,6 +1,6 @@
 //! A choice in words, for the user and for the record.
 
-use super::reason::duration;
+use super::reason::{duration, roughly};
 use super::{Candidate, Choice, Reason};
 use teesched_common::decision::Tier;
 
@@ -32,14 +32,31 @@ impl Choice<'_> {
         let (platform, offer) = self.chosen()?;
         let (prediction, limits) = (&offer.prediction, &offer.limits);
         let evidence = match prediction.tier {
+            _ if limits.is_recorded => "the recorded run",
             Tier::Request => "the request alone",
             Tier::Profile => "the profile",
             Tier::Probe => "the profile and its probe",
         };
         let note = |applies: bool, text: &'static str| if applies { text } else { "" };
-        let by_default = " (from the platform's default)";
+        let by_default =
+            if limits.is_recorded { " (from that run)" } else { " (from the platform's default)" };
+        let capped = limits.capped.map(|whose| match whose {
+            "its limit" => " (capped at the platform's limit)".into(),
+            _ => format!(" (capped at {whose})"),
+        });
+        let cpus = (limits.added_cpus > 0)
+            .then(|| format!(" on up to {} CPUs, because of MaxMemPerCPU", limits.cpus));
+        let wait = offer.wait_s.map(|wait_s| match wait_s {
+            ..1.0 => "; no wait expected".into(),
+            _ => format!("; expected wait about {}", roughly(wait_s)),
+        });
+        let hazard = self.hazard.filter(|_| platform.tee.is_enclave());
+        let hazard = hazard.map(|hazard| format!("; warning: {hazard}"));
+        let own = (limits.is_recorded && !(limits.default_time && limits.default_mem))
+            .then(|| "; without --time and --mem, both would come from that run".into());
+        let more: String = [cpus, wait, hazard, own].into_iter().flatten().collect();
         Some(format!(
-            "{} job goes to {}: predicted {:.2}x ({:.2} to {:.2}) from {evidence}; time {}{}{}, memory {}{}{}",
+            "{} job goes to {}: predicted {:.2}x ({:.2} to {:.2}) from {evidence}; time {}{}{}, memory {}{}{more}{}",
             self.requirement.level,
             platform.label(),
             prediction.slowdown,
@@ -49,12 +66,12 @@ impl Choice<'_> {
                 .time_limit_min
                 .map_or_else(|| "unlimited".into(), |minutes| duration(minutes.into())),
             note(limits.default_time, by_default),
-            note(limits.capped, " (capped at the platform's limit)"),
+            capped.unwrap_or_default(),
             limits.mem_mib.map_or_else(|| "the whole node's".into(), |mib| format!("{mib}M")),
             note(limits.default_mem, by_default),
             note(
-                limits.default_time && prediction.native_s.is_some(),
-                "; chosen for a job as short as the profile, so give --time if it is longer"
+                limits.default_time && prediction.native_s.is_some() && !limits.is_recorded,
+                "; predicted for a job as short as the profile, so give --time if it is longer"
             ),
         ))
     }
@@ -100,6 +117,30 @@ impl Choice<'_> {
         lines.join("\n")
     }
 
+    /// In a sentence, why the chosen platform won.
+    pub fn why_chosen(&self) -> Option<String> {
+        let (winner, offer) = self.chosen()?;
+        let rivals = self.candidates.iter().filter(|c| c.reasons.is_empty());
+        let next = rivals
+            .filter(|rival| rival.platform.name != winner.name)
+            .filter_map(|rival| Some((rival.platform.label(), rival.offer.as_ref()?.cost_s)))
+            .min_by(|a, b| a.1.total_cmp(&b.1));
+        Some(match next {
+            None => "no other platform can take the job".into(),
+            Some((name, cost_s)) if cost_s < offer.cost_s => {
+                let doubt = self.hazard.map(|hazard| hazard.to_string());
+                let doubt =
+                    doubt.as_deref().unwrap_or("only a profile shows that an enclave will do");
+                format!("{name} may be faster, but {doubt}")
+            }
+            Some((name, cost_s)) => format!(
+                "it finishes first, {} included; the next is {name}, which takes {:.2} times as long",
+                if offer.wait_s.is_some() { "wait and start-up" } else { "start-up" },
+                cost_s / offer.cost_s
+            ),
+        })
+    }
+
     /// For each platform, why it was or was not chosen.
     pub fn why(&self) -> Vec<String> {
         let winner = self.chosen();
@@ -112,13 +153,17 @@ impl Choice<'_> {
             };
             let verdict = if best.name == candidate.platform.name {
                 "chosen"
-            } else if offer.cost_s < best_offer.cost_s {
-                "a VM is preferred without a profile"
-            } else {
+            } else if offer.cost_s >= best_offer.cost_s {
                 "no cheaper"
+            } else if self.hazard.is_some() {
+                "a VM is preferred, as the job may break in an enclave"
+            } else {
+                "a VM is preferred without a profile"
             };
+            let wait = offer.wait_s.map(|s| format!(", after a wait of {}", roughly(s)));
+            let wait = wait.unwrap_or_default();
             format!(
-                "{label}: {verdict}, at {:.2}x + {:.0} s",
+                "{label}: {verdict}, at {:.2}x + {:.0} s{wait}",
                 offer.prediction.slowdown, offer.prediction.startup_s
             )
         };

@@ -1,13 +1,15 @@
+mod counted;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
 use teesched_common::profile::Profile;
-use teesched_common::profile::{Footprint, Machine, Probe, Source};
+use teesched_common::profile::{BySize, Footprint, Machine, Probe, Sample, Source};
 use teesched_common::site::NumaPolicy;
 
-const SHIPPED: &str = include_str!("../../../../models/model.json");
+const SHIPPED: &str = include_str!("../../../../../models/model.json");
 
 /// Ten seconds on two busy threads, holding 1 GiB and sweeping over `hot_mib` of it.
 fn sample(hot_mib: f64) -> Profile {
@@ -113,7 +115,8 @@ fn a_longer_job_keeps_the_rates_of_its_sample() {
     let long = on(Tee::Sgx2, &Workload { time_s: Some(36_000.0), ..profiled(&profile) });
     assert!(short.slowdown > 1.8 && (long.slowdown / short.slowdown - 1.0).abs() < 1e-9);
     assert!(long.native_s == Some(36_000.0) && width(&long) > width(&short));
-    assert!(short.warnings.contains(&Warning::Extrapolating { cause: Cause::Calls }));
+    let frantic = on(Tee::Sgx2, &profiled(&Profile { syscalls: Some(100_000_000), ..profile }));
+    assert!(frantic.warnings.contains(&Warning::Extrapolating { cause: Cause::Calls }));
 }
 
 #[test]
@@ -136,7 +139,7 @@ fn advice_follows_from_the_platform_and_the_profile() {
     assert_eq!(advice(&pinned, &sample(900.0), 24)[0], "interleave");
     assert!(advice(&sev, &sample(900.0), 24).is_empty());
     let sleepy = Profile { voluntary_switches: Some(1_000_000), ..sample(10.0) };
-    assert_eq!(advice(&tdx, &sleepy, 2), ["active-wait"]);
+    assert_eq!(advice(&tdx, &sleepy, 2), ["idle-poll", "active-wait"]);
     assert_eq!(advice(&sgx1, &sample(900.0), 8), ["fewer-threads", "fit-epc", "enclave-size"]);
     assert_eq!(advice(&sgx2, &sample(900.0), 8)[0], "more-threads");
     let growing = Profile { minor_faults: Some(1_000_000), ..sample(10.0) };
@@ -164,7 +167,7 @@ fn a_site_fit_applies_only_to_what_was_measured() {
 #[test]
 fn damaged_models_are_refused_by_name() {
     for (pointer, value, named) in [
-        ("/format", json!(2), "format 2"),
+        ("/format", json!(3), "format 3"),
         ("/version", json!("two words"), "version"),
         ("/tees", json!({}), "no fit for sev"),
         ("/tees/tdx/probe/costs", json!({"calls": -1.0}), "`costs` holds -1"),
@@ -184,7 +187,8 @@ fn extreme() -> &'static Model {
         let costs: BTreeMap<_, _> = Cause::ALL.map(|cause| (cause.name(), 1e9)).into();
         let regression = json!({
             "costs": costs, "seen": {}, "coefficients": vec![1e6; 9], "edge": vec![1e3; 3],
-            "spread": {"below": 1e3, "above": 1e3, "base": 1e3, "threads": 1e3},
+            "spread": {"below": 1e3, "above": 1e3, "base": 1e3, "threads": 1e3, "waiting": 1e3,
+                "crowding": 1e3},
         });
         let raise = |model: &mut Value| {
             for fit in model["tees"].as_object_mut().unwrap().values_mut() {
@@ -218,13 +222,21 @@ proptest! {
             dtlb_misses: llc_misses,
             probe: Some(Probe { ssbd_ratio, noise }),
             footprint: Some(Footprint { samples: 1, turnover: vec![[s0, t0], [s1, t1]] }),
+            page_misses: edmm.then(|| BySize(vec![[s0, t0], [s1, t1]])),
+            line_misses: edmm.then(|| BySize(vec![[s1, t1]])),
+            serial_loads: syscalls,
+            smaller: noise.map(|cpu_s| Sample {
+                cpu_s,
+                peak_resident_mib: llc_mib,
+                totals: [("forks".into(), 3)].into(),
+            }),
             ..Profile::default()
         };
         let workload = Workload { mem_mib, cpus, time_s, profile: Some(&profile) };
         for (model, tee) in [Model::shipped(), extreme()].into_iter().flat_map(|m| Tee::HARDWARE.map(|t| (m, t))) {
             let platform = Platform { epc_mib, edmm, llc_mib, ..Platform::reference(tee) };
             let p = model.predict(&platform, &workload).unwrap();
-            prop_assert!(0.5 < p.low && p.low <= p.slowdown && p.slowdown <= p.high, "{p:?}");
+            prop_assert!(1.0 <= p.low && p.low <= p.slowdown && p.slowdown <= p.high, "{p:?}");
             prop_assert!(p.slowdown >= 1.0 && p.high.is_finite() && p.startup_s.is_finite(), "{p:?}");
         }
     }

@@ -1,0 +1,36 @@
+//! Taking a platform's slowdown back out of a profile that was recorded in it.
+
+use super::Model;
+use super::regression::MAX_SLOWDOWN;
+use crate::workload::Workload;
+use teesched_common::profile::Profile;
+use teesched_common::site::{Platform, Site};
+
+/// Enough to find the slowdown to a tenth of a percent.
+const HALVINGS: usize = 14;
+
+impl Model {
+    /// The native run that would have taken the recorded time in the profile's guest. A native
+    /// profile stays as it is.
+    #[must_use]
+    pub fn as_if_native(&self, site: &Site, mut profile: Profile) -> Profile {
+        let Some(guest) = &profile.guest else { return profile };
+        let is_it = |p: &&Platform| p.tee == guest.tee && p.emulated == guest.emulated;
+        let platform = site.platforms.get(&guest.platform).filter(is_it).cloned();
+        let platform = platform.unwrap_or_else(|| Platform::reference(guest.tee));
+        // A guest's CPUs are the job's own, so its waits for them will come again.
+        profile.unloaded_s = None;
+        // A faster run has higher rates, and so a higher slowdown: the two must agree.
+        let (mut low, mut high) = (0.0, MAX_SLOWDOWN.ln());
+        for _ in 0..HALVINGS {
+            let middle = f64::midpoint(low, high);
+            let native = profile.sped_up(middle.exp());
+            let workload = Workload { profile: Some(&native), ..Workload::default() };
+            match self.predict(&platform, &workload) {
+                Some(predicted) if predicted.slowdown > middle.exp() => low = middle,
+                _ => high = middle,
+            }
+        }
+        profile.sped_up(low.exp())
+    }
+}
