@@ -63,11 +63,11 @@ class Cluster:
 
 
 @contextmanager
-def cluster(directory: Path, *, plugins: bool) -> Iterator[Cluster]:
+def cluster(directory: Path, *, plugins: bool, additions: Path | None = None) -> Iterator[Cluster]:
     sandbox = Sandbox(directory)
     try:
         sandbox.claim_directory()
-        site = sandbox.configure(vm=False, additions=None)
+        site = sandbox.configure(vm=False, additions=additions)
         if not plugins:
             conf = sandbox.layout.slurm_conf
             ours = r"(?m)^(JobSubmitPlugins|PrologFlags)=.*"
@@ -123,11 +123,6 @@ def measure(folder: Path) -> Iterator[tuple[str, bool]]:
         cluster(folder / "bare", plugins=False) as bare,
         cluster(folder / "tee", plugins=True) as tee,
     ):
-        base, *others = paired([(bare, PLAIN), (tee, PLAIN), (tee, tagged)], PAIRS)
-        for name, seconds, target in zip(("untagged", "tagged"), others, (1.05, 1.15), strict=True):
-            figure = f"{seconds / base:.3f}x of {base * 1e3:.1f} ms (at most {target})"
-            yield f"{name} sbatch: {figure}", seconds / base <= target
-
         sides = []
         for side in (bare, tee):
             job = side.output("sbatch", "--parsable", "-o", os.devnull, "--wrap=sleep 600").strip()
@@ -159,6 +154,12 @@ def measure(folder: Path) -> Iterator[tuple[str, bool]]:
         queued = tee.output("squeue", "-h", "--Format=admin_comment:").count("teesched:")
         logged = len((tee.sandbox.layout.log / "audit.jsonl").read_text().splitlines())
         yield f"  queued {queued}, in the audit log {logged} (all)", queued == logged == SUBMISSIONS
+
+        tee.output(str(Path(sys.executable).with_name("teesched")), "load")
+        base, *others = paired([(bare, PLAIN), (tee, PLAIN), (tee, tagged)], PAIRS)
+        for name, seconds, target in zip(("untagged", "tagged"), others, (1.05, 1.15), strict=True):
+            figure = f"{seconds / base:.3f}x of {base * 1e3:.1f} ms (at most {target})"
+            yield f"{name} sbatch behind those, with a snapshot: {figure}", seconds / base <= target
 
     # Slurm keeps each queued job, which would hide a leak. It keeps nothing of a dry run.
     with cluster(folder / "tee", plugins=True) as tee:

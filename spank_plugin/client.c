@@ -1,7 +1,10 @@
 #include "contexts.h"
 #include "options.h"
 
+#include <errno.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 static int send_value(spank_t spank, const char *name, const char *value)
 {
@@ -39,7 +42,7 @@ static int send_record(spank_t spank, const char *file_or_name)
     return status;
 }
 
-/* sbatch's own options, and Slurm's way of asking about one. No header declares them. */
+/* The command's own options, and Slurm's way of asking about one. No header declares them. */
 extern char opt[] __attribute__((weak));
 extern bool slurm_option_isset(void *options, const char *name) __attribute__((weak));
 
@@ -57,6 +60,18 @@ static int send_origin(spank_t spank)
         return -1;
     }
     return send_value(spank, "TEESCHED_FROM_GUEST", "1");
+}
+
+static bool is_given(const char *option)
+{
+    return &opt != NULL && &slurm_option_isset != NULL && slurm_option_isset(opt, option);
+}
+
+/* Whether this is an salloc that starts a shell: getopt left no words for a command. */
+static bool starts_a_shell(void)
+{
+    return strcmp(program_invocation_short_name, "salloc") == 0 && !is_given("no-shell") &&
+           (size_t)optind >= teesched_argument_count();
 }
 
 int tee_client_send(spank_t spank)
@@ -77,6 +92,8 @@ int tee_client_send(spank_t spank)
            send_value(spank, "TEESCHED_INHERITED", inherited && *inherited ? inherited : NULL) |
            send_value(spank, "TEESCHED_MAX_SLOWDOWN", tee_option(TEE_MAX_SLOWDOWN)) |
            send_value(spank, "TEESCHED_ON_PLATFORM", tee_option(TEE_PLATFORM)) |
+           send_value(spank, "TEESCHED_TEST_ONLY", is_given("test-only") ? "1" : NULL) |
+           send_value(spank, "TEESCHED_SHELL", starts_a_shell() ? "1" : NULL) |
            send_value(spank, "TEESCHED_PORTS", tee_option(TEE_PORTS)) |
            send_value(spank, "TEESCHED_KEEP_TIME", tee_option(TEE_KEEP_TIME));
 }

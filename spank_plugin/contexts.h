@@ -17,7 +17,8 @@ int tee_client_send(spank_t spank);
 void tee_job_begin(spank_t spank, const struct teesched_daemon *daemon);
 void tee_job_end(spank_t spank, const struct teesched_daemon *daemon);
 
-/* slurmstepd, as root, once for the step. */
+/* slurmstepd, as root, once for the step. Only the first sees other plugins' options. */
+void tee_step_begin(spank_t spank);
 void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon);
 /* Each task, first as root and then as the user. The second returns only if the task may go on. */
 void tee_task_open_devices(void);

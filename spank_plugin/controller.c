@@ -20,6 +20,8 @@ extern void slurm_xfree(void **item);
 extern void *slurm_xrecalloc(void **item, size_t count, size_t size, bool clear, bool may_fail,
                              const char *file, int line, const char *function);
 extern slurm_conf_t slurm_conf;
+/* slurmctld's own, which the locks that are held around job_submit keep still. */
+extern char *default_part_name __attribute__((weak));
 
 #define STATE_DIR_BYTES (PATH_MAX + sizeof("/teesched"))
 
@@ -36,36 +38,39 @@ static uint32_t given16(uint16_t value)
 static struct teesched_submission describe(const job_desc_msg_t *desc)
 {
     const bool has_memory = desc->pn_min_memory != NO_VAL64;
+    const bool cron = (desc->bitflags & CRON_JOB) != 0;
 
-    return (struct teesched_submission){
-        .account = desc->account,
-        .partition = desc->partition,
-        .features = desc->features,
+    return (struct teesched_submission)
+    {
+        .account = desc->account, .partition = desc->partition, .features = desc->features,
         .prefer = desc->prefer,
-        .script = desc->script,
-        .container = desc->container,
-        .submit_line = desc->submit_line,
+        .default_partition = &default_part_name != NULL ? default_part_name : NULL,
+        .qos = desc->qos, .reservation = desc->reservation, .nodes = desc->req_nodes,
+        .excluded = desc->exc_nodes, .array = desc->array_inx, .burst_buffer = desc->burst_buffer,
+        .begin = desc->begin_time, .deadline = desc->deadline, .script = desc->script,
+        .container = desc->container, .submit_line = desc->submit_line,
         .tres_per_node = desc->tres_per_node,
         .other_tres = {desc->tres_per_job, desc->tres_per_socket, desc->tres_per_task},
-        .argv = (const teesched_text *)desc->argv,
-        .argc = desc->argc,
-        .environment = (const teesched_text *)desc->environment,
-        .environment_size = desc->env_size,
+        .argv = (const teesched_text *)desc->argv, .argc = desc->argc,
+        .environment = (const teesched_text *)desc->environment, .environment_size = desc->env_size,
         .spank_env = (const teesched_text *)desc->spank_job_env,
-        .spank_env_size = desc->spank_job_env_size,
-        .uid = desc->user_id,
-        .gid = desc->group_id,
+        .spank_env_size = desc->spank_job_env_size, .uid = desc->user_id, .gid = desc->group_id,
         .time_limit_min = desc->time_limit == 0 ? INFINITE : given(desc->time_limit),
-        .least_time_min = given(desc->time_min),
-        .min_nodes = given(desc->min_nodes),
-        .min_cpus = given(desc->min_cpus),
+        .least_time_min = given(desc->time_min), .min_nodes = given(desc->min_nodes),
+        .min_cpus = given(desc->min_cpus), .min_node_cpus = given16(desc->pn_min_cpus),
+        .signal = desc->warn_signal,
         .tasks = given(desc->num_tasks) ? desc->num_tasks : given16(desc->ntasks_per_node),
-        .cpus_per_task = given16(desc->cpus_per_task),
-        .has_memory = has_memory,
+        .cpus_per_task = given16(desc->cpus_per_task), .has_memory = has_memory,
         .memory_per_cpu = has_memory && (desc->pn_min_memory & MEM_PER_CPU) != 0,
         .memory = desc->pn_min_memory & ~MEM_PER_CPU,
-        .heterogeneous = desc->het_job_offset != NO_VAL,
-        .names_nodes = desc->req_nodes != NULL || desc->exc_nodes != NULL,
+        /* scrontab and a federation's siblings leave the offset at 0. */
+            .heterogeneous =
+                desc->het_job_offset != NO_VAL && !cron && desc->fed_siblings_viable == 0,
+        .cron = cron, .exclusive = desc->shared == JOB_SHARED_NONE,
+        .held = desc->priority == 0 || desc->dependency != NULL,
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
+        .shrinks = given16(desc->mem_update_margin) != 0,
+#endif
     };
 }
 
@@ -115,21 +120,35 @@ static void replace_environment(job_desc_msg_t *desc, char *const entries[], uin
     desc->env_size = count;
 }
 
-static void apply(job_desc_msg_t *desc, const struct teesched_route *route, bool memory_per_cpu)
+/* Accounting keeps one text for each hash, and took the hash before the text was changed. */
+static void mark_changed(slurm_hash_t *hash)
+{
+    hash->hash[0] ^= 1U;
+}
+
+static void apply(job_desc_msg_t *desc, const struct teesched_route *route)
 {
     replace(&desc->partition, route->partition);
     replace(&desc->features, route->features);
     replace(&desc->tres_per_node, route->tres_per_node);
     replace(&desc->script, route->script);
-    if (route->environment != NULL)
+    mark_changed(&desc->script_hash);
+    if (route->environment != NULL) {
         replace_environment(desc, route->environment, route->environment_size);
+        mark_changed(&desc->env_hash);
+    }
     /* A federation would offer its other clusters the request as the client sent it. */
     replace(&desc->clusters, slurm_conf.cluster_name);
     append(&desc->admin_comment, "; ", route->admin_comment);
     desc->time_limit = route->time_limit_min;
     if (route->least_time_min != 0)
         desc->time_min = route->least_time_min;
-    desc->pn_min_memory = route->memory | (memory_per_cpu ? MEM_PER_CPU : 0);
+    desc->pn_min_memory = route->memory | (route->memory_per_cpu ? MEM_PER_CPU : 0);
+    /* Left to itself, Slurm would raise the CPUs of each task too. */
+    if (route->cpus != 0)
+        desc->pn_min_cpus = route->cpus < NO_VAL16 ? (uint16_t)route->cpus : NO_VAL16 - 1;
+    if (route->tasks != 0)
+        desc->num_tasks = route->tasks;
     desc->min_nodes = 1;
     desc->max_nodes = 1;
 
@@ -173,7 +192,7 @@ int job_submit(job_desc_msg_t *desc, uint32_t submit_uid, char **err_msg)
     if (action == TEESCHED_ACTION_LAUNCH && !is_whole(&route, &job))
         action = TEESCHED_ACTION_REFUSE;
     if (action == TEESCHED_ACTION_LAUNCH)
-        apply(desc, &route, job.memory_per_cpu);
+        apply(desc, &route);
     if (route.message && err_msg)
         append(err_msg, "\n", route.message);
 

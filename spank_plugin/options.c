@@ -27,7 +27,7 @@ static struct spank_option options[] = {
      TEE_LEVELS, remember},
     {"tee-profile", "FILE|NAME", "predict the slowdown from this profile", 1, TEE_PROFILE,
      remember},
-    {"tee-record", "FILE|NAME", "profile this unprotected job and save the result", 1, TEE_RECORD,
+    {"tee-record", "FILE|NAME", "profile this job, inside its guest if it is tagged", 1, TEE_RECORD,
      remember},
     {"tee-max-slowdown", "X", "refuse rather than run more than X times slower", 1,
      TEE_MAX_SLOWDOWN, remember},

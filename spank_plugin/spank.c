@@ -32,6 +32,8 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
     }
     if (spank_context() == S_CTX_SLURMD || spank_context() == S_CTX_JOB_SCRIPT)
         return 0;
+    if (spank_remote(spank))
+        tee_step_begin(spank);
     return tee_options_register(spank) < 0 && !spank_remote(spank) ? -1 : 0;
 }
 

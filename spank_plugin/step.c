@@ -27,9 +27,12 @@ static const char *const not_inherited[] = {
     TEE_JOINS,
 };
 
+#define PYXIS "_SLURM_SPANK_OPTION_pyxis_container_"
+
 static struct teesched_plan *plan;
 /* The extern step only holds the allocation; it runs nothing of the user's. */
 static bool is_extern;
+static bool in_container;
 
 /* The launcher and the profiler are installed beside this plugin. The caller frees the path. */
 static char *own_path(void)
@@ -87,6 +90,12 @@ static bool is_set(spank_t spank, const char *name)
     return spank_getenv(spank, name, value, sizeof(value)) != ESPANK_ENV_NOEXIST;
 }
 
+void tee_step_begin(spank_t spank)
+{
+    in_container = is_set(spank, "SLURM_CONTAINER") || is_set(spank, PYXIS "image") ||
+                   is_set(spank, PYXIS "name");
+}
+
 void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon)
 {
     struct teesched_step step = {
@@ -96,6 +105,7 @@ void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon)
         .ports = tee_option(TEE_PORTS),
         .has_tmpdir = is_set(spank, "TMPDIR"),
         .joins = is_set(spank, TEE_JOINS),
+        .in_container = in_container,
     };
     uint16_t cpus = 0;
 

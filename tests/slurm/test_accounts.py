@@ -1,11 +1,7 @@
 """Rules by account, with a real slurmdbd: only then does Slurm have default accounts."""
 
-import os
-import pwd
 import re
-import shutil
 import socket
-import subprocess
 
 import pytest
 
@@ -24,56 +20,70 @@ SHOW = 'echo "ran ${TEESCHED_PLATFORM-bare}"'
 SEV = ("--tee=confidential", "--tee-platform=sev")
 
 
-def start_accounting(cluster):
-    me, daemons, data = (
-        pwd.getpwuid(os.geteuid()).pw_name,
-        cluster.sandbox.daemons,
-        cluster.base / "db",
-    )
-    own = ["--no-defaults", f"--datadir={data}", f"--user={me}", "--innodb-log-file-size=8M"]
-    subprocess.run([slurm.program("mariadb-install-db"), *own, "--skip-test-db"], check=True)
-    only_local = [f"--socket={data}/socket", "--skip-networking", "--skip-grant-tables"]
-    daemons.start("mariadb", [slurm.program("mariadbd"), *own, *only_local])
-    wait_for((data / "socket").exists)
-
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    munge = cluster.layout.munge_socket
-    settings = cluster.root / "slurmdbd.conf"
-    settings.touch(0o600)
-    settings.write_text(
-        f"DbdHost=localhost\nDbdPort={port}\nCommunicationParameters=NoInAddrAny\n"
-        f"AuthType=auth/munge\nAuthInfo=socket={munge}\nSlurmUser={me}\nPidFile={data}/dbd.pid\n"
-        "StorageType=accounting_storage/mysql\nStorageHost=localhost\n"
-    )
-    daemons.start(
-        "slurmdbd", ["env", f"MYSQL_UNIX_PORT={data}/socket", slurm.program("slurmdbd"), "-D"]
-    )
-    with cluster.layout.slurm_conf.open("a") as conf:
-        conf.write(
-            "AccountingStorageType=accounting_storage/slurmdbd\nAccountingStorageHost=localhost\n"
-            f"AccountingStoragePort={port}\nAccountingStoragePass={munge}\nMinJobAge=2\n"
-        )
-    wait_for(lambda: cluster.run("ss", "-Hltn", f"sport = :{port}").stdout)
-    assert cluster.run("ss", "-Hltn", f"sport = :{port}").stdout.split()[3] == f"127.0.0.1:{port}"
-    for words in (
-        ("cluster", "sandbox"),
-        ("account", "clinic,lab,other"),
-        ("user", USER.pw_name, "account=clinic,lab,other", "defaultaccount=clinic"),
-    ):
-        cluster.run("sacctmgr", "-i", "add", *words, admin=True)
-
-
 @pytest.fixture(scope="module")
 def module_cluster():
-    with started(SITE) as cluster:
-        start_accounting(cluster)
-        # Newer controllers refuse state from before they had a database.
-        cluster.sandbox.daemons.stop("slurmctld")
-        shutil.rmtree(cluster.layout.run / "controller")
-        with edited(cluster.layout.slurm_conf, lambda text: text.replace("MinJobAge=2", "")):
-            cluster.restart_controller()
+    conf = "AccountingStorageEnforce=limits AccountingStoreFlags=job_script"
+    with started(SITE, accounting=True, conf=conf) as cluster:
+        manage(cluster, "add account clinic,lab,other")
+        manage(cluster, f"add user {USER.pw_name} account=clinic,lab,other defaultaccount=clinic")
+        wait_for(lambda: not cluster.run("srun", "--test-only", "true", check=False).returncode)
         yield cluster
+
+
+def manage(cluster, words):
+    cluster.run("sacctmgr", "-i", *words.split(), admin=True)
+
+
+def test_accounting_listens_on_loopback_alone(cluster):
+    port = re.search(r"DbdPort=(\d+)", cluster.layout.slurmdbd_conf.read_text())[1]
+    assert cluster.run("ss", "-Hltn", f"sport = :{port}").stdout.split()[3] == f"127.0.0.1:{port}"
+
+
+def time_limit(cluster, *options):
+    return cluster.show(cluster.submit("--hold", *options, "--wrap=true"))["TimeLimit"]
+
+
+def test_a_raised_time_stays_within_the_limits_of_qos_and_account(cluster):
+    manage(cluster, "add qos brief maxwall=100")
+    manage(cluster, "add qos thrifty maxtresmins=cpu=220")
+    manage(cluster, f"modify user {USER.pw_name} where account=lab set qos+=brief,thrifty")
+    manage(cluster, f"modify user {USER.pw_name} where account=lab set maxwall=105")
+    lab = (*SEV, "-A", "lab")
+    try:
+        cluster.load()
+        assert time_limit(cluster, *lab, "-t95") == "01:45:00"
+        assert time_limit(cluster, *lab, "-t90", "--qos=brief") == "01:40:00"
+        assert time_limit(cluster, *lab, "-t50", "-c4", "--qos=thrifty") == "00:55:00"
+        assert time_limit(cluster, *SEV, "-A", "lab", "-t0", "--qos=brief") == "01:40:00"
+        refusal = cluster.refusal(*lab, "-t100", "--qos=brief", "--wrap=true")
+        assert "over the QOS's limit of 01:40:00" in refusal
+        job = cluster.batch(*lab, "-t90", "--qos=brief", "--wrap", SHOW)
+        assert job.output == "ran sev\n"
+        with cluster.changed("PartitionName=sev", "QoS=brief", "QoS="):
+            assert time_limit(cluster, *lab, "-t90") == "01:40:00"
+    finally:
+        manage(cluster, f"modify user {USER.pw_name} where account=lab set maxwall=-1")
+        (cluster.root / "state/load.json").unlink()
+
+
+def test_a_partitions_lists_apply_to_the_default_account_and_qos(cluster):
+    for change, back in (("DenyAccounts=clinic", "DenyAccounts="), ("DenyQos=normal", "DenyQos=")):
+        with cluster.changed("PartitionName=snp", change, back):
+            assert cluster.route("--tee=restricted").startswith("sgx")
+    with cluster.changed("PartitionName=snp", "AllowAccounts=clinic", "AllowAccounts=ALL"):
+        assert cluster.route("--tee=restricted") == "snp"
+        assert cluster.route("--tee=restricted", "-A", "lab").startswith("sgx")
+    (cluster.root / "state/load.json").unlink()
+
+
+def test_accounting_keeps_a_tagged_script_apart_from_its_untagged_twin(cluster):
+    jobs = [cluster.batch("-A", "lab", *tag, "--wrap=: twin").id for tag in (SEV, ())]
+
+    def script(job):
+        return cluster.run("sacct", "--batch-script", "-j", job, admin=True).stdout
+
+    wait_for(lambda: all(": twin" in script(job) for job in jobs))
+    assert ["must run in a TEE" in script(job) for job in jobs] == [True, False]
 
 
 def test_a_minimum_level_applies_without_the_flag(cluster):
@@ -104,7 +114,8 @@ def test_a_job_moved_to_another_account_is_checked_again(cluster, options, accou
 def test_a_job_that_never_ran_is_explained_from_accounting(cluster):
     job_id = cluster.submit("--hold", "--tee=restricted", "--wrap", SHOW)
     cluster.run("scancel", job_id)
-    cluster.restart_controller()
+    with edited(cluster.layout.slurm_conf, lambda text: f"MinJobAge=2\n{text}"):
+        cluster.restart_controller()
     wait_for(lambda: cluster.run("scontrol", "show", "job", job_id, check=False).returncode)
     assert "routed to snp (emulated" in cluster.teesched("explain", job_id).stdout
 

@@ -77,8 +77,7 @@ def test_a_requeued_job_is_protected_again(cluster, second_run):
     cluster.run("scontrol", "requeue", job_id)
     wait_for(lambda: cluster.show(job_id)["JobState"] == "PENDING")
     with second_run(cluster):
-        # Slurm fails any job that starts again in the second in which it was requeued.
-        cluster.run("scontrol", "update", f"JobId={job_id}", "StartTime=now+2", admin=True)
+        cluster.hurry(job_id)
         assert cluster.wait(job_id).state == "COMPLETED"
     assert (cluster.work / "runs").read_text() == "ran snp\n" * 2
 

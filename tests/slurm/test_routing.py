@@ -145,12 +145,12 @@ def test_a_job_is_held_to_one_node(cluster):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        (["-p", "normal"], "--partition leaves out"),
+        (["-p", "sgx1", "--tee-platform=sev"], "--partition leaves out"),
         (["--tee-platform=sev", "--prefer=plain"], "--prefer would replace"),
         (["--tee-platform=sev", "-C", "[plain*1&sev*1]"], "--constraint does not ensure"),
         (["--nodes=2"], "asks for 2 nodes"),
         (["-n1", ":", "-n1"], "heterogeneous"),
-        (["--tee-record=sample"], "--tee-record"),
+        (["--tee-record=sample"], "cannot record a profile"),
         (["--tee-platform=svn"], 'unknown platform "svn"'),
         (["--tee-platform=own"], "has no model"),
         (["--tee-platform=small"], "not open to this user"),
@@ -210,3 +210,32 @@ def test_a_job_that_forks_is_not_routed_to_a_runtime_that_cannot(cluster):
     assert held(cluster, *options, profile(cluster))[1]["platform"] == "occlum"
     assert "shows forks" in cluster.refusal(*options, profile(cluster, forks=3), "--wrap=true")
     assert "cannot fork" in cluster.refusal(*options, "--wrap=true")
+
+
+def test_without_a_time_the_platform_is_chosen_for_the_default_and_not_the_sample(cluster):
+    brief = profile(cluster, elapsed_s=0.5, cpu_s=0.5, syscalls=5000)
+    assert cluster.route("--tee=restricted", brief) == cluster.route(
+        "--tee=restricted", brief, "-t60"
+    )
+    assert cluster.route("--tee=restricted", brief) == "snp"
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "warning"),
+    [
+        ("ln -s a b", [], "line 2 of the script makes a link"),
+        ("srun true", [], "line 2 of the script runs a Slurm command"),
+        ("true", ["--signal=USR1@60"], "the job waits for a signal"),
+    ],
+)
+def test_a_script_that_would_break_in_an_enclave_gets_a_vm_or_a_warning(
+    cluster, line, options, warning
+):
+    def message(level, line, *options):
+        script = cluster.write("job.sh", f"#!/bin/sh\n{line}\n")
+        light = ("-t1", "--mem=30", profile(cluster, syscalls=10))
+        return cluster.run("sbatch", "--test-only", level, *light, *options, script).stderr
+
+    assert "goes to snp" not in message("--tee=restricted", "true")
+    assert "goes to snp" in message("--tee=restricted", line, *options)
+    assert f"warning: {warning}" in message("--tee=enclave", line, *options)

@@ -72,7 +72,13 @@ impl Stored for Model {
     }
 }
 
-type Stamp = (PathBuf, Option<(u64, u64, i64, i64)>);
+pub type Stamp = (PathBuf, Option<(u64, u64, i64, i64)>);
+
+/// What changes whenever the file does.
+pub fn stamp(path: &Path) -> Stamp {
+    let meta = fs::metadata(path).ok();
+    (path.into(), meta.map(|m| (m.ino(), m.len(), m.ctime(), m.ctime_nsec())))
+}
 
 pub struct LastGood<T> {
     value: Option<T>,
@@ -89,9 +95,7 @@ impl<T> Default for LastGood<T> {
 impl<T: Stored> LastGood<T> {
     /// The content of `path`, else the last good one. Costs one `stat` while nothing changes.
     pub fn get(&mut self, daemon: &Daemon, path: &Path) -> Result<&T> {
-        let meta = fs::metadata(path).ok();
-        let stamp =
-            Some((path.into(), meta.map(|m| (m.ino(), m.len(), m.ctime(), m.ctime_nsec()))));
+        let stamp = Some(stamp(path));
         if stamp != self.stamp
             || self.fault.as_ref().is_some_and(|(_, when)| when.elapsed() > RETRY)
         {

@@ -7,6 +7,7 @@ use teesched_common::site::split_levels;
 const LAST_LEVEL: &str = "_SLURM_SPANK_OPTION_tee_tee";
 
 #[derive(Debug, Clone, Default, PartialEq)]
+#[allow(clippy::struct_excessive_bools)]
 pub struct Options<'a> {
     pub levels: Vec<&'a str>,
     pub profile: Option<&'a str>,
@@ -19,6 +20,13 @@ pub struct Options<'a> {
     pub ports: Option<&'a str>,
     /// The launcher sets this for a guest's `sbatch`, and the guest cannot take it away.
     pub from_guest: bool,
+    pub test_only: bool,
+    /// An salloc with no command.
+    pub shell: bool,
+    /// An option of pyxis, which starts a container.
+    pub pyxis: bool,
+    /// Slurm's own copy of an option other than `--tee`.
+    pub other: Option<&'a str>,
     /// An option of another SPANK plugin.
     pub foreign: Option<&'a str>,
     /// Believed only in the prolog: the controller removes any that a client sends.
@@ -40,12 +48,18 @@ impl<'a> Options<'a> {
                 "TEESCHED_MAX_SLOWDOWN" => options.max_slowdown = Some(value),
                 "TEESCHED_ON_PLATFORM" => options.platform = Some(value),
                 "TEESCHED_KEEP_TIME" => options.keep_time = true,
+                "TEESCHED_SHELL" => options.shell = true,
+                "TEESCHED_TEST_ONLY" => options.test_only = true,
                 "TEESCHED_DECISION" => options.decision = Some(value),
                 "TEESCHED_PORTS" => options.ports = Some(value),
                 held::FROM_GUEST => options.from_guest = true,
                 name => {
-                    let foreign = held::spank_option(name).filter(|rest| !rest.starts_with("tee_"));
-                    options.foreign = options.foreign.or(foreign);
+                    let Some(option) = held::spank_option(name) else { continue };
+                    options.pyxis |= option.starts_with("pyxis_");
+                    match option.strip_prefix("tee_") {
+                        Some(own) => options.other = Some(own),
+                        None => options.foreign = options.foreign.or(Some(option)),
+                    }
                 }
             }
         }

@@ -1,9 +1,9 @@
 //! Remembering who users are, for sites whose rules go by user or group.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use teesched_common::site::{Owner, Site};
+use teesched_common::site::Owner;
 
 /// A directory server may be slow, and the controller holds its locks meanwhile. The node looks
 /// names up afresh for every job, so a stale answer here costs no protection.
@@ -18,17 +18,17 @@ pub struct Users {
 }
 
 impl Users {
-    pub fn owner(&mut self, site: &Site, uid: u32, gid: u32, account: Option<&str>) -> Owner {
-        let Some(groups) = site.named_groups() else { return site.owner(uid, gid, account) };
-        if self.answers.len() >= MAX_REMEMBERED || !self.groups.iter().eq(&groups) {
+    /// The user, and which of `groups` they are in.
+    pub fn look_up(&mut self, uid: u32, gid: u32, groups: &BTreeSet<&str>) -> Owner {
+        if self.answers.len() >= MAX_REMEMBERED || !self.groups.iter().eq(groups) {
             self.answers.clear();
             self.groups = groups.iter().map(ToString::to_string).collect();
         }
         let recent = self.answers.get(&(uid, gid)).filter(|(since, _)| since.elapsed() < REMEMBER);
         if let Some((_, owner)) = recent {
-            return Owner { account: account.map(String::from), ..owner.clone() };
+            return owner.clone();
         }
-        let owner = site.owner(uid, gid, account);
+        let owner = Owner::look_up(uid, gid, groups);
         if owner.user.is_some() && owner.unknown_groups.is_empty() {
             self.answers.insert((uid, gid), (Instant::now(), owner.clone()));
         }

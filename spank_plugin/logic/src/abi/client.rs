@@ -45,3 +45,8 @@ extern "C" fn teesched_step_joins() -> bool {
     let has = |option: &[u8]| std::env::args_os().any(|word| word.into_vec().starts_with(option));
     has(b"--jobi") && (has(b"--overl") || std::env::var_os("SLURM_OVERLAP").is_some())
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn teesched_argument_count() -> usize {
+    std::env::args_os().count()
+}

@@ -17,6 +17,13 @@ struct CSubmission {
     partition: Text,
     features: Text,
     prefer: Text,
+    default_partition: Text,
+    qos: Text,
+    reservation: Text,
+    nodes: Text,
+    excluded: Text,
+    array: Text,
+    burst_buffer: Text,
     script: Text,
     container: Text,
     submit_line: Text,
@@ -26,6 +33,8 @@ struct CSubmission {
     environment: *const Text,
     spank_env: *const Text,
     memory: u64,
+    begin: i64,
+    deadline: i64,
     argc: u32,
     environment_size: u32,
     spank_env_size: u32,
@@ -35,12 +44,17 @@ struct CSubmission {
     least_time_min: u32,
     min_nodes: u32,
     min_cpus: u32,
+    min_node_cpus: u32,
+    signal: i32,
     tasks: u32,
     cpus_per_task: u32,
     has_memory: bool,
     memory_per_cpu: bool,
     heterogeneous: bool,
-    names_nodes: bool,
+    cron: bool,
+    exclusive: bool,
+    held: bool,
+    shrinks: bool,
 }
 
 /// Only the message is set unless the job is to be launched.
@@ -59,6 +73,10 @@ struct CRoute {
     environment_size: u32,
     time_limit_min: u32,
     least_time_min: u32,
+    /// 0 to leave them alone.
+    tasks: u32,
+    cpus: u32,
+    memory_per_cpu: bool,
 }
 
 /// A panic leaves the caches whole, so a poisoned lock is as good as any.
@@ -84,11 +102,18 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
     let other_tres: Vec<Cow<str>> = c.other_tres.iter().filter_map(Text::given).collect();
     let [account, partition, features, prefer, tres_per_node] =
         [&c.account, &c.partition, &c.features, &c.prefer, &c.tres_per_node].map(Text::given);
-    let program_is = |name| {
-        c.submit_line
-            .given()
-            .is_some_and(|line| line.split(' ').next().is_some_and(|path| path.ends_with(name)))
-    };
+    let [default_partition, qos, reservation, nodes, excluded, array, line] = [
+        &c.default_partition,
+        &c.qos,
+        &c.reservation,
+        &c.nodes,
+        &c.excluded,
+        &c.array,
+        &c.submit_line,
+    ]
+    .map(Text::given);
+    let line = line.as_deref().unwrap_or_default();
+    let (program, words) = line.split_once(' ').unwrap_or((line, ""));
     let options = Options::read(spank_env.iter().map(AsRef::as_ref));
     let entries = || environment.iter().filter_map(Text::bytes).collect();
     let job = Submission {
@@ -100,10 +125,24 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
         prefer: prefer.as_deref(),
         script: c.script.bytes(),
         arguments: arguments.iter().map(AsRef::as_ref).collect(),
-        names_nodes: c.names_nodes,
+        command_line: words,
+        default_partition: default_partition.as_deref(),
+        qos: qos.as_deref(),
+        reservation: reservation.as_deref(),
+        nodes: nodes.as_deref(),
+        excluded: excluded.as_deref(),
+        array: array.as_deref(),
+        begin: Some(c.begin as f64).filter(|&time| time > 0.0),
+        deadline: Some(c.deadline as f64).filter(|&time| time > 0.0),
+        signal: Some(c.signal).filter(|&number| number > 0),
+        burst_buffer: c.burst_buffer.given().is_some(),
+        cron: c.cron,
+        exclusive: c.exclusive,
+        held: c.held,
+        shrinks: c.shrinks,
         container: c.container.given().is_some(),
         heterogeneous: c.heterogeneous,
-        salloc: c.script.bytes().is_none() && !program_is("srun"),
+        salloc: c.script.bytes().is_none() && !program.ends_with("srun"),
         tres_per_node: tres_per_node.as_deref(),
         other_tres: other_tres.iter().map(AsRef::as_ref).collect(),
         level_variables: level_variables.iter().map(AsRef::as_ref).collect(),
@@ -117,7 +156,7 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
         time_limit_min: Some(c.time_limit_min).filter(|&minutes| minutes > 0),
         least_time_min: Some(c.least_time_min).filter(|&minutes| minutes > 0),
         min_nodes: c.min_nodes,
-        min_cpus: c.min_cpus,
+        min_cpus: c.min_cpus.max(c.min_node_cpus),
         tasks: c.tasks,
         cpus_per_task: c.cpus_per_task,
     };
@@ -150,7 +189,10 @@ extern "C" fn teesched_submit(daemon: &CDaemon, job: &CSubmission, out: &mut CRo
                 admin_comment: give(route.admin_comment),
                 credential: give(route.credential),
                 script: route.script.map_or(ptr::null_mut(), give),
-                memory: route.memory,
+                memory: route.memory.mib(),
+                memory_per_cpu: matches!(route.memory, Memory::PerCpu(_)),
+                cpus: route.cpus.unwrap_or(0),
+                tasks: route.tasks.unwrap_or(0),
                 time_limit_min: route.time_limit_min.unwrap_or(u32::MAX),
                 least_time_min: route.least_time_min.unwrap_or(0),
             };

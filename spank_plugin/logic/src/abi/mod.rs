@@ -16,7 +16,7 @@ use std::ptr;
 use teesched_common::site::Site;
 use teesched_common::slurm;
 
-use crate::daemon::{Daemon, Logger, Services};
+use crate::daemon::{Daemon, Logger, Services, Settings, Sign};
 
 const CRASHED: &str = "teesched hit a bug of its own; please report it";
 
@@ -84,8 +84,10 @@ pub struct CDaemon {
     auth_info: Text,
     gres_prefix: Text,
     slurm_uid: u32,
-    prolog_at_alloc: bool,
+    settings: Settings,
     log: extern "C" fn(*const c_char),
+    /// Returns NULL, or text from malloc.
+    hosts: extern "C" fn(*const c_char) -> *mut c_char,
     sign: extern "C" fn(*const c_char, *const c_char, &mut *mut c_char) -> Text,
     verify: extern "C" fn(*const c_char, *const c_char, &mut *mut c_char, &mut u32) -> Text,
 }
@@ -104,7 +106,7 @@ impl CDaemon {
             auth_info: self.auth_info.owned().unwrap_or_default(),
             gres_prefix: self.gres_prefix.owned().unwrap_or_default(),
             slurm_uid: self.slurm_uid,
-            prolog_at_alloc: self.prolog_at_alloc,
+            settings: self.settings,
             services: self,
         }
     }
@@ -137,8 +139,15 @@ impl Services for CDaemon {
         Box::new(move |message| log(terminated(message).as_ptr()))
     }
 
-    fn sign(&self, socket: Option<&str>, payload: &str) -> Result<String, String> {
-        call_munge(socket, payload, |socket, input, output| (self.sign)(socket, input, output))
+    fn signer(&self) -> Sign {
+        let sign = self.sign;
+        Box::new(move |socket, payload| {
+            call_munge(socket, payload, |socket, input, output| sign(socket, input, output))
+        })
+    }
+
+    fn hosts(&self, list: &str) -> String {
+        take((self.hosts)(terminated(list).as_ptr()))
     }
 
     fn verify(&self, socket: Option<&str>, credential: &str) -> Result<(String, u32), String> {

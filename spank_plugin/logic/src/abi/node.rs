@@ -1,5 +1,6 @@
 use std::borrow::Cow;
 use std::ffi::c_char;
+use std::ops::RangeInclusive;
 
 use teesched_common::site::Site;
 use teesched_common::step::StepOptions;
@@ -8,10 +9,15 @@ use super::{Action, CDaemon, CRASHED, Text, give, texts};
 use crate::catch_panic;
 use crate::last_good::LastGood;
 use crate::node::{
-    Facts, JobState, Plan, Start, Step, VerdictFile, judge, judge_unrecorded, remove_tmpdir,
+    Facts, JobState, Plan, Start, Step, Verdict, VerdictFile, judge, judge_unrecorded,
+    remove_tmpdir,
 };
 
+/// The ids that `srun --no-allocate` makes up (`MIN_NOALLOC_JOBID` and `MAX_NOALLOC_JOBID`).
+const UNALLOCATED: RangeInclusive<u32> = 0xffff_0000..=0xffff_fffd;
+
 #[repr(C)]
+#[allow(clippy::struct_excessive_bools)]
 struct CStep {
     levels: Text,
     platform: Text,
@@ -28,6 +34,7 @@ struct CStep {
     batch: bool,
     has_tmpdir: bool,
     joins: bool,
+    in_container: bool,
 }
 
 impl CStep {
@@ -42,6 +49,7 @@ impl CStep {
             slurm_conf: daemon.slurm_conf(),
             has_tmpdir: self.has_tmpdir,
             joins: self.joins,
+            in_container: self.in_container,
             program_dir: self.program_dir.path().unwrap_or_default(),
             job_id: self.job_id,
             id: (!self.batch).then_some(self.step_id),
@@ -111,6 +119,9 @@ extern "C" fn teesched_epilog(c_daemon: &CDaemon, job_id: u32) {
 #[unsafe(no_mangle)]
 extern "C" fn teesched_plan(daemon: &CDaemon, step: &CStep) -> Option<Box<Plan>> {
     catch_panic(|| {
+        if UNALLOCATED.contains(&step.job_id) && [0, daemon.slurm_uid].contains(&step.uid) {
+            return Some(Box::new(Plan::new(step.step(daemon), Verdict::Leave { record: None })));
+        }
         let record = VerdictFile::read(&daemon.daemon(), JobState::Running, step.job_id)
             .filter(|record| record.uid == step.uid)?;
         Some(Box::new(Plan::new(step.step(daemon), record.verdict)))

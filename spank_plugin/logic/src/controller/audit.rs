@@ -5,18 +5,24 @@ use std::fs::{File, Metadata, OpenOptions};
 use std::io::Write;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
+use serde_json::Value;
 use teesched_common::decision::Decision;
 use teesched_common::refusal::Code;
+use teesched_predictor::model::Signals;
 
 use crate::daemon::{Daemon, Logger};
 
 pub const FORMAT: u32 = 1;
 /// About 4 MiB of lines. Past that they go to slurmctld's own log instead.
 const QUEUE: usize = 4096;
+/// Once the writer has been busy for so long, they go to both.
+const BEHIND: Duration = Duration::from_millis(500);
 const FLUSH_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Serialize)]
@@ -27,10 +33,24 @@ pub struct Entry<'a> {
     pub uid: u32,
     pub account: Option<&'a str>,
     pub level: &'a str,
+    /// What the submitting command said of itself.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub test_only: bool,
     /// Empty unless the job was refused.
     pub reasons: &'a [Code],
     pub message: &'a str,
     pub decision: Option<&'a Decision>,
+    /// What the chosen platform's prediction was made from.
+    pub features: Option<Value>,
+}
+
+/// The signals that are known.
+pub fn features(signals: &Signals) -> Value {
+    let mut value = serde_json::to_value(signals).unwrap_or_default();
+    if let Some(columns) = value.as_object_mut() {
+        columns.retain(|_, figure| !figure.is_null());
+    }
+    value
 }
 
 enum Work {
@@ -41,6 +61,9 @@ enum Work {
 #[derive(Default)]
 pub struct Audit {
     writer: Option<SyncSender<Work>>,
+    /// How many lines the writer has, and since when it has had any.
+    unwritten: Arc<AtomicUsize>,
+    busy_since: Option<Instant>,
 }
 
 impl Audit {
@@ -49,14 +72,23 @@ impl Audit {
         if self.writer.is_none() {
             let (work, queue) = mpsc::sync_channel(QUEUE);
             let log = daemon.services.logger();
+            let unwritten = Arc::clone(&self.unwritten);
             let thread = std::thread::Builder::new().name("teesched-audit".into());
-            self.writer = thread.spawn(move || write_all(&queue, &log)).ok().map(|_| work);
+            self.writer =
+                thread.spawn(move || write_all(&queue, &unwritten, &log)).ok().map(|_| work);
+        }
+        if self.unwritten.fetch_add(1, Relaxed) == 0 {
+            self.busy_since = Some(Instant::now());
         }
         let queued = self
             .writer
             .as_ref()
             .is_some_and(|work| work.try_send(Work::Append(path.into(), line.clone())).is_ok());
         if !queued {
+            self.unwritten.fetch_sub(1, Relaxed);
+        }
+        // From Slurm 23.11, a reconfigure ends slurmctld without a flush.
+        if !queued || self.busy_since.is_some_and(|since| since.elapsed() > BEHIND) {
             daemon.log(&format!("{} is not keeping up; unwritten: {line}", path.display()));
         }
     }
@@ -69,7 +101,7 @@ impl Audit {
     }
 }
 
-fn write_all(queue: &Receiver<Work>, log: &Logger) {
+fn write_all(queue: &Receiver<Work>, unwritten: &AtomicUsize, log: &Logger) {
     for work in queue {
         match work {
             // Opened for each line, so that logrotate needs no signal.
@@ -85,6 +117,7 @@ fn write_all(queue: &Receiver<Work>, log: &Logger) {
                 if let Err(error) = file.and_then(|mut file| file.write_all(text.as_bytes())) {
                     log(&format!("cannot write {}: {error}; unwritten: {line}", path.display()));
                 }
+                unwritten.fetch_sub(1, Relaxed);
             }
             Work::Flush(done) => drop(done),
         }

@@ -1,21 +1,22 @@
 //! The controller's part: decide, rewrite, sign and record.
 
 mod audit;
+mod case;
 mod refusal;
 mod route;
 pub mod script;
+mod signer;
+mod snapshot;
 pub mod submission;
 
 use std::path::PathBuf;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use teesched_common::decision::{self, Decision, SCRIPT_GUARD, sha256_hex};
-use teesched_common::held;
+use teesched_common::load;
 use teesched_common::refusal::Code;
 use teesched_common::site::{Owner, Site, is_tag, split_levels};
 use teesched_predictor::model::Model;
-use teesched_predictor::policy;
 
+use self::case::{Case, Router};
 pub use self::route::Route;
 use self::{audit::Audit, refusal::Refusal, script::Directives, submission::Submission};
 use crate::daemon::Daemon;
@@ -36,24 +37,15 @@ pub struct Controller {
     site: LastGood<Site>,
     model: LastGood<Model>,
     users: Users,
+    router: Router,
     audit: Audit,
-}
-
-/// A tagged job on its way to a decision.
-struct Case<'a> {
-    daemon: &'a Daemon<'a>,
-    job: &'a Submission<'a>,
-    levels: Vec<String>,
-    owner: Owner,
-    id: String,
-    time: u64,
 }
 
 impl Controller {
     pub fn submit(&mut self, daemon: &Daemon, job: &Submission) -> Answer {
         let directives = job
             .script
-            .map(|s| script::scan(&String::from_utf8_lossy(route::unguarded(s))))
+            .map(|s| script::scan(&String::from_utf8_lossy(script::unguarded(s))))
             .unwrap_or_default();
         let mut levels = job.levels();
         levels.extend(
@@ -63,7 +55,10 @@ impl Controller {
         let mut owner = Owner::default();
         let unknown_minimum = match &site {
             Ok(site) => {
-                owner = self.users.owner(site, job.uid, job.gid, job.account);
+                if let Some(groups) = site.named_groups() {
+                    owner = self.users.look_up(job.uid, job.gid, &groups);
+                }
+                owner.account = job.account.map(String::from);
                 match site.levels_of(&owner, &job.partitions(), &levels) {
                     Ok(all) => {
                         levels = all;
@@ -88,11 +83,11 @@ impl Controller {
             return Answer::Leave(commented.or(stray.then(|| "this job has no --tee=LEVEL, so it runs unprotected and its other --tee options do nothing".into())));
         }
 
-        let time = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs());
+        let now = load::now();
         let Some(id) = random_id() else {
             return Answer::Refuse("refused: no random numbers yet; try again".into());
         };
-        let case = Case { daemon, job, levels, owner, id, time };
+        let case = Case { daemon, job, levels, owner, id, now };
         let result = match (mistake, &site) {
             (Some(refusal), _) => Err(refusal),
             (None, Err(fault)) => Err(Refusal::site_fault(Code::Config, &fault.0)),
@@ -100,31 +95,33 @@ impl Controller {
                 .model
                 .get(daemon, &site.model_path())
                 .map_err(|fault| Refusal::site_fault(Code::Model, &fault.0))
-                .and_then(|model| case.decide(site, model)),
+                .and_then(|model| self.router.route(&case, site, model)),
         };
 
         let requirement = site.as_ref().ok().and_then(|site| site.requirement(&case.levels).ok());
         let log: PathBuf = site
             .map_or_else(|_| daemon.state_dir.join("audit.jsonl"), |site| site.audit_log.clone());
         let (reasons, message, decision) = match &result {
-            Ok((route, decision)) => (&[][..], &route.message, Some(decision)),
+            Ok((route, decision, _)) => (&[][..], &route.message, Some(decision)),
             Err(refusal) => (&refusal.codes[..], &refusal.message, None),
         };
         let level = requirement.as_ref().map_or("unknown", |requirement| &requirement.level);
         let entry = audit::Entry {
             format: audit::FORMAT,
             id: &case.id,
-            time,
+            time: now as u64,
             uid: job.uid,
             account: job.account,
             level,
+            test_only: job.options.test_only,
             reasons,
             message,
             decision,
+            features: result.as_ref().ok().map(|(.., signals)| audit::features(signals)),
         };
         self.audit.append(daemon, &log, &entry);
         match result {
-            Ok((route, _)) => Answer::Launch(Box::new(route)),
+            Ok((route, ..)) => Answer::Launch(Box::new(route)),
             Err(refusal) => Answer::Refuse(refusal.message),
         }
     }
@@ -188,94 +185,4 @@ fn random_id() -> Option<String> {
     // slurmctld holds its locks here, so this must not wait for entropy.
     let filled = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
     (filled == Ok(bytes.len())).then(|| hex::encode(bytes))
-}
-
-impl Case<'_> {
-    fn decide(&self, site: &Site, model: &Model) -> Result<(Route, Decision), Refusal> {
-        let Self { daemon, job, .. } = *self;
-        job.check_shape()?;
-        if !daemon.prolog_at_alloc {
-            return Err(Refusal::site_fault(Code::Config, "slurm.conf lacks PrologFlags=Alloc"));
-        }
-        let profile = job.profile()?;
-        let request = policy::Request {
-            levels: self.levels.clone(),
-            owner: self.owner.clone(),
-            ..job.request(profile.as_ref())?
-        };
-        let choice =
-            policy::decide(site, model, &request).map_err(|e| Refusal::new(Code::Option, &e.0))?;
-        let (platform, offer) = choice.chosen().ok_or_else(|| Refusal::of_choice(&choice))?;
-        let (prediction, limits) = (&offer.prediction, &offer.limits);
-        let (tres_per_node, step_gres) =
-            route::gres(job, platform, offer, request.launchers(platform), &daemon.gres_prefix);
-        let script = job.script.map(route::unguarded);
-        let decision = Decision {
-            format: decision::FORMAT,
-            id: self.id.clone(),
-            issued_at: self.time,
-            cluster: daemon.cluster.clone(),
-            uid: job.uid,
-            level: choice.requirement.level.clone(),
-            needs: choice.requirement.needs.clone(),
-            platform: platform.name.clone(),
-            tee: platform.tee,
-            emulated: platform.emulated,
-            partition: platform.partition().into(),
-            time_limit_min: limits.time_limit_min,
-            mem_mib: limits.mem_mib,
-            native_mem_mib: limits.native_mem_mib,
-            script_sha256: script.map(sha256_hex),
-            model: model.version().into(),
-            tier: prediction.tier,
-            slowdown: prediction.slowdown,
-            low: prediction.low,
-            high: prediction.high,
-            startup_s: prediction.startup_s,
-            predicted_s: offer.predicted_s,
-            enclave: limits.enclave.clone(),
-            step_gres,
-            ports: request.ports.clone(),
-            why: choice.why(),
-        };
-        let credential = serde_json::to_string(&decision)
-            .map_err(|e| e.to_string())
-            .and_then(|payload| daemon.services.sign(daemon.munge_socket(site), &payload))
-            .map_err(|fault| {
-                Refusal::site_fault(
-                    Code::Munge,
-                    &format!("munge cannot sign the decision ({fault})"),
-                )
-            })?;
-        let warning = if job.salloc {
-            "; warning: only srun steps are protected, not the shell or command that salloc starts"
-        } else {
-            ""
-        };
-        let hint = if job.names_nodes && job.options.platform.is_none() {
-            "; --nodelist and --exclude play no part in this choice, but --tee-platform does"
-        } else {
-            ""
-        };
-        let slots = match request.launchers(platform) {
-            tasks @ 2.. if platform.key_slot_gres.is_some() => format!(
-                "; it needs {tasks} key slots on one node, since each task may get a guest of its own (under sbatch they share one)"
-            ),
-            _ => String::new(),
-        };
-        let route = Route {
-            message: choice.message() + &slots + hint + warning,
-            partition: decision.partition.clone(),
-            features: offer.constraint.clone(),
-            tres_per_node,
-            admin_comment: route::admin_comment(&decision, &choice),
-            credential,
-            script: script.map(|script| [SCRIPT_GUARD.as_bytes(), script].concat()),
-            environment: job.guests_environment.clone().map(held::for_node),
-            memory: route::memory(job, offer),
-            time_limit_min: limits.time_limit_min,
-            least_time_min: limits.least_time_min,
-        };
-        Ok((route, decision))
-    }
 }

@@ -1,11 +1,12 @@
 //! What a routed job's description becomes.
 
-use teesched_common::comment;
-use teesched_common::decision::{Decision, SCRIPT_GUARD};
+use teesched_common::decision::Decision;
 use teesched_common::refusal::Code;
 use teesched_common::site::Platform;
-use teesched_predictor::policy::{Candidate, Choice, Offer, Reason};
+use teesched_common::{comment, step};
+use teesched_predictor::policy::{Candidate, Choice, Limits, Reason};
 
+use super::refusal::Refusal;
 use super::submission::{Memory, Submission, gres_name, without_prefix};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -19,46 +20,43 @@ pub struct Route {
     pub script: Option<Vec<u8>>,
     /// `None` leaves it as it is.
     pub environment: Option<Vec<Vec<u8>>>,
-    /// Per CPU if the job's was; 0 is the whole node.
-    pub memory: u64,
+    /// 0 is the whole node.
+    pub memory: Memory,
+    /// `None` leaves them as they are.
+    pub cpus: Option<u32>,
+    pub tasks: Option<u32>,
     pub time_limit_min: Option<u32>,
     pub least_time_min: Option<u32>,
 }
 
-/// A script without the guard, which it has if it was saved by `scontrol write batch_script`.
-pub fn unguarded(script: &[u8]) -> &[u8] {
-    script.strip_prefix(SCRIPT_GUARD.as_bytes()).unwrap_or(script)
+pub fn memory(limits: &Limits) -> Memory {
+    limits.mem_per_cpu_mib.map_or(Memory::PerNode(limits.mem_mib.unwrap_or(0)), Memory::PerCpu)
 }
 
-pub fn memory(job: &Submission, offer: &Offer) -> u64 {
-    let total = offer.limits.mem_mib.unwrap_or(0);
-    let value = if let Some(Memory::PerCpu(_)) = job.memory {
-        total.div_ceil(job.cpus().into())
-    } else {
-        total
-    };
-    // Slurm keeps its per-CPU flag in the top bit.
-    value.min(u64::MAX >> 2)
+/// The tasks that a job meant, if it gave no number and they would be counted from its CPUs, to
+/// which some are added. The controller can set the number for a batch job alone.
+pub fn tasks(job: &Submission, limits: &Limits) -> Result<Option<u32>, Refusal> {
+    if limits.added_cpus == 0 || job.tasks > 0 || job.exclusive {
+        return Ok(None);
+    }
+    let each = job.cpus_per_task.max(1);
+    let meant = (job.cpus() / each).max(1);
+    // Without --cpus-per-task, srun starts one task on each node.
+    let would_add = job.salloc || (job.cpus_per_task > 0 && limits.cpus / each > meant);
+    if job.script.is_none() && would_add {
+        return Err(Refusal::new(Code::Cpus, step::TOO_MANY_TASKS));
+    }
+    Ok(Some(meant))
 }
 
 /// The job's GRES with the platform's added, and what its steps inherit if any were.
 pub fn gres(
     job: &Submission,
     platform: &Platform,
-    offer: &Offer,
-    launchers: u32,
+    limits: &Limits,
     prefix: &str,
 ) -> (Option<String>, Option<String>) {
-    let epc_mib = offer.limits.enclave.as_ref().map(|enclave| {
-        enclave.epc_mib.saturating_mul(launchers.into()).min(platform.epc_mib().unwrap_or(u64::MAX))
-    });
-    let added: Vec<(&str, u64)> = [
-        platform.key_slot_gres.as_deref().zip(Some(launchers.into())),
-        platform.epc_gres.as_deref().zip(epc_mib),
-    ]
-    .into_iter()
-    .flatten()
-    .collect();
+    let added: Vec<(&str, u64)> = limits.gres(platform).collect();
     if added.is_empty() {
         return (job.tres_per_node.map(String::from), None);
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use teesched_common::decision::SCRIPT_GUARD;
 use teesched_common::site::is_tag;
 
 /// Each unclosed quote or here-document costs a scan to the end, so only so many are followed.
@@ -99,14 +100,27 @@ fn mentions(text: &str) -> impl Iterator<Item = &str> {
     })
 }
 
+/// A script without the guard, which it has if it was saved by `scontrol write batch_script`.
+pub fn unguarded(script: &[u8]) -> &[u8] {
+    script.strip_prefix(SCRIPT_GUARD.as_bytes()).unwrap_or(script)
+}
+
+fn header(script: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let lines = unguarded(script).split(|byte| *byte == b'\n');
+    lines.take_while(|line| matches!(line.trim_ascii(), [] | [b'#', ..]))
+}
+
 /// Whether the script's header describes a heterogeneous job.
 pub fn has_components(script: &[u8]) -> bool {
-    let lines = script.split(|byte| *byte == b'\n');
-    let mut header = lines.take_while(|line| matches!(line.trim_ascii(), [] | [b'#', ..]));
-    header.any(|line| {
+    header(script).any(|line| {
         let word = line.strip_prefix(MARK.as_bytes()).unwrap_or_default().trim_ascii();
         word.eq_ignore_ascii_case(b"hetjob") || word.eq_ignore_ascii_case(b"packjob")
     })
+}
+
+/// Whether it has a burst buffer's directive, which Slurm would not see behind the guard.
+pub fn has_burst_buffer(script: &[u8]) -> bool {
+    header(script).any(|line| line.starts_with(b"#BB") || line.starts_with(b"#DW"))
 }
 
 /// The values of `--tee` among a directive's words, which may be quoted and end in a comment.

@@ -2,12 +2,15 @@
 
 use teesched_common::profile::Profile;
 use teesched_common::refusal::Code;
+use teesched_common::sealed::Header;
 use teesched_common::site::split_levels;
 use teesched_common::step;
-use teesched_predictor::policy::Request;
+use teesched_predictor::hazard::{self, Hazard, Kind};
+use teesched_predictor::policy::{Array, Placement, Request};
 
 use super::refusal::Refusal;
 use super::script;
+use crate::daemon::Settings;
 use crate::options::Options;
 
 /// A compact profile is a few KiB; a longer one was not sent by our plugin.
@@ -24,6 +27,14 @@ pub enum Memory {
     PerCpu(u64),
 }
 
+impl Memory {
+    pub fn mib(self) -> u64 {
+        let (Self::PerNode(mib) | Self::PerCpu(mib)) = self;
+        // Slurm keeps its per-CPU flag in the top bit.
+        mib.min(u64::MAX >> 2)
+    }
+}
+
 #[derive(Debug, Clone, Default)]
 #[allow(clippy::struct_excessive_bools)]
 pub struct Submission<'a> {
@@ -37,8 +48,29 @@ pub struct Submission<'a> {
     pub script: Option<&'a [u8]>,
     /// The script's own arguments.
     pub arguments: Vec<&'a str>,
-    /// `--nodelist` or `--exclude`.
-    pub names_nodes: bool,
+    /// What was typed after the name of the submitting command.
+    pub command_line: &'a str,
+    /// The cluster's.
+    pub default_partition: Option<&'a str>,
+    pub qos: Option<&'a str>,
+    pub reservation: Option<&'a str>,
+    /// `--nodelist` and `--exclude`.
+    pub nodes: Option<&'a str>,
+    pub excluded: Option<&'a str>,
+    pub array: Option<&'a str>,
+    /// Unix times.
+    pub begin: Option<f64>,
+    pub deadline: Option<f64>,
+    /// Of `--signal`.
+    pub signal: Option<i32>,
+    pub burst_buffer: bool,
+    /// From scrontab.
+    pub cron: bool,
+    pub exclusive: bool,
+    /// By `--hold` or a dependency.
+    pub held: bool,
+    /// `--mem-update`.
+    pub shrinks: bool,
     pub container: bool,
     pub heterogeneous: bool,
     pub salloc: bool,
@@ -86,8 +118,13 @@ impl<'a> Submission<'a> {
         self.tasks.max(1).saturating_mul(self.cpus_per_task.max(1)).max(self.min_cpus)
     }
 
+    /// An salloc, unless its shell is a step, whose guest then holds all the others.
+    pub fn has_steps(&self, settings: &Settings) -> bool {
+        self.salloc && !(settings.interactive_step && self.options.shell)
+    }
+
     /// Refuses what no platform can run.
-    pub fn check_shape(&self) -> Result<(), Refusal> {
+    pub fn check_shape(&self, settings: &Settings) -> Result<(), Refusal> {
         let tres =
             self.tres_per_node.iter().chain(&self.other_tres).flat_map(|list| list.split(','));
         let tres = tres.filter(|item| item.rsplit([':', '=']).next() != Some("0"));
@@ -110,10 +147,24 @@ impl<'a> Submission<'a> {
                     "it asks for a GPU (gres {gpu}), whose memory is outside the TEE; remove that request"
                 ),
             )
-        } else if self.container {
-            (Code::Container, "--container would start outside the TEE; start the container from the script instead".into())
-        } else if self.options.record.is_some() {
-            (Code::Record, "--tee-record would run sensitive data unprotected; record an untagged job on sample data instead".into())
+        } else if self.container || self.options.pyxis {
+            (Code::Container, step::NO_CONTAINER.into())
+        } else if self.burst_buffer
+            || (settings.burst_buffers && self.script.is_some_and(script::has_burst_buffer))
+        {
+            (Code::BurstBuffer, "a burst buffer is staged outside the TEE; remove --bb, --bbf and the #BB or #DW lines, and copy the files in the script".into())
+        } else if self.shrinks {
+            (Code::Option, "--mem-update would take memory from a running TEE; leave it out".into())
+        } else if let Some(option) = self.options.other.filter(|_| self.cron) {
+            let option = option.replace('_', "-");
+            (
+                Code::Option,
+                format!(
+                    "scrontab cannot pass --{option:.64} on; have the entry run sbatch instead"
+                ),
+            )
+        } else if self.options.record.is_some() && self.salloc {
+            (Code::Record, "--tee-record needs the whole job in one guest, and salloc's steps each have their own; use sbatch or srun".into())
         } else if let Some(option) = self.options.foreign.filter(|_| self.options.from_guest) {
             (
                 Code::Guest,
@@ -125,6 +176,25 @@ impl<'a> Submission<'a> {
             return Ok(());
         };
         Err(Refusal::new(code, &text))
+    }
+
+    /// For a job at a sealed level.
+    pub fn sealed_header(&self) -> Result<Header, Refusal> {
+        if self.options.ports.is_some() {
+            return Err(Refusal::new(
+                Code::Port,
+                "a sealed guest has no network; remove --tee-port",
+            ));
+        }
+        if self.options.from_guest {
+            let why = "a sealed job's node would call any address that it names; submit it outside";
+            return Err(Refusal::new(Code::Guest, why));
+        }
+        if self.array.is_some() {
+            let why = "a sealed guest takes no task id from the cluster; remove --array, and seal each task by itself";
+            return Err(Refusal::new(Code::Option, why));
+        }
+        Header::of(self.script).map_err(|e| Refusal::new(Code::Option, &e.0))
     }
 
     pub fn profile(&self) -> Result<Option<Profile>, Refusal> {
@@ -142,7 +212,31 @@ impl<'a> Submission<'a> {
         }
     }
 
-    /// The request, but for its levels and owner.
+    fn hazard(&self) -> Option<Hazard> {
+        let signal = self.signal.filter(|&number| number != libc::SIGTERM);
+        let found = match self.script {
+            Some(script) => hazard::in_script(script::unguarded(script)),
+            // salloc's own command runs outside, and is usually srun.
+            None if self.salloc => None,
+            None => hazard::in_command(self.command_line),
+        };
+        found.or(signal.map(|_| Hazard { kind: Kind::Signal, line: None }))
+    }
+
+    /// The placement, but for the user's standing and the names of nodes.
+    pub fn placement(&self, now: f64) -> Placement<'a> {
+        Placement {
+            uid: self.uid,
+            qos: self.qos,
+            reservations: self.reservation.map(|all| all.split(',').collect()).unwrap_or_default(),
+            begin_s: self.begin.map_or(0.0, |begin| (begin - now).max(0.0)),
+            deadline_s: self.deadline.map(|deadline| deadline - now),
+            array: self.array.and_then(array),
+            ..Placement::default()
+        }
+    }
+
+    /// The request, as far as the submission alone gives it.
     pub fn request<'r>(&'r self, profile: Option<&'r Profile>) -> Result<Request<'r>, Refusal> {
         let seconds = |minutes: u32| {
             if minutes == u32::MAX { f64::INFINITY } else { f64::from(minutes) * 60.0 }
@@ -152,14 +246,20 @@ impl<'a> Submission<'a> {
                 Memory::PerNode(mib) => mib,
                 Memory::PerCpu(mib) => mib.saturating_mul(self.cpus().into()),
             }),
+            mem_per_cpu_mib: self
+                .memory
+                .filter(|m| matches!(m, Memory::PerCpu(_)))
+                .map(Memory::mib),
             cpus: Some(self.cpus()),
+            exclusive: self.exclusive,
+            hazard: self.hazard(),
             tasks: self.script.is_none().then_some(self.tasks),
-            has_steps: self.salloc,
             ports: self
                 .options
                 .ports
                 .map_or(Ok(Vec::new()), step::ports)
                 .map_err(|e| Refusal::new(Code::Option, &e.0))?,
+            records: self.options.record.is_some(),
             from_guest: self.options.from_guest,
             time_s: self.time_limit_min.map(seconds),
             least_time_s: self.least_time_min.map(seconds),
@@ -175,6 +275,21 @@ impl<'a> Submission<'a> {
     }
 }
 
+/// Reads `--array`, such as `1-99:2,200%10`. Slurm rejects a malformed one after this.
+fn array(text: &str) -> Option<Array> {
+    let (ranges, throttle) = text.split_once('%').unwrap_or((text, "0"));
+    let count = |range: &str| {
+        let (range, step) = range.split_once(':').unwrap_or((range, "1"));
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let span = last.trim().parse::<u32>().ok()?.checked_sub(first.trim().parse().ok()?)?;
+        span.checked_div(step.parse().ok()?)?.checked_add(1)
+    };
+    let mut ranges = ranges.trim_matches(['[', ']']).split(',');
+    let tasks = ranges.try_fold(0u32, |sum, range| sum.checked_add(count(range)?))?;
+    let throttle: u32 = throttle.parse().ok()?;
+    Some(Array { tasks, at_once: if throttle == 0 { tasks } else { throttle.min(tasks) } })
+}
+
 /// Reads `1.5`, `1,5` or `1.5x`. `1,500` could be either of two numbers.
 fn ceiling(text: &str) -> Result<f64, Refusal> {
     let number = text.trim().trim_end_matches(['x', 'X']);
@@ -183,4 +298,18 @@ fn ceiling(text: &str) -> Result<f64, Refusal> {
         let shown: String = text.chars().take(32).collect();
         Refusal::new(Code::Option, &format!("--tee-max-slowdown={shown:?} is not a slowdown; give a number of at least 1, such as 1.5"))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_array_is_counted_with_its_steps_and_throttle() {
+        assert_eq!(array("1-99:2,200%10"), Some(Array { tasks: 51, at_once: 10 }));
+        assert_eq!(array("7"), Some(Array { tasks: 1, at_once: 1 }));
+        for malformed in ["9-1", "1-5:0", "x", "0-4294967295", "1%x"] {
+            assert_eq!(array(malformed), None, "{malformed}");
+        }
+    }
 }

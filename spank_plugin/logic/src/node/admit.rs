@@ -1,7 +1,7 @@
 //! Whether a job may run on this node, and how.
 
 use teesched_common::decision::Decision;
-use teesched_common::site::{Owner, Platform, Requirement, Site, is_tag};
+use teesched_common::site::{Owner, Platform, Requirement, Site, is_tag, split_levels};
 use teesched_common::{Error, Result, comment, fail};
 use teesched_predictor::policy::guarantees;
 
@@ -61,8 +61,9 @@ pub fn judge_unrecorded(
 ) -> Verdict {
     match earlier {
         _ if !admin_comment.contains(comment::MARK) => untagged(daemon, facts),
-        Some(Verdict::Launch { decision, .. }) if admin_comment.contains(&decision.id) => {
-            tagged(daemon, facts, |_| Ok(*decision))
+        Some(Verdict::Launch { decision, record, .. }) if admin_comment.contains(&decision.id) => {
+            let options = Options { record: record.as_deref(), ..Options::default() };
+            tagged(daemon, &Facts { options, ..facts.clone() }, |_| Ok(*decision))
         }
         _ => Err(Error(format!(
             "this node has no record of the job's decision; ask your administrator to check {}",
@@ -114,10 +115,16 @@ fn tagged(
     let decision = decision(site)?;
     let platform = site.platform(&decision.platform)?;
     check_place(site, platform, &decision, facts)?;
+    let mut meets = site.levels_met(platform);
+    if decision.is_sealed() {
+        let own: Vec<String> = split_levels(&decision.level).map(Into::into).collect();
+        meets.extend(site.levels.keys().filter(|level| site.covers(&own, level)).cloned());
+    }
     Ok(Verdict::Launch {
-        meets: site.levels_met(platform),
+        meets,
         platform: Box::new(platform.clone()),
         decision: Box::new(decision),
+        record: facts.options.record.map(String::from),
     })
 }
 
@@ -175,6 +182,12 @@ fn check_place(site: &Site, platform: &Platform, decision: &Decision, facts: &Fa
     if minimum.missing_from(platform).next().is_some() {
         fail!(
             "the site requires level {0} for this job's account, partition or group, which {label} does not meet; submit it with --tee={0}",
+            minimum.level
+        );
+    }
+    if minimum.is_sealed() && !decision.is_sealed() {
+        fail!(
+            "the site requires level {} for this job's account, partition or group; seal it with `teesched seal`",
             minimum.level
         );
     }

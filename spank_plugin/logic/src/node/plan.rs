@@ -10,8 +10,8 @@ use nix::fcntl::{OFlag, open};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::Mode;
 use teesched_common::order::Order;
-use teesched_common::site::Launcher;
-use teesched_common::step::StepOptions;
+use teesched_common::site::{Launcher, is_written};
+use teesched_common::step::{self, StepOptions};
 
 use super::verdict::Verdict;
 
@@ -30,6 +30,8 @@ pub struct Step {
     pub slurm_conf: PathBuf,
     pub has_tmpdir: bool,
     pub joins: bool,
+    /// Slurm or pyxis would start its tasks in a container, and look for the launcher there.
+    pub in_container: bool,
 }
 
 /// With the words that go before the task's own.
@@ -50,7 +52,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(step: Step, verdict: Verdict) -> Self {
         let verdict =
-            objection(&step.options, &verdict).map_or(verdict, |reason| Verdict::Refuse { reason });
+            objection(&step, &verdict).map_or(verdict, |reason| Verdict::Refuse { reason });
         Self { step, verdict, devices: BTreeMap::new() }
     }
 
@@ -58,7 +60,8 @@ impl Plan {
     pub fn open_devices(&mut self) {
         if let Verdict::Launch { platform, .. } = &self.verdict {
             let opened = |path: PathBuf| {
-                Some((path.clone(), open(&path, OFlag::O_RDWR, Mode::empty()).ok()?.into_raw_fd()))
+                let access = if is_written(&path) { OFlag::O_RDWR } else { OFlag::O_RDONLY };
+                Some((path.clone(), open(&path, access, Mode::empty()).ok()?.into_raw_fd()))
             };
             self.devices = platform.devices().into_iter().filter_map(opened).collect();
         }
@@ -84,7 +87,7 @@ impl Plan {
                     Start::Record(words("teesched-profile", &part))
                 })
             }
-            Verdict::Launch { decision, platform, meets } => {
+            Verdict::Launch { decision, platform, meets, .. } => {
                 let tasks = step.tasks.max(1);
                 let parts = if platform.launcher() == Launcher::Qemu { 1 } else { tasks };
                 // Slurm reports 0 where it does not schedule memory.
@@ -106,6 +109,7 @@ impl Plan {
                     slurm_conf: step.slurm_conf.clone(),
                     has_tmpdir: step.has_tmpdir,
                     joins: step.joins,
+                    record: recording(step, &self.verdict).map(PathBuf::from),
                 };
                 match hand_over(&order) {
                     Ok(fd) => Start::Launch(words(
@@ -121,13 +125,27 @@ impl Plan {
     }
 }
 
-fn objection(step: &StepOptions, verdict: &Verdict) -> Option<String> {
+/// Where a tagged job's profile goes, if this step is the whole job: a batch script or an srun's own.
+fn recording<'a>(step: &Step, verdict: &'a Verdict) -> Option<&'a str> {
+    let Verdict::Launch { decision, record, .. } = verdict else { return None };
+    let whole = if decision.script_sha256.is_some() { None } else { Some(0) };
+    record.as_deref().filter(|_| step.id == whole)
+}
+
+fn objection(step: &Step, verdict: &Verdict) -> Option<String> {
     match verdict {
         Verdict::Refuse { .. } => None,
-        Verdict::Leave { .. } => step.tags().next().map(|level| {
+        Verdict::Leave { .. } => step.options.tags().next().map(|level| {
             format!("this step asks for --tee={level}, but its allocation is not protected; give --tee to sbatch or salloc")
         }),
-        Verdict::Launch { platform, meets, decision } => step.objection(platform, meets, &decision.ports),
+        Verdict::Launch { .. } if step.in_container => Some(step::NO_CONTAINER.into()),
+        Verdict::Launch { decision, .. } if step.id == Some(0) && decision.tasks.is_some_and(|meant| step.tasks > meant) => {
+            Some(step::TOO_MANY_TASKS.into())
+        }
+        Verdict::Launch { platform, meets, decision, .. } => {
+            let record = step.options.record.clone().filter(|_| recording(step, verdict).is_none());
+            StepOptions { record, ..step.options.clone() }.objection(platform, meets, &decision.ports)
+        }
     }
 }
 

@@ -30,6 +30,7 @@ pub enum Verdict {
         decision: Box<Decision>,
         platform: Box<Platform>,
         meets: Vec<String>,
+        record: Option<String>,
     },
     Refuse {
         reason: String,
