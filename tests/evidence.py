@@ -3,8 +3,13 @@
 They can never verify, since no vendor's root vouches for them. Every other check can be tried.
 """
 
+import hashlib
+import json
+import lzma
+import random
 import struct
 import subprocess
+from uuid import UUID
 
 TCB = bytes([3, 0, 0, 0, 0, 0, 8, 115])
 CHIP = bytes(range(64))
@@ -27,14 +32,16 @@ def make_chip(folder):
     openssl("req", "-x509", *key, *added, *certificate, cwd=folder)
 
 
-def snp_report(folder, data=b"", policy=0x30000, tcb=TCB, chip=CHIP, launch_tcb=TCB):
+def snp_report(
+    folder, data=b"", policy=0x30000, tcb=TCB, chip=CHIP, launch_tcb=TCB, measurement=MEASUREMENT
+):
     """A version 2 report, signed with the key that make_chip left in `folder`."""
     body = bytearray(0x2A0)
     struct.pack_into("<IIQ", body, 0, 2, 0, policy)
     fields = {
         0x34: b"\1",
         0x50: data,
-        0x90: MEASUREMENT,
+        0x90: measurement,
         0x180: tcb,
         0x1A0: chip,
         0x1F0: launch_tcb,
@@ -64,3 +71,36 @@ def tdx_quote(data=b"", debug=False):
     signatures = bytes(64 + 64) + struct.pack("<HI", 6, len(inner)) + inner
     header = struct.pack("<HHI40x", 4, 2, 0x81)
     return header + body + struct.pack("<I", len(signatures)) + signatures
+
+
+def binding(receipt):
+    """The report data of a receipt without fractions in its decision."""
+    bound = [receipt[key] for key in ("decision", "job_id", "step_id", "task")]
+    text = "teesched receipt 1\n" + json.dumps(bound, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha512(text.encode()).digest()
+
+
+def firmware(measures_kernel=True, checks_kernel=True, more_code=b""):
+    """Random bytes with the tables that OVMF has for SEV-SNP (OvmfPkg/ResetVector in edk2)."""
+    # Address, size and kind: memory, secrets, CPUID, calling area, kernel hashes, memory.
+    sections = [(0x800000, 0x9000, 1), (0x80D000, 0x1000, 2), (0x80E000, 0x1000, 3)]
+    sections += [(0x80F000, 0x1000, 4), *[(0x810000, 0x1000, 16)] * measures_kernel]
+    sections += [(0x811000, 0xF000, 1)]
+    metadata = struct.pack("<4sIII", b"ASEV", 16 + 12 * len(sections), 1, len(sections))
+    metadata += b"".join(struct.pack("<III", *section) for section in sections)
+
+    def entry(guid, data):
+        return data + struct.pack("<H", len(data) + 18) + UUID(guid).bytes_le
+
+    table = entry("dc886566-984a-4798-a75e-5585a7bf67cc", struct.pack("<I", 4096))
+    table += entry("7255371f-3a3b-4b04-927b-1da6efa8d454", struct.pack("<II", 0x810C00, 0x400))
+    table += entry("00f771de-1a7e-4fcb-890e-68c77e2fb44e", struct.pack("<I", 0x80B004))
+    footer = entry("96b582de-1fb2-45f7-baea-a366c55a082d", table) + bytes(32)
+    # The code that checks a kernel is in a packed section, and names the kernel's hash.
+    code = UUID("4de79437-abd2-427f-b835-d5b172d2045b").bytes_le * checks_kernel + bytes(100)
+    code += more_code
+    section = UUID("ee4e5898-3914-4259-9d6e-dc7bd79403cf").bytes_le + bytes(4)
+    packed = lzma.compress(code, lzma.FORMAT_ALONE)
+    section += packed[:5] + struct.pack("<Q", len(code)) + packed[13:]
+    body = random.Random(0).randbytes(7 * 4096 - len(section)) + section
+    return body + metadata.ljust(4096 - len(footer)) + footer

@@ -1,7 +1,6 @@
 """`teesched verify` on evidence that the tests make, so that it needs no third party's files."""
 
 import base64
-import hashlib
 import json
 import ssl
 import struct
@@ -11,13 +10,6 @@ import pytest
 
 import evidence
 from cluster import ROOT, TEESCHED
-
-
-@pytest.fixture(scope="module")
-def chip(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("chip")
-    evidence.make_chip(folder)
-    return folder
 
 
 def failures(folder, contents, *options):
@@ -74,9 +66,7 @@ def test_a_receipt_is_bound_to_its_report_and_brings_the_hosts_certificates(chip
     text = (ROOT / "tests/receipts/data/receipt-1.json").read_text().replace(".0,", ",")
     receipt = json.loads(text)
     receipt["decision"] |= {"tee": "sev-snp", "emulated": False}
-    bound = [receipt[key] for key in ("decision", "job_id", "step_id", "task")]
-    bound = "teesched receipt 1\n" + json.dumps(bound, sort_keys=True, separators=(",", ":"))
-    report = evidence.snp_report(chip, hashlib.sha512(bound.encode()).digest())
+    report = evidence.snp_report(chip, evidence.binding(receipt))
     vcek = (chip / "vcek.der").read_bytes()
     table = b"\1" * 16 + struct.pack("<II", 48, len(vcek)) + bytes(24) + vcek
     receipt["evidence"] = {"report": report.hex(), "certificates": table.hex()}

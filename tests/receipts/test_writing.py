@@ -38,9 +38,7 @@ def test_a_requeue_keeps_the_earlier_receipt(cluster):
     job_id = cluster.submit(*TAG, "--requeue", "--wrap", script)
     wait_for((cluster.work / "started").exists)
     cluster.run("scontrol", "requeue", job_id)
-    wait_for(lambda: cluster.show(job_id)["JobState"] == "PENDING")
-    # Slurm revokes the job's credentials up to the present second.
-    cluster.run("scontrol", "update", f"job={job_id}", "StartTime=now+2", admin=True)
+    cluster.hurry(job_id)
     assert cluster.wait(job_id).state == "COMPLETED"
     found = {name: json.loads(path.read_text()) for name, path in receipts(cluster, job_id).items()}
     assert found[f"{job_id}.earlier-1.json"]["signal"] == 15

@@ -84,6 +84,14 @@ fn from_bytes(bytes: &[u8]) -> Result<Input> {
         .map_or_else(|_| Input::Evidence(bytes.into()), |found| Input::Certificates(vec![found])))
 }
 
+/// The value of `--min-tcb`.
+pub fn tcb_levels(text: &str) -> Result<Box<[u8]>> {
+    let levels: Option<Box<[u8]>> = text.split(',').map(|n| n.trim().parse().ok()).collect();
+    levels
+        .filter(|levels| (4..=5).contains(&levels.len()))
+        .context("give BOOTLOADER,TEE,SNP,MICROCODE, as 3,0,8,115; from Turin on, ,FMC may follow")
+}
+
 /// The files that an argument stands for: itself, or the receipts of a job or of a whole array.
 pub fn resolve(argument: &Path) -> Result<Found> {
     let id = argument.to_string_lossy();

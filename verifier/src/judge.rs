@@ -3,6 +3,7 @@
 use teesched_common::receipt::Receipt;
 use teesched_common::site::Tee;
 
+use crate::boot::BootFiles;
 use crate::verification::{Topic, Verification};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
@@ -36,9 +37,11 @@ pub struct Claims {
 }
 
 /// Values that the user worked out independently.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Expected {
     pub measurement: Option<Vec<u8>>,
+    /// What a receipt's measurement is computed from, in place of `measurement`.
+    pub boot: Option<BootFiles>,
     pub report_data: Option<Vec<u8>>,
     pub script_sha256: Option<String>,
 }
@@ -60,9 +63,10 @@ pub fn claims(claims: &Claims, expected: &Expected, result: &mut Verification) {
         );
         result.proved.push("It was launched with the expected measurement.".into());
     } else {
-        result
-            .not_proved
-            .push("Which software ran in it: give --measurement a value that you computed.".into());
+        let or_files = if kind == Kind::Snp { ", or --image and --firmware" } else { "" };
+        result.not_proved.push(format!(
+            "Which software ran in it: give --measurement a value that you computed{or_files}."
+        ));
     }
     if let Some(wanted) = &expected.report_data {
         let (start, padding) = claims.report_data.split_at(wanted.len().min(64));
@@ -88,6 +92,9 @@ pub fn receipt(
         result.check(Topic::Platform, Err(reason.into()));
     } else if receipt.evidence.is_none() {
         let reason = match Kind::of(decision.tee) {
+            _ if decision.is_sealed() => {
+                "a sealed job's report went to its broker; see the broker's log".into()
+            }
             Some(_) => "the job left no hardware report; its error output may say why".into(),
             None => format!("a {tee} platform gives no hardware report; use sev-snp, tdx or SGX"),
         };

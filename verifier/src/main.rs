@@ -10,7 +10,7 @@ use clap::Parser;
 use serde_json::json;
 use teesched_common::decision::sha256_hex;
 use teesched_verify::input::{self, Input};
-use teesched_verify::{Expected, Verifier};
+use teesched_verify::{BootFiles, Expected, Verifier};
 
 /// Slurm's own upper limit for max_script_size.
 const MAX_SCRIPT_BYTES: u64 = 512 << 20;
@@ -29,11 +29,15 @@ struct Options {
     at: Option<u64>,
     #[arg(long, value_parser = hexadecimal)]
     measurement: Option<Box<[u8]>>,
+    #[arg(long, requires = "firmware", conflicts_with = "measurement")]
+    image: Option<PathBuf>,
+    #[arg(long, requires = "image")]
+    firmware: Option<PathBuf>,
     #[arg(long, value_parser = hexadecimal)]
     report_data: Option<Box<[u8]>>,
     #[arg(long)]
     script: Option<PathBuf>,
-    #[arg(long, value_parser = tcb_levels)]
+    #[arg(long, value_parser = input::tcb_levels)]
     min_tcb: Option<Box<[u8]>>,
     #[arg(long)]
     strict: bool,
@@ -44,13 +48,6 @@ struct Options {
 fn hexadecimal(text: &str) -> Result<Box<[u8]>> {
     let bytes = hex::decode(text.trim().trim_start_matches("0x")).ok();
     Ok(bytes.filter(|b| !b.is_empty()).context("give pairs of hexadecimal digits")?.into())
-}
-
-fn tcb_levels(text: &str) -> Result<Box<[u8]>> {
-    let levels: Option<Box<[u8]>> = text.split(',').map(|n| n.trim().parse().ok()).collect();
-    levels
-        .filter(|levels| (4..=5).contains(&levels.len()))
-        .context("give BOOTLOADER,TEE,SNP,MICROCODE, as 3,0,8,115; from Turin on, ,FMC may follow")
 }
 
 fn verifier(options: &Options) -> Result<Verifier> {
@@ -64,12 +61,14 @@ fn verifier(options: &Options) -> Result<Verifier> {
             bail!("{} holds no certificate; give a PEM or DER file", path.display());
         }
     }
+    let boot = options.image.clone().zip(options.firmware.clone());
     Ok(Verifier {
         strict: options.strict,
         certificates,
         collateral: options.collateral.as_deref().map(input::collateral).transpose()?,
         expected: Expected {
             measurement: options.measurement.as_deref().map(Vec::from),
+            boot: boot.map(|(image, firmware)| BootFiles { image, firmware }),
             report_data: options.report_data.as_deref().map(Vec::from),
             script_sha256: options.script.as_deref().map(script_digest).transpose()?,
         },

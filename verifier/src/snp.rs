@@ -33,7 +33,10 @@ pub fn check(
 ) -> Result<Claims, String> {
     let report = AttestationReport::from_bytes(raw)
         .map_err(|e| format!("the SEV-SNP report is damaged ({e}); fetch it again"))?;
-    let signer = signer(raw, certificates);
+    // A site has a key for each chip, and each attempt takes a millisecond.
+    let mut likeliest_first: Vec<&Certificate> = certificates.iter().collect();
+    likeliest_first.sort_by_cached_key(|key| certified(&report, key).is_err());
+    let signer = signer(raw, &likeliest_first);
     result
         .check(Topic::Signature, signer.clone().map(|_| "made by a chip's endorsement key".into()));
     if let Ok(signer) = signer {
@@ -68,12 +71,12 @@ pub fn check(
 
 /// The certificate whose key signed the report. The check is on the bytes as given: `sev` would
 /// encode the parsed report again, which loses changes to its reserved fields.
-fn signer<'a>(raw: &[u8], certificates: &'a [Certificate]) -> Result<&'a Certificate, String> {
+fn signer<'a>(raw: &[u8], certificates: &[&'a Certificate]) -> Result<&'a Certificate, String> {
     let key = |certificate: &'a Certificate| {
         let bits = &certificate.tbs_certificate.subject_public_key_info.subject_public_key;
         Some((certificate, VerifyingKey::from_sec1_bytes(bits.raw_bytes()).ok()?))
     };
-    let mut keys = certificates.iter().filter_map(key).peekable();
+    let mut keys = certificates.iter().copied().filter_map(key).peekable();
     if keys.peek().is_none() {
         return Err("no VCEK certificate was found; give the chip's with --certs".into());
     }

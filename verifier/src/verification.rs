@@ -19,6 +19,7 @@ pub enum Status {
 #[strum(serialize_all = "kebab-case")]
 pub enum Topic {
     Binding,
+    Boot,
     Chain,
     Debug,
     Evidence,
@@ -45,7 +46,7 @@ pub struct Verification {
     pub subject: String,
     pub verified: bool,
     pub checks: Vec<Check>,
-    /// What the evidence says, in hexadecimal. It is true only if `verified`.
+    /// What the evidence says, with bytes in hexadecimal. It is true only if `verified`.
     pub claims: BTreeMap<&'static str, String>,
     pub proved: Vec<String>,
     pub not_proved: Vec<String>,

@@ -1,0 +1,106 @@
+//! A report that a running SEV-SNP or TDX guest has just sent, as a key broker needs it checked.
+
+use std::fs;
+use std::path::Path;
+
+use dcap_qvl::QuoteCollateralV3;
+use dcap_qvl::intel::quote_fmspc;
+use dcap_qvl::quote::Quote;
+use sev::firmware::guest::AttestationReport;
+use sev::parser::ByteParser;
+use x509_cert::Certificate;
+
+use crate::judge::{Claims, Kind};
+use crate::verification::{Status, Topic, Verification};
+use crate::{dcap, input, snp};
+
+/// Certificates and collateral. They are only candidates: trust comes from the built-in roots.
+#[derive(Default)]
+pub struct Endorsements {
+    certificates: Vec<Certificate>,
+    collaterals: Vec<QuoteCollateralV3>,
+}
+
+/// What a guest's report says.
+pub struct Guest {
+    pub debug: bool,
+    pub measurement: Vec<u8>,
+    /// What the host gave at launch: HOST_DATA, or the first 32 bytes of MRCONFIGID.
+    pub launch_data: [u8; 32],
+    pub report_data: [u8; 64],
+}
+
+impl Endorsements {
+    pub fn in_folder(folder: &Path) -> Self {
+        let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let collaterals = paths.filter_map(|path| input::collateral(&path).ok()).collect();
+        Self { certificates: input::certificates_in(folder), collaterals }
+    }
+
+    /// What the report says, and why it is not genuine. It is genuine only if there is no reason.
+    /// `table` holds the certificates that the host attached.
+    pub fn check(
+        &self,
+        report: &[u8],
+        table: &[u8],
+        min_tcb: Option<&[u8]>,
+        now: u64,
+    ) -> (Option<Guest>, Vec<String>) {
+        let (claims, mut result) = if report.len() == snp::REPORT_BYTES {
+            let certificates = [self.certificates.clone(), snp::table(table)].concat();
+            attempt(|result| snp::check(report, &certificates, min_tcb, now, result))
+        } else {
+            let with = |collateral| attempt(|result| dcap::check(report, collateral, now, result));
+            // Each kind of machine has collateral of its own, and an old copy may lie beside the new.
+            let machine = Quote::parse(report).and_then(|quote| quote_fmspc(&quote)).ok();
+            let is_its = |collateral: &&QuoteCollateralV3| {
+                let names = |id| collateral.tcb_info.to_lowercase().contains(&hex::encode(id));
+                machine.is_some_and(names)
+            };
+            // Only the newest counts, since it may revoke what an older one allows.
+            with(self.collaterals.iter().filter(is_its).max_by_key(|own| issued(own)))
+        };
+        let guest = claims.and_then(|claims| guest(report, claims));
+        if let Err(why) = &guest {
+            result.check(Topic::Evidence, Err(why.clone()));
+        }
+        let failed = result.checks.iter().filter(|check| check.status == Status::Failed);
+        let mut faults: Vec<_> =
+            failed.map(|check| format!("{}: {}", check.name, check.detail)).collect();
+        if faults.is_empty() && !result.verified {
+            faults.push("signature: it was not checked".into());
+        }
+        (guest.ok(), faults)
+    }
+}
+
+/// Intel's dates all have one form, so they sort as text.
+fn issued(collateral: &QuoteCollateralV3) -> Option<String> {
+    let info: serde_json::Value = serde_json::from_str(&collateral.tcb_info).ok()?;
+    info["issueDate"].as_str().map(String::from)
+}
+
+fn attempt(
+    check: impl FnOnce(&mut Verification) -> Result<Claims, String>,
+) -> (Result<Claims, String>, Verification) {
+    let mut result = Verification::default();
+    let claims = check(&mut result);
+    result.close(false);
+    (claims, result)
+}
+
+fn guest(raw: &[u8], claims: Claims) -> Result<Guest, String> {
+    let launch_data = match claims.kind {
+        Kind::Sgx => return Err("it is an SGX enclave's, and not a guest's".into()),
+        Kind::Snp => AttestationReport::from_bytes(raw).ok().map(|report| report.host_data),
+        Kind::Tdx => Quote::parse(raw)
+            .ok()
+            .and_then(|quote| quote.report.as_td10()?.mr_config_id.first_chunk().copied()),
+    };
+    Ok(Guest {
+        launch_data: launch_data.ok_or("it holds no launch data")?,
+        debug: claims.debug,
+        measurement: claims.measurement,
+        report_data: claims.report_data,
+    })
+}
