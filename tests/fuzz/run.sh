@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 seconds=$1
 shift
-(($#)) || set -- site model profile script submit prolog
+(($#)) || set -- site model profile script submit prolog messages handshake payload request evidence
 
 # The flags that cargo-fuzz would pass. They need no nightly compiler.
 triple=$(rustc -vV | sed -n 's/^host: //p')
@@ -30,10 +30,11 @@ cp spank_plugin/logic/tests/data/verdict-1.json build/fuzz/prolog
 printf '%s\n' SLURM_JOB_{UID=0,GID=0,PARTITION=sgx,ACCOUNT=clinic,CONSTRAINTS=a} "SPANK_TEESCHED_DECISION=$(
     tr -d '\n' <spank_plugin/logic/tests/data/decision-1.json | sed 's/"sgx2"/"sgx"/; s/"emulated": true/"emulated": false/'
 )" >build/fuzz/prolog/job
+PYTHONPATH=tests .venv/bin/python tests/fuzz/sealed_seeds.py build/fuzz "$FUZZ_STATE"
 
 declare -A pids
 for target; do
-    FUZZ_TARGET=$target "target/$triple/release/fuzz" -max_total_time="$seconds" -timeout=60 \
+    FUZZ_TARGET=$target "${CARGO_TARGET_DIR:-target}/$triple/release/fuzz" -max_total_time="$seconds" -timeout=60 \
         -artifact_prefix="build/fuzz/$target-" "build/fuzz/$target" 2>"build/fuzz/$target.log" &
     pids[$target]=$!
 done

@@ -1,6 +1,8 @@
 //! One libFuzzer binary; `FUZZ_TARGET` picks the parser. `FUZZ_STATE` holds a teesched.toml.
 #![no_main]
 
+mod sealed;
+
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex};
 
@@ -8,7 +10,7 @@ use teesched_common::profile::Profile;
 use teesched_common::site::{Site, is_tag};
 use teesched_plugin::controller::submission::{Memory, Submission};
 use teesched_plugin::controller::{Answer, Controller, script};
-use teesched_plugin::daemon::{Daemon, Logger, Services};
+use teesched_plugin::daemon::{Daemon, Logger, Services, Settings, Sign};
 use teesched_plugin::node::{self, Facts, VerdictFile};
 use teesched_plugin::options::Options;
 use teesched_predictor::model::Model;
@@ -27,8 +29,12 @@ impl Services for Unsigned {
         Box::new(|_| {})
     }
 
-    fn sign(&self, _: Option<&str>, payload: &str) -> Result<String, String> {
-        Ok(payload.into())
+    fn signer(&self) -> Sign {
+        Box::new(|_, payload| Ok(payload.into()))
+    }
+
+    fn hosts(&self, list: &str) -> String {
+        list.into()
     }
 
     fn verify(&self, _: Option<&str>, credential: &str) -> Result<(String, u32), String> {
@@ -46,7 +52,15 @@ fn daemon() -> Daemon<'static> {
         auth_info: String::new(),
         gres_prefix: "gres:".into(),
         slurm_uid: *OWNER,
-        prolog_at_alloc: true,
+        settings: Settings {
+            default_mem_per_cpu: 0,
+            default_mem_per_node: 0,
+            max_mem_per_cpu: 0,
+            prolog_at_alloc: true,
+            prolog_in_job: false,
+            burst_buffers: false,
+            interactive_step: false,
+        },
         services: &Unsigned,
     }
 }
@@ -120,6 +134,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         "script" => drop(script::scan(&text)),
         "submit" => submit(&text),
         "prolog" => prolog(&text),
+        "messages" => sealed::messages(bytes),
+        "handshake" => sealed::handshake(bytes),
+        "payload" => sealed::payload(bytes),
+        "request" => sealed::request(bytes),
+        "evidence" => sealed::evidence(bytes),
         other => panic!("unknown FUZZ_TARGET {other}"),
     }
 });

@@ -1,0 +1,76 @@
+//! The manifest: all that a guest takes on trust once the hardware vouches for its digest.
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::FORMAT;
+use crate::bytes::{Bytes, Digest, digest};
+use crate::envelope::Fingerprint;
+use crate::keys::PublicKey;
+
+/// The files of a bundle.
+pub mod file {
+    pub const MANIFEST: &str = "manifest.json";
+    pub const MANIFEST_SIGNATURE: &str = "manifest.sig";
+    pub const ROOT: &str = "root.img";
+    pub const PAYLOAD: &str = "job.age";
+    pub const KERNEL: &str = "vmlinuz";
+    pub const INITRAMFS: &str = "sealed.cpio";
+    pub const FIRMWARE: &str = "firmware.fd";
+    pub const RESULT: &str = "result.age";
+    pub const RESULT_SIGNATURE: &str = "result.json";
+}
+
+/// Of the manifest, and of the result's signature.
+pub const MAX_BYTES: u64 = 16 << 10;
+/// Of the root's blocks and its hash tree's.
+pub const BLOCK_BYTES: u64 = 4096;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Manifest {
+    pub format: u32,
+    pub broker: Broker,
+    pub allow_emulated: bool,
+    pub cpus: u32,
+    /// The size of the encrypted disk. `None` keeps the job's files in memory.
+    pub scratch_mib: Option<u32>,
+    pub kernel: Digest,
+    pub initramfs: Digest,
+    /// `None` where the node supplies it.
+    pub firmware: Option<Digest>,
+    pub root: Root,
+    pub payload: Fingerprint,
+    /// The age recipient that the result is encrypted to.
+    pub result_recipient: String,
+    /// Its private half is in the payload.
+    pub result_signer: PublicKey,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Broker {
+    /// `HOST:PORT`.
+    pub address: String,
+    pub key: PublicKey,
+}
+
+/// A squashfs of `blocks`, followed by its dm-verity tree.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Root {
+    pub blocks: u32,
+    /// The tree's SHA-256 root.
+    pub hash: Bytes<32>,
+}
+
+impl Manifest {
+    /// Nothing is parsed unless it has the digest `expected`.
+    pub fn check(bytes: &[u8], expected: &Digest) -> Result<Self> {
+        ensure!(digest(bytes) == *expected, "the manifest is not the one that was sealed");
+        let json: serde_json::Value =
+            serde_json::from_slice(bytes).context("the manifest is unreadable")?;
+        ensure!(json["format"] == FORMAT, "the manifest is from another version of teesched");
+        serde_json::from_value(json).context("the manifest is unreadable")
+    }
+}

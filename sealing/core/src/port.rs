@@ -1,0 +1,23 @@
+//! What a sealed guest says to its launcher. The launcher only answers, always with plain bytes.
+
+use serde::{Deserialize, Serialize};
+pub use serde_bytes::ByteBuf;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FromGuest {
+    /// Answered with the manifest.
+    Hello,
+    /// A part of the guest's TLS stream to the broker.
+    ToBroker(ByteBuf),
+    /// Answered with the next part of the broker's stream, which is empty at its end.
+    Listen,
+    /// The guest has the job's key.
+    Released,
+    /// The next part of the encrypted result.
+    Result(ByteBuf),
+    /// The result's signature, which ends the job.
+    Done(ByteBuf),
+    Failed(String),
+    /// A failure that another attempt may not have.
+    BrokerUnavailable(String),
+}

@@ -1,0 +1,162 @@
+//! The root under dm-verity, and the scratch space (Documentation/admin-guide/device-mapper).
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, chown};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use nix::mount::MsFlags;
+use teesched_guest::system;
+use teesched_sealing::boot::disk;
+use teesched_sealing::bytes::Bytes;
+use teesched_sealing::job::USER;
+use teesched_sealing::manifest::{BLOCK_BYTES, Root};
+
+use crate::mapper::Device;
+use crate::{ROOT, SCRATCH};
+
+/// Directories that the script's root gets, whether or not its image has them.
+const MOUNT_POINTS: [&str; 8] =
+    ["dev", "input", "output", "proc", "sys", "teesched", "tmp", "var/tmp"];
+/// Memory that files may not take, so that init can still seal the result.
+const RESERVE_KIB: u64 = 32 << 10;
+
+/// The device of a disk. The host names the disks, so what is on them is checked anyway.
+pub fn find(serial: &str) -> Result<String> {
+    let has_it = |entry: &fs::DirEntry| {
+        fs::read_to_string(entry.path().join("serial")).is_ok_and(|text| text == serial)
+    };
+    let entry = fs::read_dir("/sys/block")?.flatten().find(has_it);
+    let name = entry.with_context(|| format!("the guest has no {serial} disk"))?.file_name();
+    Ok(format!("/dev/{}", name.to_string_lossy()))
+}
+
+pub fn mount_root(root: &Root) -> Result<()> {
+    let (device, Root { blocks, hash }) = (find(disk::ROOT)?, root);
+    let bytes = u64::from(*blocks) * BLOCK_BYTES;
+    let verity = |name, options: &str| -> Result<String> {
+        let mapped = Device::create(name, true)?;
+        let sizes = format!("{BLOCK_BYTES} {BLOCK_BYTES} {blocks} {blocks}");
+        let table = format!("1 {device} {device} {sizes} sha256 {hash} - {options}");
+        mapped.map(bytes / 512, "verity", &table).map(|()| mapped.path)
+    };
+    // Every block is read once, so that a damaged root is found before a release is spent.
+    let read_all = |path| {
+        let mut device = BufReader::with_capacity(1 << 20, File::open(path)?);
+        Ok(io::copy(&mut device, &mut io::sink())?)
+    };
+    ensure!(
+        verity("trial", "0").and_then(read_all).is_ok_and(|count| count == bytes),
+        "the root was changed; copy the bundle again"
+    );
+    // A script might go on after a failed read, so a later change stops the guest.
+    let image = verity("root", "2 panic_on_corruption panic_on_error")?;
+    let flags = MsFlags::MS_RDONLY | MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    system::mount(&image, Path::new("/image"), "squashfs", flags, "")?;
+    for name in MOUNT_POINTS {
+        fs::create_dir_all(Path::new("/points").join(name))?;
+    }
+    File::create("/points/teesched/script")?;
+    system::mount("overlay", Path::new(ROOT), "overlay", flags, "lowerdir=/points:/image")
+}
+
+/// `needed` is the size of the encrypted inputs.
+pub fn mount_scratch(disk_mib: Option<u32>, needed: u64) -> Result<()> {
+    let (scratch, flags) = (Path::new(SCRATCH), MsFlags::MS_NOSUID | MsFlags::MS_NODEV);
+    if disk_mib.is_some() {
+        system::load_modules("scratch")?;
+        // Blocks that were never written cannot be read, so nothing may be read ahead.
+        let options = "noinit_itable,inode_readahead_blks=0,no_prefetch_block_bitmaps,errors=panic";
+        system::mount(&encrypted_disk()?, scratch, "ext4", flags, options)?;
+    } else {
+        let kib = available_kib().context("cannot tell the guest's memory")?;
+        let kib = kib.saturating_sub(RESERVE_KIB).max(1);
+        system::mount("tmpfs", scratch, "tmpfs", flags, &format!("size={kib}k,nr_inodes=0"))?;
+    }
+    let space = nix::sys::statvfs::statvfs(scratch)?;
+    let room = space.blocks_available() * space.fragment_size();
+    ensure!(
+        needed <= room,
+        "the inputs take {} MiB, and the guest has room for {}; raise --mem, or seal the job with \
+         a larger --scratch",
+        needed.div_ceil(1 << 20),
+        room >> 20
+    );
+    Ok(chown(scratch, Some(USER), Some(USER))?)
+}
+
+fn available_kib() -> Option<u64> {
+    let text = fs::read_to_string("/proc/meminfo").ok()?;
+    text.split_once("MemAvailable:")?.1.split_whitespace().next()?.parse().ok()
+}
+
+/// An empty ext4 under AES-GCM, with a key that never leaves this guest. No header of the host's
+/// chooses the cipher: dm-integrity only stores each block's nonce and tag.
+fn encrypted_disk() -> Result<String> {
+    let table = format!("{} 0 28 D 2 block_size:4096 journal_sectors:1024", find(disk::SCRATCH)?);
+    let tagged = Device::create("tags", false)?;
+    // The first table formats the disk, and the status then says how much of it is for data.
+    tagged.map(8, "integrity", &table)?;
+    let status = tagged.status()?;
+    let sectors = status.split(' ').nth(1).context("the scratch disk has no size")?.parse()?;
+    tagged.map(sectors, "integrity", &table)?;
+
+    let (plain, key) = (Device::create("scratch", false)?, Bytes::<32>::random()?);
+    let options = "2 integrity:28:aead sector_size:4096";
+    plain.map(
+        sectors,
+        "crypt",
+        &format!("capi:gcm(aes)-random {key} 0 {} 0 {options}", tagged.path),
+    )?;
+    // mke2fs reads the first blocks.
+    let mut start = File::options().write(true).open(&plain.path)?;
+    start.write_all(&vec![0; 1 << 20]).and_then(|()| start.sync_all())?;
+    drop(start);
+    let made = Command::new("/mke2fs")
+        .args(["-qF", "-b4096", "-I256", "-m0", "-O"])
+        .arg("none,extent,flex_bg,64bit,huge_file,large_file,dir_index,dir_nlink,filetype,uninit_bg,sparse_super,sparse_super2")
+        .args(["-E", "nodiscard,lazy_itable_init=1,num_backup_sb=0", &plain.path])
+        .output()?;
+    let said = String::from_utf8_lossy(&made.stderr);
+    ensure!(made.status.success(), "cannot format the scratch disk: {}", said.trim());
+    let log = kernel_log()?;
+    let records: Vec<String> = std::iter::from_fn(|| next_record(&log)).collect();
+    let count = |fault: &str| records.iter().filter(|record| record.contains(fault)).count();
+    // Otherwise a host could use up the kernel's allowance now, and hide a fault later.
+    ensure!(FAULTS.map(count).iter().all(|&n| n < BURST), "the scratch disk is failing");
+    LOG.get_or_init(|| log);
+    Ok(plain.path)
+}
+
+/// How the kernel reports a changed block and a failed request, and how many of each it reports
+/// in five seconds.
+const FAULTS: [&str; 2] = ["AEAD ERROR", " error, dev "];
+const BURST: usize = 10;
+
+/// The kernel's log from the time at which the scratch disk was ready.
+static LOG: std::sync::OnceLock<File> = std::sync::OnceLock::new();
+
+fn kernel_log() -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")
+}
+
+/// The next record. Those that were overwritten are taken for a fault.
+fn next_record(mut log: &File) -> Option<String> {
+    let mut record = [0; 8192];
+    match log.read(&mut record) {
+        Ok(count) => Some(String::from_utf8_lossy(&record[..count]).into()),
+        Err(error) => (error.kind() == ErrorKind::BrokenPipe).then(|| FAULTS[0].into()),
+    }
+}
+
+/// A script may ignore a failed read or write, so a job whose disk failed has no result.
+pub fn check_scratch() -> Result<(), &'static str> {
+    let Some(log) = LOG.get() else { return Ok(()) };
+    let is_fault = |record: String| FAULTS.iter().any(|fault| record.contains(fault));
+    if std::iter::from_fn(|| next_record(log)).any(is_fault) {
+        return Err("the scratch disk was changed, or the node has no room for it");
+    }
+    Ok(())
+}

@@ -1,0 +1,166 @@
+//! `teesched-sealed-init`: the first process of a sealed guest. It takes no orders from the host.
+//! All that it does follows from the manifest whose digest is in the guest's launch data.
+
+mod disks;
+mod hardware;
+mod host;
+mod mapper;
+mod run;
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
+use teesched_guest::{network, system};
+use teesched_protocol::Network;
+use teesched_sealing::archive::{self, Fault, Item};
+use teesched_sealing::boot::{Kind, disk};
+use teesched_sealing::broker::{Reply, Request, report_data};
+use teesched_sealing::bytes::Digest;
+use teesched_sealing::job::{Job, SignedResult, USER};
+use teesched_sealing::keys::{self, Identity, SigningKey};
+use teesched_sealing::manifest::Manifest;
+use teesched_sealing::port::FromGuest;
+use teesched_sealing::{envelope, tls};
+
+use host::Host;
+
+/// Holds the job's files: in memory, or on the encrypted disk.
+const SCRATCH: &str = "/scratch";
+/// The script's root.
+const ROOT: &str = "/root";
+
+/// The broker could not answer, which is no refusal.
+#[derive(Debug)]
+struct Unavailable;
+
+impl std::fmt::Display for Unavailable {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the broker did not answer")
+    }
+}
+
+fn main() -> ExitCode {
+    if std::process::id() != 1 {
+        eprintln!("teesched: teesched-sealed-init only runs in a guest");
+    } else if let Ok(host) = start() {
+        let last = match prepare(&host) {
+            Err(error) if error.is::<Unavailable>() => {
+                FromGuest::BrokerUnavailable(error.root_cause().to_string())
+            }
+            Err(error) => FromGuest::Failed(format!("{error:#}")),
+            Ok((manifest, digest, key)) => match work(&host, &manifest, digest, &key) {
+                Ok(signature) => FromGuest::Done(signature.into()),
+                Err(why) => FromGuest::Failed(why.into()),
+            },
+        };
+        // The launcher ends the guest.
+        while host.tell(&last).is_ok() {
+            std::thread::park();
+        }
+    }
+    // Returning makes the kernel panic.
+    ExitCode::FAILURE
+}
+
+fn start() -> Result<Host> {
+    system::mount_kernel_filesystems()?;
+    system::furnish_home()?;
+    system::load_modules("base")?;
+    Ok(Host(system::open_port()?))
+}
+
+/// All that needs no secret, so that a fault here spends no release and may be told in full.
+fn prepare(host: &Host) -> Result<(Manifest, Digest, Identity)> {
+    let kind = Kind::from_kernel_options(&fs::read_to_string("/proc/cmdline")?)
+        .context("the kernel's command line is not a sealed guest's")?;
+    ensure!(
+        !Path::new("/sys/firmware/acpi").exists(),
+        "this kernel loaded its host's ACPI code in spite of its options; build the image from Debian's"
+    );
+    let digest = hardware::launch_data(kind)?;
+    let manifest = Manifest::check(&host.ask(&FromGuest::Hello)?, &digest)?;
+    disks::mount_root(&manifest.root)?;
+    disks::mount_scratch(manifest.scratch_mib, manifest.payload.bytes)?;
+    network::start(Network::None(None))?;
+    nix::unistd::sethostname("sealed")?;
+    // The default refuses a mapping larger than memory, and a guest has far less than its node.
+    fs::write("/proc/sys/vm/overcommit_memory", "1")?;
+    let key = fetch_key(host, kind, &manifest, digest)?;
+    Ok((manifest, digest, key))
+}
+
+fn fetch_key(host: &Host, kind: Kind, manifest: &Manifest, digest: Digest) -> Result<Identity> {
+    let address = &manifest.broker.address;
+    let explain = |fault| match fault {
+        tls::Fault::Unreachable(error) => anyhow!(error).context(Unavailable),
+        _ => anyhow!("the guest will not talk to {address}: {fault}"),
+    };
+    let own = Identity::generate();
+    let recipient = own.to_public().to_string();
+    let call = tls::Call::start(host.broker(), &[manifest.broker.key]).map_err(explain)?;
+    let evidence = hardware::evidence(kind, report_data(&call.nonce, &digest, &recipient))?;
+    match call.ask(&Request::Release { manifest: digest, recipient, evidence }).map_err(explain)? {
+        Reply::Released(wrapped) => keys::unwrap(&wrapped, &own).ok().context("the key is damaged"),
+        Reply::Refused(why) => bail!("the broker refused the job's key: {why}"),
+        Reply::Unavailable(why) => Err(anyhow!(why).context(Unavailable)),
+        _ => bail!("the broker answered another question"),
+    }
+}
+
+/// Returns the result's signature. The host reads any error, so each is fixed text.
+fn work(
+    host: &Host,
+    manifest: &Manifest,
+    digest: Digest,
+    key: &Identity,
+) -> Result<Vec<u8>, &'static str> {
+    fs::write("/proc/sys/kernel/modules_disabled", "1").or(Err("the kernel cannot be locked"))?;
+    host.tell(&FromGuest::Released).or(Err("the launcher has gone"))?;
+    let job = unpack(manifest, key)?;
+    let status = run::script(&job, manifest.cpus).or(Err("the script could not be set up"))?;
+
+    let seal = || {
+        let (mut status, scratch) = (status, Path::new(SCRATCH));
+        let mut items = Vec::new();
+        for name in ["stdout", "stderr", "output"].map(Path::new) {
+            items.extend(
+                archive::list(name, &scratch.join(name), false).collect::<Result<Vec<_>>>()?,
+            );
+        }
+        let (special, items): (Vec<Item>, Vec<Item>) =
+            items.into_iter().partition(Item::is_special);
+        if let Some(first) = special.first() {
+            let (count, name) = (special.len(), first.name.display());
+            status.warnings.push(format!("{count} pipes or sockets were left out, such as {name}"));
+        }
+        let to = keys::recipient(&manifest.result_recipient)?;
+        let result = envelope::seal(host.result(), &to, &status, items.into_iter().map(Ok))?;
+        SignedResult::write(&SigningKey::from_pkcs8(&job.result_key)?, digest, result)
+    };
+    disks::check_scratch()?;
+    let signature = seal();
+    // Files are written back, and read again, while they are sealed.
+    disks::check_scratch()?;
+    signature.or(Err("the result could not be sealed"))
+}
+
+/// Decrypts the script and every input, as the user who will run them.
+fn unpack(manifest: &Manifest, key: &Identity) -> Result<Job, &'static str> {
+    let payload = disks::find(disk::PAYLOAD).and_then(|path| Ok(fs::File::open(path)?));
+    let payload = payload.or(Err("the disk with the inputs is missing"))?;
+    let act_as = |id| (setfsgid(Gid::from_raw(id)), setfsuid(Uid::from_raw(id)));
+    act_as(USER);
+    let job = envelope::open(payload, &manifest.payload, key, Path::new(SCRATCH));
+    act_as(0);
+    job.map_err(|fault| match fault {
+        Fault::Altered => "the script or the inputs were changed; copy the bundle again",
+        Fault::Unwritable(_, error) if error.kind() == ErrorKind::StorageFull => {
+            "the inputs do not fit; raise --mem, or seal the job with a larger --scratch"
+        }
+        Fault::Unwritable(..) => "the inputs could not be written",
+    })
+}

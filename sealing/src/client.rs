@@ -1,0 +1,66 @@
+//! The user's calls to a broker.
+
+use std::net::TcpStream;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use teesched_sealing::broker::{Deposit, Reply, Request, deposit_statement};
+use teesched_sealing::keys::{PublicKey, Purpose};
+use teesched_sealing::manifest::Broker;
+use teesched_sealing::tls::{self, Call, Fault};
+
+use crate::keyring::Keyring;
+use crate::printable;
+
+/// Checks that the broker is genuine and takes this user's jobs. Also returns how many measurements
+/// its owner has listed.
+///
+/// `url` is `[SCHEME://]HOST:PORT[/KEY]`. Without a key it must be a broker that this user made.
+pub fn introduce(url: &str, keyring: &Keyring) -> Result<(Broker, usize)> {
+    let form =
+        || format!("--broker {url:?} is not tls://HOST:PORT/KEY, as `broker serve` prints it");
+    let rest = url.trim().split_once("://").map_or(url.trim(), |(_, rest)| rest);
+    let (address, key) = rest.split_once('/').unwrap_or((rest, ""));
+    let has_port = address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    ensure!(has_port && address.len() < 300, form());
+    let keys = match key.trim_end_matches('/') {
+        "" => keyring.brokers(),
+        key => vec![key.parse().ok().with_context(form)?],
+    };
+    ensure!(!keys.is_empty(), "{}: without its key, an impostor could take the job's", form());
+
+    let call = call(address, &keys)?;
+    let broker = Broker { address: address.into(), key: call.key };
+    match ask(call, address, &Request::Introduce { depositor: keyring.signing.public() })? {
+        Reply::Welcome { measurements } => Ok((broker, measurements)),
+        _ => bail!("the broker at {address} answered another question; upgrade teesched"),
+    }
+}
+
+pub fn deposit(broker: &Broker, keyring: &Keyring, deposit: &Deposit) -> Result<()> {
+    let call = call(&broker.address, &[broker.key])?;
+    let deposit = serde_json::to_string(deposit)?;
+    let statement = deposit_statement(&broker.key, &call.nonce, &deposit);
+    let signature = keyring.signing.sign(Purpose::Deposit, &statement);
+    let request = Request::Deposit { depositor: keyring.signing.public(), deposit, signature };
+    let reply = ask(call, &broker.address, &request)?;
+    ensure!(matches!(reply, Reply::Deposited), "the broker did not take the key; upgrade teesched");
+    Ok(())
+}
+
+fn call(address: &str, keys: &[PublicKey]) -> Result<Call<TcpStream>> {
+    let call = tls::dial(address).map_err(Fault::Unreachable).and_then(|to| Call::start(to, keys));
+    call.map_err(|fault| unusable(address, &fault))
+}
+
+fn ask(call: Call<TcpStream>, address: &str, request: &Request) -> Result<Reply> {
+    match call.ask(request).map_err(|fault| unusable(address, &fault))? {
+        Reply::Refused(why) | Reply::Unavailable(why) => {
+            bail!("the broker at {address} refused: {}", printable(&why))
+        }
+        reply => Ok(reply),
+    }
+}
+
+fn unusable(address: &str, fault: &Fault) -> anyhow::Error {
+    anyhow!("cannot use the broker at {address}: {fault}; check --broker, and that the broker runs")
+}

@@ -1,0 +1,122 @@
+//! The user's keys, and what they remember of brokers and bundles.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use teesched_common::files::{self, Durability};
+use teesched_sealing::FORMAT;
+use teesched_sealing::bytes::{Digest, digest};
+use teesched_sealing::keys::{self, Identity, PublicKey, SigningKey};
+
+const KEYS: &str = "keys.json";
+const BROKERS: &str = "brokers";
+const BUNDLES: &str = "bundles";
+const REAL: &str = "has-real-jobs";
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    format: u32,
+    #[serde(with = "hex")]
+    signing: Vec<u8>,
+    results: String,
+}
+
+pub struct Keyring {
+    pub folder: PathBuf,
+    /// Signs manifests and deposits.
+    pub signing: SigningKey,
+    pub results: Identity,
+}
+
+impl Keyring {
+    fn folder() -> Result<PathBuf> {
+        Ok(files::user_data_dir()?.join("sealing"))
+    }
+
+    pub fn open() -> Result<Self> {
+        let folder = Self::folder()?;
+        let path = folder.join(KEYS);
+        ensure!(
+            path.exists(),
+            "there are no keys in {}; unseal on the machine that sealed the job, or copy that \
+             folder from it",
+            folder.display()
+        );
+        let parse = |text: &[u8]| {
+            let stored: Stored = serde_json::from_slice(text).ok()?;
+            let signing = SigningKey::from_pkcs8(&stored.signing).ok()?;
+            let results = keys::identity(&stored.results).ok()?;
+            (stored.format == FORMAT).then_some(Self { folder, signing, results })
+        };
+        parse(&files::read_bytes(&path, 4096)?).with_context(|| {
+            format!("{} is damaged or too new; restore it, or upgrade teesched", path.display())
+        })
+    }
+
+    pub fn open_or_create() -> Result<Self> {
+        let folder = Self::folder()?;
+        for part in [BROKERS, BUNDLES] {
+            files::make_private_dir(&folder.join(part), "set XDG_DATA_HOME to a writable folder")?;
+        }
+        let path = folder.join(KEYS);
+        let create = || {
+            let results = keys::secret_text(&Identity::generate());
+            let stored = Stored { format: FORMAT, signing: SigningKey::generate()?, results };
+            let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+            file.write_all(&serde_json::to_vec(&stored)?)?;
+            file.as_file().sync_all()?;
+            // Of two that start together, the first one's keys stay.
+            let placed = file.persist_noclobber(&path).map(drop);
+            placed.or_else(|error| if path.exists() { Ok(()) } else { Err(error) })?;
+            anyhow::Ok(File::open(&folder)?.sync_all()?)
+        };
+        if !path.exists() {
+            create().with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Self::open()
+    }
+
+    /// The brokers that this user made.
+    pub fn brokers(&self) -> Vec<PublicKey> {
+        let entries = fs::read_dir(self.folder.join(BROKERS)).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    }
+
+    pub fn remember_broker(&self, key: &PublicKey) -> Result<()> {
+        let path = self.folder.join(BROKERS).join(key.to_string());
+        Ok(files::write_atomic(&path, b"", 0o600, Durability::Cached)?)
+    }
+
+    fn record(&self, bundle: &Path) -> Result<PathBuf> {
+        // The bundle itself may have come back from the cluster as a link to another.
+        let place = match bundle.file_name() {
+            Some(name) => files::folder_of(bundle).canonicalize()?.join(name),
+            None => bundle.canonicalize()?,
+        };
+        let name = digest(place.as_os_str().as_bytes());
+        Ok(self.folder.join(BUNDLES).join(name.to_string()))
+    }
+
+    pub fn remember_bundle(&self, bundle: &Path, manifest: &Digest) -> Result<()> {
+        let text = manifest.to_string();
+        Ok(files::write_atomic(&self.record(bundle)?, text.as_bytes(), 0o600, Durability::Cached)?)
+    }
+
+    pub fn remember_real_job(&self) -> Result<()> {
+        Ok(files::write_atomic(&self.folder.join(REAL), b"", 0o600, Durability::Synced)?)
+    }
+
+    /// Whether the user has sealed any job for hardware alone.
+    pub fn has_real_jobs(&self) -> bool {
+        self.folder.join(REAL).exists()
+    }
+
+    /// The job that was last sealed into this directory.
+    pub fn sealed_into(&self, bundle: &Path) -> Option<Digest> {
+        fs::read_to_string(self.record(bundle).ok()?).ok()?.parse().ok()
+    }
+}

@@ -1,0 +1,111 @@
+//! The guest that a job is sealed for: its boot files, which travel in the bundle, and their
+//! measurements.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use teesched_common::files;
+use teesched_common::firmware::{Bypass, Firmware};
+use teesched_common::process::warn;
+use teesched_common::receipt::launch::{SNP_FEATURES, VcpuType};
+use teesched_sealing::boot::Kind;
+use teesched_sealing::bytes::{Digest, digest};
+use teesched_sealing::manifest::file;
+use teesched_verify::measurement::{SnpLaunch, snp_measurement};
+
+const MAX_BYTES: u64 = 256 << 20;
+/// The measurement covers the vCPU's family, model and stepping, and the job may get any node.
+/// These are Milan, Genoa, Bergamo and Turin, and QEMU's EPYC-v4, EPYC-Genoa and EPYC-Turin.
+const VCPU_TYPES: &str = "25,1,1 25,1,2 25,17,1 25,17,2 25,160,1 25,160,2 26,2,1 26,17,0 \
+    23,1,2 25,17,0 26,0,0";
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long)]
+    image: PathBuf,
+    #[arg(long)]
+    firmware: Option<PathBuf>,
+    #[arg(long, value_parser = vcpu_type, default_values = VCPU_TYPES.split(' '))]
+    vcpu_type: Vec<VcpuType>,
+    #[arg(long, value_parser = measurement)]
+    measurement: Vec<String>,
+}
+
+pub struct Guest {
+    pub kernel: Digest,
+    pub initramfs: Digest,
+    pub firmware: Option<Digest>,
+    pub measurements: Vec<String>,
+}
+
+fn measurement(text: &str) -> Result<String> {
+    let digits: String = text.trim_start_matches("0x").split([',', ' ', '\n']).collect();
+    let bytes = hex::decode(digits).ok().filter(|bytes| [48, 4 * 48].contains(&bytes.len()));
+    bytes
+        .map(hex::encode)
+        .context("give 96 hexadecimal digits for SEV-SNP, or MRTD,RTMR0,RTMR1,RTMR2 for TDX")
+}
+
+fn vcpu_type(text: &str) -> Result<VcpuType> {
+    let parse = || {
+        let [family, model, stepping] = text.split(',').map(str::trim).collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let (family, model) = (family.parse().ok()?, model.parse().ok()?);
+        Some(VcpuType { family, model, stepping: stepping.parse().ok()? })
+    };
+    parse().context("give FAMILY,MODEL,STEPPING as in a node's /proc/cpuinfo, such as 25,17,1")
+}
+
+impl Options {
+    /// Copies the boot files into `bundle`, so the cluster needs no image that matches the user's.
+    pub fn install(&self, bundle: &Path, cpus: u32, is_trial: bool) -> Result<Guest> {
+        ensure!(
+            self.image.join(file::INITRAMFS).exists(),
+            "{} has no sealed guest; run `teesched image build -o DIR`, and give --image DIR",
+            self.image.display()
+        );
+        let copy = |source: &Path, name| -> Result<Digest> {
+            let content = files::read_bytes(source, MAX_BYTES)?;
+            fs::write(bundle.join(name), &content)?;
+            Ok(digest(&content))
+        };
+        let mut guest = Guest {
+            kernel: copy(&self.image.join(file::KERNEL), file::KERNEL)?,
+            initramfs: copy(&self.image.join(file::INITRAMFS), file::INITRAMFS)?,
+            firmware: self.firmware.as_ref().map(|path| copy(path, file::FIRMWARE)).transpose()?,
+            measurements: self.measurement.clone(),
+        };
+        let Some(firmware) = &self.firmware else { return Ok(guest) };
+        let build = Firmware::read(firmware)?;
+        ensure!(
+            build.checks_kernel(),
+            "the firmware {} does not check the kernel that it boots, so a host could boot its \
+             own; give OVMF's AmdSev build",
+            firmware.display()
+        );
+        if let Some(bypass) = build.bypass() {
+            let fault = format!(
+                "the firmware {} {bypass}, so an SEV-SNP host could take the job's key; give \
+                 --firmware an AmdSev build with no shim and no disk drivers",
+                firmware.display()
+            );
+            ensure!(bypass == Bypass::Disk || is_trial, fault);
+            warn(format_args!("warning: {fault}"));
+        }
+        for &vcpu_type in &self.vcpu_type {
+            guest.measurements.push(hex::encode(snp_measurement(&SnpLaunch {
+                firmware,
+                kernel: &bundle.join(file::KERNEL),
+                initrd: &bundle.join(file::INITRAMFS),
+                command_line: &Kind::Snp.kernel_options(cpus),
+                vcpus: cpus,
+                vcpu_type,
+                guest_features: SNP_FEATURES,
+            })?));
+        }
+        Ok(guest)
+    }
+}

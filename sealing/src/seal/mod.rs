@@ -1,0 +1,212 @@
+//! Making a bundle, and depositing its key.
+
+mod guest;
+mod inputs;
+mod root;
+mod script;
+mod sif;
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use teesched_common::process::{umask, warn};
+use teesched_common::sealed::{self, Header};
+use teesched_sealing::broker::{Deposit, Policy};
+use teesched_sealing::bytes::digest;
+use teesched_sealing::job::Job;
+use teesched_sealing::keys::{self, Identity, Purpose, SigningKey};
+use teesched_sealing::manifest::{BLOCK_BYTES, Manifest, file};
+use teesched_sealing::{FORMAT, envelope};
+use teesched_verify::input::tcb_levels;
+
+use crate::keyring::Keyring;
+use crate::staging::Staging;
+use crate::{EMULATED, client, now};
+use root::{Source, Start};
+use script::Script;
+
+/// For a script without a `#!` line.
+const SHELL: &str = "/bin/sh";
+
+/// cli/teesched/commands/seal.py describes them, and has their defaults.
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Options {
+    script: PathBuf,
+    arguments: Vec<OsString>,
+    #[arg(long)]
+    root: PathBuf,
+    #[arg(long)]
+    input: Vec<PathBuf>,
+    #[arg(long)]
+    broker: String,
+    #[arg(long)]
+    output: PathBuf,
+    #[arg(long)]
+    env: Vec<String>,
+    #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u32).range(64..))]
+    scratch: Option<u32>,
+    #[arg(long, value_name = "SECONDS")]
+    expires: u64,
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    releases: u32,
+    #[arg(long)]
+    requeues: u32,
+    #[arg(long, value_parser = tcb_levels)]
+    min_tcb: Option<Box<[u8]>>,
+    #[arg(long)]
+    allow_emulated: bool,
+    #[command(flatten)]
+    guest: guest::Options,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let mode = 0o777 & !umask();
+    let script = Script::read(&options.script)?;
+    let [tasks, cpus_per_task] = script.shape()?;
+    let cpus = tasks * cpus_per_task;
+    let items = inputs::list(&options.script, &options.input)?;
+    let input_mib = inputs::stored_mib(&items);
+    let source = Source::find(&options.root)?;
+    let keyring = Keyring::open_or_create()?;
+    options.check(&source, &keyring, input_mib)?;
+    let (broker, listed) = client::introduce(&options.broker, &keyring)?;
+
+    let staging = Staging::new(&options.output)?;
+    let path = |name| staging.path().join(name);
+    let guest = options.guest.install(staging.path(), cpus, options.allow_emulated)?;
+    let interpreter = script.interpreter.as_deref().unwrap_or(SHELL);
+    let (root, mut start) = source.build(interpreter, &options.env, &path(file::ROOT))?;
+    start.prefix.extend(script.interpreter.is_none().then(|| SHELL.into()));
+    start.environment.push(format!("SLURM_NTASKS={tasks}").into());
+    start.environment.push(format!("SLURM_CPUS_PER_TASK={cpus_per_task}").into());
+    let (job, key) = (options.job(start)?, Identity::generate());
+    let out = File::create(path(file::PAYLOAD))?;
+    let payload = envelope::seal(out, &key.to_public(), &job, items.into_iter().map(Ok))
+        .context("cannot encrypt the inputs")?;
+
+    let manifest = Manifest {
+        format: FORMAT,
+        broker,
+        allow_emulated: options.allow_emulated,
+        cpus,
+        scratch_mib: options.scratch,
+        kernel: guest.kernel,
+        initramfs: guest.initramfs,
+        firmware: guest.firmware,
+        root,
+        payload,
+        result_recipient: keyring.results.to_public().to_string(),
+        result_signer: SigningKey::from_pkcs8(&job.result_key)?.public(),
+    };
+    let text = serde_json::to_vec_pretty(&manifest)?;
+    let digest = digest(&text);
+    let header = Header {
+        format: sealed::FORMAT,
+        manifest: digest.0,
+        root_mib: (u64::from(manifest.root.blocks) * BLOCK_BYTES).div_ceil(1 << 20) as u32,
+        input_mib: input_mib.try_into()?,
+        on_disk: options.scratch.is_some(),
+        requeues: options.requeues,
+    };
+    fs::write(path(file::MANIFEST), &text)?;
+    let signature = keyring.signing.sign(Purpose::Manifest, &text);
+    fs::write(path(file::MANIFEST_SIGNATURE), signature.to_string())?;
+    fs::write(path(sealed::BATCH_SCRIPT), script.batch_script(&header)?)?;
+
+    let policy = Policy {
+        manifest: digest,
+        measurements: guest.measurements,
+        expires: now().saturating_add(options.expires),
+        releases: options.releases,
+        min_tcb: options.min_tcb.as_deref().map(Vec::from),
+        allow_emulated: options.allow_emulated,
+    };
+    let deposit = Deposit { key: keys::secret_text(&key), policy };
+    client::deposit(&manifest.broker, &keyring, &deposit)?;
+    staging.finish(mode)?;
+    keyring.remember_bundle(&options.output, &digest)?;
+    if !options.allow_emulated {
+        keyring.remember_real_job()?;
+    }
+    report(options, &script, &deposit.policy, listed, cpus);
+    Ok(())
+}
+
+impl Options {
+    fn check(&self, source: &Source, keyring: &Keyring, input_mib: u64) -> Result<()> {
+        let has_no_name = |entry: &&String| entry.find('=').is_none_or(|at| at == 0);
+        if let Some(entry) = self.env.iter().find(has_no_name) {
+            bail!("--env {entry:?} is not NAME=VALUE; give both");
+        }
+        if let Some(mib) = self.scratch.filter(|mib| u64::from(*mib) <= input_mib) {
+            bail!("--scratch is {mib} MiB, and the inputs alone take {input_mib}; give more");
+        }
+        let Source::Directory(tree) = source else { return Ok(()) };
+        let output = teesched_common::files::folder_of(&self.output);
+        let own = [&*self.script, &keyring.folder, output];
+        for path in own.into_iter().chain(self.input.iter().map(PathBuf::as_path)) {
+            ensure!(
+                !path.canonicalize().is_ok_and(|path| path.starts_with(tree)),
+                "{} is inside the root, which is not encrypted; move it out of {}",
+                path.display(),
+                tree.display()
+            );
+        }
+        Ok(())
+    }
+
+    fn job(&self, start: Start) -> Result<Job> {
+        Ok(Job {
+            name: self.script.file_name().unwrap_or_default().to_string_lossy().into(),
+            prefix: start.prefix,
+            arguments: self.arguments.clone(),
+            environment: start
+                .environment
+                .into_iter()
+                .chain(self.env.iter().map(Into::into))
+                .collect(),
+            result_key: SigningKey::generate()?,
+        })
+    }
+}
+
+/// Says what is not protected, and what to do next.
+fn report(options: &Options, script: &Script, policy: &Policy, listed: usize, cpus: u32) {
+    let lines = script.directives.len();
+    warn(format_args!(
+        "not secret: the root, the size of the inputs, and the script's #SBATCH lines ({lines}), which are copied to job.sbatch"
+    ));
+    if options.allow_emulated {
+        warn(format_args!("warning: --allow-emulated: {EMULATED}"));
+    }
+    if policy.measurements.is_empty() && listed == 0 {
+        warn(
+            "warning: neither this job nor the broker has a measurement, so no real guest can get \
+             the key; give --firmware for SEV-SNP, or --measurement for TDX",
+        );
+    }
+    warn("the guest runs none of its host's ACPI code; no sealed job has yet run on TEE hardware");
+    if cpus > 1 {
+        warn(format_args!(
+            "warning: to find its {cpus} CPUs, the guest reads ACPI data tables from its host, which \
+             SEV-SNP does not measure; attacks through those are open, except with one CPU"
+        ));
+    }
+    if options.min_tcb.is_none() && !options.allow_emulated {
+        warn("warning: an SEV-SNP node with old firmware can get the key; give --min-tcb");
+    }
+    if options.scratch.is_some() {
+        warn(
+            "warning: the host cannot read the scratch disk, but can put an old copy of a block back unnoticed",
+        );
+    }
+    let batch_script = Path::join(&options.output, sealed::BATCH_SCRIPT);
+    println!(
+        "sealed job {:.16}; on the cluster, run: sbatch {}",
+        policy.manifest,
+        batch_script.display()
+    );
+}

@@ -1,0 +1,83 @@
+//! The user's script, and the batch script that stands for it on the cluster.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use teesched_common::files;
+use teesched_common::sealed::{Header, MAX_SCRIPT_BYTES};
+
+/// It runs only where the launcher does not know sealed jobs.
+const BODY: &str = "echo 'teesched: this job is sealed, and was not started at a level for sealed \
+    jobs; ask your administrator' >&2\nexit 78";
+
+pub struct Script {
+    /// What its `#!` line names.
+    pub interpreter: Option<String>,
+    /// The `#SBATCH` lines that Slurm would read.
+    pub directives: Vec<String>,
+    words: Vec<String>,
+}
+
+impl Script {
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = files::read_bytes(path, MAX_SCRIPT_BYTES)?;
+        let (text, shown) = (String::from_utf8_lossy(&bytes), path.display());
+        ensure!(
+            !text.trim().is_empty() && !text.contains('\0'),
+            "{shown} is not a script; check the path"
+        );
+        ensure!(
+            !text.contains("\r\n") && !text.starts_with('\u{feff}'),
+            "{shown} has DOS line breaks or a byte order mark; convert it with dos2unix"
+        );
+        let header =
+            text.lines().take_while(|line| matches!(line.trim().chars().next(), None | Some('#')));
+        let directives: Vec<String> =
+            header.filter(|line| line.starts_with("#SBATCH")).map(Into::into).collect();
+        let words = directives.iter().flat_map(|line| shlex::Shlex::new(&line[7..])).collect();
+        let first = text.lines().next().and_then(|line| line.strip_prefix("#!"));
+        let interpreter = first.and_then(|line| line.split_whitespace().next()).map(Into::into);
+        let script = Self { interpreter, directives, words };
+        if script.option("--array", "-a").is_some() {
+            bail!(
+                "{shown} is a job array, but a sealed guest takes no task id from the cluster; seal each task by itself"
+            );
+        }
+        Ok(script)
+    }
+
+    /// The last value of an option of sbatch.
+    fn option(&self, long: &str, short: &str) -> Option<&str> {
+        self.words.iter().enumerate().rev().find_map(|(index, word)| {
+            if word == long || word == short {
+                return self.words.get(index + 1).map(String::as_str);
+            }
+            word.strip_prefix(long)
+                .map_or_else(|| word.strip_prefix(short), |rest| rest.strip_prefix('='))
+        })
+    }
+
+    fn count(&self, long: &str, short: &str) -> Result<Option<u32>> {
+        let parse = |text: &str| {
+            let count = text.parse().ok().filter(|count| (1..=4096).contains(count));
+            count.with_context(|| format!("`#SBATCH {long}={text}` is not a count; give 1 to 4096"))
+        };
+        self.option(long, short).map(parse).transpose()
+    }
+
+    /// The number of tasks, and the CPUs of each.
+    pub fn shape(&self) -> Result<[u32; 2]> {
+        let on_the_node = "--ntasks-per-node";
+        let tasks =
+            self.count("--ntasks", "-n")?.or(self.count(on_the_node, "--ntasks-per-node=")?);
+        Ok([tasks, self.count("--cpus-per-task", "-c")?].map(|count| count.unwrap_or(1)))
+    }
+
+    pub fn batch_script(&self, header: &Header) -> Result<String> {
+        let header = header.line()?;
+        let mut lines = vec!["#!/bin/sh", &header, "#SBATCH --requeue"];
+        lines.extend(self.directives.iter().map(String::as_str));
+        lines.extend(["#SBATCH --tee=sealed", BODY, ""]);
+        Ok(lines.join("\n"))
+    }
+}

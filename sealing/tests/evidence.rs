@@ -1,0 +1,158 @@
+//! The broker's judgement of public evidence from real machines.
+//!
+//! No sample answers a nonce of ours, so each is judged for the report data and the launch data that
+//! it happens to carry, at a time when its certificates were good.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use teesched_seal::broker::judge::{Context, faults};
+use teesched_sealing::broker::{Evidence, Policy};
+use teesched_sealing::bytes::Bytes;
+use teesched_verify::guest::Endorsements;
+use teesched_verify::input::{self, Input};
+
+const JUNE_2025: u64 = 1_750_414_563;
+const DECEMBER_2026: u64 = 1_798_000_000;
+
+#[derive(Clone)]
+struct Case {
+    report: Vec<u8>,
+    certificates: Vec<u8>,
+    folder: PathBuf,
+    policy: Policy,
+    listed: Vec<String>,
+    report_data: [u8; 64],
+    now: u64,
+}
+
+impl Case {
+    /// With a policy that allows this very guest. The offsets are the vendors'.
+    fn new(name: &str, now: u64) -> Option<Self> {
+        let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/samples/evidence");
+        if !samples.is_dir() {
+            eprintln!("skipped: third-party samples are not in {}", samples.display());
+            return None;
+        }
+        let path = samples.join(name);
+        let Ok(Input::Evidence(report)) = input::read(&path) else { panic!("{name} is no report") };
+        let (measurement, launch_data, report_data) = if name.starts_with("dcap/") {
+            let body = &report[if report[0] == 5 { 54 } else { 48 }..];
+            ([&body[136..184], &body[328..472]].concat(), &body[184..216], &body[520..584])
+        } else {
+            (report[0x90..0xc0].to_vec(), &report[0xc0..0xe0], &report[0x50..0x90])
+        };
+        let policy = Policy {
+            manifest: Bytes(launch_data.try_into().unwrap()),
+            measurements: vec![hex::encode(measurement)],
+            expires: u64::MAX,
+            releases: 1,
+            min_tcb: None,
+            allow_emulated: false,
+        };
+        let (report_data, folder) = (report_data.try_into().unwrap(), path.parent()?.into());
+        Some(Self {
+            report,
+            certificates: vec![],
+            folder,
+            policy,
+            listed: vec![],
+            report_data,
+            now,
+        })
+    }
+
+    /// The names of the checks that fail after `change`.
+    fn failed(&self, change: impl FnOnce(&mut Self)) -> Vec<String> {
+        let mut case = self.clone();
+        change(&mut case);
+        let Self { report, certificates, folder, policy, listed, report_data, now } = case;
+        let endorsements = &Endorsements::in_folder(&folder);
+        let context = Context { endorsements, listed: &listed, report_data, now };
+        let faults = faults(&policy, &Evidence::Hardware { report, certificates }, &context);
+        faults.iter().map(|fault| fault.split(':').next().unwrap().into()).collect()
+    }
+}
+
+const ACCEPTED: [&str; 0] = [];
+
+#[test]
+fn genuine_guests_are_accepted_only_as_their_policy_says() {
+    for (name, now) in [
+        ("snp/report_milan.hex", JUNE_2025),
+        ("turin/attestation_report.bin", DECEMBER_2026),
+        ("dcap/tdx_quote", JUNE_2025),
+    ] {
+        let Some(case) = Case::new(name, now) else { return };
+        let (own, other) = (case.policy.measurements.clone(), vec!["ab".repeat(48)]);
+        assert_eq!(case.failed(|_| {}), ACCEPTED, "{name}");
+        assert_eq!(case.failed(|c| c.policy.measurements = other.clone()), ["measurement"]);
+        assert_eq!(case.failed(|c| c.policy.measurements.clear()), ["measurement"]);
+        assert_eq!(
+            case.failed(|c| (c.policy.measurements, c.listed) = (vec![], own.clone())),
+            ACCEPTED
+        );
+        assert_eq!(
+            case.failed(|c| (c.policy.measurements, c.listed) = (other, own)),
+            ["measurement"]
+        );
+        assert_eq!(case.failed(|c| c.policy.manifest.0[31] ^= 1), ["manifest"]);
+        assert_eq!(case.failed(|c| c.report_data[63] ^= 1), ["freshness"]);
+        assert_eq!(case.failed(|c| c.now = 4_000_000_000), ["chain"]);
+        assert_eq!(case.failed(|c| c.folder.push("empty")), ["signature"]);
+        // Allowing emulation excuses no report.
+        assert_eq!(
+            case.failed(|c| (c.policy.allow_emulated, c.report[20]) = (true, !c.report[20])),
+            ["signature"]
+        );
+    }
+}
+
+#[test]
+fn a_report_cannot_be_edited_to_fit() {
+    for (name, at) in [("snp/report_milan.hex", 0x50), ("dcap/tdx_quote", 48 + 520)] {
+        let Some(case) = Case::new(name, JUNE_2025) else { return };
+        assert_eq!(case.failed(|c| (c.report[at], c.report_data[0]) = (7, 7)), ["signature"]);
+    }
+}
+
+#[test]
+fn debugging_is_seen() {
+    for (name, at, bit) in [("snp/report_milan.hex", 10, 8), ("dcap/tdx_quote", 48 + 120, 1)] {
+        let Some(case) = Case::new(name, JUNE_2025) else { return };
+        assert_eq!(case.failed(|c| c.report[at] |= bit), ["signature", "debug"]);
+    }
+}
+
+#[test]
+fn old_firmware_is_refused() {
+    let Some(milan) = Case::new("snp/report_milan.hex", JUNE_2025) else { return };
+    assert_eq!(milan.failed(|c| c.policy.min_tcb = Some(vec![3, 0, 8, 115])), ACCEPTED);
+    assert_eq!(milan.failed(|c| c.policy.min_tcb = Some(vec![3, 0, 9, 115])), ["tcb"]);
+    let turin = Case::new("turin/attestation_report.bin", DECEMBER_2026).unwrap();
+    assert_eq!(turin.failed(|c| c.policy.min_tcb = Some(vec![0, 0, 0, 0, 1])), ACCEPTED);
+    assert_eq!(turin.failed(|c| c.policy.min_tcb = Some(vec![0, 0, 0, 0, 2])), ["tcb"]);
+    let outdated = Case::new("dcap/tdx_quote_outdated", 1_771_498_731).unwrap();
+    assert_eq!(outdated.failed(|_| {}), ["tcb"]);
+}
+
+#[test]
+fn an_enclave_and_a_key_without_its_chain_are_refused() {
+    let Some(enclave) = Case::new("dcap/sgx_quote", 1_750_416_971) else { return };
+    assert_eq!(enclave.failed(|_| {}), ["evidence"]);
+    let vlek = Case::new("vlek/test-vlek-report.bin", 1_748_736_000).unwrap();
+    assert_eq!(vlek.failed(|_| {}), ["chain"]);
+}
+
+#[test]
+fn the_host_may_bring_the_chips_certificate() {
+    let Some(case) = Case::new("snp/report_milan.hex", JUNE_2025) else { return };
+    let with = |name: &str| {
+        let certificate = fs::read(case.folder.join(name)).unwrap();
+        let place = [48, certificate.len() as u32].map(u32::to_le_bytes).concat();
+        let table = [&[1; 16], &place[..], &[0; 24], &certificate].concat();
+        case.failed(|c| (c.certificates, c.folder) = (table, "empty".into()))
+    };
+    assert_eq!(with("vcek_milan.der"), ACCEPTED);
+    assert_eq!(with("../turin/vcek.pem"), ["signature"]);
+}

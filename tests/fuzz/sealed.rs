@@ -1,0 +1,131 @@
+//! All that a hostile host can send to a sealed guest, to the broker and to `unseal`.
+
+use std::io::{self, Read, Write};
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use teesched_seal::broker::judge::{self, Context};
+use teesched_seal::broker::requests::Broker;
+use teesched_seal::broker::server;
+use teesched_seal::broker::store::{ANYONE, Record, Store};
+use teesched_sealing::broker::{Evidence, Greeting, Policy, Reply, read_line};
+use teesched_sealing::bytes::{Bytes, digest};
+use teesched_sealing::envelope::{self, Fingerprint};
+use teesched_sealing::job::{Job, SignedResult};
+use teesched_sealing::keys::{self, Identity};
+use teesched_sealing::manifest::Manifest;
+use teesched_sealing::port::{ByteBuf, FromGuest};
+use teesched_sealing::{FORMAT, archive, tls};
+use teesched_verify::guest::Endorsements;
+
+use crate::STATE;
+
+const ZEROS: Bytes<32> = Bytes([0; 32]);
+
+static KEY: LazyLock<Identity> = LazyLock::new(Identity::generate);
+static ENDORSEMENTS: LazyLock<Endorsements> =
+    LazyLock::new(|| Endorsements::in_folder(&STATE.join("certs")));
+/// It holds one job, whose manifest is all zeros.
+static BROKER: LazyLock<Broker> = LazyLock::new(|| {
+    let folder = tempfile::tempdir_in(&*STATE).unwrap().keep();
+    let store = Store::create(&folder).unwrap();
+    store.allow(ANYONE, "").unwrap();
+    let key = Some(keys::secret_text(&KEY));
+    store
+        .save(&Record { format: FORMAT, depositor: ZEROS, policy: policy(), released: 0, key })
+        .unwrap();
+    Broker::new(store)
+});
+static TLS: LazyLock<Arc<rustls::ServerConfig>> =
+    LazyLock::new(|| server::tls(&BROKER.store).unwrap());
+/// A genuine payload.
+static PAYLOAD: LazyLock<(Vec<u8>, Fingerprint)> = LazyLock::new(|| {
+    let (mut file, source) = (Vec::new(), STATE.join("teesched.toml"));
+    let items = archive::list(Path::new("script"), &source, false);
+    let fingerprint = envelope::seal(&mut file, &KEY.to_public(), &0, items).unwrap();
+    (file, fingerprint)
+});
+
+fn policy() -> Policy {
+    Policy {
+        manifest: ZEROS,
+        measurements: vec!["00".repeat(48)],
+        expires: u64::MAX,
+        releases: 1,
+        min_tcb: Some(vec![0; 4]),
+        allow_emulated: false,
+    }
+}
+
+/// A peer that says these bytes, whatever it is told.
+struct Peer<'a>(&'a [u8]);
+
+impl Read for Peer<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.0.read(bytes)
+    }
+}
+
+impl Write for Peer<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The serial port's frames, and each message that they or TLS carry to the guest or to `unseal`.
+pub fn messages(bytes: &[u8]) {
+    drop(teesched_protocol::receive::<ByteBuf>(bytes));
+    drop(teesched_protocol::receive::<FromGuest>(bytes));
+    drop(Manifest::check(bytes, &digest(bytes)));
+    drop(read_line::<Greeting>(bytes));
+    drop(read_line::<Reply>(bytes));
+    assert!(keys::unwrap(bytes, &KEY).is_err());
+    assert!(SignedResult::check(bytes, &BROKER.store.key, &ZEROS).is_err());
+}
+
+/// The same bytes go to both ends.
+pub fn handshake(bytes: &[u8]) {
+    assert!(tls::Call::start(Peer(bytes), &[BROKER.store.key]).is_err());
+    assert!(
+        server::converse(&BROKER, TLS.clone(), Ipv4Addr::LOCALHOST.into(), Peer(bytes)).is_err()
+    );
+}
+
+/// `bytes` as a mask over a genuine payload, and then as what is inside one.
+pub fn payload(bytes: &[u8]) {
+    let folder = || tempfile::tempdir_in(&*STATE).unwrap();
+    let (genuine, fingerprint) = &*PAYLOAD;
+    let mut file = genuine.clone();
+    file.iter_mut().rev().zip(bytes).for_each(|(byte, mask)| *byte ^= mask);
+    let opened = envelope::open::<u8>(&*file, fingerprint, &KEY, folder().path());
+    assert_eq!(opened.is_ok(), file == *genuine);
+
+    drop(serde_json::from_slice::<Job>(bytes));
+    let parent = folder();
+    let inner = tempfile::tempdir_in(&parent).unwrap();
+    drop(archive::unpack::<serde_json::Value>(bytes, inner.path()));
+    assert_eq!(parent.path().read_dir().unwrap().count(), 1);
+}
+
+pub fn request(bytes: &[u8]) {
+    let Ok(request) = read_line(bytes) else { return };
+    let reply = BROKER.answer(Ipv4Addr::LOCALHOST.into(), &ZEROS, Ok(request));
+    assert!(matches!(reply, Reply::Refused(_) | Reply::Welcome { .. }), "{reply:?}");
+}
+
+/// A quote; or an SEV-SNP report, and then the host's table of certificates.
+pub fn evidence(bytes: &[u8]) {
+    let now = 1_750_414_563;
+    let context = Context { endorsements: &ENDORSEMENTS, listed: &[], report_data: [0; 64], now };
+    for (report, table) in
+        [Some((bytes, &[][..])), bytes.split_at_checked(0x4a0)].into_iter().flatten()
+    {
+        let evidence = Evidence::Hardware { report: report.into(), certificates: table.into() };
+        assert!(!judge::faults(&policy(), &evidence, &context).is_empty());
+    }
+}

@@ -1,0 +1,101 @@
+"""sealed_seeds.py CORPORA STATE: first inputs for the targets of sealed.rs."""
+
+import contextlib
+import io
+import json
+import shutil
+import ssl
+import struct
+import sys
+import tarfile
+from pathlib import Path
+
+import evidence
+from cluster import ROOT
+
+SAMPLES = ROOT.parent / "shared/samples/evidence"
+BUNDLE = ROOT / "tests/sealed/data/bundle-1"
+ZEROS = "00" * 32
+
+
+def lines(*messages):
+    return [json.dumps(message).encode() + b"\n" for message in messages]
+
+
+def client_hello():
+    said = ssl.MemoryBIO()
+    with contextlib.suppress(ssl.SSLWantReadError):
+        ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), said, False, "a").do_handshake()
+    return said.read()
+
+
+def server_hello():
+    extensions = bytes.fromhex("002b0002 0304 00330024 001d0020") + bytes(range(32))
+    body = b"\3\3" + bytes(32) + b"\x20" + bytes(32) + b"\x13\1\0\0\x2e" + extensions
+    return struct.pack(">B2sHB3s", 22, b"\3\3", len(body) + 4, 2, len(body).to_bytes(3)) + body
+
+
+def archive():
+    out = io.BytesIO()
+    kinds = {"note": tarfile.REGTYPE, "a": tarfile.DIRTYPE, "a/b": tarfile.SYMTYPE}
+    with tarfile.open(fileobj=out, mode="w", format=tarfile.GNU_FORMAT) as tar:
+        for name, kind in (kinds | {"c" * 200: tarfile.REGTYPE}).items():
+            entry = tarfile.TarInfo(name)
+            entry.type, entry.linkname, entry.size = kind, "..", int(kind == tarfile.REGTYPE)
+            tar.addfile(entry, io.BytesIO(b"1"))
+    return out.getvalue().rstrip(b"\0")
+
+
+def reports(certificates):
+    """Real ones too, where the samples are."""
+    evidence.make_chip(certificates)
+    table = [
+        b"\1" * 16,
+        struct.pack("<II", 48, len(vcek := (certificates / "vcek.der").read_bytes())),
+    ]
+    yield evidence.snp_report(certificates) + b"".join(table) + bytes(24) + vcek
+    yield from (evidence.tdx_quote(), evidence.sgx_quote())
+    if SAMPLES.is_dir():
+        for name in ("snp/vcek_milan.der", "dcap/tdx_quote_collateral.json"):
+            shutil.copy(SAMPLES / name, certificates)
+        yield bytes.fromhex((SAMPLES / "snp/report_milan.hex").read_text())
+        yield from (
+            (SAMPLES / "dcap" / n).read_bytes() for n in ("tdx_quote", "tdx_quote_outdated")
+        )
+
+
+def requests():
+    recipient = json.loads((BUNDLE / "manifest.json").read_text())["result_recipient"]
+    claims = {"debug": False, "measurement": "00" * 48, "launch_data": ZEROS}
+    kinds = [
+        {"emulated": claims | {"report_data": ZEROS * 2}},
+        {"hardware": {"report": evidence.tdx_quote().hex(), "certificates": ""}},
+    ]
+    return lines(
+        {"introduce": {"depositor": ZEROS}},
+        {"deposit": {"depositor": "11" * 32, "deposit": "{}", "signature": ZEROS * 2}},
+        *({"release": {"manifest": ZEROS, "recipient": recipient, "evidence": k}} for k in kinds),
+    )
+
+
+def main(corpora, state):
+    (state / "certs").mkdir()
+    stored = [
+        (BUNDLE / name).read_bytes() for name in ("manifest.json", "result.json", "result.age")
+    ]
+    said = lines({"format": 1, "nonce": ZEROS}, {"released": "00"}, {"refused": "no"})
+    seeds = {
+        "messages": [*stored, *said, b"\2\0\0\0\1x"],
+        "handshake": [client_hello(), server_hello()],
+        "payload": [archive(), b"\0\1"],
+        "request": requests(),
+        "evidence": reports(state / "certs"),
+    }
+    for target, inputs in seeds.items():
+        (corpora / target).mkdir(exist_ok=True)
+        for index, content in enumerate(inputs):
+            (corpora / target / f"seed-{index}").write_bytes(content)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

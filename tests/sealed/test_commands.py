@@ -1,0 +1,163 @@
+"""`seal`, `unseal` and `broker` on the user's machine, with no cluster."""
+
+import json
+import os
+import shutil
+import subprocess
+from uuid import UUID
+
+import pytest
+
+import evidence
+from cluster import ROOT
+from sealing import HEADER, Laptop, address_of, flip
+
+DATA = ROOT / "tests/sealed/data"
+
+
+@pytest.fixture(scope="module")
+def laptop():
+    made = Laptop()
+    with made.scratch, made.broker() as made.url:
+        yield made
+
+
+def newest_policy(laptop):
+    records = (laptop.folder / "broker/jobs").iterdir()
+    return json.loads(max(records, key=lambda path: path.stat().st_mtime_ns).read_text())["policy"]
+
+
+def test_seal_says_what_is_not_protected_and_copies_only_directives(laptop):
+    script = "#SBATCH -c 2 -J 'a $(b)'\n# a remark\necho words\n#SBATCH --comment=late\n"
+    bundle = laptop.seal(script, "--scratch=1G")
+    for words in (
+        "not secret",
+        "protects nothing",
+        "ACPI",
+        "are open",
+        "old copy of a block",
+    ):
+        assert words in laptop.said
+    batch = (bundle / "job.sbatch").read_text()
+    assert "\n#SBATCH --mem=64M --time=5\n#SBATCH -c 2 -J 'a $(b)'\n#SBATCH --tee=sealed\n" in batch
+    assert not any(word in batch for word in ("remark", "words", "late"))
+    assert json.loads((bundle / "manifest.json").read_text())["cpus"] == 2
+    assert subprocess.run(["sh", bundle / "job.sbatch"], capture_output=True).returncode == 78
+    assert (laptop.keys / "keys.json").stat().st_mode & 0o077 == 0
+    assert "missing" in laptop.rejection(bundle)
+
+
+def test_the_policy_has_the_measurement_that_the_public_tool_computes(laptop):
+    firmware, tdx = laptop.write("OVMF.fd", evidence.firmware()), ["ab" * 48] * 4
+    options = ["--firmware", firmware, "--vcpu-type=25,1,1", f"--measurement={','.join(tdx)}"]
+    bundle = laptop.seal("true", *options, "--min-tcb=3,0,8,115", "--releases=7", emulated=False)
+    tool = [ROOT / ".venv/bin/sev-snp-measure", "--mode=snp", "--vcpus=1", f"--ovmf={firmware}"]
+    tool += ["--vcpu-type=EPYC-Milan", f"--kernel={bundle}/vmlinuz"]
+    tool += [f"--initrd={bundle}/sealed.cpio"]
+    tool += [f"--append={(DATA / 'kernel-options-1.txt').read_text().strip()}"]
+    policy = newest_policy(laptop)
+    assert policy["measurements"] == [
+        "".join(tdx),
+        subprocess.check_output(tool, text=True).strip(),
+    ]
+    assert (policy["min_tcb"], policy["releases"]) == ([3, 0, 8, 115], 7)
+    assert not policy["allow_emulated"]
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "message"),
+    [
+        ("#!/usr/bin/python3\n", [], "the root has no /usr/bin/python3"),
+        ("#!/bin/sh\r\ntrue\r\n", [], "DOS line breaks"),
+        ("#!/bin/sh\n#SBATCH -a 1-3\n", [], "is a job array"),
+        ("#!/bin/sh\n#SBATCH -c many\n", [], "many` is not a count"),
+        (HEADER, ["--input", "absent"], "--input absent"),
+        (HEADER, ["--input", "a/data", "b/data"], "the same base name"),
+        (HEADER, ["--input", "/dev/null"], "/dev/null is a pipe, a socket or a device"),
+        (HEADER, ["--input", "root/bin/busybox"], "inside the root, which is not encrypted"),
+        (HEADER, ["--root", "absent"], "--root absent is not"),
+        (HEADER, ["--root", "a/data"], "not a SIF"),
+        (HEADER, ["--env", "NAME"], "not NAME=VALUE"),
+        (HEADER, ["--image", "a"], "a has no sealed guest"),
+        (HEADER, ["--firmware", "lax.fd"], "lax.fd does not check the kernel"),
+        (HEADER, ["--broker", "nowhere"], "tls://HOST:PORT/KEY"),
+        (HEADER, ["-o", "a"], "a already exists"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing(laptop, script, options, message):
+    for name in ("bad.sh", "a/data", "b/data"):
+        laptop.write(name, script)
+    laptop.write("lax.fd", evidence.firmware(checks_kernel=False))
+    before = {*laptop.folder.iterdir(), *(laptop.folder / "broker/jobs").iterdir()}
+    assert message in laptop.teesched(
+        "seal", "bad.sh", "--root=root", "-o", "new", *options, code=1
+    )
+    assert {*laptop.folder.iterdir(), *(laptop.folder / "broker/jobs").iterdir()} == before
+
+
+def test_an_impostor_or_an_absent_broker_gets_no_deposit(laptop):
+    laptop.write("job.sh", HEADER)
+    seal = ["seal", "job.sh", "--root=root", "-o", "new", "--broker"]
+    with laptop.broker("impostor") as url:
+        forged = f"tls://{address_of(url)}/{laptop.url.split('/')[3]}"
+        assert "impostor" in laptop.teesched(*seal, forged, code=1)
+    assert not any((laptop.folder / "impostor/jobs").iterdir())
+    assert "that the broker runs" in laptop.teesched(*seal, url, code=1)
+
+
+def test_another_user_deposits_once_the_owner_allows_it(laptop):
+    other = Laptop()
+    with other.scratch:
+        other.url = laptop.url
+        other.write("job.sh", HEADER)
+        said = other.teesched("seal", "job.sh", "--root=root", "-o", "new", code=1)
+        laptop.teesched("broker", "allow", "broker", said.split("allow DIR ")[1][:64])
+        assert "not signed with the keys in" in laptop.rejection(other.seal("true"))
+
+
+def test_a_bundle_of_version_1_opens_and_no_byte_of_it_can_change():
+    laptop = Laptop()
+    with laptop.scratch:
+        laptop.write(laptop.keys / "keys.json", (DATA / "keys-1.json").read_bytes()).chmod(0o644)
+        bundle = shutil.copytree(DATA / "bundle-1", laptop.folder / "bundle")
+        result = laptop.unseal(bundle, code=3)
+        files = {
+            str(p.relative_to(result)): p.read_text() for p in result.rglob("*") if p.is_file()
+        }
+        assert files == {"stdout": "out\n", "stderr": "err\n", "output/file": "content\n"}
+        assert "protects nothing" in laptop.said
+        assert "already exists" in laptop.teesched("unseal", bundle, "-o", result, code=1)
+        for name in ("manifest.json", "manifest.sig", "result.json", "result.age"):
+            for at in (20, (bundle / name).stat().st_size // 2, -9):
+                flip(bundle / name, at)
+                laptop.rejection(bundle)
+                flip(bundle / name, at)
+        os.truncate(bundle / "result.age", 2000)
+        assert "result.age was changed" in laptop.rejection(bundle)
+
+
+def test_firmware_that_a_host_can_get_past_is_refused_or_named(laptop):
+    shim = laptop.write("shim.fd", evidence.firmware(more_code="shim\0".encode("utf-16-le")))
+    laptop.write("job.sh", HEADER)
+    options = ("job.sh", "--root=root", "-o", "never", "--firmware", shim)
+    assert "starts any shim" in laptop.teesched("seal", *options, code=1)
+    fat = UUID("961578fe-b6b7-44c3-af35-6bc705cd2b1f").bytes_le
+    disk = laptop.write("disk.fd", evidence.firmware(more_code=fat))
+    laptop.seal("true", "--firmware", disk, emulated=False)
+    assert "can boot from a disk" in laptop.said
+
+
+def test_a_trial_s_bundle_cannot_pass_for_a_real_one():
+    other = Laptop()
+    with other.scratch:
+        other.teesched("broker", "init", "broker")
+        (other.keys / "keys.json").write_bytes((DATA / "keys-1.json").read_bytes())
+        shutil.rmtree(other.folder / "broker")
+        trial = shutil.copytree(DATA / "bundle-1", other.folder / "trial")
+        with other.broker() as other.url:
+            real = other.seal("true", emulated=False)
+        assert "add --allow-emulated" in other.rejection(trial)
+        other.teesched("unseal", trial, "-o", "result", "--allow-emulated", code=3)
+        shutil.rmtree(real)
+        real.symlink_to(trial)
+        assert "another of your jobs" in other.rejection(real)
