@@ -1,11 +1,12 @@
 # The guest image. GUEST_KERNEL is an apt package, a .deb or a directory; Debian's kernel by default.
 
 .PHONY: guest
-all: guest
+# No package holds the image, and a machine that builds RPMs may have no apt to fetch its kernel.
+all: $(if $(filter rpm,$(MAKECMDGOALS)),,guest)
 
 # `rust` renews build/teesched-init only when it changes, so the comparison must come after it.
 guest: rust
-	@if [ -n "$(GUEST_KERNEL)" ] || [ ! -e build/guest/image.json ] || [ -n "$$(find build/teesched-init \
+	@if [ -n "$(GUEST_KERNEL)" ] || [ ! -e build/guest/image.json ] || [ -n "$$(find build/teesched-init build/teesched-sealed-init \
 		cli/teesched/image/*.py -newer build/guest/image.json)" ]; then \
 		$(VENV)/teesched image build -o build/guest --cache build/kernel \
 			$(if $(GUEST_KERNEL),--kernel '$(GUEST_KERNEL)'); fi

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::errno::Errno;
 use teesched_common::process::exited;
-use teesched_common::receipt::Evidence;
+use teesched_common::receipt::{Evidence, Usage};
 use teesched_common::site::Platform;
 
 use crate::job::Job;
@@ -18,18 +18,30 @@ pub trait Backend {
     /// The programs and files that a Slurm job on this platform would need, and this node lacks.
     fn missing(&self, platform: &Platform) -> Vec<anyhow::Error>;
 
+    /// What would make jobs on this node slower or less sure than they could be, with remedies.
+    fn advice(&self, _platform: &Platform) -> Vec<String> {
+        Vec::new()
+    }
+
     /// What `--dry-run` prints. It needs neither the hardware nor the runtime.
     fn describe(&self, job: &Job) -> Result<String>;
 
     /// Runs the job to its end on the launcher's own streams. An error is the launcher's failure,
     /// never the job's.
     fn run(&self, job: &Job, signals: &mut SignalWatcher) -> Result<Outcome>;
+
+    /// Waits until the node has taken back what [`Self::run`] used, which can take minutes.
+    fn finish(&self) {}
 }
 
+#[derive(Default)]
 pub struct Outcome {
     pub status: ExitStatus,
     /// Start-up included.
     pub elapsed: Duration,
+    /// What only a guest tells. Slurm sees any other job's processes itself.
+    pub startup: Option<Duration>,
+    pub usage: Option<Usage>,
     /// How the platform was set up, for the receipt. Holds nothing of the job's own.
     pub settings: BTreeMap<String, serde_json::Value>,
     pub evidence: Option<Evidence>,

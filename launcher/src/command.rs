@@ -54,8 +54,7 @@ impl Backend for Wrapper {
             status: process::supervise(child, signals)?,
             elapsed: started.elapsed(),
             settings: BTreeMap::from([("command".into(), words.into())]),
-            evidence: None,
-            lost_output: None,
+            ..Outcome::default()
         })
     }
 }

@@ -20,6 +20,8 @@ use teesched_predictor::sizing;
 use teesched_predictor::workload::Workload;
 use teesched_protocol::{Limit, Replacement};
 
+use crate::bundle::Bundle;
+
 /// Room above a profile's peak, for input that differs from the sample.
 const PROFILE_HEADROOM: f64 = 1.5;
 
@@ -32,6 +34,8 @@ pub struct Job {
     pub argv: Vec<OsString>,
     /// A batch step's verified script. Run these bytes: the file at `program` still has its guard.
     pub script: Option<Vec<u8>>,
+    /// A sealed job runs this, and nothing else of the job reaches its guest.
+    pub bundle: Option<Bundle>,
     /// All of the job's environment.
     pub env: Environment,
     pub cwd: PathBuf,
@@ -56,6 +60,13 @@ pub struct Job {
     /// Started by `teesched launch`, so the caller may choose the runtime with PATH.
     pub is_standalone: bool,
     pub stand_ins: StandIns,
+    pub recorder: Option<Recorder>,
+}
+
+/// The profiler's command, which goes before the job's, and the folder that it writes in.
+pub struct Recorder {
+    pub words: Vec<OsString>,
+    pub folder: PathBuf,
 }
 
 /// The other tasks with which a task shares its guest.
@@ -107,6 +118,7 @@ impl Job {
             platform,
             argv,
             script: None,
+            bundle: None,
             env,
             cwd,
             limits: Limit::all()?,
@@ -121,6 +133,7 @@ impl Job {
             devices: BTreeMap::new(),
             is_standalone: false,
             stand_ins: StandIns::default(),
+            recorder: None,
         })
     }
 

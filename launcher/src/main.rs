@@ -1,6 +1,7 @@
 //! `teesched-launch`: run a command inside a platform, and end as the command ended.
 
 mod backend;
+mod bundle;
 mod command;
 mod gramine;
 mod job;
@@ -10,6 +11,7 @@ mod programs;
 mod qemu;
 mod signals;
 mod slurm;
+mod trial;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -26,6 +28,7 @@ use teesched_common::EXIT_REFUSED;
 use teesched_common::order::Order;
 use teesched_common::process::{end_like, warn};
 use teesched_common::profile::Profile;
+use teesched_common::receipt::report_data;
 use teesched_common::site::{Launcher, Platform, Site};
 use teesched_common::tmpdir;
 
@@ -62,6 +65,12 @@ enum Cli {
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
     },
+    /// Print how each platform could do better on this node, and its longest teardown, as JSON
+    Advise {
+        /// The site file
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
     /// Print the signals that Slurm sends to a job's steps, for that job's guest
     #[command(name = relay::RELAY, hide = true)]
     Relay,
@@ -88,6 +97,9 @@ struct Standalone {
     /// Print the QEMU command line or the Gramine manifest, and run nothing
     #[arg(long)]
     dry_run: bool,
+    /// Leave a receipt, as job 0 of the cluster `trial`
+    #[arg(long)]
+    receipt: bool,
     #[arg(last = true, required = true)]
     argv: Vec<OsString>,
 }
@@ -121,13 +133,23 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
             let platforms = Site::discover(config.as_deref())?.platforms.into_iter();
             print(&serde_json::to_string(&platforms.map(missing).collect::<BTreeMap<_, _>>())?)
         }
+        Cli::Advise { config } => {
+            let node_mib = nix::sys::sysinfo::sysinfo()?.ram_total() >> 20;
+            let advise = |(name, platform): (String, Platform)| {
+                let teardown_s = platform.teardown_s(platform.max_mem_mib.unwrap_or(node_mib));
+                let advice = backend(&platform).advice(&platform);
+                (name, serde_json::json!({"advice": advice, "teardown_s": teardown_s}))
+            };
+            let platforms = Site::discover(config.as_deref())?.platforms.into_iter();
+            print(&serde_json::to_string(&platforms.map(advise).collect::<BTreeMap<_, _>>())?)
+        }
         Cli::Task { order_fd, argv } => {
             let (job, order) = slurm::task::job(order_fd, argv)?;
             launch(&job, Some(&order))
         }
         Cli::ServeFiles(server) => server.run(),
         Cli::Enter(entry) => entry.run(),
-        Cli::Run(Standalone { config, platform, profile, cpus, mem, dry_run, argv }) => {
+        Cli::Run(Standalone { config, platform, profile, cpus, mem, dry_run, receipt, argv }) => {
             let site = Site::discover(config.as_deref())?;
             let platform = site.platform(&platform)?.clone();
             let meets = site.levels_met(&platform);
@@ -136,7 +158,9 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
             job.stand_ins = slurm::guest::stand_ins(&job, &meets, None)?;
             if !dry_run {
                 give_tmpdir(&mut job)?;
-                return launch(&job, None);
+                let order = receipt.then(|| trial::order(&job)).transpose()?;
+                job.report_data = order.as_ref().map(report_data);
+                return launch(&job, order.as_ref());
             }
             print(backend(&job.platform).describe(&job).with_context(|| about(&job))?.trim_end())
         }
@@ -163,11 +187,11 @@ fn print(text: &str) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn backend(platform: &Platform) -> &'static dyn Backend {
+fn backend(platform: &Platform) -> Box<dyn Backend> {
     match platform.launcher() {
-        Launcher::Command => &command::Wrapper,
-        Launcher::Gramine => &gramine::Gramine,
-        Launcher::Qemu => &qemu::Guest,
+        Launcher::Command => Box::new(command::Wrapper),
+        Launcher::Gramine => Box::new(gramine::Gramine),
+        Launcher::Qemu => Box::<qemu::Guest>::default(),
     }
 }
 
@@ -178,13 +202,19 @@ fn about(job: &Job) -> String {
 fn launch(job: &Job, order: Option<&Order>) -> Result<ExitCode> {
     let mut signals = SignalWatcher::catch().context("cannot watch for signals")?;
     let started = Instant::now();
-    let outcome = backend(&job.platform).run(job, &mut signals).with_context(|| about(job));
+    let backend = backend(&job.platform);
+    let outcome = backend.run(job, &mut signals).with_context(|| about(job));
+    // The job's time may run out during the teardown.
+    if let Some(order) = order {
+        slurm::receipt::write(order, &outcome, started.elapsed());
+    }
+    backend.finish();
     drop(signals);
     if let Some(Err(error)) = job.own_tmpdir.as_deref().map(tmpdir::remove) {
         warn(format_args!("warning: the job's TMPDIR could not be removed: {error}"));
     }
     if let Some(order) = order {
-        slurm::receipt::write(order, &outcome, started.elapsed());
+        slurm::sealed::requeue_if_due(job, order, &outcome);
     }
     let outcome = outcome?;
     if let Some(failure) = outcome.failure() {

@@ -14,6 +14,7 @@ import pytest
 
 from cluster import ROOT, TEESCHED, wait_for
 from evidence import sgx_quote
+from teesched import predict
 from teesched.system import native
 
 AWKWARD = ['it\'s "quoted"', "a\nb\r\n", "{{ 7*7 }} {% raw %}", '"""\\u0041 é', "", "--"]
@@ -67,6 +68,29 @@ def test_sizes_come_from_the_profile_and_debugging_is_off(tmp_path):
     assert (sgx["enclave_size"], sgx["max_threads"]) == ("8192M", 49)
     assert (sgx["debug"], sgx["edmm_enable"]) == (False, False)
     assert manifest(tmp_path, "--", "true", site="edmm = true")["sgx"]["edmm_enable"]
+
+
+def test_an_enclave_stays_within_gramines_limits_or_is_refused(tmp_path):
+    sgx = manifest(tmp_path, "--mem=255G", "--cpus=4000", "--", "true", site="edmm = true")["sgx"]
+    assert (sgx["enclave_size"], sgx["max_threads"]) == (f"{1 << 20}M", 4096)
+    run = launch(tmp_path, "--dry-run", "--mem=1100G", "--", "true", site="edmm = true")
+    assert (run.returncode, "over the limit of 1024 GiB" in run.stderr) == (78, True)
+    (sgx2,) = predict(mem="1100G", platform="p", config=tmp_path / "site.toml").platforms
+    assert sgx2.reasons == ["needs an enclave of 2048 GiB, over its runtime's limit of 1024 GiB"]
+
+
+def test_sgx2_passes_memory_faults_on_without_edmm(tmp_path):
+    assert manifest(tmp_path, "--", "true")["sgx"]["use_exinfo"]
+
+
+def test_gramines_c_library_is_shown_the_hosts_locales_and_converters(tmp_path):
+    site, own = stand_in(tmp_path, ""), tmp_path / "lib/runtime/glibc"
+    own.mkdir(parents=True)
+    (own / "libc.so.6").touch()
+    mounts = manifest(tmp_path, "--", "true", site=site)["fs"]["mounts"]
+    hosts = {mount["path"]: Path(mount["uri"].removeprefix("file:")) for mount in mounts}
+    assert (hosts[f"{own}/locale"] / "C.utf8").is_dir()
+    assert (hosts[f"{own}/gconv"] / "gconv-modules").is_file()
 
 
 def test_a_jobs_text_stays_text(tmp_path):
@@ -123,6 +147,8 @@ def test_the_next_launch_removes_what_a_killed_one_left(tmp_path):
     [
         (True, "error: There are no available TCS pages left for a new thread.", "--cpus-per-task"),
         (True, "[P1:T1:a] error: Out-of-memory in library OS", "2048 MiB (sgx.enclave_size)"),
+        (True, "error: Host injected malicious signal 2", "memory fault"),
+        (True, "error: a memory fault with no faulting address reported by SGX.", "only an sgx2"),
         (True, "", "if the job ran out of memory"),
         (False, "error: Cannot open /dev/sgx_enclave (EACCES).", "let users open"),
         (False, "error: Cannot connect to AESM service", "attestation = false"),

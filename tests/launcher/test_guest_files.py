@@ -116,3 +116,21 @@ def test_a_user_can_make_what_a_container_needs(launcher):
     """
     job = launcher.run(*launcher.on("guest"), "unshare", "-rm", "sh", "-ec", script)
     assert (job.stdout, job.stderr) == (b"old\nold\nnew\n", b"")
+
+
+NEW_CODE = r"""
+import ctypes, mmap, os
+for number in range(20):
+    with open("code", "w+b", buffering=0) as file:
+        file.write(b"\xb8%c\0\0\0\xc3" % number)  # mov eax, number; ret
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with mmap.mmap(file.fileno(), 0, prot=7) as code:
+            address = ctypes.addressof(ctypes.c_char.from_buffer(code))
+            print(ctypes.CFUNCTYPE(ctypes.c_int)(address)())
+"""
+
+
+def test_code_that_is_read_into_a_page_replaces_the_code_that_was_there(launcher):
+    job = launcher.run(*launcher.on("guest"), "python3", "-c", NEW_CODE)
+    assert list(map(int, job.stdout.split())) == list(range(20)), job.stderr

@@ -88,7 +88,7 @@ def test_a_guest_is_refused_whatever_would_run_outside(cluster):
         f"scontrol release {untagged}": "is not a tagged job",
         f"srun --jobid={untagged} true": "outside this TEE guest",
         "sbatch --tee-platform=sgx2 --wrap=true": "takes no jobs from a guest",
-        "sbatch -p normal --wrap=true": "no platform can run",
+        "sbatch -p sgx2 --wrap=true": "no platform can run",
         "sbatch -M other --wrap=true": "leave out --clusters",
         "SLURM_CLUSTERS=other sbatch --wrap=true": "leave out --clusters",
     }
@@ -105,11 +105,7 @@ def test_a_job_can_requeue_itself(cluster):
         '[ "$SLURM_RESTART_COUNT" ] || { scontrol requeue $SLURM_JOB_ID; sleep 99; }; echo again'
     )
     job_id = cluster.submit(*GUEST, "--requeue", "--wrap", script)
-    wait_for(
-        lambda: [cluster.show(job_id)[key] for key in ("Restarts", "Reason")] == ["1", "BeginTime"]
-    )
-    # slurmd refuses a job that it revoked in the same second.
-    cluster.run("scontrol", "update", f"JobId={job_id}", "StartTime=now+3", admin=True)
+    cluster.hurry(job_id)
     job = cluster.wait(job_id)
     assert (job.state, job.output) == ("COMPLETED", "again\n")
 

@@ -8,15 +8,23 @@ from contextlib import contextmanager
 
 import pytest
 
+import evidence
 from cluster import ROOT, TEESCHED
+from teesched import TeeschedError, predict
+from teesched.site import load_site
 
 LAUNCH = ROOT / "build/teesched-launch"
 QEMU = "qemu-system-x86_64"
 
 
-def dry_run(tmp_path, tee, settings=""):
+def site_file(tmp_path, tee, settings):
     (tmp_path / "site.toml").write_text(f'[platform.p]\ntee = "{tee}"\n{settings}')
-    options = ["--config=site.toml", "--platform=p", "--cpus=3", "--mem=2G", "--dry-run"]
+    return tmp_path / "site.toml"
+
+
+def dry_run(tmp_path, tee, settings="", cpus=3):
+    site_file(tmp_path, tee, settings)
+    options = ["--config=site.toml", "--platform=p", f"--cpus={cpus}", "--mem=2G", "--dry-run"]
     shown = subprocess.check_output([TEESCHED, "launch", *options, "--", "true"], cwd=tmp_path)
     return shlex.split(shown.decode())
 
@@ -51,7 +59,7 @@ def test_the_object_is_attached_and_qemu_takes_the_rest(tmp_path, tee, kind, pol
     assert {"id=cg", policy} <= set(protection.split(","))
     assert "confidential-guest-support=cg" in board
     assert "policy=interleave,host-nodes=" in memory
-    assert (values(words, "-accel"), values(words, "-smp")) == (["kvm"], ["3"])
+    assert (values(words, "-accel"), values(words, "-smp")[0][0]) == (["kvm"], "3")
     assert 2048 < int(values(words, "-m")[0].rstrip("M")) < 2600
     assert not values(words, "-netdev")
 
@@ -89,6 +97,100 @@ def test_site_settings_reach_the_command_line(tmp_path):
         "path": "/run/q,gs",
     }
     assert values(words, "-bios") == ["/o.fd"]
+
+
+def test_quotes_can_go_over_vsock(tmp_path):
+    protection = values(dry_run(tmp_path, "tdx", 'qemu.quote_socket = "vsock:1:4050"'), "-object")[
+        1
+    ]
+    address = {"type": "vsock", "cid": "1", "port": "4050"}
+    assert json.loads(protection)["quote-generation-socket"] == address
+
+
+@pytest.mark.parametrize(
+    ("tee", "setting", "message"),
+    [
+        ("tdx", 'quote_socket = "vsock:4050"', "write vsock:CID:PORT"),
+        ("sev-snp", 'huge_pages = "pool"', "gives a sev-snp guest no huge pages"),
+        ("tdx", "teardown_s_per_gib = -1", "qemu.teardown_s_per_gib = -1 is out of range"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused(tmp_path, tee, setting, message):
+    with pytest.raises(TeeschedError, match=message):
+        load_site(site_file(tmp_path, tee, f"qemu.{setting}"))
+
+
+@pytest.mark.parametrize(
+    ("setting", "start", "end"),
+    [
+        ("", "memory-backend-memfd", "share=on"),
+        ('qemu.file_sharing = "9p"', "memory-backend-ram", "M"),
+        (
+            'qemu.huge_pages = "pool"',
+            "memory-backend-memfd",
+            "hugetlb=on,hugetlbsize=2M,prealloc=on",
+        ),
+    ],
+)
+def test_sev_gets_memory_that_can_have_huge_pages(tmp_path, setting, start, end):
+    memory = values(dry_run(tmp_path, "sev", f'numa_policy = "default"\n{setting}'), "-object")[0]
+    assert memory.startswith(start) and memory.endswith(end)
+
+
+@pytest.mark.parametrize(
+    ("setting", "cpus", "polls"),
+    [
+        ("", 1, True),
+        ("", 4096, False),
+        ("idle_poll = false", 1, False),
+        ("emulated = true", 1, False),
+    ],
+)
+def test_a_real_guest_polls_if_each_vcpu_has_a_cpu(tmp_path, setting, cpus, polls):
+    (options,) = values(dry_run(tmp_path, "sev-snp", setting, cpus), "-append")
+    assert ("cpuidle_haltpoll.force=1" in options) == polls
+
+
+@pytest.mark.parametrize(("cpus", "split"), [(255, False), (256, True)])
+def test_a_large_amd_guest_gets_interrupts_that_reach_every_vcpu(tmp_path, cpus, split):
+    (board,) = values(dry_run(tmp_path, "sev-snp", cpus=cpus), "-machine")
+    assert ("kernel-irqchip=split" in board) == split
+
+
+def test_the_predictor_knows_that_guests_poll_and_that_tdx_is_slow_to_end(tmp_path):
+    profile = {"format": 1, "elapsed_s": 10, "cpu_s": 40, "peak_threads": 8}
+    (tmp_path / "p.json").write_text(json.dumps(profile | {"voluntary_switches": 900_000}))
+
+    def forecast(setting):
+        config = site_file(tmp_path, "tdx", setting)
+        return predict(tmp_path / "p.json", mem="100G", time="10", config=config)
+
+    usual = forecast("")
+    assert usual.platforms[0].slowdown < forecast("idle_poll = false").platforms[0].slowdown
+    assert usual.decision.time_min - forecast("qemu.teardown_s_per_gib = 0").decision.time_min > 8
+
+
+def test_check_finds_what_would_spoil_the_first_job(tmp_path):
+    image = json.loads((ROOT / "build/guest/image.json").read_text())
+    (tmp_path / "image.json").write_text(json.dumps(image | {"drivers": ["base"]}))
+    (tmp_path / "ordinary.fd").write_bytes(evidence.firmware(checks_kernel=False))
+    (tmp_path / "qemu").write_text("#!/bin/sh\necho QEMU emulator version 10.1.0\n")
+    (tmp_path / "qemu").chmod(0o755)
+    names = {"image": ".", "binary": "qemu", "firmware": "ordinary.fd", "quote_socket": "quotes"}
+    settings = "".join(f'qemu.{key} = "{tmp_path / name}"\n' for key, name in names.items())
+
+    def said(command, tee):
+        argv = [LAUNCH, command, "--config", site_file(tmp_path, tee, settings)]
+        return subprocess.check_output(argv, text=True)
+
+    for fault in ("no vhost-user-fs-pci device", "not check the kernel", "no sev-snp driver"):
+        assert fault in said("check", "sev-snp")
+    for fault in ("cannot run TDX", "no tdx driver", "cannot reach the quote generation service"):
+        assert fault in said("check", "tdx")
+    with socket.create_server(str(tmp_path / "quotes"), family=socket.AF_UNIX):
+        assert "quote" not in said("check", "tdx").replace(str(tmp_path), "")
+        assert "is closed to other users" in said("advise", "tdx")
+    assert "its guests cannot poll" in said("advise", "sev-snp")
 
 
 def node(flags, files):

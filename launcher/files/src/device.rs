@@ -1,10 +1,10 @@
 //! The vhost-user device: what it offers QEMU, and which thread answers each request.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use threadpool::ThreadPool;
-use vhost::vhost_user::{VhostUserProtocolFeatures, VhostUserVirtioFeatures};
+use vhost::vhost_user::{Backend, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
 use vhost_user_backend::bitmap::BitmapMmapRegion;
 use vhost_user_backend::{VhostUserBackend, VringMutex};
 use virtio_bindings::virtio_config::{VIRTIO_F_ACCESS_PLATFORM, VIRTIO_F_VERSION_1};
@@ -38,6 +38,8 @@ pub struct Device {
     handlers: Arc<Handlers>,
     workers: ThreadPool,
     queue_size: u16,
+    /// Never used. If it were closed, QEMU would print an error that hides the real ones.
+    channel_to_qemu: OnceLock<Backend>,
 }
 
 impl Device {
@@ -51,6 +53,7 @@ impl Device {
             handlers,
             workers: ThreadPool::new(WORKERS),
             queue_size: export.queue_size,
+            channel_to_qemu: OnceLock::new(),
         })
     }
 }
@@ -82,6 +85,10 @@ impl VhostUserBackend for Device {
             | VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS
             | VhostUserProtocolFeatures::BACKEND_REQ
             | VhostUserProtocolFeatures::REPLY_ACK
+    }
+
+    fn set_backend_req_fd(&self, channel: Backend) {
+        let _ = self.channel_to_qemu.set(channel);
     }
 
     fn set_event_idx(&self, _: bool) {}

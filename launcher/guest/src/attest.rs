@@ -20,7 +20,9 @@ pub fn report(ask: &Attest) -> Result<[Vec<u8>; 2]> {
         .or_else(|error| if root.join("tsm").exists() { Ok(()) } else { Err(error) })?;
     let request = root.join(format!("tsm/report/teesched-{}", std::process::id()));
     fs::create_dir(&request).context("the guest's kernel offers no hardware reports")?;
-    fetch(&request, &ask.report_data)
+    let fetched = fetch(&request, &ask.report_data);
+    let _ = fs::remove_dir(&request);
+    fetched
 }
 
 fn fetch(request: &Path, report_data: &[u8]) -> Result<[Vec<u8>; 2]> {

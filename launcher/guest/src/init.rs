@@ -1,6 +1,6 @@
 //! The guest's life: greet the launcher, set the machine up, and serve what the launcher asks for.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::chown;
@@ -9,7 +9,6 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Result, bail};
 use teesched_protocol::channels::{Channels, Service, Side};
@@ -21,7 +20,7 @@ pub fn run() -> Result<()> {
     system::mount_kernel_filesystems()?;
     system::furnish_home()?;
     system::load_modules("base")?;
-    let port = open_port()?;
+    let port = system::open_port()?;
     send(&port, &FromInit::Hello(PROTOCOL))?;
     let boot: Boot = receive(&port)?;
     let calls = match set_up(&boot) {
@@ -47,19 +46,6 @@ pub fn run() -> Result<()> {
         Service::Commands => Err(io::ErrorKind::Unsupported.into()),
     });
     bail!("the launcher has gone")
-}
-
-/// Waits for the port, which the kernel adds in the background. The launcher bounds the wait.
-fn open_port() -> io::Result<File> {
-    loop {
-        for entry in fs::read_dir("/sys/class/virtio-ports")? {
-            let device = Path::new("/dev").join(entry?.file_name());
-            if let Ok(port) = File::options().read(true).write(true).open(device) {
-                return Ok(port);
-            }
-        }
-        thread::sleep(Duration::from_millis(2));
-    }
 }
 
 /// Returns the socket that the stand-ins for Slurm's commands call.

@@ -1,22 +1,16 @@
 //! `teesched-init`: a guest's first process, which sets the guest up like the node. Under other
 //! names it runs one task, loads a module, or stands in for one of Slurm's commands.
 
-mod attest;
 mod environment;
 mod files;
 mod init;
-mod network;
 mod slurm;
 mod steps;
-mod system;
 mod task;
 
 use std::process::ExitCode;
 
-/// Init's own directory, which stays in sight when the node's files cover the initramfs.
-const HOME: &str = "/dev/teesched";
-const SUPERVISOR: &str = "teesched-task";
-const MODPROBE: &str = "modprobe";
+use teesched_guest::{HOME, MODPROBE, SUPERVISOR, attest, network, system};
 
 fn main() -> ExitCode {
     if std::process::id() == 1 {

@@ -4,7 +4,8 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
+use std::{io, thread};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
@@ -57,6 +58,19 @@ pub fn mount_kernel_filesystems() -> Result<()> {
     Ok(())
 }
 
+/// Waits for the port, which the kernel adds in the background. The launcher bounds the wait.
+pub fn open_port() -> io::Result<File> {
+    loop {
+        for entry in fs::read_dir("/sys/class/virtio-ports")? {
+            let device = Path::new("/dev").join(entry?.file_name());
+            if let Ok(port) = File::options().read(true).write(true).open(device) {
+                return Ok(port);
+            }
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
 /// Puts the modules, and this program under its other names, in [`HOME`].
 pub fn furnish_home() -> Result<()> {
     let home = Path::new(HOME);
@@ -79,9 +93,7 @@ pub fn modprobe() -> ExitCode {
 /// Loads a directory of modules, whose names sort in the order of their dependencies.
 pub fn load_modules(group: &str) -> Result<()> {
     let entries = fs::read_dir(Path::new(HOME).join("modules").join(group)).with_context(|| {
-        format!(
-            "the guest's kernel has no {group} driver; build the image from Linux 6.12 or later"
-        )
+        format!("the guest image has no {group} driver; run `teesched image build`, which says why")
     })?;
     let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     paths.sort();

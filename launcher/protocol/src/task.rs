@@ -92,6 +92,9 @@ pub struct Attest {
 pub struct End {
     /// As `waitpid` gave it.
     pub status: i32,
+    /// Of all the task's processes.
+    pub cpu_ms: u64,
+    pub peak_memory_kib: u64,
     /// In the whole guest, while the task ran.
     pub oom_kills: u64,
     /// Connections and look-ups that reached nobody, likewise.

@@ -23,6 +23,10 @@ fn remedy(line: &str, enclave: &Enclave) -> Option<String> {
         )
     } else if says(&["Out of memory", "Out-of-memory", "ENOMEM", "PAL_ERROR_NOMEM"]) {
         too_small(enclave)
+    } else if says(&["injected malicious signal", "no faulting address"]) {
+        "the job probably had a memory fault, which only an sgx2 platform can pass to its handler; \
+         run it natively to see whether it crashes, or choose another platform"
+            .into()
     } else if says(&["AESM"]) {
         "ask your administrator to start aesmd, or to set `attestation = false`".into()
     } else if says(&["/dev/sgx_enclave"]) {

@@ -18,6 +18,7 @@ use sha2::{Digest, Sha256};
 use teesched_common::decision::Enclave;
 use teesched_common::decision::sha256_hex;
 use teesched_common::receipt::ReportData;
+use teesched_common::site::Tee;
 
 use super::entry::MOUNT;
 use super::install::Installation;
@@ -27,6 +28,8 @@ use crate::job::Job;
 /// Where distributions keep the C library.
 const LIBRARY_DIRS: [&str; 4] =
     ["/lib/x86_64-linux-gnu", "/usr/lib/x86_64-linux-gnu", "/lib64", "/usr/lib64"];
+const PATCHED_LIBC: &str = "runtime/glibc";
+const LOCALES: &str = "/usr/lib/locale";
 /// Gramine has its own version of these.
 const EMULATED_DIRS: [&str; 3] = ["/dev", "/proc", "/sys"];
 /// Every process of a job parses the list, so a long one makes each fork slow.
@@ -70,8 +73,9 @@ impl Manifest<'_> {
         set("sgx.enclave_size", format!("\"{}M\"", enclave.size_mib));
         set("sgx.max_threads", enclave.threads.to_string());
         set("sgx.edmm_enable", enclave.edmm.to_string());
-        // Without it, EDMM commits even the mappings that are only reserved.
-        set("sgx.use_exinfo", enclave.edmm.to_string());
+        // Without it, a memory fault kills the process even if it has a handler, and EDMM commits
+        // the mappings that are only reserved. Some SGX1 processors lack it.
+        set("sgx.use_exinfo", (enclave.edmm || job.platform.tee == Tee::Sgx2).to_string());
         set("sgx.debug", "false".into());
         set("sgx.remote_attestation", quoted(self.report_data.map_or("none", |_| "dcap")));
         let trusted = files.trusted.iter();
@@ -140,7 +144,7 @@ impl Manifest<'_> {
 
     /// Gramine's C library, which calls the library OS instead of trapping into it.
     fn patched_libc(&self) -> Vec<PathBuf> {
-        let folder = self.gramine.lib_dir.join("runtime/glibc");
+        let folder = self.gramine.lib_dir.join(PATCHED_LIBC);
         let wanted = self.job.platform.gramine.patched_libc;
         entries(&folder).into_iter().filter(|path| wanted && path.is_file()).collect()
     }
@@ -164,6 +168,16 @@ impl Manifest<'_> {
                 if covered.exists() {
                     files.trust(library, &covered)?;
                 }
+            }
+        }
+        // It looks for locales and iconv's modules in its own directory, and comes with none.
+        let converters = LIBRARY_DIRS.map(|folder| Path::new(folder).join("gconv"));
+        let converters = converters.iter().map(PathBuf::as_path).find(|path| path.is_dir());
+        for host in [Path::new(LOCALES)].into_iter().chain(converters) {
+            let name = host.file_name().unwrap_or_default();
+            let own = self.gramine.lib_dir.join(PATCHED_LIBC).join(name);
+            if !patched_libc.is_empty() && host.is_dir() && !own.exists() {
+                files.mounts.insert(text(&own)?.into(), format!("file:{}", text(host)?));
             }
         }
         for path in &job.platform.gramine.trusted_paths {

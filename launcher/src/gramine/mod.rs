@@ -6,7 +6,6 @@ mod advice;
 mod entry;
 mod install;
 mod manifest;
-mod script;
 mod stage;
 
 use std::collections::BTreeMap;
@@ -25,6 +24,7 @@ use teesched_common::decision::Enclave;
 use teesched_common::process::warn;
 use teesched_common::receipt::Evidence;
 use teesched_common::site::Platform;
+use teesched_predictor::{hazard, sizing};
 
 pub use self::entry::Entry;
 use self::install::Installation;
@@ -65,8 +65,8 @@ impl Backend for Gramine {
         stage.write("job.manifest", manifest.render()?.as_bytes(), 0o400)?;
         if let Some(script) = &job.script {
             stage.write(stage::SCRIPT, script, 0o500)?;
-            if let Some(warning) = script::warning(script) {
-                warn(&warning);
+            if let Some(hazard) = hazard::in_script(script) {
+                warn(format_args!("warning: {hazard}"));
             }
         }
         let mut settings = settings(&gramine, enclave);
@@ -96,7 +96,8 @@ impl Backend for Gramine {
         }
         let evidence = quote.filter(|quote| !quote.is_empty());
         let evidence = evidence.map(|report| Evidence { report, certificates: Vec::new() });
-        Ok(Outcome { status, elapsed: started.elapsed(), settings, evidence, lost_output })
+        let elapsed = started.elapsed();
+        Ok(Outcome { status, elapsed, settings, evidence, lost_output, ..Outcome::default() })
     }
 }
 
@@ -104,9 +105,12 @@ fn plan<'a>(job: &'a Job, gramine: &'a Installation) -> Result<Manifest<'a>> {
     let attests = job.platform.gramine.attestation && !job.platform.emulated;
     let identity = |stream| fstat(stream).ok().map(|file| (file.st_dev, file.st_ino));
     let (stdout, stderr) = (io::stdout(), io::stderr());
+    let enclave = job.enclave.as_ref().context("the job has no enclave size; submit it again")?;
+    let [gib, limit] = [enclave.size_mib, sizing::largest_mib(&job.platform)].map(|mib| mib >> 10);
+    ensure!(gib <= limit, "an enclave of {gib} GiB is over the limit of {limit} GiB; lower --mem");
     Ok(Manifest {
         job,
-        enclave: job.enclave.as_ref().context("the job has no enclave size; submit it again")?,
+        enclave,
         gramine,
         report_data: job.report_data.as_ref().filter(|_| attests),
         // Left as one stream, they keep their order.

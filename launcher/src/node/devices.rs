@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use teesched_common::procfs;
+use teesched_common::site::is_written;
 use teesched_protocol::Limit;
 
 const CAP_IPC_LOCK: u32 = 14;
@@ -42,9 +43,9 @@ pub fn open(path: &Path, inherited: &BTreeMap<PathBuf, RawFd>) -> Result<OwnedFd
         // SAFETY: the plugin left it open for us, and nothing here closes it.
         return Ok(unsafe { BorrowedFd::borrow_raw(*inherited) }.try_clone_to_owned()?);
     }
-    let file = File::options().read(true).write(true).open(path).map_err(|error| {
+    let file = File::options().read(true).write(is_written(path)).open(path).map_err(|error| {
         anyhow::anyhow!(
-            "cannot open {}: {error}; use `srun --tee`, whose plugin opens it as root",
+            "cannot open {}: {error}; use `srun --tee`, whose plugin opens it, or sudo",
             path.display()
         )
     })?;

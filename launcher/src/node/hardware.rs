@@ -36,7 +36,7 @@ impl Hardware {
         fields.filter(move |(key, _)| key.trim() == name).map(|(_, value)| value.trim())
     }
 
-    fn has_flag(&self, flag: &str) -> bool {
+    pub fn has_flag(&self, flag: &str) -> bool {
         self.cpu_field("flags").next().is_some_and(|all| all.split(' ').any(|f| f == flag))
     }
 
@@ -96,8 +96,9 @@ impl Hardware {
         if !matches!(enabled.as_deref(), Some("Y" | "1")) {
             return Some(if self.has_flag(flag) {
                 format!(
-                    "KVM has not enabled it (it needs Linux {} or later, with {module}.{switch}=1)",
-                    oldest_linux(tee)
+                    "KVM has not enabled it (it needs Linux {} or later, {}with {module}.{switch}=1)",
+                    oldest_linux(tee),
+                    if tee == Tee::Tdx { "built with CONFIG_INTEL_TDX_HOST, " } else { "" }
                 )
             } else {
                 format!("the CPU lacks the {flag} flag, or the BIOS has it turned off")

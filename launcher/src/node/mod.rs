@@ -1,5 +1,7 @@
-//! The node's hardware: its TEEs, its devices and its NUMA layout.
+//! The node's hardware: its TEEs, devices, CPUs and NUMA layout.
 
+pub mod clock;
+pub mod cpus;
 pub mod detect;
 pub mod devices;
 pub mod hardware;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use teesched_common::files;
+use teesched_common::receipt::launch::{INITRAMFS, KERNEL};
 
 const FORMAT: u64 = 1;
 const INSTALLED: &str = "/var/lib/teesched/guest";
@@ -25,11 +26,11 @@ impl Image {
     /// An emulated guest boots the unpacked kernel, since unpacking it under emulation is slow.
     pub fn kernel(&self, emulated: bool) -> PathBuf {
         let unpacked = Some(self.folder.join("vmlinux")).filter(|path| emulated && path.exists());
-        unpacked.unwrap_or_else(|| self.folder.join("vmlinuz"))
+        unpacked.unwrap_or_else(|| self.folder.join(KERNEL))
     }
 
     pub fn initramfs(&self) -> PathBuf {
-        self.folder.join("initramfs.cpio")
+        self.folder.join(INITRAMFS)
     }
 
     /// The kernel's version and each file's digest.
@@ -41,6 +42,12 @@ impl Image {
         let manifest = read().with_context(|| self.remedy("is missing or unreadable"))?;
         ensure!(manifest["format"] == FORMAT, self.remedy("is from another version of teesched"));
         Ok(manifest)
+    }
+
+    /// Whether it is known to lack this group of drivers. An older image does not list them.
+    pub fn lacks(&self, group: &str) -> bool {
+        let manifest = self.manifest().unwrap_or_default();
+        manifest["drivers"].as_array().is_some_and(|all| !all.contains(&group.into()))
     }
 
     pub fn remedy(&self, fault: &str) -> String {

@@ -12,10 +12,11 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::SigSet;
 use nix::unistd::{self, ForkResult, Pid};
+use serde_json::{Value, json};
 use teesched_common::site::Tee;
 use teesched_common::tmpdir;
 use teesched_protocol::channels::{Channels, Service, Side};
@@ -23,14 +24,15 @@ use teesched_protocol::{Boot, FromInit, PROTOCOL, receive, send};
 
 use super::machine::Machine;
 use super::meeting::{self, Notice};
+use super::monitor::Monitor;
 use super::process::{Devices, Qemu};
-use super::{monitor, ports, spec};
+use super::{ports, spec};
 use crate::job::Job;
 
-/// Pinning a large SEV guest's memory takes minutes.
-const BOOT_TIMEOUT_S: u32 = 600;
 /// The boot is timed in these, so the time for which a job is suspended does not count.
 const TICK: Duration = Duration::from_secs(1);
+
+pub type Settings = BTreeMap<String, Value>;
 
 /// Where residents come from.
 pub enum Door {
@@ -42,7 +44,6 @@ pub struct Keeper<'a> {
     job: &'a Job,
     machine: Machine,
     devices: Devices,
-    settings: String,
     /// Only the first of a job's guests takes visitors, and serves ports.
     visitors: Option<UnixListener>,
     ports: ports::Listeners,
@@ -59,7 +60,10 @@ struct Task {
 enum Event {
     Arrived(usize, Task),
     Left(usize),
-    Booted(Arc<Channels>),
+    /// With what QEMU has said of itself, for the receipt.
+    Booted(Arc<Channels>, Settings),
+    /// QEMU has stopped the guest in this state, and will not go on.
+    Paused(String),
     /// The guest fell silent, and QEMU may know why.
     Lost,
     Refused(anyhow::Error),
@@ -67,19 +71,10 @@ enum Event {
 
 impl<'a> Keeper<'a> {
     pub fn prepare(job: &'a Job, machine: Machine, devices: Devices) -> Result<Self> {
-        let mut settings = machine.settings();
-        settings.insert("image".into(), machine.runtime.image.manifest()?);
         let visitors =
             job.company.as_ref().map_or(Ok(None), |company| meeting::bind(&company.job))?;
         let ports = if visitors.is_some() { ports::listen(job)? } else { Vec::new() };
-        Ok(Self {
-            job,
-            machine,
-            devices,
-            settings: serde_json::to_string(&settings)?,
-            visitors,
-            ports,
-        })
+        Ok(Self { job, machine, devices, visitors, ports })
     }
 
     /// Call it before starting any thread. The new process closes `own_connection`.
@@ -89,22 +84,30 @@ impl<'a> Keeper<'a> {
             return Ok((child, own_connection));
         }
         drop(own_connection);
-        let (job, mut tasks) = (self.job, BTreeMap::new());
-        let reason = match detach(job).and_then(|()| self.keep(door, &mut tasks)) {
+        let (job, mut tasks, mut qemu) = (self.job, BTreeMap::new(), None);
+        let reason = match detach(job).and_then(|()| self.keep(door, &mut tasks, &mut qemu)) {
             Ok(()) => "the guest that this step joined has ended".into(),
             Err(error) => format!("{error:#}"),
         };
-        // Its launcher may have been killed.
-        let _ = job.own_tmpdir.as_deref().map(tmpdir::remove);
+        // Freeing a large guest takes long, and its tasks can write their receipts meanwhile.
+        qemu.as_mut().map(Qemu::kill);
         for task in tasks.values() {
             let _ = send(&*task.control, &Notice::Failed(reason.clone()));
         }
+        drop(qemu);
+        // Its launcher may have been killed.
+        let _ = job.own_tmpdir.as_deref().map(tmpdir::remove);
         // SAFETY: it takes a plain integer. What the launcher owns must not be dropped here.
         unsafe { libc::_exit(0) }
     }
 
-    /// Returns with QEMU ended, and with the tasks that are still waiting in `tasks`.
-    fn keep(mut self, door: Door, tasks: &mut BTreeMap<usize, Task>) -> Result<()> {
+    /// Leaves the tasks that are still waiting in `tasks`, and QEMU in `qemu`.
+    fn keep(
+        mut self,
+        door: Door,
+        tasks: &mut BTreeMap<usize, Task>,
+        qemu: &mut Option<Qemu>,
+    ) -> Result<()> {
         let (report, events) = mpsc::channel();
         let expected = self.job.company.as_ref().map_or(1, |company| company.tasks as usize);
         match door {
@@ -115,34 +118,43 @@ impl<'a> Keeper<'a> {
         if let Some(listener) = self.visitors.take() {
             admit(incoming(listener), false, report.clone());
         }
-        let qemu = self.boot(&report)?;
+        self.machine.follow_affinity(&self.job.platform);
+        let mut settings = self.machine.settings()?;
+        let qemu = qemu.insert(self.boot(&report)?);
 
-        let timeout_s = self.job.platform.qemu.boot_timeout_s.unwrap_or(BOOT_TIMEOUT_S);
+        let timeout_s = self.job.platform.qemu.boot_timeout_s(self.machine.mem_mib);
         let (mut guest, mut ticks) = (None, 0);
         loop {
             let event =
                 if guest.is_some() { events.recv().ok() } else { events.recv_timeout(TICK).ok() };
+            let stage = if guest.is_some() { "ended" } else { "started" };
             match event {
                 Some(Event::Arrived(id, task)) => drop(tasks.insert(id, task)),
                 Some(Event::Left(id)) => {
+                    let farewell = Notice::Farewell(qemu.console.last_from_qemu());
+                    let _ = tasks.get(&id).map(|task| send(&*task.control, &farewell));
                     // The last resident waits for the guest's end, and so stays on the list.
                     if !tasks.iter().any(|(other, task)| *other != id && task.is_resident) {
                         return Ok(());
                     }
                     tasks.remove(&id).map(|task| task.control.shutdown(Shutdown::Both));
                 }
-                Some(Event::Booted(channels)) => {
+                Some(Event::Booted(channels, of_qemu)) => {
+                    settings.extend(of_qemu);
                     ports::serve(std::mem::take(&mut self.ports), &channels);
                     guest = Some(channels);
                 }
                 Some(Event::Lost) => {
-                    let stage = if guest.is_some() { "ended" } else { "started" };
-                    return Err(qemu.explain(&anyhow!("the guest stopped before the job {stage}")));
+                    return Err(qemu.explain(&format!("the guest stopped before the job {stage}")));
+                }
+                Some(Event::Paused(why)) => {
+                    let fault = format!("QEMU stopped the guest ({why}) before the job {stage}");
+                    return Err(qemu.explain(&fault));
                 }
                 Some(Event::Refused(error)) => return Err(error),
                 None if ticks + 1 < timeout_s => ticks += 1,
                 None => {
-                    let late = anyhow!(
+                    let late = format!(
                         "the guest did not boot within {timeout_s} s (`qemu.boot_timeout_s`)"
                     );
                     return Err(qemu.explain(&late));
@@ -152,7 +164,7 @@ impl<'a> Keeper<'a> {
             for task in tasks.values_mut() {
                 if let Some(channel) = task.channel.take() {
                     guest.connect(Service::Task, channel);
-                    let _ = send(&*task.control, &Notice::Ready(self.settings.clone()));
+                    let _ = send(&*task.control, &Notice::Ready(json!(settings).to_string()));
                 }
             }
         }
@@ -164,17 +176,23 @@ impl<'a> Keeper<'a> {
         let (boot, reporter) = (spec::boot(self.job, &self.machine)?, report.clone());
         let stopped = move || drop(reporter.send(Event::Lost));
         let ends = [port_end, monitor_end];
-        let qemu = Qemu::start(&self.machine, &boot, ends, &self.devices, stopped.clone())?;
+        let qemu = Qemu::start(&self.machine, Some(&boot), ends, &self.devices, stopped.clone())?;
 
         let (tee, report) = (self.machine.runtime.tee, report.clone());
         let too_old = self.machine.runtime.image.remedy("is from another version of teesched");
         let answer = self.job.stand_ins.answer.clone();
-        thread::spawn(move || match set_up(&port, &monitor, tee, boot, too_old) {
+        let (pinned, watcher) = (self.machine.vcpus.pinned.clone(), report.clone());
+        let start = move |port: &UnixStream| {
+            let paused = move |state| drop(watcher.send(Event::Paused(state)));
+            let settings = take_charge(monitor, tee, &pinned, paused)?;
+            set_up(port, boot, too_old).map(|()| settings)
+        };
+        thread::spawn(move || match start(&port) {
             Err(error) if error.is::<io::Error>() => stopped(),
             Err(error) => drop(report.send(Event::Refused(error))),
-            Ok(()) => {
+            Ok(settings) => {
                 let channels = Channels::new(port, Side::Host);
-                let _ = report.send(Event::Booted(Arc::clone(&channels)));
+                let _ = report.send(Event::Booted(Arc::clone(&channels), settings));
                 channels.run(|service| {
                     let answer = answer.clone().filter(|_| service == Service::Commands);
                     let answer = answer.ok_or(io::ErrorKind::Unsupported)?;
@@ -258,16 +276,26 @@ fn await_residents(
     }
 }
 
-/// Describes the machine to init, once QEMU has confirmed its protection.
-fn set_up(
-    port: &UnixStream,
-    monitor: &UnixStream,
+/// Has QEMU confirm the guest's protection, pins the vCPUs, and from then on reports a pause.
+pub fn take_charge(
+    monitor: UnixStream,
     tee: Option<Tee>,
-    boot: Boot,
-    too_old: String,
-) -> Result<()> {
+    pinned: &[u32],
+    paused: impl FnOnce(String) + Send + 'static,
+) -> Result<Settings> {
+    let mut monitor = Monitor::open(monitor)?;
+    tee.map_or(Ok(()), |tee| monitor.confirm_protection(tee))?;
+    monitor.pin(pinned)?;
+    let vcpu_type = json!(monitor.vcpu_type()?);
+    let settings =
+        [("vcpu_type".into(), vcpu_type), ("qemu_version".into(), json!(monitor.version))];
+    thread::spawn(move || monitor.await_stop().map(paused));
+    Ok(settings.into())
+}
+
+/// Describes the machine to init.
+fn set_up(port: &UnixStream, boot: Boot, too_old: String) -> Result<()> {
     ensure!(matches!(receive(port)?, FromInit::Hello(PROTOCOL)), too_old);
-    tee.map_or(Ok(()), |tee| monitor::confirm_protection(monitor, tee))?;
     send(port, &Boot { now: SystemTime::now(), ..boot }).context("cannot set the guest up")?;
     match receive(port)? {
         FromInit::Ready => Ok(()),

@@ -29,6 +29,8 @@ pub enum Notice {
     /// The task may start. Holds the guest's settings, as JSON.
     Ready(String),
     Failed(String),
+    /// Answers a task that leaves, with QEMU's own last messages.
+    Farewell(String),
 }
 
 /// `None` if the name is taken.

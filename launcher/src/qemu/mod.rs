@@ -1,18 +1,24 @@
 //! The `qemu` back end: the job runs in a virtual machine of its own, which sees the host's files.
 
+mod console;
 mod files;
 mod image;
 mod keeper;
 mod machine;
 mod meeting;
+mod memory;
 mod monitor;
 mod ports;
 mod process;
+mod quotes;
 mod runtime;
+mod sealed;
 mod session;
 mod spec;
 mod streams;
+mod vcpus;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::Shutdown;
@@ -27,9 +33,9 @@ use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 use serde_json::Value;
 use teesched_common::process::warn;
-use teesched_common::receipt::Evidence;
+use teesched_common::receipt::{Evidence, Usage};
 use teesched_common::site::{FileSharing, Network, Platform, Tee};
-use teesched_protocol::End;
+use teesched_protocol::{End, receive};
 
 use crate::backend::{Backend, Outcome, shell_words};
 use crate::job::Job;
@@ -39,28 +45,43 @@ use crate::signals::SignalWatcher;
 pub use files::virtiofs::{FileServer, SERVE_FILES};
 use keeper::{Door, Keeper};
 use machine::{Machine, Sockets};
+use meeting::Notice;
+use memory::Backing;
 use process::Devices;
 use runtime::Runtime;
 pub use runtime::usual_version;
 use session::Ended;
 
-/// What a dry run shows on a CPU without SEV: the value of every EPYC since the third generation.
-const EXAMPLE_C_BIT: u32 = 51;
-
-pub struct Guest;
+#[derive(Default)]
+pub struct Guest {
+    /// The keeper that a task has left, and its process if the task is to wait for that.
+    left: Cell<Option<(UnixStream, Option<Pid>)>>,
+}
 
 impl Backend for Guest {
     fn missing(&self, platform: &Platform) -> Vec<anyhow::Error> {
-        Runtime::find(platform).missing()
+        let runtime = Runtime::find(platform);
+        let missing = runtime.missing();
+        if missing.is_empty() { runtime.shortcomings(platform) } else { missing }
+    }
+
+    fn advice(&self, platform: &Platform) -> Vec<String> {
+        let runtime = Runtime::find(platform);
+        let quotes = runtime.quote_socket.as_ref().and_then(quotes::shuts_users_out);
+        let pages = runtime.tee.and_then(|_| Backing::of(platform).withheld());
+        let polling = (platform.idle_poll() && runtime.image.lacks("idle-poll")).then(|| {
+            "its guests cannot poll; use a kernel with HALTPOLL_CPUIDLE=y, or set idle_poll = false"
+                .into()
+        });
+        [quotes, pages, polling].into_iter().flatten().collect()
     }
 
     fn describe(&self, job: &Job) -> Result<String> {
-        let mut machine = Machine::plan(job, &Hardware::at(Path::new("/")));
+        let machine = Machine::plan(job, &Hardware::at(Path::new("/")));
         if job.platform.emulated {
             warn(format_args!("platform {}", job.platform.label()));
         } else if machine.is_amd() && machine.c_bit.is_none() {
             warn("this CPU has no SEV, so cbitpos is an example; a launch reads it from CPUID");
-            machine.c_bit = Some(EXAMPLE_C_BIT);
         }
         let mut words = vec![machine.runtime.binary.clone().into()];
         let files = (machine.file_sharing == FileSharing::Virtiofs).then_some(5);
@@ -69,35 +90,59 @@ impl Backend for Guest {
     }
 
     fn run(&self, job: &Job, signals: &mut SignalWatcher) -> Result<Outcome> {
+        if let Some(bundle) = &job.bundle {
+            let hardware = Hardware::at(Path::new("/"));
+            let mut machine = Machine::plan(job, &hardware);
+            sealed::adapt(&mut machine, job, bundle);
+            let devices = preflight(job, &machine, &hardware)?;
+            return sealed::run(job, bundle, machine, &devices, signals);
+        }
         let started = Instant::now();
         let (keeper, child) = find_keeper(job)?;
         let ended = session::run(job, &keeper, signals);
-        // The keeper hangs up at once, or when it has ended the guest if this task was the last.
-        let _ = keeper.shutdown(Shutdown::Write).and(keeper.set_read_timeout(None));
-        let _ = io::copy(&mut &keeper, &mut io::sink());
         let elapsed = started.elapsed();
+        let _ = keeper.shutdown(Shutdown::Write).and(keeper.set_read_timeout(None));
+        let lacks_report =
+            ended.as_ref().is_ok_and(|ended| matches!(ended.end.report, Some(Err(_))));
+        let said = match lacks_report.then(|| receive(&keeper)) {
+            Some(Ok(Notice::Farewell(said))) if !said.is_empty() => format!(" ({said})"),
+            _ => String::new(),
+        };
         // The guest's CPU time is counted for whoever waits. A failure must be reported at once.
         let is_alone = job.company.as_ref().is_none_or(|company| company.tasks == 1);
-        if is_alone || ended.as_ref().is_ok_and(|ended| ended.end.status == 0) {
-            let _ = child.map(|child| waitpid(child, None));
-        }
+        let waits = is_alone || ended.as_ref().is_ok_and(|ended| ended.end.status == 0);
+        self.left.set(Some((keeper, child.filter(|_| waits))));
 
-        let Ended { end, settings, lost_output } = ended?;
+        let Ended { end, began, settings, lost_output } = ended?;
         let mut settings: BTreeMap<String, Value> =
             serde_json::from_str(settings.as_deref().unwrap_or("{}"))?;
         advise(job, &end, &settings);
         settings.insert("oom_kills".into(), end.oom_kills.into());
         let report = end.report.transpose().unwrap_or_else(|why| {
-            warn(format_args!("the receipt will hold no hardware report: {why}"));
+            warn(format_args!("the receipt will hold no hardware report: {why}{said}"));
             None
         });
         Ok(Outcome {
             status: ExitStatus::from_raw(end.status),
             elapsed,
+            startup: began.map(|began| began - started),
+            usage: began.map(|_| Usage {
+                peak_memory_mib: end.peak_memory_kib.div_ceil(1024),
+                cpu_s: end.cpu_ms as f64 / 1000.0,
+                out_of_memory: end.oom_kills > 0,
+            }),
             settings,
             evidence: report.map(|[report, certificates]| Evidence { report, certificates }),
             lost_output,
         })
+    }
+
+    fn finish(&self) {
+        if let Some((keeper, child)) = self.left.take() {
+            // The keeper hangs up at once, or when it has ended the guest if this task was the last.
+            let _ = io::copy(&mut &keeper, &mut io::sink());
+            let _ = child.map(|child| waitpid(child, None));
+        }
     }
 }
 
@@ -125,6 +170,11 @@ fn find_keeper(job: &Job) -> Result<(UnixStream, Option<Pid>)> {
              files end with the job; start elsewhere to keep them",
             job.cwd.display()
         ));
+    }
+    if machine.runtime.tee == Some(Tee::Tdx) && job.report_data.is_some() {
+        if let Err(fault) = quotes::check(machine.runtime.quote_socket.as_ref()) {
+            warn(format_args!("warning: {fault}"));
+        }
     }
     let (child, connection) = Keeper::prepare(job, machine, devices)?.fork(door, connection)?;
     Ok((connection, Some(child)))
@@ -164,6 +214,11 @@ fn preflight(job: &Job, machine: &Machine, hardware: &Hardware) -> Result<Device
     if matches!(tee, Some(Tee::Sev | Tee::SevEs)) {
         devices::check_pinning(machine.mem_mib)?;
     }
+    let folder = job.recorder.as_ref().and_then(|recorder| recorder.folder.canonicalize().ok());
+    if let Some(folder) = folder.filter(|folder| machine.directories.private.contains(folder)) {
+        bail!("{} ends with the job's guest; give --tee-record a name instead", folder.display());
+    }
+    machine.backing.check_pool(machine.mem_mib)?;
     let open = |path: PathBuf| devices::open(&path, &job.devices).map(|device| (path, device));
     job.platform.devices().into_iter().map(open).collect()
 }

@@ -1,38 +1,123 @@
-//! Asking QEMU itself whether the guest is protected, before the job is sent to it.
-//!
-//! QEMU accepts an SEV object that is not attached to the machine, and starts an ordinary guest.
+//! QEMU's monitor: asking whether the guest is protected, finding its vCPUs, and hearing it stop.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
 use serde_json::{Value, json};
+use teesched_common::receipt::launch::VcpuType;
 use teesched_common::site::Tee;
 
 use super::machine::PROTECTION;
 
-pub fn confirm_protection(socket: &UnixStream, tee: Tee) -> Result<()> {
-    let mut monitor = Monitor(BufReader::new(socket));
-    monitor.ask("qmp_capabilities", &json!({}))?;
-    let object = format!("/objects/{PROTECTION}");
-    let mut property =
-        |path: &str, name: &str| monitor.ask("qom-get", &json!({"path": path, "property": name}));
-    ensure!(
-        property("/machine", "confidential-guest-support")? == object.as_str(),
-        "QEMU started an unprotected guest, so the job was not sent to it; check `qemu.binary`"
-    );
-    let as_promised = if tee == Tee::Tdx {
-        property(&object, "attributes")?.as_u64().is_some_and(|bits| bits & 1 == 0)
-    } else {
-        sev_is_as_promised(&monitor.ask("query-sev", &json!({}))?, tee)
-    };
-    ensure!(
-        as_promised,
-        "QEMU's guest is not {} with debugging off, so the job was not sent to it; \
-         check `qemu.binary`",
-        tee.name()
-    );
-    Ok(())
+/// Its methods give an [`io::Error`] once QEMU has gone.
+pub struct Monitor {
+    stream: BufReader<UnixStream>,
+    /// QEMU's version.
+    pub version: String,
+    /// Whether QEMU has said that it stopped the guest.
+    heard_stop: bool,
+}
+
+impl Monitor {
+    pub fn open(socket: UnixStream) -> Result<Self> {
+        let stream = BufReader::new(socket);
+        let mut monitor = Self { stream, version: String::new(), heard_stop: false };
+        monitor.ask("qmp_capabilities", &json!({}))?;
+        let parts = &monitor.ask("query-version", &json!({}))?["qemu"];
+        monitor.version = format!("{}.{}.{}", parts["major"], parts["minor"], parts["micro"]);
+        Ok(monitor)
+    }
+
+    /// QEMU accepts an SEV object that is not attached to the machine, and starts an ordinary guest.
+    pub fn confirm_protection(&mut self, tee: Tee) -> Result<()> {
+        let object = format!("/objects/{PROTECTION}");
+        ensure!(
+            self.property("/machine", "confidential-guest-support")? == object.as_str(),
+            "QEMU started an unprotected guest, so the job was not sent to it; check `qemu.binary`"
+        );
+        let as_promised = if tee == Tee::Tdx {
+            self.property(&object, "attributes")?.as_u64().is_some_and(|bits| bits & 1 == 0)
+        } else {
+            sev_is_as_promised(&self.ask("query-sev", &json!({}))?, tee)
+        };
+        ensure!(
+            as_promised,
+            "QEMU's guest is not {} with debugging off, so the job was not sent to it; \
+             check `qemu.binary`",
+            tee.name()
+        );
+        Ok(())
+    }
+
+    /// What `-cpu` has come to on this node.
+    pub fn vcpu_type(&mut self) -> Result<VcpuType> {
+        let vcpus = self.ask("query-cpus-fast", &json!({}))?;
+        let path = vcpus[0]["qom-path"].as_str().context("QEMU lists no vCPU")?;
+        let mut number = |name| anyhow::Ok(serde_json::from_value(self.property(path, name)?)?);
+        Ok(VcpuType {
+            family: number("family")?,
+            model: number("model")?,
+            stepping: number("stepping")?,
+        })
+    }
+
+    /// Binds the thread of each vCPU to the CPU that is listed for it.
+    pub fn pin(&mut self, cpus: &[u32]) -> Result<()> {
+        let vcpus = self.ask("query-cpus-fast", &json!({}))?;
+        for (index, cpu) in cpus.iter().enumerate() {
+            let thread = vcpus[index]["thread-id"].as_i64().context("QEMU lists too few vCPUs")?;
+            let mut only = CpuSet::new();
+            only.set(*cpu as usize)
+                .and_then(|()| sched_setaffinity(Pid::from_raw(thread as i32), &only))
+                .with_context(|| {
+                    format!("cannot pin to CPU {cpu}; set `qemu.pin_vcpus = false`")
+                })?;
+        }
+        Ok(())
+    }
+
+    /// Waits until QEMU stops the guest and stays, as after an error of KVM's. Returns its state.
+    pub fn await_stop(&mut self) -> Result<String> {
+        loop {
+            self.heard_stop = false;
+            let status = self.ask("query-status", &json!({}))?;
+            if status["running"] == false {
+                return Ok(status["status"].as_str().unwrap_or_default().into());
+            }
+            while !self.heard_stop {
+                self.read()?;
+            }
+        }
+    }
+
+    fn property(&mut self, path: &str, name: &str) -> Result<Value> {
+        self.ask("qom-get", &json!({"path": path, "property": name}))
+    }
+
+    fn ask(&mut self, command: &str, arguments: &Value) -> Result<Value> {
+        let request = json!({"execute": command, "arguments": arguments});
+        self.stream.get_mut().write_all(format!("{request}\n").as_bytes())?;
+        // The greeting and events may come first.
+        loop {
+            let mut reply = self.read()?;
+            if let Some(error) = reply.get("error") {
+                bail!("QEMU refused {command}: {}; check `qemu.binary`", error["desc"]);
+            }
+            if let Some(value) = reply.get_mut("return") {
+                return Ok(value.take());
+            }
+        }
+    }
+
+    fn read(&mut self) -> io::Result<Value> {
+        let line = (&mut self.stream).lines().next().ok_or(io::ErrorKind::UnexpectedEof)??;
+        let message: Value = serde_json::from_str(&line)?;
+        self.heard_stop |= message["event"] == "STOP";
+        Ok(message)
+    }
 }
 
 /// Reads a `SevInfo` (qapi/misc-i386.json).
@@ -43,26 +128,6 @@ fn sev_is_as_promised(info: &Value, tee: Tee) -> bool {
         _ => ("policy", 1, 1),
     };
     info["enabled"] == true && info[key].as_u64().is_some_and(|policy| policy & mask == wanted)
-}
-
-struct Monitor<'a>(BufReader<&'a UnixStream>);
-
-impl Monitor<'_> {
-    fn ask(&mut self, command: &str, arguments: &Value) -> Result<Value> {
-        let request = json!({"execute": command, "arguments": arguments});
-        self.0.get_mut().write_all(format!("{request}\n").as_bytes())?;
-        // The greeting and events may come first.
-        for line in (&mut self.0).lines() {
-            let mut reply: Value = serde_json::from_str(&line.context("QEMU did not answer")?)?;
-            if let Some(error) = reply.get("error") {
-                bail!("cannot confirm that the guest is protected: {}", error["desc"]);
-            }
-            if let Some(value) = reply.get_mut("return") {
-                return Ok(value.take());
-            }
-        }
-        bail!("QEMU ended before it confirmed that the guest is protected")
-    }
 }
 
 #[cfg(test)]
@@ -78,11 +143,11 @@ mod tests {
         let mut qemu = Command::new(crate::qemu::runtime::BINARY)
             .args(["-nodefaults", "-display", "none", "-S", "-machine", "q35", "-accel", "tcg"])
             .args(["-object", "sev-guest,id=cg,cbitpos=51,reduced-phys-bits=1"])
-            .args(["-chardev", "socket,id=m,fd=0", "-mon", "chardev=m,mode=control"])
+            .args(["-chardev", "socket,id=m,fd=0", "-qmp", "chardev:m"])
             .stdin(OwnedFd::from(theirs))
             .spawn()
             .unwrap();
-        let verdict = confirm_protection(&ours, Tee::Sev);
+        let verdict = Monitor::open(ours).and_then(|mut qemu| qemu.confirm_protection(Tee::Sev));
         qemu.kill().unwrap();
         qemu.wait().unwrap();
         assert!(verdict.unwrap_err().to_string().contains("unprotected guest"));

@@ -2,23 +2,31 @@
  *
  * The privileged hook opens /dev/kvm and /dev/sev, but QEMU cannot be given a descriptor for the
  * second (target/i386/sev.c calls open() itself), nor for the first before version 9.0. So a
- * variable TEESCHED_FD_<path> names the descriptor that opening <path> duplicates.
+ * variable TEESCHED_FD_<n>=<path> says that opening <path> duplicates descriptor <n>. A path cannot
+ * be in the name: where `qemu.binary` is a script, its shell would drop the variable.
  */
 #undef _FORTIFY_SOURCE
 #include <fcntl.h>
 #include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/types.h>
+
+#define PREFIX "TEESCHED_FD_"
+
+extern char **environ;
 
 static int open_or_duplicate(const char *path, int flags, mode_t mode)
 {
-    char name[256];
-    const int length = snprintf(name, sizeof name, "TEESCHED_FD_%s", path);
-    const char *held = length > 0 && (size_t)length < sizeof name ? getenv(name) : NULL;
+    for (char **variable = environ; variable != NULL && *variable != NULL; variable++) {
+        if (strncmp(*variable, PREFIX, strlen(PREFIX)) == 0) {
+            char *rest = NULL;
+            const long held = strtol(*variable + strlen(PREFIX), &rest, 10);
 
-    if (held != NULL) {
-        return fcntl((int)strtol(held, NULL, 10), F_DUPFD_CLOEXEC, 0);
+            if (*rest == '=' && strcmp(rest + 1, path) == 0) {
+                return fcntl((int)held, F_DUPFD_CLOEXEC, 0);
+            }
+        }
     }
     return openat(AT_FDCWD, path, flags, mode);
 }

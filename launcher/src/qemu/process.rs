@@ -1,22 +1,22 @@
 //! QEMU and its file server: started deaf to signals, and ended with their keeper.
 
-use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
-use teesched_common::site::FileSharing;
+use teesched_common::site::{FileSharing, HugePages};
 use teesched_protocol::{Boot, Limit};
 
+use super::console::Console;
 use super::files::{ninep, virtiofs};
 use super::machine::{Machine, Sockets};
 use crate::node::numa;
@@ -26,13 +26,11 @@ use crate::process::{inherit, read_only_copy};
 pub type Devices = Vec<(PathBuf, OwnedFd)>;
 
 const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
-const CONSOLE_LINES: usize = 80;
 
 pub struct Qemu {
     child: Running,
     server: Option<Running>,
-    /// Yields the last lines of their messages and the guest's console.
-    console: JoinHandle<VecDeque<String>>,
+    pub console: Console,
 }
 
 struct Running(Child);
@@ -46,27 +44,30 @@ impl Drop for Running {
 }
 
 impl Qemu {
-    /// Both processes die with the calling thread. `server_ended` is called from another.
+    /// Both processes die with the calling thread. `lost` is called from another, if the file
+    /// server ends or the firmware gives up.
+    /// A guest without a `boot` shares no files.
     pub fn start(
         machine: &Machine,
-        boot: &Boot,
+        boot: Option<&Boot>,
         [guest, monitor]: [UnixStream; 2],
         devices: &Devices,
-        server_ended: impl FnOnce() + Send + 'static,
+        lost: impl Fn() + Clone + Send + 'static,
     ) -> Result<Self> {
         let (console, console_end) = os_pipe::pipe()?;
         let mut libraries = vec![PRELOAD];
         let (mut server, mut files) = (None, None);
         if machine.file_sharing == FileSharing::NineP {
             libraries.push(ninep::PRELOAD);
-        } else {
+        } else if let Some(boot) = boot {
             let (mut command, connection) = virtiofs::server(boot, machine.mem_mib)?;
             let (mut alive, alive_end) = os_pipe::pipe()?;
             command.stdout(alive_end).stderr(console_end.try_clone()?);
             (server, files) = (Some(spawn(command.env_clear(), machine)?), Some(connection));
+            let lost = lost.clone();
             thread::spawn(move || {
                 let _ = io::copy(&mut alive, &mut io::sink());
-                server_ended();
+                lost();
             });
         }
 
@@ -78,36 +79,43 @@ impl Qemu {
         inherit(&mut command, [guest, monitor].into_iter().chain(sockets.files).collect());
         let _libraries = preload(&mut command, &libraries, devices)?;
         let child = spawn(&mut command, machine)?;
-        Ok(Self { child, server, console: thread::spawn(|| last_lines(console)) })
+        Ok(Self { child, server, console: Console::watch(console, lost) })
     }
 
-    /// Ends QEMU, and adds to `fault` what it, the file server or the guest's kernel last said.
-    pub fn explain(self, fault: &anyhow::Error) -> anyhow::Error {
-        let Self { mut child, mut server, console } = self;
+    /// Starts to end both. Dropping this waits until they have gone.
+    pub fn kill(&mut self) {
+        for process in [&mut self.child].into_iter().chain(&mut self.server) {
+            let _ = process.0.kill();
+        }
+    }
+
+    /// Kills QEMU, and adds to `fault` what it, the file server or the guest's kernel said.
+    pub fn explain(&mut self, fault: &str) -> anyhow::Error {
         // Its sockets close a moment before it can be waited for.
         thread::sleep(Duration::from_millis(200));
         let ended = |process: &mut Running| process.0.try_wait().ok().flatten();
         // The server ends by itself once QEMU has.
-        let (culprit, status) = match (ended(&mut child), server.as_mut().and_then(ended)) {
+        let (culprit, status) = match (ended(&mut self.child), self.server.as_mut().and_then(ended))
+        {
             (None, Some(status)) => ("the guest's file server", Some(status)),
             (status, _) => ("QEMU", status),
         };
-        drop((child, server));
-        let said = console.join().unwrap_or_default();
-        let telling = |mark: &str| said.iter().find(|line| line.contains(mark));
-        let cause = telling("teesched-init: ").or(telling("Kernel panic")).or(said.back());
-        match (status.and_then(|status| status.signal()), cause) {
+        self.kill();
+        self.console.drain();
+        let why = match (status.and_then(|status| status.signal()), self.console.cause()) {
             (Some(libc::SIGKILL), _) => {
-                anyhow!("{fault}: {culprit} was killed, perhaps for want of memory; raise --mem")
+                format!("{fault}: {culprit} was killed, perhaps for want of memory; raise --mem")
             }
-            (_, Some(cause)) => anyhow!("{fault}: {cause}"),
-            (_, None) => anyhow!("{fault}, and {culprit} gave no reason; run `teesched doctor`"),
-        }
+            (_, Some(cause)) => format!("{fault}: {cause}"),
+            (_, None) => format!("{fault}, and {culprit} gave no reason; run `teesched doctor`"),
+        };
+        anyhow!([why].into_iter().chain(self.console.keep()).collect::<Vec<_>>().join("; "))
     }
 }
 
 fn spawn(command: &mut Command, machine: &Machine) -> Result<Running> {
     let (nodes, limits) = (machine.nodes.clone(), Limit::all()?);
+    let small_pages = machine.backing.huge_pages == HugePages::Off;
     // SAFETY: the closure only makes system calls.
     unsafe {
         command.pre_exec(move || {
@@ -118,6 +126,9 @@ fn spawn(command: &mut Command, machine: &Machine) -> Result<Running> {
                     let soft = if limit.resource == libc::RLIMIT_CORE { 0 } else { limit.hard };
                     Limit { soft, ..*limit }.set()?;
                 }
+            }
+            if small_pages {
+                prctl::set_thp_disable(true)?;
             }
             // The back end's own policy does not reach SNP's and TDX's private memory.
             if !nodes.is_empty() {
@@ -139,25 +150,11 @@ fn preload(command: &mut Command, libraries: &[&[u8]], devices: &Devices) -> Res
     let paths: Vec<_> = fds.iter().map(|fd| format!("/proc/self/fd/{fd}")).collect();
     command.env("LD_PRELOAD", paths.join(":"));
     for (path, fd) in devices {
-        command.env(format!("TEESCHED_FD_{}", path.display()), fd.as_raw_fd().to_string());
+        command.env(format!("TEESCHED_FD_{}", fd.as_raw_fd()), path);
         fds.push(fd.as_raw_fd());
     }
     inherit(command, fds);
     Ok(libraries)
-}
-
-fn last_lines(console: impl Read) -> VecDeque<String> {
-    let (mut console, mut lines) = (BufReader::new(console), VecDeque::new());
-    let mut bytes = Vec::new();
-    while let Ok(1..) = console.by_ref().take(400).read_until(b'\n', &mut bytes) {
-        let line = String::from_utf8_lossy(&bytes).replace(char::is_control, "");
-        bytes.clear();
-        if lines.len() == CONSOLE_LINES {
-            lines.pop_front();
-        }
-        lines.extend(Some(line).filter(|line| !line.trim().is_empty()));
-    }
-    lines
 }
 
 #[cfg(test)]
@@ -168,9 +165,10 @@ mod tests {
 
     /// No file has this name, so QEMU can open it only through the descriptor that it was lent.
     #[test]
-    fn a_real_qemu_opens_a_lent_device() {
+    fn a_real_qemu_opens_a_lent_device_even_behind_a_script() {
         let opens = |lent: bool| {
-            let mut command = Command::new(crate::qemu::runtime::BINARY);
+            let mut command = Command::new("/bin/sh");
+            command.args(["-c", r#"exec "$0" "$@""#, crate::qemu::runtime::BINARY]);
             command.args(["-machine", "none", "-display", "none", "-monitor", "stdio"]);
             command.args(["-object", "rng-random,id=r,filename=/nonexistent/device"]);
             command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());

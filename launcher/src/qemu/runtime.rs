@@ -4,12 +4,16 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use teesched_common::site::{Platform, Tee};
+use teesched_common::firmware::{AMDSEV, Firmware};
+use teesched_common::site::{FileSharing, Platform, QuoteSocket, Tee};
 
 use super::image::Image;
+use super::quotes;
 use crate::programs::system_program;
 
 pub const BINARY: &str = "qemu-system-x86_64";
+/// Red Hat's relatives install it under this name alone.
+const RED_HAT_BINARY: &str = "/usr/libexec/qemu-kvm";
 /// Where Debian, then Fedora and its relatives, keep firmware for confidential guests.
 const FIRMWARE_FOLDERS: [&str; 2] = ["/usr/share/ovmf", "/usr/share/edk2/ovmf"];
 
@@ -19,17 +23,21 @@ pub struct Runtime {
     pub binary: PathBuf,
     pub firmware: Option<PathBuf>,
     pub image: Image,
+    /// For TDX.
+    pub quote_socket: Option<QuoteSocket>,
 }
 
 impl Runtime {
     pub fn find(platform: &Platform) -> Self {
         let (tee, settings) = (Some(platform.tee).filter(|_| !platform.emulated), &platform.qemu);
-        let binary = settings.binary.as_deref().unwrap_or(Path::new(BINARY));
+        let binary = settings.binary.clone().unwrap_or_else(usual_binary);
+        let quote_socket = || settings.quote_socket.clone().or_else(quotes::usual);
         Self {
             tee,
-            binary: system_program(binary).unwrap_or_else(|_| binary.into()),
+            binary: system_program(&binary).unwrap_or(binary),
             firmware: settings.firmware.clone().or_else(|| tee.map(usual_firmware)),
             image: Image::find(settings.image.as_deref()),
+            quote_socket: (tee == Some(Tee::Tdx)).then(quote_socket).flatten(),
         }
     }
 
@@ -37,28 +45,88 @@ impl Runtime {
         let qemu = system_program(&self.binary)
             .and_then(|path| self.tee.map_or(Ok(()), |tee| check_version(tee, &version(&path)?)));
         let firmware = self.firmware.as_ref().filter(|path| !path.is_file()).map(|path| {
-            let remedy = "install OVMF built for this TEE, or set `qemu.firmware`";
-            anyhow!("the firmware {} is missing; {remedy}", path.display())
+            let build = if self.tee.is_none_or(|tee| tee == Tee::Tdx) { "OVMF" } else { AMDSEV };
+            anyhow!(
+                "the firmware {} is missing; install {build}, or set `qemu.firmware`",
+                path.display()
+            )
         });
         [qemu.err(), firmware, self.image.manifest().err()].into_iter().flatten().collect()
     }
+
+    /// What else is wrong, once nothing is missing. Finding out is too slow for every launch.
+    pub fn shortcomings(&self, platform: &Platform) -> Vec<anyhow::Error> {
+        let (device, group) = match platform.qemu.file_sharing {
+            FileSharing::Virtiofs => ("vhost-user-fs-pci", None),
+            FileSharing::NineP => ("virtio-9p-pci", Some("9p")),
+        };
+        let reports = self.tee.filter(|tee| matches!(tee, Tee::SevSnp | Tee::Tdx)).map(Tee::name);
+        let lacking = group.into_iter().chain(reports).filter(|group| self.image.lacks(group));
+        let mut checks = vec![self.check_device(device), self.check_firmware()];
+        checks.extend(lacking.map(|group| {
+            Err(anyhow!(
+                "{} with another --kernel",
+                self.image.remedy(&format!("has no {group} driver"))
+            ))
+        }));
+        if self.tee == Some(Tee::Tdx) {
+            checks.push(quotes::check(self.quote_socket.as_ref()));
+        }
+        checks.into_iter().filter_map(Result::err).collect()
+    }
+
+    fn check_device(&self, device: &str) -> Result<()> {
+        // Listing all devices would load every module, and another QEMU's can crash it.
+        let help = output(&self.binary, &["-device", &format!("{device},help")]);
+        ensure!(
+            help.is_some_and(|help| help.contains(device)),
+            "{} has no {device} device; change `qemu.file_sharing`, or `qemu.binary`",
+            self.binary.display()
+        );
+        Ok(())
+    }
+
+    fn check_firmware(&self) -> Result<()> {
+        let Some((tee, path)) = self.tee.zip(self.firmware.as_ref()) else { return Ok(()) };
+        let (firmware, path) = (Firmware::read(path)?, path.display());
+        if tee == Tee::Tdx {
+            ensure!(firmware.runs_tdx(), "the firmware {path} cannot run TDX; use a newer OVMF");
+        } else {
+            ensure!(
+                firmware.checks_kernel(),
+                "the firmware {path} does not check the kernel that it boots; use {AMDSEV}"
+            );
+        }
+        Ok(())
+    }
 }
 
+fn usual_binary() -> PathBuf {
+    let found = [BINARY, RED_HAT_BINARY].iter().find_map(|name| system_program(name.as_ref()).ok());
+    found.unwrap_or_else(|| BINARY.into())
+}
+
+/// Debian's only build for TDX has Secure Boot on, and refuses the image. Its ordinary one serves.
 fn usual_firmware(tee: Tee) -> PathBuf {
-    let name = if tee == Tee::Tdx { "OVMF.inteltdx.fd" } else { "OVMF.amdsev.fd" };
-    let paths = FIRMWARE_FOLDERS.map(|folder| Path::new(folder).join(name));
-    paths.iter().find(|path| path.exists()).unwrap_or(&paths[0]).clone()
+    let names: &[&str] =
+        if tee == Tee::Tdx { &["OVMF.inteltdx.fd", "OVMF.fd"] } else { &["OVMF.amdsev.fd"] };
+    let mut paths = names.iter().flat_map(|name| FIRMWARE_FOLDERS.map(|f| Path::new(f).join(name)));
+    let last_resort = || Path::new(FIRMWARE_FOLDERS[0]).join(names[names.len() - 1]);
+    paths.find(|path| path.exists()).unwrap_or_else(last_resort)
 }
 
 /// The version of the QEMU that is used unless the site names another.
 pub fn usual_version() -> Option<String> {
-    version(&system_program(Path::new(BINARY)).ok()?).ok()
+    version(&system_program(&usual_binary()).ok()?).ok()
+}
+
+fn output(binary: &Path, arguments: &[&str]) -> Option<String> {
+    String::from_utf8(Command::new(binary).args(arguments).env_clear().output().ok()?.stdout).ok()
 }
 
 fn version(binary: &Path) -> Result<String> {
     let read = || {
-        let output = Command::new(binary).arg("--version").env_clear().output().ok()?;
-        let text = String::from_utf8(output.stdout).ok()?;
+        let text = output(binary, &["--version"])?;
         Some(text.split_once("version ")?.1.split_whitespace().next()?.into())
     };
     read().with_context(|| format!("{} gives no version; check that it is QEMU", binary.display()))

@@ -25,11 +25,13 @@ const SETTLING: Duration = Duration::from_secs(3);
 const SAME_SIGNAL: Duration = Duration::from_secs(1);
 /// The longest that a job's first step is held up for the relay.
 const RELAY_START: Duration = Duration::from_secs(30);
-/// How long the keeper gets to say why the guest has gone. Freeing a large guest takes long.
+/// How long the keeper gets to say why the guest has gone.
 const EXPLAINING: Duration = Duration::from_secs(60);
 
 pub struct Ended {
     pub end: End,
+    /// When the task's first process started, if it did.
+    pub began: Option<Instant>,
     /// The guest's, as JSON. `None` if the task was cancelled during the boot.
     pub settings: Option<String>,
     /// Why the first failed write of the task's output failed.
@@ -41,7 +43,7 @@ struct Session<'a> {
     guest: Arc<Mutex<UnixStream>>,
     on_terminal: bool,
     raw_terminal: Option<RawTerminal>,
-    started: bool,
+    began: Option<Instant>,
     wants_input: bool,
     relay: Option<Box<dyn StepSignals>>,
     /// Messages for the guest, and when each is due. None goes before the job has started.
@@ -59,7 +61,7 @@ pub fn run(job: &Job, keeper: &UnixStream, signals: &mut SignalWatcher) -> Resul
         guest: Arc::new(Mutex::new(guest.try_clone()?)),
         on_terminal: matches!(task.streams, Streams::Terminal(_)),
         raw_terminal: None,
-        started: false,
+        began: None,
         wants_input: false,
         relay: None,
         later: Vec::new(),
@@ -79,7 +81,7 @@ pub fn run(job: &Job, keeper: &UnixStream, signals: &mut SignalWatcher) -> Resul
                 Some(stdin.as_fd()).filter(|_| session.wants_input),
                 session.relay.as_ref().map(|relay| relay.as_fd()),
             ],
-            next_due.filter(|_| session.started),
+            session.began.and(next_due),
         )?;
         if signalled {
             if let Some(end) = session.signalled(signals.wait()?) {
@@ -107,11 +109,11 @@ pub fn run(job: &Job, keeper: &UnixStream, signals: &mut SignalWatcher) -> Resul
                 ToHost::Output(..) => {}
             }
         }
-        if session.started {
+        if session.began.is_some() {
             session.send_due();
         }
     };
-    Ok(Ended { end, settings, lost_output: lost_output.get().copied() })
+    Ok(Ended { end, began: session.began, settings, lost_output: lost_output.get().copied() })
 }
 
 /// The guest's settings, or its failure.
@@ -119,7 +121,7 @@ fn notice(keeper: &UnixStream) -> Result<String> {
     match receive(keeper) {
         Ok(Notice::Ready(settings)) => Ok(settings),
         Ok(Notice::Failed(why)) => bail!(why),
-        Err(_) => bail!(
+        Ok(Notice::Farewell(_)) | Err(_) => bail!(
             "the guest stopped before the job ended; look for the cause in the output of the job's other tasks, or raise --mem"
         ),
     }
@@ -137,7 +139,7 @@ impl Session<'_> {
     }
 
     fn begin(&mut self) {
-        self.started = true;
+        self.began = Some(Instant::now());
         self.raw_terminal = self.on_terminal.then(RawTerminal::enter).and_then(Result::ok);
         for (due, _) in &mut self.later {
             *due = Instant::now() + SETTLING;
@@ -151,7 +153,7 @@ impl Session<'_> {
             Event::ForLeader(signal) => (signal, Audience::Leader),
             Event::ForAll(signal) => (signal, Audience::All),
         };
-        if !self.started && CANCELLING.contains(&signal) {
+        if self.began.is_none() && CANCELLING.contains(&signal) {
             return Some(End { status: signal, ..End::default() });
         }
         let now = Instant::now();

@@ -56,9 +56,10 @@ pub fn task(job: &Job) -> Result<Task> {
     let tee = job.platform.tee;
     let has_report = !job.platform.emulated && matches!(tee, Tee::SevSnp | Tee::Tdx);
     let attest = |data: ReportData| Attest { driver: tee.name().into(), report_data: data.into() };
+    let before = job.recorder.as_ref().map_or(&[][..], |recorder| &recorder.words);
     Ok(Task {
-        program: job.program.clone().into(),
-        argv: job.argv.clone(),
+        program: before.first().cloned().unwrap_or_else(|| job.program.clone().into()),
+        argv: [before, &job.argv].concat(),
         env: job.env.clone().into_iter().collect(),
         login: job.from_login.then(login).flatten(),
         cwd: job.cwd.clone().into(),

@@ -5,5 +5,7 @@ pub mod guest;
 mod limits;
 mod proxy;
 pub mod receipt;
+mod record;
 pub mod relay;
+pub mod sealed;
 pub mod task;

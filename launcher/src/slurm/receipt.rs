@@ -24,6 +24,7 @@ pub fn write(order: &Order, launch: &Result<Outcome>, spent: Duration) {
 fn fill(order: &Order, launch: &Result<Outcome>, spent: Duration) -> Receipt {
     let outcome = launch.as_ref().ok();
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let seconds = |time: Duration| time.as_millis() as f64 / 1000.0;
     Receipt {
         format: receipt::FORMAT,
         job_id: order.job_id,
@@ -34,7 +35,9 @@ fn fill(order: &Order, launch: &Result<Outcome>, spent: Duration) -> Receipt {
         node: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
         started_at: now.saturating_sub(spent).as_secs(),
         predicted_s: order.decision.predicted_s,
-        elapsed_s: outcome.map_or(spent, |o| o.elapsed).as_millis() as f64 / 1000.0,
+        elapsed_s: seconds(outcome.map_or(spent, |o| o.elapsed)),
+        startup_s: outcome.and_then(|o| o.startup).map(seconds),
+        usage: outcome.and_then(|o| o.usage),
         exit_code: outcome.map_or(Some(EXIT_REFUSED.into()), |o| o.final_status().code()),
         signal: outcome.and_then(|o| o.final_status().signal()),
         failure: launch.as_ref().map_or_else(|error| Some(format!("{error:#}")), Outcome::failure),

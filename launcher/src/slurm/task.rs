@@ -1,6 +1,7 @@
 //! A Slurm task: the plugin's order, the batch script, and the set-up that slurmstepd had not yet
 //! done when the plugin started us.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File};
 use std::io::{Read, Seek};
@@ -18,7 +19,7 @@ use teesched_common::receipt::report_data;
 use teesched_common::site::Launcher;
 use teesched_common::{held, tmpdir};
 
-use super::{guest, limits};
+use super::{guest, limits, record, sealed};
 use crate::job::{Company, Environment, Job};
 
 const MAX_ORDER_BYTES: u64 = 1 << 20;
@@ -26,12 +27,16 @@ const BINDINGS: [&str; 2] = ["SLURM_CPU_BIND", "SLURM_MEM_BIND"];
 /// How long a step waits for the launcher of a batch script that has only just started.
 const BATCH_START: Duration = Duration::from_secs(5);
 
-pub fn job(order_fd: i32, argv: Vec<OsString>) -> Result<(Job, Order)> {
+pub fn job(order_fd: i32, mut argv: Vec<OsString>) -> Result<(Job, Order)> {
     let order = read_order(order_fd).with_context(|| {
         format!("no order on descriptor {order_fd}; outside Slurm, use `teesched launch`")
     })?;
     let decision = &order.decision;
-    let mut job = Job::new(order.platform.clone(), argv, order.cpus, order.mem_mib)?;
+    complete_broadcast_name(&mut argv[0], &order);
+    // A batch script may have inherited the masks of the step that submitted it.
+    let bound = order.step_id.and_then(|_| bound_cpus());
+    let cpus = bound.map_or(order.cpus, |bound| bound.min(order.cpus));
+    let mut job = Job::new(order.platform.clone(), argv, cpus, order.mem_mib)?;
     let came_with_tmpdir = release_held(&mut job) || order.has_tmpdir;
     job.env.insert("TEESCHED_LEVEL".into(), decision.level.clone().into());
     if let Some(gres) = &decision.step_gres {
@@ -47,6 +52,9 @@ pub fn job(order_fd: i32, argv: Vec<OsString>) -> Result<(Job, Order)> {
     } else {
         job.find_program(true)?;
     }
+    if decision.is_sealed() {
+        job.bundle = Some(sealed::find_bundle(&job, &order)?);
+    }
     job.enclave.clone_from(&decision.enclave);
     job.devices.clone_from(&order.devices);
     job.ports.clone_from(&decision.ports);
@@ -57,10 +65,37 @@ pub fn job(order_fd: i32, argv: Vec<OsString>) -> Result<(Job, Order)> {
             |name: &OsString| BINDINGS.iter().any(|b| name.as_bytes().starts_with(b.as_bytes()));
         job.env.retain(|name, _| !binds(name));
     }
+    job.recorder =
+        order.record.as_deref().map(|file| record::recorder(&job, &order, file)).transpose()?;
     job.report_data = Some(report_data(&order));
     job.stand_ins = guest::stand_ins(&job, &order.meets, Some(&order))?;
     set_tmpdir(&mut job, &order, came_with_tmpdir)?;
     Ok((job, order))
+}
+
+/// For `srun --bcast`, the program is a directory until slurmstepd adds the name of its copy.
+fn complete_broadcast_name(program: &mut OsString, order: &Order) {
+    if let Some(step) = order.step_id.filter(|_| program.as_bytes().ends_with(b"/")) {
+        program.push(format!("slurm_bcast_{}.{step}_", order.job_id));
+        program.push(std::env::var_os("SLURMD_NODENAME").unwrap_or_default());
+    }
+}
+
+/// The CPUs that task/affinity gives a step's tasks. With `--hint=nomultithread` they are fewer
+/// than the step has.
+fn bound_cpus() -> Option<u32> {
+    std::env::var("SLURM_CPU_BIND_TYPE").ok().filter(|kind| kind.starts_with("mask_cpu"))?;
+    cpus_in_masks(&std::env::var("SLURM_CPU_BIND_LIST").ok()?)
+}
+
+fn cpus_in_masks(list: &str) -> Option<u32> {
+    let mut digits = BTreeMap::new();
+    for mask in list.split(',') {
+        for (place, digit) in mask.trim_start_matches("0x").chars().rev().enumerate() {
+            *digits.entry(place).or_insert(0) |= digit.to_digit(16)?;
+        }
+    }
+    Some(digits.values().map(|digit| digit.count_ones()).sum()).filter(|count| *count > 0)
 }
 
 fn read_order(fd: i32) -> Result<Order> {
@@ -132,6 +167,10 @@ fn hide_overhead(env: &mut Environment, decision: &Decision) {
             env.insert(name.into(), mib.to_string().into());
         }
     }
+    if let Some(mib) = decision.native_mem_per_cpu_mib {
+        env.remove(OsStr::new("SLURM_MEM_PER_NODE"));
+        env.insert("SLURM_MEM_PER_CPU".into(), mib.to_string().into());
+    }
 }
 
 /// As Slurm does, creates the user's `TMPDIR`. If there is none or it is unusable, a job in a guest
@@ -154,4 +193,16 @@ fn set_tmpdir(job: &mut Job, order: &Order, came_with_one: bool) -> Result<()> {
     }
     job.env.insert("TMPDIR".into(), folder.into());
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_cpus_of_several_masks_count_once() {
+        assert_eq!(
+            super::cpus_in_masks("0x0005,0x04,0x100000000000000000000000000000000"),
+            Some(3)
+        );
+        assert_eq!(super::cpus_in_masks(""), None);
+    }
 }

@@ -3,6 +3,7 @@
 mod link;
 pub mod processes;
 mod streams;
+mod usage;
 
 use std::ffi::{OsStr, OsString};
 use std::os::fd::OwnedFd;
@@ -45,6 +46,7 @@ fn run(task: &Task, link: &'static Link) -> Result<End> {
     let steps =
         task.announce_steps.then(announce).transpose().context("cannot prepare for srun")?;
     let Connected { job, ends, pumps } = streams::connect(task, link)?;
+    usage::watch();
     let leader = start(task, job).with_context(|| {
         format!(
             "cannot start {} in {} in the guest; check its #! line, and that both can be reached",
@@ -65,8 +67,11 @@ fn run(task: &Task, link: &'static Link) -> Result<End> {
         let _ = pump.join();
     }
     files::flush();
+    let (cpu_ms, peak_memory_kib) = usage::total()?;
     Ok(End {
         status,
+        cpu_ms,
+        peak_memory_kib,
         oom_kills: system::oom_kills() - oom_kills,
         failed_connections: if status == 0 { 0 } else { network::failures() - failed_connections },
         report,

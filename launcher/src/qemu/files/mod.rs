@@ -37,7 +37,8 @@ pub fn directories(job: &Job) -> Directories {
     let below_root = |path: &Path| real(path).filter(|path| path.parent().is_some());
     let named = |variable| below_root(Path::new(job.variable(variable)?));
     let passwd_home = User::from_uid(unistd::getuid()).ok().flatten().map(|user| user.dir);
-    let chosen = job.platform.shared_paths.iter().chain([&job.cwd]).filter_map(|path| real(path));
+    let own = [&job.cwd].into_iter().chain(job.recorder.as_ref().map(|recorder| &recorder.folder));
+    let chosen = job.platform.shared_paths.iter().chain(own).filter_map(|path| real(path));
     let mut wanted: BTreeSet<PathBuf> =
         chosen.chain(named("HOME")).chain(passwd_home.as_deref().and_then(below_root)).collect();
 

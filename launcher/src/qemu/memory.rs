@@ -1,0 +1,68 @@
+//! The node's memory behind a guest, and the size of its pages.
+
+use std::fmt::Write;
+
+use anyhow::{Result, ensure};
+use teesched_common::procfs;
+use teesched_common::site::{FileSharing, HugePages, Platform};
+
+const POOL: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB";
+const TRANSPARENT: &str = "/sys/kernel/mm/transparent_hugepage";
+
+#[derive(Debug, Clone, Copy)]
+pub struct Backing {
+    pub huge_pages: HugePages,
+    /// The file server maps it too, or KVM keeps the private pages in a file beside it.
+    is_shared: bool,
+}
+
+impl Backing {
+    pub fn of(platform: &Platform) -> Self {
+        let has_server = platform.qemu.file_sharing == FileSharing::Virtiofs;
+        let huge_pages = platform.huge_pages();
+        Self { huge_pages, is_shared: has_server || huge_pages != HugePages::Transparent }
+    }
+
+    /// The value of QEMU's `-object`. QEMU itself asks for transparent huge pages.
+    pub fn object(self, mib: u64, nodes: &[u32]) -> String {
+        let mut object = if self.is_shared {
+            format!("memory-backend-memfd,id=ram,size={mib}M,share=on")
+        } else {
+            format!("memory-backend-ram,id=ram,size={mib}M")
+        };
+        if self.huge_pages == HugePages::Pool {
+            // Taken at once, so that a shortage stops the launch and not the job.
+            object.push_str(",hugetlb=on,hugetlbsize=2M,prealloc=on");
+        }
+        if !nodes.is_empty() {
+            object.push_str(",policy=interleave");
+        }
+        for node in nodes {
+            let _ = write!(object, ",host-nodes={node}");
+        }
+        object
+    }
+
+    pub fn check_pool(self, mib: u64) -> Result<()> {
+        let count = |name| procfs::read(format!("{POOL}/{name}"))?.trim().parse::<u64>().ok();
+        let [free, promised] = ["free_hugepages", "resv_hugepages"].map(|n| count(n).unwrap_or(0));
+        let free_mib = 2 * free.saturating_sub(promised);
+        ensure!(
+            self.huge_pages != HugePages::Pool || free_mib >= mib,
+            "the guest needs {mib} MiB of huge pages, and {free_mib} MiB are free; raise \
+             vm.nr_hugepages, or remove `qemu.huge_pages`"
+        );
+        Ok(())
+    }
+
+    /// Why this node will not give the transparent huge pages that are asked for.
+    pub fn withheld(self) -> Option<String> {
+        let (file, wanted) =
+            if self.is_shared { ("shmem_enabled", "advise") } else { ("enabled", "madvise") };
+        let modes = procfs::read(format!("{TRANSPARENT}/{file}")).unwrap_or("[never]".into());
+        let is_off = modes.contains("[never]") || modes.contains("[deny]");
+        (self.huge_pages == HugePages::Transparent && is_off).then(|| {
+            format!("its guests get no huge pages here; write {wanted} to {TRANSPARENT}/{file}")
+        })
+    }
+}

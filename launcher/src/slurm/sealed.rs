@@ -1,0 +1,55 @@
+//! Slurm's part in a sealed job: where its bundle is, and requeueing it.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Output, Stdio};
+
+use anyhow::Result;
+use teesched_common::files::folder_of;
+use teesched_common::order::Order;
+use teesched_common::process::warn;
+use teesched_common::sealed::Header;
+
+use super::commands::{self, Commands};
+use crate::backend::Outcome;
+use crate::bundle::{BrokerUnavailable, Bundle};
+use crate::job::Job;
+
+fn scontrol(job: &Job, order: &Order, words: &[&str]) -> Option<Output> {
+    let commands = Commands { programs: commands::all(job), slurm_conf: order.slurm_conf.clone() };
+    let mut command = commands.get("scontrol")?;
+    command.args(words).arg(order.job_id.to_string()).stdin(Stdio::null());
+    command.output().ok().filter(|output| output.status.success())
+}
+
+/// The bundle is beside the script that was submitted, whose path only the controller still knows.
+/// For a script that sbatch read from a pipe, it is the first argument or the working directory.
+pub fn find_bundle(job: &Job, order: &Order) -> Result<Bundle> {
+    let header = Header::of(job.script.as_deref())?;
+    let shown = scontrol(job, order, &["show", "job"]).map(|output| output.stdout);
+    let lines = shown.as_deref().unwrap_or_default().split(|byte| *byte == b'\n');
+    let scripts = lines.filter_map(|line| line.trim_ascii_start().strip_prefix(b"Command="));
+    let beside = scripts.map(|script| folder_of(Path::new(OsStr::from_bytes(script))));
+    let named = job.argv[1..].iter().map(Path::new).take(1);
+    let folders = beside.chain(named).map(|folder| job.cwd.join(folder));
+    Bundle::find(header, &folders.chain([job.cwd.clone()]).collect::<Vec<PathBuf>>())
+}
+
+/// Slurm holds a requeued job back for about two minutes, and ignores how this run ends.
+pub fn requeue_if_due(job: &Job, order: &Order, outcome: &Result<Outcome>) {
+    let (Some(bundle), Err(error)) = (&job.bundle, outcome) else { return };
+    let restarts = job.variable("SLURM_RESTART_COUNT").and_then(|text| text.to_str()?.parse().ok());
+    let (restarts, allowed) = (restarts.unwrap_or(0), bundle.header.requeues);
+    if !error.is::<BrokerUnavailable>() {
+        return;
+    }
+    if restarts < allowed && scontrol(job, order, &["requeue"]).is_some() {
+        warn(format_args!("the job is requeued ({} of {allowed} times)", restarts + 1));
+    } else {
+        warn(format_args!(
+            "giving up after {restarts} requeues; start the broker where the nodes can reach it, \
+             and submit the same bundle again"
+        ));
+    }
+}
