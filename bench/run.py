@@ -4,7 +4,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-BENCHMARKS = ("accuracy", "controller", "predict", "profiler", "launcher", "files", "calibration")
+BENCHMARKS = (
+    "accuracy",
+    "controller",
+    "replay",
+    "audit",
+    "predict",
+    "profiler",
+    "counting",
+    "launcher",
+    "files",
+    "sealing",
+    "calibration",
+)
 
 
 def main() -> int:

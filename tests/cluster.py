@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from teesched.sandbox.cluster import Sandbox
+from teesched.sandbox.settings import node_names
 
 ROOT = Path(__file__).resolve().parents[1]
 TEESCHED = Path(sys.executable).with_name("teesched")
@@ -22,6 +23,33 @@ PATIENCE_S = int(os.environ.get("TEESCHED_TEST_PATIENCE", "240"))
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL"}
 # The second, unprivileged user. Without root there is only one user to be had.
 USER = pwd.getpwnam("nobody") if os.geteuid() == 0 else pwd.getpwuid(os.geteuid())
+
+# hardware/host.py sets this, on a machine of its own.
+IN_CGROUPS = "TEESCHED_TEST_CGROUPS" in os.environ
+# There each job has a /tmp of its own.
+TMP = Path("/var/tmp" if IN_CGROUPS else "/tmp")
+CGROUP_SETTINGS = """ProctrackType=proctrack/cgroup
+TaskPlugin=task/cgroup,task/affinity
+JobAcctGatherType=jobacct_gather/cgroup
+JobContainerType=job_container/tmpfs
+PrologFlags=Alloc,Contain
+MessageTimeout=100
+BatchStartTimeout=300
+"""
+CGROUP_CONF = """CgroupPlugin=cgroup/v2
+IgnoreSystemd=yes
+ConstrainCores=yes
+ConstrainDevices=yes
+ConstrainRAMSpace=yes
+"""
+
+
+def with_settings(conf, lines):
+    """A slurm.conf with these lines, in place of any that set the same keys."""
+    for line in lines.split():
+        conf = re.sub(rf"(?m)^{line.partition('=')[0]}=.*\n", "", conf)
+        conf = f"{line}\n{conf}"
+    return conf
 
 
 def wait_for(condition, seconds=PATIENCE_S):
@@ -77,10 +105,31 @@ class Cluster:
     def __init__(self, base):
         self.base = base
         self.root = base / "sandbox"
-        self.sandbox = Sandbox(self.root)
+        self.sandbox = Sandbox(self.root, TMP)
         self.layout = self.sandbox.layout
         self.home = self.folder("home")
         self.work = self.folder("work")
+
+    def start(self, vm, accounting, conf):
+        umask = os.umask(0o022)
+        self.sandbox.claim_directory()
+        site = self.sandbox.configure(
+            vm=vm, additions=self.base / "extra.toml", accounts=accounting
+        )
+        if IN_CGROUPS:
+            (self.root / "cgroup.conf").write_text(CGROUP_CONF)
+            (self.base / "jobs").mkdir()
+            (self.root / "job_container.conf").write_text(
+                "".join(
+                    f"NodeName={node} AutoBasePath=true BasePath={self.base}/jobs/{node}\n"
+                    for node in node_names(site)
+                )
+            )
+        self.layout.slurm_conf.write_text(
+            with_settings(self.layout.slurm_conf.read_text(), IN_CGROUPS * CGROUP_SETTINGS + conf)
+        )
+        self.sandbox.start(node_names(site))
+        os.umask(umask)
 
     def folder(self, name):
         path = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=self.base))
@@ -164,6 +213,13 @@ class Cluster:
         self.run("scontrol", "release", job_id)
         return self.wait(job_id)
 
+    def hurry(self, job_id):
+        """Spares a requeued job its two minutes of waiting."""
+        wait_for(lambda: self.show(job_id)["Restarts"] != "0")
+        wait_for(lambda: self.show(job_id)["JobState"] == "PENDING")
+        # slurmd fails a job that starts in the second in which its last run was revoked.
+        self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now+2", admin=True)
+
     def audit(self):
         log = self.layout.log / "audit.jsonl"
         return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
@@ -172,6 +228,24 @@ class Cluster:
         """The job's line of the audit log, which a thread writes."""
         comment = self.show(job_id)["AdminComment"]
         return wait_for(lambda: [entry for entry in self.audit() if entry["id"] in comment])[0]
+
+    def load(self):
+        self.teesched("load")
+
+    def route(self, *argv, **options):
+        """Returns the platform that a dry run is sent to."""
+        said = self.run("sbatch", "--test-only", *argv, "--wrap=true", check=False, **options)
+        return re.search(r"job goes to (\w+)", said.stderr)[1]
+
+    @contextmanager
+    def changed(self, entity, change, back):
+        """With a partition or a node changed, and a snapshot of that."""
+        self.run("scontrol", "update", entity, *change.split(), admin=True)
+        try:
+            self.load()
+            yield
+        finally:
+            self.run("scontrol", "update", entity, *back.split(), admin=True)
 
     def drained(self):
         return self.run("sinfo", "-h", "--list-reasons").stdout
@@ -198,15 +272,14 @@ class Cluster:
 
 
 @contextmanager
-def started(config="", vm=False):
-    """A running cluster. `config` is TOML to add; `vm=True` boots real guests."""
-    base = Path(tempfile.mkdtemp(prefix="teesched-test-", dir="/tmp"))
+def started(config="", vm=False, accounting=False, conf=""):
+    """A running cluster. `config` is TOML to add, and `conf` lines for slurm.conf."""
+    base = Path(tempfile.mkdtemp(prefix="teesched-test-", dir=TMP))
     base.chmod(0o755)
     cluster = Cluster(base)
     (base / "extra.toml").write_text(config)
-    options = ["--config", base / "extra.toml", *([] if vm else ["--no-vm"])]
     try:
-        subprocess.run([TEESCHED, "sandbox", "up", cluster.root, *options], check=True)
+        cluster.start(vm, accounting, conf)
         yield cluster
         assert cluster.drained() == ""
     finally:

@@ -2,14 +2,16 @@ import pytest
 
 pytest.register_assert_rewrite("cluster")
 
+import evidence  # noqa: E402
 from cluster import started  # noqa: E402
 
 
 @pytest.fixture(scope="module")
 def module_cluster(request):
-    """One cluster for a test file, which may set SITE (TOML to add) and VM (boot real guests)."""
-    site, vm = getattr(request.module, "SITE", ""), getattr(request.module, "VM", False)
-    with started(site, vm) as running:
+    """One cluster for a test file, which may set SITE, VM, ACCOUNTING and CONF for `started`."""
+    names = {"config": "SITE", "vm": "VM", "accounting": "ACCOUNTING", "conf": "CONF"}
+    given = vars(request.module)
+    with started(**{key: given[name] for key, name in names.items() if name in given}) as running:
         yield running
 
 
@@ -21,3 +23,11 @@ def cluster(module_cluster):
     assert module_cluster.drained() == ""
     module_cluster.work = module_cluster.folder("work")
     return module_cluster
+
+
+@pytest.fixture(scope="module")
+def chip(tmp_path_factory):
+    """A folder with a key that signs SEV-SNP reports, and its certificate."""
+    folder = tmp_path_factory.mktemp("chip")
+    evidence.make_chip(folder)
+    return folder

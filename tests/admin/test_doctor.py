@@ -1,6 +1,7 @@
 """doctor finds each fault and names its remedy; init drafts a site file that passes."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ import tomllib
 import pytest
 
 from cluster import ROOT, edited, started
+from teesched import slurm
+from teesched.doctor import munge, plugins, routing
 from teesched.site import load_site
 
 RULE = '[[minimum]]\nlevel = "enclave"\ngroups = ["genomcs"]'
@@ -42,11 +45,12 @@ def test_the_9p_fallback_is_warned_of(cluster):
     [
         ("slurm.conf", "PrologFlags=Alloc", "", "add PrologFlags=Alloc"),
         ("slurm.conf", "JobSubmitPlugins=tee", "", "add tee to JobSubmitPlugins"),
+        ("plugstack.conf", "/node\n", "/node\noptional other.so\n", "put spank_tee.so last"),
         ("plugstack.conf", "required", "#", "spank_tee.so is not loaded"),
         ("plugstack.conf", "required", "optional", "change `optional` to `required`"),
         ("teesched.toml", 'partition = "sev"', 'partition = "amd"', "no partition amd"),
         ("teesched.toml", "max_time_min = 600", "", "set max_time_min = 600"),
-        ("teesched.toml", "max_time_min = 600", "max_time_min = 6\nmax_cpus = 9", "max_cpus = 8"),
+        ("teesched.toml", "max_cpus = 8", "max_cpus = 9", "set max_cpus = 8"),
         ("teesched.toml", '_gres = "sev"', '_gres = "asid"', "fewer than 1 of GRES asid"),
         ("teesched.toml", "edmm = true", "epc_mib = 70000", "fewer than 70000 of GRES epc"),
         ("teesched.toml", 'constraint = "sev"', 'constraint = "x"', "no node with feature x"),
@@ -75,6 +79,58 @@ def test_a_partitions_own_limits_count(cluster):
         cluster.run(*update, "MaxMemPerNode=0", admin=True)
     assert drafted["max_mem_mib"] == 4000
     assert "set max_mem_mib = 4000" in found
+
+
+def test_a_partitions_memory_for_each_cpu_is_drafted_and_checked(cluster):
+    with cluster.changed("PartitionName=sev", "MaxMemPerCPU=4000", "MaxMemPerCPU=0"):
+        drafted = tomllib.loads(cluster.teesched("init").stdout)
+        (found,) = failures(cluster)
+    assert drafted["default_partitions"] == ["normal"]
+    keys = ("max_mem_per_cpu_mib", "default_mem_per_cpu_mib")
+    assert [drafted["platform"]["sev"][key] for key in keys] == [4000, 100]
+    assert "set max_mem_per_cpu_mib = 4000" in found
+
+
+def test_a_missing_snapshot_is_warned_of_and_a_damaged_one_fails(cluster):
+    snapshot = load_site(cluster.layout.site_file).load_path
+    snapshot.write_text("{")
+    assert "is damaged" in failures(cluster)[0]
+    snapshot.unlink()
+    assert "teesched-load.timer" in cluster.teesched("doctor").stdout
+    cluster.load()
+    assert "is fresh" in cluster.teesched("doctor").stdout
+
+
+def test_settings_that_this_slurm_cannot_run_are_judged_from_the_file(cluster, monkeypatch):
+    def said(findings):
+        return " ".join(finding.message for finding in findings if finding.status == "fail")
+
+    monkeypatch.setattr(slurm, "release", lambda: (24, 11, 5))
+    assert "remove it from PrologFlags" in said(plugins.check({"prologflags": "RunInJob"}))
+    assert "PrologFlags" not in said(plugins.check({"prologflags": "ForceRequeueOnFail"}))
+    assert "PrologFlags" in said(plugins.check({"prologflags": "DeferBatch"}))
+    site = load_site(cluster.layout.site_file)._replace(
+        minimums=[{"partitions": ["a"], "groups": []}]
+    )
+    assert "every job" in said(routing.check(site, {"jobsubmitplugins": "all_partitions,tee"}))
+    assert munge.FLAW in said(munge.check_release("munge-0.5.17 (2026-01-14)", "no such fix"))
+    assert not said(munge.check_release("munge-0.5.15 (2022-06-22)", f"Fix {munge.FLAW}"))
+    assert not said(munge.check_release("munge-0.5.18 (2026-02-10)", "no such fix"))
+
+
+def test_a_backup_controller_with_an_older_model_fails(cluster, tmp_path):
+    site = load_site(cluster.layout.site_file)._replace(model_path=tmp_path / "model.json")
+    site.model_path.write_text("older")
+    used = tmp_path / "teesched/model.json.good"
+    used.parent.mkdir()
+    used.write_text("newer")
+
+    def statuses(seconds_later):
+        os.utime(used, (site.model_path.stat().st_ctime + seconds_later,) * 2)
+        return {f.status for f in routing.check(site, {"statesavelocation": str(tmp_path)})}
+
+    assert "fail" in statuses(60)
+    assert "fail" not in statuses(-60)
 
 
 def test_a_plugin_for_another_release_is_caught_before_a_restart(cluster):

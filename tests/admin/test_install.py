@@ -1,7 +1,9 @@
-"""What `make install` and `make deb` deliver."""
+"""What `make install`, `make deb` and `make rpm` deliver."""
 
 import subprocess
 import sys
+import tarfile
+from io import BytesIO
 
 import pytest
 
@@ -55,13 +57,51 @@ def test_an_installation_works_by_itself_and_uninstalls_whole(tmp_path):
     assert files(tmp_path / "stage") == []
 
 
-def test_packages_are_tied_to_slurm_and_keep_python_off_the_nodes(tmp_path):
-    output(ROOT / "packaging/deb.sh", tmp_path)
+@pytest.fixture(scope="module")
+def debs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("debs")
+    output(ROOT / "packaging/deb.sh", folder)
+    return {deb.name.split("_")[0]: deb for deb in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def rpms(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rpms")
+    output(ROOT / "packaging/rpm.sh", folder)
+    return {rpm.name.rsplit("-", 2)[0]: rpm for rpm in folder.iterdir()}
+
+
+def contents(archive):
+    """Each file's owner, mode, link and bytes."""
+    with tarfile.open(fileobj=BytesIO(archive)) as tar:
+        return {
+            m.name: (m.uname, m.gname, m.mode, m.linkname, m.isfile() and tar.extractfile(m).read())
+            for m in tar
+            if not m.isdir()
+        }
+
+
+def test_the_rpms_hold_the_same_files_as_the_debs(debs, rpms):
+    assert rpms.keys() == debs.keys() == {"teesched", "teesched-node", "teesched-controller"}
+    for name, rpm in rpms.items():
+        ours = contents(subprocess.check_output(["rpm2archive", "-n", "-"], input=rpm.read_bytes()))
+        theirs = contents(subprocess.check_output(["dpkg-deb", "--fsys-tarfile", debs[name]]))
+        assert ours.keys() == theirs.keys()
+        assert ours and [path for path in ours if ours[path] != theirs[path]] == []
+
+
+def test_rpms_are_tied_to_slurm_and_keep_python_off_the_nodes(rpms):
     major, minor, micro = slurm.release()
-    depends = {
-        deb.name.split("_")[0]: output("dpkg-deb", "-f", deb, "Depends")
-        for deb in tmp_path.glob("*.deb")
-    }
+    requires = {name: output("rpm", "-qp", "--requires", rpm) for name, rpm in rpms.items()}
+    assert f"slurm = {major}.{minor:02}.{micro}\n" in requires["teesched-controller"]
+    for need in (f"slurm >= {major}.{minor:02}\n", f"slurm < {major}.{minor:02}.99", "libmunge.so"):
+        assert need in requires["teesched-node"]
+    assert [name for name, needs in requires.items() if "python" in needs] == ["teesched"]
+
+
+def test_debs_are_tied_to_slurm_and_keep_python_off_the_nodes(debs):
+    major, minor, micro = slurm.release()
+    depends = {name: output("dpkg-deb", "-f", deb, "Depends") for name, deb in debs.items()}
     assert f"(<< {major}.{minor:02}.{micro + 1})" in depends["teesched-controller"]
     assert f"(>= {major}.{minor:02})" in depends["teesched-node"]
     assert [name for name, needs in depends.items() if "python" in needs] == ["teesched"]

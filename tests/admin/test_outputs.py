@@ -11,6 +11,7 @@ COMMANDS = {
     "mine.png": ["predict", "--plot", "mine.png"],
     "mine.pdf": ["predict", "--plot", "mine.pdf"],
     "mine.html": ["report", "-o", "mine.html"],
+    "study.html": ["audit", "--html", "study.html"],
     "vmlinuz": ["image", "build", "-o", "."],
     "image.json": ["image", "build", "-o", "."],
 }

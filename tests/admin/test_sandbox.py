@@ -20,7 +20,8 @@ def test_it_listens_on_loopback_only_and_leaves_nothing_running():
         pids = [daemons.pid(name) for name in daemons.names()]
         sockets = cluster.run("ss", "-Hltnp", admin=True).stdout.splitlines()
         ours = [line.split()[3] for line in sockets if any(f"pid={pid}," in line for pid in pids)]
-        assert len(ours) == 6
+        # The controller, five nodes and the key broker.
+        assert len(ours) == 7
         assert all(address.startswith("127.0.0.1:") for address in ours)
         assert "already up" in sandbox("up", cluster.root).stderr
 

@@ -67,6 +67,8 @@ def test_a_custom_platform_takes_jobs_once_calibrated_and_promoted(cluster):
     storm = next(row for row in rows if row["family"] == "suite-syscall")
     assert storm["slowdown"] > 3
     assert storm["native_syscalls"] >= 256
+    histogram = next(row for row in rows if row["family"] == "suite-histogram")
+    assert histogram["native_serial_loads"] > 0.01 * histogram["native_instructions"] > 0
     assert (storm["kernel"], storm["emulated"]) == (os.uname().release, True)
 
     name = json.loads(cluster.teesched("train", "--promote", "--json").stdout)["version"]

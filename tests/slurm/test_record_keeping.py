@@ -23,12 +23,21 @@ def test_stats_count_by_platform_level_and_reason(cluster):
     cluster.submit("--hold", "--tee=restricted", "--wrap=true")
     for _ in range(2):
         cluster.refusal("--tee=enclave", "--nodes=2", "--wrap=true")
-    wait_for(lambda: len(cluster.audit()) == 3)
+    cluster.route("--tee=restricted")
+    wait_for(lambda: len(cluster.audit()) == 4)
     counts = json.loads(cluster.teesched("stats", "--json").stdout)
     assert counts["refused"] == [{"reason": "multi-node", "level": "enclave", "count": 2}]
     metrics = cluster.teesched("stats", "--prometheus").stdout
     assert 'teesched_routed_total{platform="snp",level="restricted",emulated="true"} 1' in metrics
-    assert "asks for 2 nodes" in cluster.teesched("explain", cluster.audit()[-1]["id"]).stdout
+    assert "asks for 2 nodes" in cluster.teesched("explain", cluster.audit()[1]["id"]).stdout
+
+
+def test_the_log_has_the_features_of_a_decision(cluster):
+    cluster.write("p.json", '{"format": 1, "elapsed_s": 60, "syscalls": 500}')
+    job = cluster.submit("--hold", "--tee=restricted", "--tee-profile=p.json", "-t2", "--wrap=true")
+    features = cluster.audited(job)["features"]
+    assert (features["native_s"], features["native_syscalls"]) == (120, 1000)
+    assert None not in features.values()
 
 
 def test_a_queued_job_is_explained_with_or_without_the_audit_log(cluster):
@@ -70,7 +79,9 @@ def test_a_job_that_slurm_has_forgotten_is_explained_from_its_receipt(cluster):
         wait_for(lambda: cluster.run("scontrol", "show", "job", job, check=False).returncode)
     found = explained(cluster, job)
     assert (found["decision"]["platform"], found["receipt"]["exit_code"]) == ("snp", 3)
-    assert "exit 3" in cluster.teesched("explain", job).stdout
+    said = cluster.teesched("explain", job).stdout
+    assert "exit 3" in said
+    assert "expected" not in said
 
 
 @pytest.mark.parametrize(("job", "says"), [("99999", "does not know"), ("x;y", "not a job id")])

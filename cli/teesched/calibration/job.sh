@@ -111,9 +111,17 @@ time_pairs() {
     esac
 }
 
-# profile FILE [--probe] -- COMMAND...
+# profile FILE [OPTION...] -- COMMAND...
 profile() {
     timed "$profiler" -o "$@"
+}
+
+# Counting may take half of the profile's time. Past that, the row has the sampled curve alone.
+probe() {
+    count_s=$((timeout_s / 2))
+    timeout_s=$((2 * timeout_s))
+    profile "$out/profile.json" --probe --count-budget "$count_s" -- "$@" ||
+        finish "profiling: $fault"
 }
 
 [ -z "$TEESCHED_PLATFORM" ] ||
@@ -135,16 +143,13 @@ kernel)
     reported profile "$out/sizing.json" -- "$suite" "$@" --seconds "$native_s" ||
         finish "natively: $fault"
     time_pairs "$@"
-    timeout_s=$((2 * timeout_s))
-    profile "$out/profile.json" --probe -- "$suite" "$@" --rounds "$rounds" ||
-        finish "profiling: $fault"
+    probe "$suite" "$@" --rounds "$rounds"
     ;;
 command)
     prepare || finish "preparing: $fault"
     profile "$out/sizing.json" -- "$@" || finish "natively: $fault"
     time_pairs "$@"
-    timeout_s=$((2 * timeout_s))
-    profile "$out/profile.json" --probe -- "$@" || finish "profiling: $fault"
+    probe "$@"
     ;;
 esac
 finish ok

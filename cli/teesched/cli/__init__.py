@@ -17,12 +17,17 @@ COMMANDS = {
     "explain": "show where a job went and why",
     "launch": "run a command in a platform, outside Slurm",
     "verify": "check a job's attestation evidence",
+    "audit": "show which of a study's jobs ran protected",
+    "seal": "encrypt a job, so that the cluster cannot read it",
+    "unseal": "check and decrypt a sealed job's result",
+    "broker": "keep sealed jobs' keys, and release them to attested guests",
     "evaluate": "score the models on held-out programs",
     "calibrate": "time the benchmark suite on a platform",
     "train": "fit a model to published and site measurements",
     "model": "list, show, promote or roll back models",
     "report": "write an HTML page on how well a model fits",
-    "stats": "count the decisions in the audit log",
+    "stats": "count decisions, and how finished jobs fitted their limits",
+    "load": "write the snapshot of the queue that routing reads",
     "init": "draft teesched.toml from the running cluster",
     "doctor": "check the installation and this node's hardware",
     "image": "build the guest kernel and initramfs",
@@ -39,8 +44,8 @@ exit codes:
   0   success
   1   a check failed, or the input was wrong
   2   an option was unknown or malformed
-  78  a launch was refused
-  profile, launch and sandbox run pass on the exit code of their command.
+  78  a launch was refused, or a sealed result was rejected
+  profile, launch, unseal and sandbox run pass on the exit code of their command.
 """
 
 

@@ -1,7 +1,8 @@
 """Check the installation and this node's hardware.
 
 Run it on the controller and on one node of each kind, and before restarting Slurm after an
-upgrade. It exits 1 if any check fails.
+upgrade. With --try it launches one platform on this node instead, and checks its protection, files,
+speed and attestation. It exits 1 if any check fails.
 """
 
 import argparse
@@ -18,21 +19,36 @@ from teesched.system.launcher import Hardware, hardware
 EXAMPLES = """\
   teesched doctor
   teesched doctor --json
+  sudo teesched doctor --try snp --certs vcek.der
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument(
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--try",
+        dest="platform",
+        metavar="PLATFORM",
+        help="launch this platform here, and check it; its JSON names no user, host or path",
+    )
+    mode.add_argument(
         "--sysfs",
         type=Path,
         metavar="DIR",
         help="read the hardware from a copy of proc, sys and dev",
     )
+    parser.add_argument("--certs", metavar="PATH", help="with --try: the chip's VCEK, for SEV-SNP")
+    parser.add_argument("--collateral", metavar="FILE", help="with --try: Intel's collateral")
 
 
 def run(args: argparse.Namespace) -> int:
     detected = hardware(args.sysfs)
+    vendor = [f"--{key}={path}" for key in ("certs", "collateral") if (path := getattr(args, key))]
+    if args.platform is not None:
+        return _try(args, detected, vendor)
+    if vendor:
+        raise TeeschedError(f"{vendor[0]} serves only a trial; add --try PLATFORM")
     findings = list(_findings(args.config, detected))
     failed = any(finding.status == "fail" for finding in findings)
     if args.json:
@@ -44,6 +60,18 @@ def run(args: argparse.Namespace) -> int:
     return int(failed)
 
 
+def _try(args: argparse.Namespace, detected: Hardware, vendor_options: list[str]) -> int:
+    from teesched.doctor.trial.run import Trial
+
+    trial = Trial(load_site(args.config), args.platform, detected, vendor_options)
+    for status, check, message, remedy in trial.run():
+        if not args.json:
+            print(f"{status:<4}  {check}: {'; '.join(filter(None, (message, remedy)))}", flush=True)
+    if args.json:
+        print(json.dumps(trial.to_json(), indent=2))
+    return int(not trial.passed)
+
+
 def _attempt(name: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
     """One check that cannot finish must not hide the others."""
     try:
@@ -53,7 +81,7 @@ def _attempt(name: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Find
 
 
 def _findings(config: Path | None, detected: Hardware) -> Iterator[Finding]:
-    from teesched.doctor import cluster, host, plugins
+    from teesched.doctor import cluster, guests, host, munge, plugins, routing
 
     try:
         conf = read_conf()
@@ -77,10 +105,9 @@ def _findings(config: Path | None, detected: Hardware) -> Iterator[Finding]:
         yield from _attempt(
             "permissions", lambda: host.check_files(site, conf, plugins.installed(conf))
         )
-        if "use_client_ids" in conf.get("authinfo", "") and any(r["groups"] for r in site.minimums):
-            need = "every controller and node must be able to look users and groups up"
-            yield Finding("warn", "minimum", f"with use_client_ids and a rule by group, {need}")
-        yield from cluster.check_munge(site, conf)
+        yield from _attempt("guests", lambda: guests.check(site, conf, detected))
+        yield from routing.check(site, conf)
+        yield from munge.check(site, conf)
         yield from cluster.check(site)
 
 

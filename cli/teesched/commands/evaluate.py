@@ -2,6 +2,7 @@
 
 Each family is predicted by a model that is fitted, tuned and given its intervals without it. The
 error is the factor between prediction and measurement; the width is an interval's high over low.
+Coverage "from 1" cuts each interval off at 1, as a job's is, so a faster run counts as a miss.
 For a site's own model, see `teesched report`.
 """
 
@@ -58,17 +59,18 @@ def report_text(report: dict[str, Any]) -> str:
             str(s["rows"]),
             str(s["families"]),
             f"{s['coverage']:.0%}",
+            f"{s['coverage_from_1']:.0%}",
             f"{s['median_width']:.2f}",
             f"{s['median_error']:.3f}",
             f"{s['constant']:.3f}",
         ]
 
-    headings = ["rows", "families", "coverage", "median width", "error", "constant"]
+    headings = ["rows", "families", "coverage", "from 1", "median width", "error", "constant"]
     tees = [["90% intervals", *headings]] + [[s["tee"], *common(s)] for s in report["tees"]]
-    tiers = [["By evidence", *headings, "request only"]] + [
-        [f"{s['tee']}, {s['tier']}", *common(s), f"{s['request_only']:.3f}"]
-        for s in report["tiers"]
-    ]
+    tiers = [["By evidence", *headings, "request only", "log error removed"]]
+    for s in report["tiers"]:
+        gain = (f"{s['request_only']:.3f}", f"{s['log_error_removed']:.0%}")
+        tiers.append([f"{s['tee']}, {s['tier']}", *common(s), *gain])
     left_out = [f"Left out: {e['rows']} rows where {e['reason']}." for e in report["excluded"]]
     return "\n\n".join(
         [aligned(errors), aligned(tees), aligned(tiers), aligned(recipe), "\n".join(left_out)]

@@ -52,13 +52,29 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         f"predicted  {decision['slowdown']:.2f}x ({decision['low']:.2f} to {decision['high']:.2f}) "
         f"plus {decision['startup_s']:.0f} s of start-up, from the {decision['tier']}"
     )
+    if "wait_s" in decision:
+        yield f"wait       {decision['wait_s']:.0f} s were expected in the queue"
     if receipt:
-        ending = (
-            f"signal {receipt['signal']}" if receipt["signal"] else f"exit {receipt['exit_code']}"
-        )
-        expected = decision.get("predicted_s")
-        beside = f" against {expected:.0f} s predicted" if expected else ""
-        yield f"ran        {receipt['elapsed_s']:.1f} s{beside}; {receipt['failure'] or ending}"
-        yield f"receipt    {receipt['path']}"
+        yield from _outcome(receipt, decision)
     yield f"decision   {decision['id']}, by model {decision['model']}"
     yield from (f"  {line}" for line in decision["why"])
+
+
+def _outcome(receipt: dict[str, Any], decision: Decision) -> Iterator[str]:
+    ending = f"signal {receipt['signal']}" if receipt["signal"] else f"exit {receipt['exit_code']}"
+    startup = f", start-up's {receipt['startup_s']:.1f} s included" if receipt["startup_s"] else ""
+    yield f"ran        {receipt['elapsed_s']:.1f} s{startup}; {receipt['failure'] or ending}"
+    if "native_s" in decision:
+        yield (
+            f"expected   {decision.get('predicted_s'):.1f} s, "
+            f"from the profile's native time of {decision['native_s']:.1f} s"
+        )
+    if usage := receipt["usage"]:
+        given = f" of {mib}" if (mib := decision.get("native_mem_mib")) else ""
+        yield (
+            f"used       {usage['cpu_s']:.1f} s of CPU time, and at most "
+            f"{usage['peak_memory_mib']}{given} MiB of memory"
+        )
+        if usage["out_of_memory"]:
+            yield "           it ran out of memory, and its guest killed a process; raise --mem"
+    yield f"receipt    {receipt['path']}"

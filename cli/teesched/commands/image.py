@@ -6,6 +6,7 @@ kernel and the same build of teesched give the same bytes.
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from teesched.system import native
@@ -43,6 +44,10 @@ def run(args: argparse.Namespace) -> int:
     from teesched import image
 
     manifest = image.build(args.output, native.find("teesched-init"), args.kernel, args.cache)
+    for group, loss in image.LOSSES.items():
+        if group not in manifest["drivers"]:
+            lack = f"Linux {manifest['kernel']} has no {group} driver, so {loss}"
+            print(f"teesched: warning: {lack}; give another --kernel", file=sys.stderr)
     if args.json:
         print(json.dumps(manifest, indent=2))
     else:

@@ -14,6 +14,7 @@ import tomli_w
 from teesched import userfiles
 from teesched._core import TeeschedError, tees
 from teesched.slurm import scontrol
+from teesched.slurm.scontrol import Fields
 
 EXAMPLES = """\
   teesched init
@@ -26,8 +27,6 @@ HEADING = (
 TEES = dict(tees())
 ALIASES = {"snp": "sev-snp", "sgx": "sgx1"}
 
-Fields = Mapping[str, str]
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -36,13 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    platforms = dict(_platforms(scontrol.show("partition"), scontrol.show("node")))
+    partitions = scontrol.show("partition")
+    platforms = dict(_platforms(partitions, scontrol.show("node"), scontrol.config()))
     if not platforms:
         raise TeeschedError(
             f"no node has one of the features {', '.join(TEES)}; run `teesched doctor` on a TEE "
             "node, and add the lines that it prints to slurm.conf"
         )
-    text = HEADING + tomli_w.dumps({"format": 1, "platform": platforms})
+    defaults = [name for name, fields in partitions.items() if fields["Default"] == "YES"]
+    draft = {"format": 1, "default_partitions": defaults, "platform": platforms}
+    text = HEADING + tomli_w.dumps(draft)
     if args.output is None:
         print(text, end="")
     elif args.output.exists():
@@ -55,8 +57,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _tees(node: Fields) -> dict[str, str]:
     """Return the node's TEEs, each with the feature that marks it."""
-    features = node.get("AvailableFeatures", "").split(",")
-    named = {feature.lower().replace("_", "-"): feature for feature in features}
+    named = {feature.lower().replace("_", "-"): feature for feature in scontrol.features(node)}
     found = {ALIASES.get(name, name): feature for name, feature in named.items()}
     # An SGX2 node also runs SGX1 enclaves, but not at SGX1's cost.
     return {
@@ -65,7 +66,7 @@ def _tees(node: Fields) -> dict[str, str]:
 
 
 def _platforms(
-    partitions: Mapping[str, Fields], nodes: Mapping[str, Fields]
+    partitions: Mapping[str, Fields], nodes: Mapping[str, Fields], config: Fields
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     for tee in TEES:
         members = {name: scontrol.nodes_in(name, nodes).values() for name in partitions}
@@ -76,13 +77,14 @@ def _platforms(
             best = max(
                 usable, key=lambda name: (len(own[name]) / len(members[name]), len(own[name]))
             )
-            yield tee, _platform(tee, partitions[best], own[best])
+            yield tee, _platform(tee, partitions[best], own[best], config)
 
 
-def _platform(tee: str, partition: Fields, nodes: list[Fields]) -> dict[str, Any]:
+def _platform(tee: str, partition: Fields, nodes: list[Fields], config: Fields) -> dict[str, Any]:
     def fewest(gres: str) -> int:
         return min(scontrol.gres(node).get(gres, 0) for node in nodes)
 
+    memory = scontrol.memory_rules(partition, config)
     keys = {
         "tee": tee,
         "partition": partition["PartitionName"],
@@ -90,6 +92,8 @@ def _platform(tee: str, partition: Fields, nodes: list[Fields]) -> dict[str, Any
         "max_time_min": scontrol.minutes(partition["MaxTime"]),
         "default_time_min": scontrol.minutes(partition["DefaultTime"]),
         **scontrol.capacity(partition, nodes),
+        "max_mem_per_cpu_mib": memory.get("max_per_cpu_mib"),
+        "default_mem_per_cpu_mib": memory.get("default_per_cpu_mib"),
     }
     if (slots := TEES[tee]) and fewest(slots):
         keys["key_slot_gres"] = slots

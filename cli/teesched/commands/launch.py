@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="print the QEMU command line or the Gramine manifest, and run nothing",
     )
+    parser.add_argument("--receipt", action="store_true", help="leave a receipt, trial-0.json")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,4 +44,6 @@ def run(args: argparse.Namespace) -> int:
         options.append(f"--mem={units.parse_memory(args.mem)}")
     if args.dry_run:
         options.append("--dry-run")
+    if args.receipt:
+        options.append("--receipt")
     native.become([native.find("teesched-launch"), "run", *options, "--", *args.command])

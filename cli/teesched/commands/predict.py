@@ -1,4 +1,4 @@
-"""Show each platform's predicted slowdown, its causes, and where sbatch would send the job.
+"""Show where sbatch would send a job and why, and each platform's predicted slowdown.
 
 The evidence is a profile, the request (--mem, --cpus, --time), or both: the profile of a small
 sample is then scaled to the request. A refusal is an answer, and exits 0.
@@ -7,11 +7,12 @@ sample is then scaled to the request. A refusal is an answer, and exits 0.
 import argparse
 import json
 import os
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
-from teesched import api, units
+from teesched import _core, api, units
 from teesched._core import TeeschedError
 from teesched.output import display
 from teesched.site import load_site
@@ -24,7 +25,20 @@ EXAMPLES = """\
   teesched predict --table jobs.csv > predicted.csv
 """
 
-_JOB_OPTIONS = ("mem", "cpus", "time", "level", "platform", "max_slowdown", "account", "partition")
+# What describes a job, and its name as an option of sbatch.
+_SBATCH = {
+    "level": "tee",
+    "profile": "tee-profile",
+    "platform": "tee-platform",
+    "max_slowdown": "tee-max-slowdown",
+    "ports": "tee-port",
+    "mem": "mem",
+    "cpus": "cpus-per-task",
+    "time": "time",
+    "account": "account",
+    "partition": "partition",
+}
+_JOB_OPTIONS = (*(key for key in _SBATCH if key != "profile"), "bundle")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--level", "--tee", help="its sensitivity (default: confidential)")
     add("--platform", "--tee-platform", metavar="NAME", help="consider only this platform")
     add("--max-slowdown", "--tee-max-slowdown", type=float, metavar="X", help="refuse above X")
+    add("--port", "--tee-port", action="append", help="a port that it serves; may be repeated")
+    add("--bundle", metavar="DIR", help="a sealed job's bundle, whose inputs cost time and memory")
     add("--account", "-A", help="its account, as for sbatch")
     add("--partition", "-p", help="its partitions, as for sbatch")
     add("--probe", action="store_true", help="with -- CMD: run it again, for a closer prediction")
@@ -44,10 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--plot", type=Path, metavar="FILE", help="draw the sweep (default: mem) as PNG, SVG or PDF"
     )
     add("--table", type=Path, metavar="CSV", help="add predicted,low,high to rows (- for stdin)")
+    add("--verbose", "-v", action="store_true", help="also explain the platforms not chosen")
     add("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> int:
+    args.ports = args.port and ",".join(args.port)
     job = {key: value for key in _JOB_OPTIONS if (value := getattr(args, key)) is not None}
     if args.table:
         if job or args.profile or args.command or args.sweep or args.plot or args.probe:
@@ -101,9 +119,33 @@ def _profile(args: argparse.Namespace, path: Path) -> Path:
     return path
 
 
+def _next_step(args: argparse.Namespace, job: dict[str, Any]) -> str:
+    """Return the commands that submit the job as it was described."""
+    given = {"level": "confidential", "profile": "sample" if args.command else args.profile} | job
+    script = "JOB.sh"
+    if args.bundle or given["level"] == "sealed":
+        given["level"], script = None, str(Path(args.bundle or "BUNDLE", "job.sbatch"))
+    options = [f"--{name}={given[key]}" for key, name in _SBATCH.items() if given.get(key)]
+    submit = shlex.join(["sbatch", *options, script])
+    if not args.command:
+        return submit
+    save = ["teesched", "profile", "-o", "sample", *["--probe"] * args.probe, "--", *args.command]
+    return f"{shlex.join(save)} && {submit}"
+
+
+def _assumed(
+    axis: str, profile: api.File | None, forecast: api.Forecast, config: Path | None
+) -> float:
+    """Return the CPUs or the memory that a job which gives none is predicted with."""
+    platform = load_site(config).platform(forecast.decision.platform or forecast.platforms[0].name)
+    signals = _core.signals(_core.load_profile(profile) if profile else {}, platform)
+    return float(signals["resident_mib" if axis == "mem" else "threads"] or 1)
+
+
 def _show(args: argparse.Namespace, profile: api.File | None, job: dict[str, Any]) -> int:
     forecast = api.predict(profile, **job)
-    answer, text = forecast.to_json(), display.forecast_text(forecast)
+    answer = forecast.to_json()
+    text = display.forecast_text(forecast, _next_step(args, job), verbose=args.verbose)
     if args.sweep or args.plot:
         from teesched.output.sweep import Sweep
 
@@ -116,8 +158,8 @@ def _show(args: argparse.Namespace, profile: api.File | None, job: dict[str, Any
         sweep = Sweep.over(axis, own, at)
         key = "mem_mib" if axis == "mem" else axis
         answer["sweep"] = [{key: value, **f.to_json()} for value, f in sweep.forecasts.items()]
-        text = sweep.text()
+        text = f"{text}\n\n{sweep.text()}"
         if args.plot:
-            sweep.plot(args.plot)
+            sweep.plot(args.plot, own or _assumed(axis, profile, forecast, args.config), forecast)
     print(json.dumps(answer, indent=2) if args.json else text)
     return 0

@@ -11,13 +11,14 @@ from teesched.system import native
 EXAMPLES = """\
   teesched profile -o align.json -- ./align.sh sample.fq
   teesched profile -o align --probe -- ./align.sh sample.fq    # for --tee-profile=align
+  teesched profile -o large --smaller align -- ./align.sh larger.fq
   teesched profile --import perf.txt time.txt -o align.json
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s [-o FILE|NAME] [--probe] -- CMD...\n"
+        "%(prog)s [-o FILE|NAME] [--probe] [--smaller FILE|NAME] -- CMD...\n"
         "       %(prog)s --import FILE... [-o FILE|NAME]"
     )
     parser.add_argument(
@@ -30,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode.add_argument(
         "--probe",
         action="store_true",
-        help="run the command again, to time it with speculative store bypass disabled "
-        "and to count its system calls exactly",
+        help="run the command again, to count its page misses and system calls, and to time it "
+        "with speculative store bypass disabled",
     )
     mode.add_argument(
         "--import",
@@ -42,6 +43,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="merge the saved output of perf stat, GNU time, sacct and seff, and run nothing",
     )
+    parser.add_argument(
+        "--count-budget",
+        metavar="SECONDS",
+        help="with --probe: give up the counting run after this long; 0 leaves it out "
+        "(default: 600)",
+    )
+    parser.add_argument(
+        "--no-ssbd",
+        action="store_true",
+        help="with --probe: leave out the runs with speculative store bypass disabled",
+    )
+    parser.add_argument(
+        "--smaller",
+        metavar="FILE|NAME",
+        help="a profile of the same command on a smaller sample, which shows what grows",
+    )
     parser.add_argument("misplaced", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -49,8 +66,8 @@ def run(args: argparse.Namespace) -> int:
     if args.misplaced:
         raise TeeschedError(f"unexpected {args.misplaced[0]!r}; put `--` before the command")
     options = [f"--import={path}" for path in args.imports]
-    if args.output is not None:
-        options.append(f"--output={args.output}")
-    if args.probe:
-        options.append("--probe")
+    for key in ("output", "count_budget", "smaller", "probe", "no_ssbd"):
+        option, value = "--" + key.replace("_", "-"), getattr(args, key)
+        if value not in (None, False):
+            options.append(option if value is True else f"{option}={value}")
     native.become([native.find("teesched-profile"), *options, "--", *args.command])

@@ -1,13 +1,15 @@
 """Write one self-contained HTML page on how well a model fits the site's measurements.
 
 It shows predicted against measured slowdown, error by family, slowdown against size and threads,
-and the change from the previous model. Without site rows it shows the published ones.
+and the change from the previous model. Without site rows it shows the published ones. It ends with
+the limits and start-up of recent jobs, as `teesched stats` gives them.
 """
 
 import argparse
 from pathlib import Path
 
 from teesched import userfiles
+from teesched.jobs import outcomes
 from teesched.registry.drift import drift
 from teesched.registry.store import site_rows
 from teesched.registry.versions import Registry
@@ -50,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         previous = registry.previous() if version.name == live.name else live
     groups = compare(version, previous, site_rows(site), published=True)
-    html = page(version, previous, groups, drift(site, version.record.get("stamps", {})))
+    changes = drift(site, version.record.get("stamps", {}))
+    html = page(version, previous, groups, changes, outcomes.tables(outcomes.if_known()))
     userfiles.write(args.output, html.encode())
     print(args.output)
     return 0

@@ -30,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-vm", action="store_true", help="give every platform the pass-through command"
     )
     up.add_argument(
+        "--accounting", action="store_true", help="also run slurmdbd, on a MariaDB of its own"
+    )
+    up.add_argument(
         "--config",
         type=Path,
         default=argparse.SUPPRESS,
@@ -41,13 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     sandbox = Sandbox(args.directory)
     if args.action == "up":
-        site = sandbox.up(vm=not args.no_vm, additions=args.config)
+        site = sandbox.up(vm=not args.no_vm, additions=args.config, accounts=args.accounting)
         emulated = ", ".join(name for name, keys in site.platforms.items() if keys["emulated"])
         print(f"sandbox up in {sandbox.layout.root}; emulated (no protection): {emulated}")
     elif args.action == "down":
         sandbox.down()
     elif args.command:
-        path = f"{os.environ.get('PATH', os.defpath)}:{Path(sys.argv[0]).absolute().parent}"
+        own = Path(sys.argv[0]).absolute().parent
+        path = f"{sandbox.layout.bin}:{os.environ.get('PATH', os.defpath)}:{own}"
         native.become(
             [*sandbox.entry(), *args.command], sandbox.layout.environment() | {"PATH": path}
         )

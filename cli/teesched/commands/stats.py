@@ -1,6 +1,7 @@
 """Count the decisions in the audit log by platform, level and reason.
 
-The controller cannot tell `sbatch --test-only` from a submission, so those count too.
+Without LOG or --prometheus, it also shows how well the last month's jobs fitted their limits, and
+how long their guests took to start. Run it as root to read every user's receipts.
 """
 
 import argparse
@@ -10,7 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from teesched.jobs import audit
+from teesched.jobs import audit, outcomes
+from teesched.output.display import aligned
 from teesched.site import label, load_site
 
 EXAMPLES = """\
@@ -47,10 +49,14 @@ def run(args: argparse.Namespace) -> int:
     }
     if counts.unreadable:
         print(f"teesched: skipped {counts.unreadable} lines that are not entries", file=sys.stderr)
+    finished = None if args.logs or args.prometheus else outcomes.if_known()
     if args.json:
-        print(json.dumps(tables | {"unreadable": counts.unreadable}, indent=2))
+        more = {"unreadable": counts.unreadable, "finished": finished and finished._asdict()}
+        print(json.dumps(tables | more, indent=2))
     else:
         print(*(_prometheus(tables) if args.prometheus else _text(counts)), sep="\n")
+        for table in outcomes.tables(finished):
+            print("", f"{table.title}:", aligned([table.heads, *table.rows]), sep="\n")
     for damage in counts.damage:
         print(f"teesched: {damage}", file=sys.stderr)
     return int(bool(counts.damage))

@@ -16,12 +16,15 @@ from teesched.system import native
 EXAMPLES = """\
   teesched verify 4021
   teesched verify receipt.json --script job.sh --certs vcek.der
+  teesched verify 4021 --image /var/lib/teesched/guest --firmware OVMF.amdsev.fd
   teesched verify quote.bin --collateral collateral.json --at 2025-06-20T10:00Z
 """
 
 _VALUES = {
     "collateral": ("FILE", "Intel's collateral (default: NAME_collateral.json beside the file)"),
     "measurement": ("HEX", "require this launch measurement"),
+    "image": ("DIR", "compute an SEV-SNP receipt's measurement from this guest image"),
+    "firmware": ("FILE", "the firmware to compute it from, with --image"),
     "report-data": ("HEX", "require this report data"),
     "script": ("FILE", "require that the decision names this batch script"),
     "min-tcb": (
@@ -81,7 +84,8 @@ def _files(target: str) -> list[str]:
     from teesched.jobs import history
 
     jobs = history.in_slurm(task[1])
-    return [str(path) for job in jobs for path in _core.receipts(job.raw_id + task[2])] or [target]
+    own = _core.Receipts()
+    return [str(path) for job in jobs for path in own.of_job(job.raw_id + task[2])] or [target]
 
 
 def run(args: argparse.Namespace) -> NoReturn:

@@ -1,32 +1,20 @@
-"""Whether the running cluster and munge agree with the site file."""
+"""Whether the running cluster agrees with the site file."""
 
 from collections.abc import Iterator, Mapping
 
 from teesched import slurm
-from teesched._core import TeeschedError, group_exists, munge_socket
+from teesched._core import TeeschedError, group_exists
 from teesched.doctor import Finding
 from teesched.site import Platform, Site
 from teesched.slurm import scontrol
-
-
-def check_munge(site: Site, conf: Mapping[str, str]) -> Iterator[Finding]:
-    """Sign and verify, as the plugins do."""
-    socket = site.munge_socket or munge_socket(conf.get("authinfo", ""))
-    where = [f"--socket={socket}"] if socket else []
-    remedy = "start munged, and check AuthInfo and munge_socket"
-    try:
-        credential = slurm.ask("munge", "--no-input", *where, remedy=remedy)
-        slurm.ask("unmunge", *where, stdin=credential, remedy=remedy)
-    except TeeschedError as error:
-        yield Finding("fail", "munge", str(error))
-    else:
-        yield Finding("ok", "munge", "signs and verifies")
+from teesched.slurm.scontrol import Fields
 
 
 def check(site: Site) -> Iterator[Finding]:
     """Compare each platform with its partition and nodes."""
     try:
         partitions, nodes = scontrol.show("partition"), scontrol.show("node")
+        config = scontrol.config()
     except TeeschedError as error:
         yield Finding("fail", "cluster", f"{error}; start slurmctld and munged, then check again")
         return
@@ -41,7 +29,7 @@ def check(site: Site) -> Iterator[Finding]:
             message = f"there is no {what}, so the rule cannot match; correct the name"
             yield Finding("fail", f"minimum {rule['level']}", message)
     for name, platform in site.platforms.items():
-        faults = list(_faults(platform, partitions, nodes))
+        faults = list(_faults(platform, partitions, nodes, config))
         yield from (Finding("fail", f"platform {name}", fault) for fault in faults)
         if not faults:
             yield Finding(
@@ -59,8 +47,9 @@ def _accounts() -> list[str]:
 
 def _faults(
     platform: Platform,
-    partitions: Mapping[str, Mapping[str, str]],
-    nodes: Mapping[str, Mapping[str, str]],
+    partitions: Mapping[str, Fields],
+    nodes: Mapping[str, Fields],
+    config: Fields,
 ) -> Iterator[str]:
     name, feature = platform["partition"], platform["constraint"]
     if name not in partitions:
@@ -68,11 +57,7 @@ def _faults(
             partitions
         )
         return
-    own = {
-        node: fields
-        for node, fields in scontrol.nodes_in(name, nodes).items()
-        if feature is None or feature in fields.get("AvailableFeatures", "").split(",")
-    }
+    own = scontrol.nodes_in(name, nodes, feature)
     if not own:
         lack = f" with feature {feature}" if feature else ""
         yield f"partition {name} has no node{lack}; correct slurm.conf, or `constraint`"
@@ -85,6 +70,13 @@ def _faults(
     for key, largest in scontrol.capacity(partitions[name], own.values()).items():
         if (limits[key] or 0) > largest:
             yield f"{key} = {limits[key]} is more than a job can get; set {key} = {largest}"
+    # The controller reads the cluster's limit by itself, but not a partition's.
+    most = scontrol.memory_rules(partitions[name], config).get("max_per_cpu_mib")
+    known = platform["max_mem_per_cpu_mib"] or scontrol.memory_rules({}, config).get(
+        "max_per_cpu_mib"
+    )
+    if most is not None and (known or most + 1) > most:
+        yield f"Slurm would multiply a job's CPUs in {name}; set max_mem_per_cpu_mib = {most}"
     for gres, needed in (
         (platform["key_slot_gres"], 1),
         (platform["epc_gres"], platform["epc_mib"]),

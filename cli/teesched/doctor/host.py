@@ -24,7 +24,14 @@ def check_files(site: Site, conf: Mapping[str, str], plugins: list[Path]) -> Ite
     except KeyError:
         raise TeeschedError(f"SlurmUser {name} does not exist here; create that user") from None
     programs = [path.resolve().with_name("teesched-launch") for path in plugins]
-    guarded = [site.path, site.model_path, site.audit_log.parent, *plugins, *programs]
+    guarded = [
+        site.path,
+        site.model_path,
+        site.load_path,
+        site.audit_log.parent,
+        *plugins,
+        *programs,
+    ]
     faults = set()
     for path in filter(os.path.exists, filter(None, guarded)):
         try:

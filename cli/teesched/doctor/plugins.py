@@ -42,10 +42,13 @@ def _stack(conf: Mapping[str, str]) -> Path:
     return Path(conf.get("plugstackconfig", slurm_conf().with_name("plugstack.conf")))
 
 
-def _stack_line(conf: Mapping[str, str]) -> list[str]:
+def _stack_lines(conf: Mapping[str, str]) -> list[list[str]]:
     lines = conf_lines(_stack(conf)) if _stack(conf).exists() else ()
-    entries = (line.split() for line in lines)
-    return next((words for words in entries if words[1:] and words[1].endswith(SPANK)), [])
+    return [words for words in map(str.split, lines) if words[1:]]
+
+
+def _stack_line(conf: Mapping[str, str]) -> list[str]:
+    return next((words for words in _stack_lines(conf) if words[1].endswith(SPANK)), [])
 
 
 def installed(conf: Mapping[str, str]) -> list[Path]:
@@ -54,11 +57,20 @@ def installed(conf: Mapping[str, str]) -> list[Path]:
     return [path for path in (*spank, _search(conf, JOB_SUBMIT)) if path]
 
 
+def _implying_alloc() -> set[str]:
+    """Return the PrologFlags for which this release turns Alloc on."""
+    since = {"forcerequeueonfail": (24, 11), "deferbatch": (26, 5)}
+    newer = {flag for flag, release in since.items() if slurm.release() >= release}
+    return {"alloc", "contain", "x11", "nohold"} | newer
+
+
 def check(conf: Mapping[str, str]) -> Iterator[Finding]:
     """Check slurm.conf, plugstack.conf and the plugins' releases."""
-    # Slurm turns Alloc on for each of the others.
     flags = set(conf.get("prologflags", "").lower().split(","))
-    if not flags & {"alloc", "contain", "x11", "nohold", "runinjob"}:
+    if "runinjob" in flags:
+        skipped = "RunInJob skips the plugin's prolog, so tagged jobs are refused"
+        yield Finding("fail", "slurm.conf", f"{skipped}; remove it from PrologFlags")
+    elif not flags & _implying_alloc():
         yield Finding("fail", "slurm.conf", "tagged jobs are refused; add PrologFlags=Alloc")
     submit = conf.get("jobsubmitplugins", "").replace("job_submit/", "").split(",")
     if "tee" not in submit:
@@ -76,6 +88,9 @@ def check(conf: Mapping[str, str]) -> Iterator[Finding]:
     elif line[0] != "required":
         skip = f"Slurm would skip {SPANK} if it failed to load; change `{line[0]}` to `required`"
         yield Finding("fail", "plugstack", skip)
+    elif (last := _stack_lines(conf)[-1]) != line:
+        skip = f"{last[1]} would be skipped, or act on the launcher instead of the job"
+        yield Finding("fail", "plugstack", f"{skip}; put {SPANK} last in {_stack(conf)}")
     if JOB_SUBMIT not in plugins and slurm.is_installed("slurmctld"):
         remedy = "install teesched-controller, or add its directory to PluginDir"
         yield Finding("fail", "plugins", f"slurmctld would not find {JOB_SUBMIT}; {remedy}")

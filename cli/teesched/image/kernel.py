@@ -57,6 +57,9 @@ class Kernel:
     def has(self, module: str) -> bool:
         return module in self._files or module in self._built_in
 
+    def has_built_in(self, module: str) -> bool:
+        return module in self._built_in
+
     def modules(self, names: Iterable[str]) -> dict[str, bytes]:
         """Return the modules that are not built in, each after those that it depends on."""
         ordered: dict[str, bytes] = {}

@@ -102,10 +102,10 @@ class Counts:
 
 
 def count(paths: Iterable[Path]) -> Counts:
-    """Count the decisions in audit logs. One that is in two of them counts once."""
+    """Count the decisions in audit logs, but for dry runs. One that is in two logs counts once."""
     counts, reader, seen = Counts(), Reader(), set()
     for entry in reader.entries(paths):
-        if entry["id"] in seen:
+        if entry["id"] in seen or entry.get("test_only"):
             continue
         seen.add(entry["id"])
         if decision := entry["decision"]:

@@ -17,6 +17,9 @@ class Decision(TypedDict):
     high: float
     startup_s: float
     predicted_s: NotRequired[float | None]
+    native_s: NotRequired[float]
+    native_mem_mib: NotRequired[int | None]
+    wait_s: NotRequired[float]
     why: list[str]
 
 
@@ -24,6 +27,7 @@ class AuditEntry(TypedDict):
     format: int
     id: str
     level: str
+    test_only: NotRequired[bool]
     message: str
     reasons: list[str]
     decision: Decision | None

@@ -1,6 +1,5 @@
 """Finding a job's decision: in Slurm, in its owner's receipt, and in the audit log."""
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +13,7 @@ from teesched.jobs.decision import AuditEntry, Decision
 from teesched.site import load_site
 from teesched.slurm.conf import read_conf
 
-RECEIPT_KEYS = ("elapsed_s", "exit_code", "signal", "failure")
+RECEIPT_KEYS = ("elapsed_s", "startup_s", "usage", "exit_code", "signal", "failure")
 
 
 class SlurmJob(NamedTuple):
@@ -78,11 +77,9 @@ def _receipts(job_id: str) -> Iterator[tuple[Path, dict[str, Any]]]:
         cluster = read_conf().get("clustername", "").lower()
     except TeeschedError:
         cluster = ""
-    for path in _core.receipts(job_id, cluster or None):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            receipt = json.loads(path.read_bytes())
-            if receipt["decision"]["id"]:
-                yield path, receipt
+    for path in _core.Receipts().of_job(job_id, cluster or None):
+        with suppress(TeeschedError):
+            yield path, _core.read_receipt(path)
 
 
 def _audited(decision_id: str, config: Path | None) -> AuditEntry:

@@ -35,9 +35,33 @@ def label(prediction: Prediction) -> str:
     return short_label(prediction.name, prediction.emulated)
 
 
-def forecast_text(forecast: Forecast) -> str:
-    """Return the table, then causes, advice and warnings, then the decision."""
-    table = [("platform", "slowdown", "90% interval", "start-up", "total", "")]
+def forecast_text(forecast: Forecast, next_step: str, *, verbose: bool) -> str:
+    """Return the decision, why, and what to do; then a line for each platform."""
+    decision = forecast.decision
+    answer = [decision.message]
+    # A lone platform is what the user asked about, even if it cannot take the job.
+    lone = len(forecast.platforms) == 1
+    subject = next((p for p in forecast.platforms if lone or p.name == decision.platform), None)
+    if decision.why:
+        answer.append(f"why: {decision.why}")
+    if subject:
+        answer += _notes(subject)
+    if decision.platform:
+        answer.append(f"next: {next_step}")
+    parts = ["\n  ".join(answer), _table(forecast)]
+    others = [p for p in forecast.platforms if p is not subject and _notes(p)]
+    if others and verbose:
+        parts.append(_details(others))
+    elif others:
+        parts.append(f"--verbose explains {'the other' if subject else 'these'} platforms.")
+    return "\n\n".join(parts)
+
+
+def _table(forecast: Forecast) -> str:
+    has_waits = any(p.wait_s is not None for p in forecast.platforms)
+    table = [
+        ("platform", "slowdown", "90% interval", "start-up", "total", *["wait"] * has_waits, "")
+    ]
     for p in forecast.platforms:
         chosen = "chosen" if p.name == forecast.decision.platform else ""
         figures = ("-", "-", "-", "-")
@@ -48,23 +72,26 @@ def forecast_text(forecast: Forecast) -> str:
                 show_time(p.startup_s),
                 "-" if p.total_s is None else show_time(p.total_s),
             )
-        table.append((label(p), *figures, p.reasons[0] if p.reasons else chosen))
-    parts = [aligned(table, left=(0, 5))]
+        wait = ["-" if p.wait_s is None else show_time(p.wait_s)] * has_waits
+        table.append((label(p), *figures, *wait, p.reasons[0] if p.reasons else chosen))
+    return aligned(table, left=(0, 5 + has_waits))
 
-    modelled = [p for p in forecast.platforms if p.slowdown is not None]
+
+def _notes(p: Prediction) -> list[str]:
+    lines = [f"advice: {note.text}" for note in p.advice]
+    lines += [f"warning: {note.text}" for note in p.warnings]
+    if p.causes and (p.slowdown or 0) >= _NOTICEABLE:
+        lines.insert(0, "causes: " + ", ".join(f"{c.share:.0%} {c.text}" for c in p.causes[:3]))
+    return lines
+
+
+def _details(platforms: list[Prediction]) -> str:
+    """Return the platforms' notes. What several of them share is said once."""
     notes: dict[str, list[str]] = {}
-    for p in modelled:
-        lines = [f"advice: {note.text}" for note in p.advice]
-        lines += [f"warning: {note.text}" for note in p.warnings]
-        if p.causes and (p.slowdown or 0) >= _NOTICEABLE:
-            lines.insert(0, "causes: " + ", ".join(f"{c.share:.0%} {c.text}" for c in p.causes[:3]))
-        for line in lines:
+    for p in platforms:
+        for line in _notes(p):
             notes.setdefault(line, []).append(label(p))
-    # What several platforms share is said once.
     groups: dict[str, list[str]] = {}
     for line, names in sorted(notes.items(), key=lambda note: len(note[1])):
-        everyone = len(names) == len(modelled) > 1
-        groups.setdefault("all platforms" if everyone else ", ".join(names), []).append(line)
-    if groups:
-        parts.append("\n".join("\n  ".join([who, *lines]) for who, lines in groups.items()))
-    return "\n\n".join([*parts, forecast.decision.message])
+        groups.setdefault(", ".join(names), []).append(line)
+    return "\n".join("\n  ".join([who, *lines]) for who, lines in groups.items())

@@ -25,12 +25,25 @@ def versions(platform: Platform, detected: Hardware) -> dict[str, str]:
     known = detected.get("versions") or {}
     parts = RUNTIME_PARTS.get(platform["launcher"], ())
     runtime = ", ".join(f"{name} {known[name]}" for name in parts if known.get(name))
+    if runtime and platform["launcher"] == "qemu" and not platform["emulated"]:
+        runtime += _tuning(platform)
     found = {
         "cpu": detected.get("cpu"),
         "kernel": detected.get("kernel"),
         "runtime_version": runtime or shlex.join(platform["command"]),
     }
     return {key: value for key, value in found.items() if value}
+
+
+def _tuning(platform: Platform) -> str:
+    """The model has no cost for most of these, so a change calls for a new calibration."""
+    qemu = platform["qemu"]
+    on = {
+        "idle polling": platform["idle_poll"],
+        "pinned vCPUs": qemu["pin_vcpus"],
+        f"{qemu['huge_pages']} huge pages": qemu["huge_pages"] != "off",
+    }
+    return "".join(f", {name}" for name, is_on in on.items() if is_on)
 
 
 def stamps(rows: Iterable[Row]) -> Stamps:

@@ -11,9 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from teesched.registry.compare import Floats, Group
+from teesched.report.html import ACCENT
 
 # Blue and orange stay apart under the common kinds of colour blindness.
-MODEL, MEASURED, OTHER = "#1f62b5", "#c8600a", "#80868f"
+MODEL, MEASURED, OTHER = ACCENT, "#c8600a", "#80868f"
 MAX_POINTS = 600
 STYLE = {
     "axes.edgecolor": OTHER,

@@ -1,4 +1,4 @@
-"""The report's HTML. Every text passes through `escape`, and the page may load nothing."""
+"""The page on how well a model fits. Every text passes through `escape`."""
 
 import base64
 import math
@@ -7,41 +7,31 @@ from html import escape
 
 import numpy as np
 
+from teesched.jobs.outcomes import Table
 from teesched.registry.compare import Floats, Group
 from teesched.registry.drift import LABELS
 from teesched.registry.text import row_counts
 from teesched.registry.versions import Version
-from teesched.report import charts
+from teesched.report import charts, html
 
 MAX_FAMILIES = 30
-POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 STYLE = f"""
-body {{ font: 15px/1.5 system-ui, sans-serif; color: #202124; background: #fff;
-       max-width: 70rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }}
-h2 {{ margin-top: 2.5rem; border-bottom: 1px solid #dadce0 }}
-a {{ color: {charts.MODEL} }}
-dl {{ display: grid; grid-template-columns: max-content minmax(0, 1fr); gap: 0 1rem }}
-dt {{ color: #5f6368 }} dd {{ margin: 0 }}
-.table {{ overflow-x: auto }}
-table {{ border-collapse: collapse; font-variant-numeric: tabular-nums }}
-th, td {{ padding: .15rem .7rem; text-align: right; border-bottom: 1px solid #e8eaed }}
-td {{ white-space: nowrap }} th {{ vertical-align: bottom }}
-tr > :first-child, tr > :last-child {{ text-align: left }} tr > :first-child {{ padding-left: 0 }}
+th, td {{ text-align: right }} td {{ white-space: nowrap }}
+tr > :first-child, tr > :last-child {{ text-align: left }}
 .charts {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(18rem, 1fr)); gap: 1rem }}
 figure {{ margin: 0 }} figcaption {{ font-weight: 600 }} img {{ width: 100% }}
 .bar {{ display: inline-block; height: .7rem; min-width: 1px; background: {charts.MODEL} }}
-.note {{ background: #fef7e0; padding: .5rem .8rem }}
 """
 
 
-def page(version: Version, previous: Version, groups: Sequence[Group], drift: Sequence[str]) -> str:
-    name = escape(version.name)
+def page(
+    version: Version,
+    previous: Version,
+    groups: Sequence[Group],
+    drift: Sequence[str],
+    finished: Iterable[Table] = (),
+) -> str:
     parts = [
-        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
-        f"<title>teesched model {name}</title><style>{STYLE}</style></head><body>",
-        f"<h1>teesched model {name}</h1>",
         _facts(version, previous),
         *(f'<p class="note">{escape(change)}</p>' for change in drift),
         "<h2>Change from the previous model</h2>",
@@ -50,9 +40,14 @@ def page(version: Version, previous: Version, groups: Sequence[Group], drift: Se
         "and counts families equally; promotion goes by it.</p>",
         _overview(groups),
         *(_section(place, group) for place, group in enumerate(groups)),
-        "</body></html>\n",
+        *map(_finished, finished),
     ]
-    return "\n".join(parts)
+    return html.document(f"teesched model {version.name}", STYLE, parts)
+
+
+def _finished(table: Table) -> str:
+    rows = ([*map(escape, row)] for row in table.rows)
+    return f"<h2>{escape(table.title)}</h2>\n{html.table(table.heads, rows)}"
 
 
 def _facts(version: Version, previous: Version) -> str:
@@ -67,15 +62,7 @@ def _facts(version: Version, previous: Version) -> str:
             f"{label} {' or '.join(stamp[key])}" for key, label in LABELS.items() if key in stamp
         )
         facts[f"Nodes of {platform}"] = "; ".join(known)
-    items = (f"<dt>{escape(term)}</dt><dd>{escape(text)}</dd>" for term, text in facts.items())
-    return f"<dl>{''.join(items)}</dl>"
-
-
-def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Cells are HTML already."""
-    head = "".join(f'<th scope="col">{text}</th>' for text in heads)
-    body = "\n".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    return f'<div class="table"><table><thead><tr>{head}</tr></thead>\n{body}</table></div>'
+    return html.facts(facts)
 
 
 def _title(group: Group) -> str:
@@ -103,7 +90,9 @@ def _overview(groups: Sequence[Group]) -> str:
             f"<strong>{change}, worse</strong>" if summary["worse"] else change,
         ])  # fmt: skip
     errors = ["Median error", "Previous", "Mean error", "Previous"]
-    return _table(["Platform and source", "Rows", "In the 90% interval", *errors, "Change"], rows)
+    return html.table(
+        ["Platform and source", "Rows", "In the 90% interval", *errors, "Change"], rows
+    )
 
 
 def _section(place: int, group: Group) -> str:
@@ -158,4 +147,4 @@ def _families(group: Group) -> str:
         len(members) > len(worst)
     )
     heads = ["Family", "Rows", "Measured", "Previous error", "Median error", "On a log scale"]
-    return f"<h3>{heading}</h3>\n{_table(heads, rows)}"
+    return f"<h3>{heading}</h3>\n{html.table(heads, rows)}"

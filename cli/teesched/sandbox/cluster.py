@@ -11,7 +11,7 @@ from pathlib import Path
 
 from teesched import _core, slurm
 from teesched._core import TeeschedError
-from teesched.sandbox import settings
+from teesched.sandbox import accounting, broker, settings
 from teesched.sandbox.daemons import NAMESPACE, Daemons, end, wait_until
 from teesched.sandbox.layout import Layout
 from teesched.site import Site, load_site
@@ -24,17 +24,19 @@ PATIENCE_S = 60
 class Sandbox:
     """The cluster in one directory, running or not."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, sockets: Path = Path("/tmp")) -> None:
+        """`sockets` is a directory with a short path, which jobs and all users can reach."""
+        self.sockets = sockets
         self.layout = Layout(directory.resolve())
         self.daemons = Daemons(self.layout)
 
-    def up(self, *, vm: bool = True, additions: Path | None = None) -> Site:
+    def up(self, *, vm: bool = True, additions: Path | None = None, accounts: bool = False) -> Site:
         """Configure and start it. Models, measurements and logs of an earlier run are kept."""
         umask = os.umask(0o022)
         try:
             self.claim_directory()
             try:
-                site = self.configure(vm=vm, additions=additions)
+                site = self.configure(vm=vm, additions=additions, accounts=accounts)
                 self.start(settings.node_names(site))
             except BaseException:
                 self.down()
@@ -55,7 +57,7 @@ class Sandbox:
             raise TeeschedError(f"{root} is already up; run `teesched sandbox down {root}` first")
         root.mkdir(parents=True, exist_ok=True)
         ours = {"slurm.conf", "teesched.toml", "gres.conf", "plugstack.conf", "cgroup.conf"}
-        ours |= {"lib", "log", "run", "state"}
+        ours |= {"slurmdbd.conf", "lib", "log", "run", "state"}
         taken = sorted(ours & {entry.name for entry in root.iterdir()})
         if taken and not self.layout.marker.exists():
             raise TeeschedError(f"{root} already holds {taken[0]}; choose an empty directory")
@@ -63,7 +65,7 @@ class Sandbox:
         self.layout.marker.touch()
         end(self.daemons.descendants)
 
-    def configure(self, *, vm: bool, additions: Path | None) -> Site:
+    def configure(self, *, vm: bool, additions: Path | None, accounts: bool = False) -> Site:
         """Write the configuration, and copy in the plugins and programs."""
         layout = self.layout
         self._remove_scratch()
@@ -80,13 +82,19 @@ class Sandbox:
             shutil.copytree(_guest_image(), layout.lib / "guest", copy_function=shutil.copyfile)
             (layout.lib / "guest").chmod(0o755)
 
-        scratch = Path(tempfile.mkdtemp(prefix="teesched-", dir="/tmp"))
+        scratch = Path(tempfile.mkdtemp(prefix="teesched-", dir=self.sockets))
         scratch.chmod(0o755)
         layout.munge.symlink_to(scratch)
         (scratch / "spool").mkdir()
         (scratch / "key").touch(0o600)
         (scratch / "key").write_bytes(os.urandom(128))
-        settings.write_slurm(layout, site, iter(_free_ports(len(site.platforms) + 2)))
+        ports = iter(_free_ports(len(site.platforms) + 3))
+        settings.write_slurm(layout, site, ports)
+        settings.write_commands(layout)
+        for stale in (layout.slurmdbd_conf, site.load_path):
+            stale.unlink(missing_ok=True)
+        if accounts:
+            accounting.configure(layout, next(ports))
         return site
 
     def start(self, nodes: list[str]) -> None:
@@ -94,6 +102,10 @@ class Sandbox:
         if not (_host_name_is_loopback() or self.daemons.pid(NAMESPACE)):
             self._start_namespace()
         self.start_munged()
+        if not broker.start(self.daemons, PATIENCE_S):
+            raise self._failure("the key broker")
+        if self.layout.slurmdbd_conf.exists():
+            self._start_accounting()
         self.start_controller()
         for node in nodes:
             self.daemons.start(node, [slurm.program("slurmd"), "-D", "-N", node])
@@ -123,6 +135,16 @@ class Sandbox:
         if not answers():
             raise self._failure("slurmctld")
 
+    def _start_accounting(self) -> None:
+        accounting.start_database(self.daemons)
+        if not wait_until((self.layout.database / "socket").exists, PATIENCE_S):
+            raise self._failure("MariaDB")
+        accounting.start_slurmdbd(self.daemons)
+        if not wait_until(lambda: self._ask("sacctmgr", "list", "clusters"), PATIENCE_S):
+            raise self._failure("slurmdbd")
+        # Otherwise the controller registers by itself, and has no associations until it restarts.
+        self._ask("sacctmgr", "--immediate", "add", "cluster", "sandbox")
+
     def _start_namespace(self) -> None:
         # getaddrinfo ignores 127.0.0.1 when it looks for a configured address, hence a second one.
         setup = (
@@ -143,10 +165,9 @@ class Sandbox:
 
     def _ask(self, *command: str) -> str:
         """Return a Slurm command's output, or nothing if the controller does not answer."""
-        own = {k: v for k, v in os.environ.items() if not k.startswith(("SINFO_", "SQUEUE_"))}
         argv = [*self.daemons.entry(), slurm.program(command[0]), *command[1:]]
         try:
-            return slurm.ask(*argv, env=own | self.layout.environment(), timeout_s=10)
+            return slurm.ask(*argv, env=os.environ | self.layout.environment(), timeout_s=10)
         except TeeschedError:
             return ""
 
@@ -158,8 +179,9 @@ class Sandbox:
             for partition in set(self._ask("sinfo", "-ah", "-o%R").split()):
                 self._ask("scancel", f"--partition={partition}")
             wait_until(lambda: not self._ask("squeue", "-ah", "-o%i"), settings.KILL_WAIT_S + 2)
-        self.daemons.stop(*(n for n in self.daemons.names() if n not in ("munged", NAMESPACE)))
-        self.daemons.stop("munged", NAMESPACE)
+        last = ("slurmdbd", "mariadb", "munged", NAMESPACE)
+        self.daemons.stop(*(name for name in self.daemons.names() if name not in last))
+        self.daemons.stop(*last)
         ended = end(self.daemons.descendants)
         self._remove_scratch()
         if not ended:

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,6 +21,18 @@ KILL_WAIT_S = 10
 # On paper: the nodes share this machine, and Slurm is told to believe these figures.
 NODE_CPUS = 8
 NODE_MIB = 256 * 1024
+CPU_MIB = 100
+COMMANDS = (
+    "sacct",
+    "sacctmgr",
+    "salloc",
+    "sbatch",
+    "scancel",
+    "scontrol",
+    "sinfo",
+    "squeue",
+    "srun",
+)
 PLAIN = "normal"
 
 
@@ -37,7 +50,8 @@ def _default_platforms(layout: Layout, *, vm: bool) -> dict[str, dict[str, Any]]
         "sgx1": {"tee": "sgx1", "epc_gres": "epc", **enclave},
         "sgx2": {"tee": "sgx2", "epc_gres": "epc", "edmm": True, **enclave},
     }
-    common = {"emulated": True, "default_mem_mib": 512}
+    common = {"emulated": True, "default_mem_mib": 512, "default_mem_per_cpu_mib": CPU_MIB}
+    common |= {"max_cpus": NODE_CPUS}
     return {
         name: {**keys, **common, "partition": name, "constraint": name}
         for name, keys in platforms.items()
@@ -65,8 +79,9 @@ def write_site(layout: Layout, *, vm: bool, additions: Path | None) -> None:
             platforms[name]["qemu"] = base["qemu"] | keys["qemu"]
     # A production site file must not make the sandbox use production's model, log or munged.
     site.pop("munge_socket", None)
+    usual = {"default_partitions": [PLAIN]}
     own = {"state_dir": "state", "audit_log": "log/audit.jsonl"}
-    layout.site_file.write_text(tomli_w.dumps(site | own | {"platform": platforms}))
+    layout.site_file.write_text(tomli_w.dumps(usual | site | own | {"platform": platforms}))
 
 
 def node_names(site: Site) -> list[str]:
@@ -124,7 +139,7 @@ def write_slurm(layout: Layout, site: Site, ports: Iterator[int]) -> None:
         "PluginDir": f"{layout.lib}:{slurm.plugin_dir()}",
         "JobSubmitPlugins": "tee",
         "PrologFlags": "Alloc",
-        "EnforcePartLimits": "ALL",
+        "EnforcePartLimits": "ANY",
         "GresTypes": ",".join(kinds),
         "ProctrackType": "proctrack/linuxproc",
         "TaskPlugin": "task/none",
@@ -132,7 +147,7 @@ def write_slurm(layout: Layout, site: Site, ports: Iterator[int]) -> None:
         "MailProg": "/bin/true",
         "SelectType": "select/cons_tres",
         "SelectTypeParameters": "CR_Core_Memory",
-        "DefMemPerCPU": 100,
+        "DefMemPerCPU": CPU_MIB,
         "SlurmdParameters": "config_overrides",
         "SchedulerParameters": "batch_sched_delay=0,sched_interval=1,bf_interval=1",
         "MaxJobCount": 100_000,
@@ -154,3 +169,13 @@ def write_slurm(layout: Layout, site: Site, ports: Iterator[int]) -> None:
     # Newer slurmds load a cgroup plugin whatever else is set, and would touch the system's tree.
     if slurm.release() >= (24, 5):
         (layout.root / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
+
+
+def write_commands(layout: Layout) -> None:
+    """Write scripts that run Slurm's commands against the sandbox, whatever their environment."""
+    layout.bin.mkdir()
+    for name in filter(slurm.is_installed, COMMANDS):
+        conf, real = shlex.quote(str(layout.slurm_conf)), shlex.quote(slurm.program(name))
+        script = f'#!/bin/sh\n[ -n "$SLURM_CONF" ] || export SLURM_CONF={conf}\nexec {real} "$@"\n'
+        (layout.bin / name).write_text(script)
+        (layout.bin / name).chmod(0o755)

@@ -31,12 +31,15 @@ def ask(
     stdin: str = "",
     timeout_s: int = 30,
 ) -> str:
-    """Return a command's output, or raise with its complaint."""
+    """Return a command's output, or raise with its complaint. Times come as Unix times."""
+    # The caller's own settings for these commands would hide jobs, or change the columns.
+    tuning = ("SINFO_", "SQUEUE_", "SACCT_", "SCONTROL_")
+    plain = {k: v for k, v in (env or os.environ).items() if not k.startswith(tuning)}
     try:
         result = subprocess.run(
             [program(name), *arguments],
             input=stdin,
-            env=env,
+            env=plain | {"SLURM_TIME_FORMAT": "%s"},
             capture_output=True,
             text=True,
             errors="replace",
@@ -65,8 +68,9 @@ def _with_sbin() -> str:
 
 def plugin_dir() -> Path:
     """Return the directory of Slurm's own plugins."""
-    prefix = Path(program("scontrol")).resolve().parents[1]
+    # The commands that users run most may be wrapper scripts, as in a sandbox.
+    prefix = Path(program("sdiag")).resolve().parents[1]
     for pattern in ("lib/*/slurm-wlm", "lib64/slurm", "lib/slurm"):
-        for plugin in prefix.glob(f"{pattern}/auth_munge.so"):
+        for plugin in prefix.glob(f"{pattern}/select_cons_tres.so"):
             return plugin.parent
     raise TeeschedError(f"Slurm's plugins are not under {prefix}; install slurm-wlm-basic-plugins")

@@ -5,11 +5,13 @@ from collections.abc import Collection, Mapping
 
 from teesched.slurm import ask
 
+Fields = Mapping[str, str]
+
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
 def show(entity: str) -> dict[str, dict[str, str]]:
-    """Return the fields of each `partition` or `node` of the running cluster, by name."""
+    """Return the fields of each `partition`, `node` or `reservation`, by name."""
     records = {}
     for line in ask("scontrol", "--oneliner", "--all", "show", entity).splitlines():
         # A node's free-text fields come last, so the first of each key is Slurm's own.
@@ -18,22 +20,56 @@ def show(entity: str) -> dict[str, dict[str, str]]:
     return records
 
 
+def config() -> dict[str, str]:
+    """Return the running controller's settings."""
+    return dict(re.findall(r"(?m)^(\w+) += (.*)", ask("scontrol", "show", "config")))
+
+
+def seconds(time: str) -> int | None:
+    """Read `[[D-]HH:]MM:SS` as Slurm prints it. None is no limit."""
+    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", time)
+    units = (86400, 3600, 60, 1)
+    return match and sum(int(n) * s for n, s in zip(match.groups("0"), units, strict=True))
+
+
 def minutes(limit: str) -> int | None:
-    """Read `[D-]HH:MM:SS` as scontrol prints it. None is no limit."""
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):\d+", limit)
-    return (int(match[1] or 0) * 24 + int(match[2])) * 60 + int(match[3]) if match else None
+    total = seconds(limit)
+    return None if total is None else total // 60
+
+
+def features(node: Fields) -> list[str]:
+    return node.get("AvailableFeatures", "").split(",")
 
 
 def nodes_in(
-    partition: str, nodes: Mapping[str, Mapping[str, str]]
-) -> dict[str, Mapping[str, str]]:
-    """Return those of `show("node")` that are in a partition."""
+    partition: str, nodes: Mapping[str, Fields], feature: str | None = None
+) -> dict[str, Fields]:
+    """Return those of `show("node")` that are in a partition, and have the feature if any."""
     return {
-        n: node for n, node in nodes.items() if partition in node.get("Partitions", "").split(",")
+        name: node
+        for name, node in nodes.items()
+        if partition in node.get("Partitions", "").split(",") and feature in (None, *features(node))
     }
 
 
-def capacity(partition: Mapping[str, str], nodes: Collection[Mapping[str, str]]) -> dict[str, int]:
+def memory_rules(partition: Fields, config: Fields) -> dict[str, int]:
+    """Return the default memory and the most for each CPU: the partition's, else the cluster's."""
+    keys = {
+        "DefMemPerCPU": "default_per_cpu_mib",
+        "DefMemPerNode": "default_per_node_mib",
+        "MaxMemPerCPU": "max_per_cpu_mib",
+    }
+    rules: dict[str, int] = {}
+    for kind in ("DefMem", "MaxMem"):
+        own, general = (
+            {k: int(v) for k, v in fields.items() if k.startswith(kind) and v.isdigit() and int(v)}
+            for fields in (partition, config)
+        )
+        rules |= {keys[key]: mib for key, mib in (own or general).items() if key in keys}
+    return rules
+
+
+def capacity(partition: Fields, nodes: Collection[Fields]) -> dict[str, int]:
     """Return the most that a job can have on one of these nodes, by teesched.toml's keys."""
 
     def most(field: str, cap: str) -> int:
@@ -46,9 +82,13 @@ def capacity(partition: Mapping[str, str], nodes: Collection[Mapping[str, str]])
     }
 
 
-def gres(node: Mapping[str, str]) -> dict[str, int]:
-    """Return a node's GRES counts. Slurm prints 65536 as 64K."""
-    items = re.findall(r"(?:^|,)([\w.-]+)(?::[\w.-]+)*:(\d+)([KMGT]?)", node.get("Gres", ""))
+def gres(node: Fields) -> dict[str, int]:
+    return gres_counts(node.get("Gres", ""))
+
+
+def gres_counts(text: str) -> dict[str, int]:
+    """Read a node's or a job's list of GRES. Slurm prints 65536 as 64K."""
+    items = re.findall(r"(?:^|,)(?:gres[:/])?([\w.-]+)(?::[\w.-]+)*[:=](\d+)([KMGT]?)", text)
     return {name: int(n) * _UNITS[unit] for name, n, unit in items}
 
 

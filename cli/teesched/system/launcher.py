@@ -34,6 +34,16 @@ def missing(config: Path | None) -> dict[str, list[str]]:
     return dict(_ask("check", *([f"--config={config}"] if config else [])))
 
 
+class Advice(TypedDict):
+    advice: list[str]
+    teardown_s: float
+
+
+def advice(config: Path | None) -> dict[str, Advice]:
+    """Return how each platform could do better here, and its largest guest's teardown."""
+    return dict(_ask("advise", *([f"--config={config}"] if config else [])))
+
+
 def _ask(*words: str) -> Any:
     launcher = str(native.find("teesched-launch"))
     return json.loads(slurm.ask(launcher, *words, remedy="this node was not checked"))

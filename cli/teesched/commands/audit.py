@@ -1,0 +1,97 @@
+"""Show which jobs ran protected: every job and array task that Slurm lets you see.
+
+The exit code is 1 if any was unprotected or emulated. Other users' receipts are read only if their
+files are open to you.
+"""
+
+import argparse
+import getpass
+import json
+import sys
+from contextlib import suppress
+from datetime import date, datetime, time
+from functools import partial
+from pathlib import Path
+
+from teesched import userfiles
+from teesched.jobs import protection, records
+from teesched.jobs.records import Records, Scope
+from teesched.output import findings as shown
+from teesched.report import study
+
+EXAMPLES = """\
+  teesched audit --user $USER --since 2026-01-01
+  teesched audit --account cohort7 --html cohort7.html --certs vceks/
+"""
+
+
+def _names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if not all(names):
+        raise argparse.ArgumentTypeError(f"{text!r} has an empty name; give names joined by commas")
+    return names
+
+
+def _moment(text: str, hour: time) -> int:
+    """As for Slurm, a time is local unless it names a zone. A bare date gets the `hour`."""
+    with suppress(ValueError, OverflowError):
+        return int(datetime.combine(date.fromisoformat(text.strip()), hour).timestamp())
+    with suppress(ValueError, OverflowError):
+        return int(datetime.fromisoformat(text.strip().upper()).timestamp())
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a date; give one such as 2026-01-31 or 2026-01-31T14:00"
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    for short, name in (("-A", "account"), ("-u", "user")):
+        summary = f"one {name}, or several joined by commas (default: all)"
+        add(short, f"--{name}", type=_names, action="extend", default=[], help=summary)
+    since, until = (partial(_moment, hour=hour) for hour in (time.min, time.max))
+    add("--since", type=since, metavar="DATE", help="leave out jobs that ended before")
+    add("--until", type=until, metavar="DATE", help="leave out jobs that were submitted after")
+    add("--certs", action="append", default=[], metavar="PATH", help="as for `teesched verify`")
+    add("--collateral", metavar="FILE", help="as for `teesched verify`")
+    add("--strict", action="store_true", help="exit 1 unless there are jobs, and all verify")
+    add("--json", action="store_true", help="print JSON")
+    add("--html", type=Path, metavar="FILE", help="also write one self-contained page")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.html:
+        userfiles.check_replaceable(args.html, "protection report", study.TITLE.encode())
+    scope = Scope(args.user, args.account, args.since, args.until)
+    found = records.find(scope)
+    options = [f"--certs={path}" for path in args.certs]
+    options += [f"--collateral={args.collateral}"] if args.collateral else []
+    findings = protection.assess(found, options)
+    if args.html:
+        userfiles.write(args.html, study.page(findings, _facts(scope, found)).encode())
+    if args.json:
+        about = {"cluster": found.cluster, "source": found.source}
+        jobs = [shown.as_json(finding) for finding in findings]
+        print(json.dumps(about | {"counts": protection.count(findings), "jobs": jobs}, indent=2))
+    else:
+        print(*shown.lines(findings), f"source: {records.SOURCES[found.source]}", sep="\n")
+    if not findings:
+        print("teesched: no job was found; check the user, account and period", file=sys.stderr)
+    standings = {finding.standing for finding in findings}
+    is_exposed = any(finding.is_exposed for finding in findings)
+    return int(is_exposed or (args.strict and standings != {"verified"}))
+
+
+def _facts(scope: Scope, found: Records) -> dict[str, str]:
+    def when(moment: float | None) -> str:
+        local = datetime.now() if moment is None else datetime.fromtimestamp(moment)
+        return f"{local.astimezone():%Y-%m-%d %H:%M %Z}"
+
+    start = "the first record" if scope.since is None else when(scope.since)
+    return {
+        "Cluster": found.cluster,
+        "Accounts": ", ".join(scope.accounts) or "all",
+        "Users": ", ".join(scope.users) or "all",
+        "Period": f"from {start} to {when(scope.until)}",
+        "Source": records.SOURCES[found.source],
+        "Made": f"{when(None)} by {getpass.getuser()}, from the jobs that this user may see",
+    }

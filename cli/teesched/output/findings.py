@@ -1,0 +1,68 @@
+"""An audit's findings as text and as JSON."""
+
+import json
+from collections.abc import Iterator, Sequence
+from datetime import date
+from typing import Any
+
+from teesched.jobs import protection
+from teesched.jobs.protection import STANDINGS, Finding
+from teesched.output.display import aligned
+from teesched.site import label
+
+HEADS = ("Job", "User", "Submitted", "Level", "Platform", "Outcome", "Name", "Receipt")
+MAX_NAMED = 10
+
+
+def jobs(count: int) -> str:
+    return f"{count:,} job{'s' * (count != 1)}"
+
+
+def cells(finding: Finding) -> list[str]:
+    """A name is quoted, so that neither a terminal nor a spreadsheet acts on it."""
+    job, decision = finding.job, finding.job.decision
+    return [
+        job.id,
+        job.user,
+        date.fromtimestamp(job.submitted).isoformat(),
+        decision["level"] if decision else "none",
+        label(decision["platform"], decision["emulated"]) if decision else "UNPROTECTED",
+        job.state,
+        f"\N{LEFT DOUBLE QUOTATION MARK}{_printable(job.name)}\N{RIGHT DOUBLE QUOTATION MARK}",
+        _printable(finding.receipt),
+    ]
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
+
+
+def lines(findings: Sequence[Finding]) -> Iterator[str]:
+    """The counts come last, where a long list leaves them in sight."""
+    if findings:
+        yield aligned([HEADS, *map(cells, findings)], left=range(len(HEADS)))
+        yield ""
+    for standing, count in protection.count(findings).items():
+        named = [f.job.id for f in findings if f.standing == standing and f.is_exposed]
+        which = ", ".join(named[:MAX_NAMED] + ["..."] * (len(named) > MAX_NAMED))
+        if count:
+            yield f"{jobs(count)} {STANDINGS[standing]}{': ' * bool(which)}{which}"
+
+
+def as_json(finding: Finding) -> dict[str, Any]:
+    job, decision = finding.job, finding.job.decision
+    return {
+        "job_id": job.id,
+        "level": decision["level"] if decision else None,
+        "platform": decision["platform"] if decision else None,
+        "emulated": finding.standing == "emulated",
+        "state": job.state,
+        "verified": finding.standing == "verified",
+        "receipt": finding.receipt,
+        "name": job.name,
+        "user": job.user,
+        "account": job.account,
+        "submitted": job.submitted,
+        "ended": job.ended,
+        "decision": decision["id"] if decision else None,
+    }

@@ -1,0 +1,87 @@
+"""The QOS and association limits that bear on a job's time, and who has which account."""
+
+import pwd
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+from teesched import slurm
+from teesched.slurm import scontrol
+from teesched.slurm.scontrol import Fields
+
+_LISTS = ("allow_accounts", "deny_accounts", "allow_qos", "deny_qos")
+# From this release, a partition's lists of accounts take in sub-accounts, and need associations.
+_HIERARCHICAL = (23, 2)
+
+
+def limits(config: Fields, partitions: Collection[dict[str, Any]]) -> dict[str, Any]:
+    """Return the snapshot's `qos` and `associations`, and complete the partitions' lists."""
+    enforced = config["AccountingStorageEnforce"]
+    has_database = "slurmdbd" in config["AccountingStorageType"]
+    columns = "User,Account,ParentName,Partition,DefaultQOS,QOS,MaxWall,MaxTRESMins"
+    rows = (
+        _rows("associations", columns, f"cluster={config['ClusterName']}") if has_database else []
+    )
+    if slurm.release() >= _HIERARCHICAL:
+        parents = {row["Account"]: row["ParentName"] for row in rows if not row["User"]}
+        for partition in partitions:
+            for key in ("allow_accounts", "deny_accounts"):
+                named = partition[key] if "associations" in enforced else []
+                partition[key] = _with_descendants(named, parents)
+    if not has_database:
+        return {}
+
+    def time_limits(row: Fields) -> dict[str, int]:
+        cpu = re.search(r"\bcpu=(\d+)", row["MaxTRESMins"])
+        found = {"wall_min": scontrol.minutes(row["MaxWall"]), "cpu_min": cpu and int(cpu[1])}
+        return {key: n for key, n in found.items() if isinstance(n, int) and "limits" in enforced}
+
+    qos = {
+        row["Name"]: {
+            "limits": time_limits(row),
+            "over_partition_qos": "OverPartQOS" in row["Flags"],
+            "over_partition_time": "PartitionTimeLimit" in row["Flags"],
+        }
+        for row in _rows("qos", "Name,Flags,MaxWall,MaxTRESMins")
+    }
+    # A site may have many thousands of associations, so they are left out where they do nothing.
+    if not (
+        any(partition[key] for partition in partitions for key in _LISTS)
+        or any(own["limits"] or own["over_partition_time"] for own in qos.values())
+        or any(map(time_limits, rows))
+    ):
+        return {"qos": qos}
+    defaults = {row["User"]: row["DefaultAccount"] for row in _rows("users", "User,DefaultAccount")}
+    associations = defaultdict(list)
+    for row in rows:
+        only_qos = row["QOS"] if row["QOS"] and "," not in row["QOS"] else "normal"
+        with suppress(KeyError):
+            associations[pwd.getpwnam(row["User"]).pw_uid].append(
+                {
+                    "account": row["Account"],
+                    "partition": row["Partition"] or None,
+                    "is_default": defaults.get(row["User"]) == row["Account"],
+                    "default_qos": row["DefaultQOS"] or only_qos,
+                    "limits": time_limits(row),
+                }
+            )
+    return {"qos": qos, "associations": associations}
+
+
+def _rows(entity: str, columns: str, *conditions: str) -> list[Fields]:
+    table = slurm.ask(
+        *("sacctmgr", "--noheader", "--parsable2", "list", entity),
+        *(*conditions, f"format={columns}"),
+        remedy="check that slurmdbd is up",
+    )
+    names = columns.split(",")
+    return [dict(zip(names, line.split("|"), strict=True)) for line in table.splitlines()]
+
+
+def _with_descendants(named: list[str], parents: Mapping[str, str]) -> list[str]:
+    found = {name.lower() for name in named}
+    while children := {child for child, parent in parents.items() if parent in found} - found:
+        found |= children
+    return sorted(found)
