@@ -19,14 +19,10 @@ same_micro="$slurm_package (>= $slurm), $slurm_package (<< $major.$minor.$((micr
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)+slurm$slurm
 libc="libc6 (>= $(getconf GNU_LIBC_VERSION | cut -d' ' -f2)), libgcc-s1"
 
-stage_files() {
-    make --silent "install-$2" DESTDIR="$stage/$1" PREFIX=/usr
-    install -D -m 644 LICENSE "$stage/$1/usr/share/doc/$1/copyright"
-    [[ ! -d $stage/$1/usr/share/man ]] || gzip -9nr "$stage/$1/usr/share/man"
-    mkdir "$stage/$1/DEBIAN"
-}
+packaging/stage.sh "$stage" "$slurm_plugins"
+mkdir "$stage"/teesched{,-node,-controller}/DEBIAN
 
-# pack NAME DEPENDS SUGGESTS SUMMARY
+# pack NAME DEPENDS SUGGESTS SUMMARY [RECOMMENDS]
 pack() {
     cat >"$stage/$1/DEBIAN/control" <<CONTROL
 Package: $1
@@ -36,7 +32,8 @@ Maintainer: teesched maintainers
 Section: admin
 Priority: optional
 Depends: $libc, $2
-Suggests: $3
+Suggests: $3${5:+
+Recommends: $5}
 Description: $4
  teesched runs sensitive Slurm jobs in the cheapest trusted execution
  environment that protects them enough.
@@ -44,21 +41,15 @@ CONTROL
     dpkg-deb --root-owner-group -Zgzip --build "$stage/$1" "$out"
 }
 
-stage_files teesched-node node
 pack teesched-node "libmunge2, libgomp1, $same_major" "qemu-system-x86, linux-perf" \
-    "teesched's SPANK plugin and launcher, for nodes and submit hosts"
+    "teesched's SPANK plugin and launcher, for nodes and submit hosts" valgrind
 
-stage_files teesched-controller controller
 root=$stage/teesched-controller
-mkdir -p "$root$slurm_plugins"
-ln -sr "$root/usr/lib/teesched/job_submit_tee.so" "$root$slurm_plugins/"
-install -D -m 644 etc/logrotate.conf "$root/etc/logrotate.d/teesched"
 echo /etc/logrotate.d/teesched >"$root/DEBIAN/conffiles"
 install packaging/controller-postinst.sh "$root/DEBIAN/postinst"
 pack teesched-controller "libmunge2, $same_micro" teesched "teesched's job_submit plugin, for slurmctld"
 
-stage_files teesched cli
 install packaging/cli-prerm.sh "$stage/teesched/DEBIAN/prerm"
 python=$(printf ', python3-%s' matplotlib numpy pyelftools scipy sklearn threadpoolctl tomli-w)
 pack teesched "teesched-node (= $version), python3 (>= 3.11), xz-utils$python" bash-completion \
-    "teesched's command line: profile, predict, calibrate and train"
+    "teesched's command line: profile, predict, calibrate and train" "cryptsetup-bin, squashfs-tools"

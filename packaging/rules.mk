@@ -6,9 +6,9 @@ LIB = $(DESTDIR)$(PREFIX)/lib/teesched
 SHARE = $(DESTDIR)$(PREFIX)/share
 # The installed CLI's interpreter. It needs the packages that pyproject.toml lists.
 CLI_PYTHON ?= /usr/bin/python3
-NODE_PROGRAMS = $(addprefix build/teesched-,launch init profile suite)
+NODE_PROGRAMS = $(addprefix build/teesched-,launch init sealed-init profile suite) $(wildcard build/teesched-count-*-linux)
 
-.PHONY: manual install install-node install-controller install-cli uninstall deb
+.PHONY: manual install install-node install-controller install-cli uninstall deb rpm
 all: manual
 
 manual: rust
@@ -31,7 +31,7 @@ install-controller: build/job_submit_tee.so.exists
 	install -D -m 644 -t $(LIB) build/job_submit_tee.so
 
 install-cli: build/spank_tee.so.exists
-	install -D -t $(LIB) build/teesched-verify
+	install -D -t $(LIB) build/teesched-verify build/teesched-seal
 	rm -rf $(LIB)/python
 	for part in predictor cli; do (cd $$part && find -L teesched -type f -not -path '*/__pycache__/*' \
 		-exec install -D -m 644 {} $(abspath $(LIB))/python/{} \;) || exit; done
@@ -52,3 +52,6 @@ uninstall:
 
 deb: all
 	packaging/deb.sh dist
+
+rpm: all
+	CLI_PYTHON=$(CLI_PYTHON) packaging/rpm.sh dist
