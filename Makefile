@@ -1,7 +1,7 @@
 # make            build everything into build/, and leave the CLI at .venv/bin/teesched
-# make demo       three jobs on a private Slurm cluster
+# make demo       four jobs on a private Slurm cluster
 # make test       all tests; `make lint`, `make bench` and `make fuzz` are the other checks
-# make install    see packaging/rules.mk, which also has `make deb`
+# make install    see packaging/rules.mk, which also has `make deb` and `make rpm`
 # Each installs the Debian packages that it misses, unless NO_INSTALL=1.
 
 PYTHON ?= /usr/bin/python3
@@ -19,8 +19,8 @@ place = cmp -s $(1) $(2) || { cp $(1) $(2).new && mv $(2).new $(2); }
 all: rust
 
 setup:
-	@scripts/setup.sh build $(if $(filter demo test bench,$(MAKECMDGOALS)),demo) \
-		$(if $(filter test lint bench,$(MAKECMDGOALS)),test) $(filter lint bench,$(MAKECMDGOALS))
+	@scripts/setup.sh build $(if $(filter demo test% bench,$(MAKECMDGOALS)),demo) \
+		$(if $(filter test% lint bench,$(MAKECMDGOALS)),test) $(filter lint bench rpm,$(MAKECMDGOALS))
 
 $(VENV)/teesched: requirements.lock Makefile | setup
 	test -x $(VENV)/pip || $(PYTHON) -m venv .venv
@@ -50,6 +50,8 @@ test: all
 
 sources = $(shell find $(1) -name '$(2)' -not -path '*/target/*')
 C_FILES = $(call sources,spank_plugin calibration launcher tests,*.[ch])
+# clang-tidy would need a kernel's headers for these.
+KERNEL_C_FILES = tests/hardware/reports.c
 
 lint: rust
 	cargo fmt --all --check
@@ -59,15 +61,16 @@ lint: rust
 	$(VENV)/mypy
 	$(VENV)/python -m mypy.stubtest teesched._core --allowlist predictor/bindings/not-in-stub.txt
 	clang-format --dry-run --Werror $(C_FILES)
-	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P 2 -I {} \
+	printf '%s\n' $(filter-out $(KERNEL_C_FILES),$(filter %.c,$(C_FILES))) | xargs -P 2 -I {} \
 		clang-tidy --quiet {} -- $(PLUGIN_CPPFLAGS) $$(mpicc --showme:compile)
+	$(LINT_COUNTER)
 	shellcheck .ci/run $(call sources,scripts packaging cli tests bench,*.sh)
 
 bench: all
 	$(VENV)/python bench/run.py
 
 FUZZ_SECONDS ?= 600
-fuzz: setup
+fuzz: rust
 	tests/fuzz/run.sh $(FUZZ_SECONDS)
 
 clean:

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Profiles Bowtie2, predicts its slowdown, and submits three jobs to a private Slurm cluster.
+# Profiles Bowtie2, predicts its slowdown, and submits four jobs to a private Slurm cluster.
 set -euo pipefail
 PATH=$(cd "$(dirname "$0")/../.venv/bin" && pwd):$PATH
 examples=/usr/share/doc/bowtie2/examples
@@ -57,5 +57,41 @@ heading "3. A large one with a tight ceiling is refused"
 if show sbatch --tee=enclave --tee-max-slowdown=1.2 --mem=128G -c 8 --time=600 align.sh big.sam; then
     fail "the job was not refused"
 fi
+
+heading "4. A sealed job, whose script, reads and results the cluster never sees"
+# The user's own machine, and the cluster's file system.
+mkdir -p "$demo/laptop/root/bin" "$demo/laptop/index"
+cd "$demo/laptop"
+aligner=$(command -v bowtie2-align-s)
+ldd "$aligner" | grep -o '/[^ ]*' | xargs cp --dereference --parents --target-directory=root
+cp "$aligner" "$(command -v busybox)" root/bin
+ln -s busybox root/bin/sh
+cp ../work/lambda.*.bt2 index
+# Markers to look for: one in the script and its stdout, and one in each read's name and alignment.
+in_script=script$RANDOM$RANDOM$RANDOM in_data=patient$RANDOM$RANDOM$RANDOM
+sed "1~4s/^@/@$in_data-/" ../work/reads.fq >reads.fq
+bowtie2 --quiet --no-head -x index/lambda -U reads.fq -S native.sam
+cat >secret.sh <<SCRIPT
+#!/bin/sh
+#SBATCH --mem=256M --time=5
+bowtie2-align-s --quiet --no-head -x /input/index/lambda -U /input/reads.fq -S /output/sealed.sam
+echo "$in_script: aligned \$(busybox wc -l </output/sealed.sam) reads"
+SCRIPT
+show teesched seal secret.sh --root root --input index reads.fq --allow-emulated -o ../work/bundle
+cd ../work
+TEESCHED_RELAY_LOG=$PWD/relayed show sbatch --wait -o 4.out bundle/job.sbatch
+cat 4.out
+cd ../laptop
+show teesched unseal ../work/bundle -o result
+cat result/stdout
+cmp native.sam result/output/sealed.sam || fail "the sealed alignments differ from the native ones"
+echo "The sealed job's alignments equal the native ones."
+if ! { grep -q "$in_script" result/stdout && grep -q "$in_data" result/output/sealed.sam; }; then
+    fail "the result lacks its markers"
+fi
+[[ $(stat -c %s ../work/relayed) -gt $(stat -c %s native.sam) ]] || fail "the relay was not logged"
+leaks=$(grep -Rls -D skip -e "$in_script" -e "$in_data" "$demo/cluster" "$demo/work" || true)
+[[ -z $leaks ]] || fail "these files of the cluster hold a marker: $leaks"
+echo "No file of the cluster, and nothing that the launcher relayed, holds a marker."
 
 heading "Done. Predictions are for real TEEs; these runs were emulated, so their times say nothing."

@@ -1,0 +1,29 @@
+# The workflow tools that the tests run, and the checks that are too slow for `make test`.
+
+WORKFLOW_TOOLS := build/workflows/installed
+
+.PHONY: test-workflows hardware-tools test-cgroups test-hardware test-sealed
+
+# Snakemake needs older libraries than the project's, hence an environment of its own.
+$(WORKFLOW_TOOLS): tests/workflows/requirements.lock | setup
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
+
+test-workflows: all $(WORKFLOW_TOOLS)
+	$(VENV)/pytest tests/workflows/snakemake_steps.py tests/workflows/others.py
+
+IN_HOST := PYTHONPATH=tests $(VENV)/python tests/hardware/host.py
+
+hardware-tools: all
+	$(VENV)/python tests/hardware/tools.py
+
+test-cgroups: hardware-tools
+	$(IN_HOST) tests/hardware/confined.py tests/slurm
+
+test-hardware: hardware-tools
+	$(VENV)/pytest tests/hardware/firmware.py
+	$(IN_HOST) -rP tests/hardware/nested.py tests/hardware/confined.py
+
+test-sealed: all
+	$(VENV)/pytest tests/sealed/slow.py
