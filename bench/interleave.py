@@ -25,7 +25,7 @@ exec /usr/bin/qemu-system-x86_64 "${@/share=on/share=on,prealloc=on}" -S -pidfil
 """
 INSIDE = """
 "$0" run --config=site.toml --platform=guest --mem=1 -- true &
-until grep -s 'memory-backend-memfd.*dirty=57344 ' /proc/"$(cat /dev/shm/pid 2>&-)"/numa_maps; do
+until grep -s 'guest-memory.*dirty=57344 ' /proc/"$(cat /dev/shm/pid 2>&-)"/numa_maps; do
     kill -0 $! || exit
     sleep 1
 done

@@ -130,7 +130,7 @@ def test_a_site_can_open_the_network_and_share_paths_and_a_terminal_works(launch
 
 
 def booting(launcher):
-    return [p for p in qemus(launcher.base) if "/memfd:" in (p / "maps").read_text()]
+    return [p for p in qemus(launcher.base) if "/memfd:guest-memory" in (p / "maps").read_text()]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -145,6 +145,16 @@ def test_qemu_is_the_users_and_interleaved_and_ends_with_the_launcher(launcher, 
             job.send_signal(number)
         assert job.wait(120) == -number
     wait_for(lambda: not qemus(launcher.base))
+
+
+def test_a_guests_memory_starts_on_a_huge_pages_boundary(launcher):
+    with launcher.start(*launcher.on("guest"), "sleep", "200") as job:
+        try:
+            (qemu,) = wait_for(lambda: booting(launcher))
+            (line,) = [m for m in (qemu / "maps").read_text().splitlines() if "guest-memory" in m]
+            assert int(line.partition("-")[0], 16) % (2 << 20) == 0
+        finally:
+            job.terminate()
 
 
 def test_a_guest_that_dies_is_the_launchers_failure(launcher):

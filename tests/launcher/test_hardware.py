@@ -123,7 +123,7 @@ def test_a_setting_that_cannot_work_is_refused(tmp_path, tee, setting, message):
 @pytest.mark.parametrize(
     ("setting", "start", "end"),
     [
-        ("", "memory-backend-memfd", "share=on"),
+        ("", "memory-backend-file", "share=on"),
         ('qemu.file_sharing = "9p"', "memory-backend-ram", "M"),
         (
             'qemu.huge_pages = "pool"',

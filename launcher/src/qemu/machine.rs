@@ -48,13 +48,14 @@ const EMULATED_KERNEL_OPTIONS: &str = "mitigations=off init_on_alloc=1 rodata=of
     param_sysfs_builtin_init,slab_sysfs_init,init_encrypted,crypto_kdf108_init,\
     ftrace_check_for_weak_functions,blake2s_mod_init";
 
-/// The sockets to init, to QEMU's monitor and to the file server, as QEMU inherits them.
+/// What QEMU inherits: sockets to init, to its monitor and to the file server, and the guest's memory.
 #[derive(Clone, Copy)]
-pub struct Sockets {
+pub struct Descriptors {
     pub guest: RawFd,
     pub monitor: RawFd,
     /// `None` for 9p.
     pub files: Option<RawFd>,
+    pub memory: Option<RawFd>,
 }
 
 /// What a sealed guest boots in place of the node's image, and its disks in place of shared files.
@@ -117,7 +118,7 @@ impl Machine {
         self.runtime.tee.is_some_and(|tee| tee != Tee::Tdx)
     }
 
-    pub fn arguments(&self, sockets: Sockets) -> Result<Vec<OsString>> {
+    pub fn arguments(&self, fds: Descriptors) -> Result<Vec<OsString>> {
         let mut words: Vec<OsString> =
             ["-nodefaults", "-no-user-config", "-no-reboot"].map(Into::into).into();
         let mut add = |option: &str, value: &dyn AsRef<OsStr>| {
@@ -129,7 +130,7 @@ impl Machine {
         add("-cpu", &self.cpu());
         add("-smp", &self.vcpus.option());
         add("-m", &format!("{}M", self.mem_mib));
-        add("-object", &self.backing.object(self.mem_mib, &self.nodes));
+        add("-object", &self.backing.object(fds.memory, self.mem_mib, &self.nodes));
         if let Some(tee) = self.runtime.tee {
             add("-object", &self.protection(tee));
         }
@@ -142,9 +143,9 @@ impl Machine {
         add("-append", &self.kernel_options());
         add("-display", &"none");
         add("-serial", &"stdio");
-        add("-chardev", &format!("socket,id=monitor,fd={}", sockets.monitor));
+        add("-chardev", &format!("socket,id=monitor,fd={}", fds.monitor));
         add("-qmp", &"chardev:monitor");
-        add("-chardev", &format!("socket,id=job,fd={}", sockets.guest));
+        add("-chardev", &format!("socket,id=job,fd={}", fds.guest));
 
         // A confidential guest's devices can reach only the memory that it chooses to share.
         let dma = if self.bounce_buffers { ",iommu_platform=on" } else { "" };
@@ -157,7 +158,7 @@ impl Machine {
                 add("-blockdev", &disk.to_string());
                 add("-device", &virtio(&format!("virtio-blk-pci,drive={name},serial={name}")));
             }
-        } else if let Some(server) = sockets.files {
+        } else if let Some(server) = fds.files {
             let (tag, size) = (&self.directories.shares[0].tag, virtiofs::queue_size(self.mem_mib));
             add("-chardev", &format!("socket,id=files,fd={server}"));
             // This device has no legacy mode to disable.

@@ -1,8 +1,10 @@
 //! The node's memory behind a guest, and the size of its pages.
 
 use std::fmt::Write;
+use std::os::fd::{OwnedFd, RawFd};
 
 use anyhow::{Result, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use teesched_common::procfs;
 use teesched_common::site::{FileSharing, HugePages, Platform};
 
@@ -23,9 +25,19 @@ impl Backing {
         Self { huge_pages, is_shared: has_server || huge_pages != HugePages::Transparent }
     }
 
+    /// A file to hold the memory, unless QEMU is to make its own. It maps its own off a huge page's
+    /// boundary, where the kernel can map only small pages.
+    pub fn file(self) -> nix::Result<Option<OwnedFd>> {
+        let is_needed = self.is_shared && self.huge_pages == HugePages::Transparent;
+        is_needed.then(|| memfd_create("guest-memory", MFdFlags::MFD_CLOEXEC)).transpose()
+    }
+
     /// The value of QEMU's `-object`. QEMU itself asks for transparent huge pages.
-    pub fn object(self, mib: u64, nodes: &[u32]) -> String {
-        let mut object = if self.is_shared {
+    pub fn object(self, file: Option<RawFd>, mib: u64, nodes: &[u32]) -> String {
+        let mut object = if let Some(fd) = file {
+            let path = format!("mem-path=/proc/self/fd/{fd},align=2M");
+            format!("memory-backend-file,id=ram,{path},size={mib}M,share=on")
+        } else if self.is_shared {
             format!("memory-backend-memfd,id=ram,size={mib}M,share=on")
         } else {
             format!("memory-backend-ram,id=ram,size={mib}M")

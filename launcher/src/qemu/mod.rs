@@ -44,7 +44,7 @@ use crate::node::hardware::Hardware;
 use crate::signals::SignalWatcher;
 pub use files::virtiofs::{FileServer, SERVE_FILES};
 use keeper::{Door, Keeper};
-use machine::{Machine, Sockets};
+use machine::{Descriptors, Machine};
 use meeting::Notice;
 use memory::Backing;
 use process::Devices;
@@ -85,7 +85,8 @@ impl Backend for Guest {
         }
         let mut words = vec![machine.runtime.binary.clone().into()];
         let files = (machine.file_sharing == FileSharing::Virtiofs).then_some(5);
-        words.extend(machine.arguments(Sockets { guest: 3, monitor: 4, files })?);
+        let memory = machine.backing.file()?.map(|_| 6);
+        words.extend(machine.arguments(Descriptors { guest: 3, monitor: 4, files, memory })?);
         Ok(shell_words(&words))
     }
 

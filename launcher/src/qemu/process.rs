@@ -18,7 +18,7 @@ use teesched_protocol::{Boot, Limit};
 
 use super::console::Console;
 use super::files::{ninep, virtiofs};
-use super::machine::{Machine, Sockets};
+use super::machine::{Descriptors, Machine};
 use crate::node::numa;
 use crate::process::{inherit, read_only_copy};
 
@@ -72,11 +72,20 @@ impl Qemu {
         }
 
         let [guest, monitor] = [&guest, &monitor].map(AsRawFd::as_raw_fd);
-        let sockets = Sockets { guest, monitor, files: files.as_ref().map(AsRawFd::as_raw_fd) };
+        let memory = machine.backing.file()?;
+        let fds = Descriptors {
+            guest,
+            monitor,
+            files: files.as_ref().map(AsRawFd::as_raw_fd),
+            memory: memory.as_ref().map(AsRawFd::as_raw_fd),
+        };
         let mut command = Command::new(&machine.runtime.binary);
-        command.args(machine.arguments(sockets)?).env_clear();
+        command.args(machine.arguments(fds)?).env_clear();
         command.stdin(Stdio::null()).stdout(console_end.try_clone()?).stderr(console_end);
-        inherit(&mut command, [guest, monitor].into_iter().chain(sockets.files).collect());
+        inherit(
+            &mut command,
+            [guest, monitor].into_iter().chain(fds.files).chain(fds.memory).collect(),
+        );
         let _libraries = preload(&mut command, &libraries, devices)?;
         let child = spawn(&mut command, machine)?;
         Ok(Self { child, server, console: Console::watch(console, lost) })
