@@ -37,6 +37,8 @@ def failures(folder, contents, *options):
         ({"launch_tcb": bytes(8)}, ["--min-tcb=3,0,8,115"], {"tcb"}),
         ({"tcb": b"\4" + evidence.TCB[1:]}, [], {"tcb"}),
         ({"chip": bytes(range(1, 65))}, [], {"tcb"}),
+        ({"chip": bytes(64)}, [], set()),
+        ({"chip": bytes(64), "tcb": bytes(8)}, [], {"tcb"}),
         ({"policy": 0xB0000}, [], {"debug"}),
         ({"policy": 0x70000}, [], {"policy"}),
     ],

@@ -6,8 +6,6 @@ use std::path::Path;
 use dcap_qvl::QuoteCollateralV3;
 use dcap_qvl::intel::quote_fmspc;
 use dcap_qvl::quote::Quote;
-use sev::firmware::guest::AttestationReport;
-use sev::parser::ByteParser;
 use x509_cert::Certificate;
 
 use crate::judge::{Claims, Kind};
@@ -92,7 +90,7 @@ fn attempt(
 fn guest(raw: &[u8], claims: Claims) -> Result<Guest, String> {
     let launch_data = match claims.kind {
         Kind::Sgx => return Err("it is an SGX enclave's, and not a guest's".into()),
-        Kind::Snp => AttestationReport::from_bytes(raw).ok().map(|report| report.host_data),
+        Kind::Snp => Some(snp::parse(raw)?.host_data),
         Kind::Tdx => Quote::parse(raw)
             .ok()
             .and_then(|quote| quote.report.as_td10()?.mr_config_id.first_chunk().copied()),

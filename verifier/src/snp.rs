@@ -1,6 +1,8 @@
 //! SEV-SNP attestation reports. Offsets are from AMD's firmware ABI (56860), object identifiers
 //! from its VCEK specification (57230), and the certificate table from the GHCB one (56421).
 
+use std::ops::Range;
+
 use p384::ecdsa::signature::Verifier;
 use p384::ecdsa::{Signature, VerifyingKey};
 use sev::certs::snp::builtin::{genoa, milan, turin};
@@ -16,12 +18,26 @@ use crate::verification::{Status, Topic, Verification};
 
 pub const REPORT_BYTES: usize = 0x4a0;
 const SIGNED_BYTES: usize = 0x2a0;
+const CHIP_ID: Range<usize> = 0x1a0..0x1e0;
 const AMD_OID: &str = "1.3.6.1.4.1.3704.1";
 const ROOTS: [(&str, &[u8], &[u8]); 3] = [
     ("Milan", milan::ARK, milan::ASK),
     ("Genoa", genoa::ARK, genoa::ASK),
     ("Turin", turin::ARK, turin::ASK),
 ];
+
+/// In version 2, `sev` tells Turin from earlier chips by the chip's id, which a host may mask. Such a
+/// report is read as an earlier chip's: were it Turin's, no key would be certified for its TCB.
+pub fn parse(raw: &[u8]) -> Result<AttestationReport, String> {
+    let mut bytes = raw.to_vec();
+    let masked = bytes.get_mut(CHIP_ID).filter(|id| **id == [0; 64]).map(|id| id.fill(1));
+    let mut report = AttestationReport::from_bytes(&bytes)
+        .map_err(|e| format!("the SEV-SNP report is damaged ({e}); fetch it again"))?;
+    if masked.is_some() {
+        report.chip_id = [0; 64];
+    }
+    Ok(report)
+}
 
 /// Checks a report. `certificates` are only candidates: trust comes from the built-in roots.
 pub fn check(
@@ -31,8 +47,7 @@ pub fn check(
     now: u64,
     result: &mut Verification,
 ) -> Result<Claims, String> {
-    let report = AttestationReport::from_bytes(raw)
-        .map_err(|e| format!("the SEV-SNP report is damaged ({e}); fetch it again"))?;
+    let report = parse(raw)?;
     // A site has a key for each chip, and each attempt takes a millisecond.
     let mut likeliest_first: Vec<&Certificate> = certificates.iter().collect();
     likeliest_first.sort_by_cached_key(|key| certified(&report, key).is_err());
