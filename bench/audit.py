@@ -13,22 +13,19 @@ import tempfile
 import time
 from pathlib import Path
 
-from controller import Cluster
-from teesched.sandbox.cluster import Sandbox
-from teesched.sandbox.settings import node_names
+from controller import TEESCHED, Cluster, cluster
 
-TEESCHED = str(Path(sys.executable).with_name("teesched"))
 TASKS = 10_000
 TARGET_S = 10
 SITE = '[platform.sev]\nemulated = false\nlauncher = "command"\ncommand = ["env"]\n'
 CONF = f"MaxArraySize={TASKS + 1}\nMaxJobCount={2 * TASKS}\nMinJobAge=86400\n"
 
 
-def timed(cluster: Cluster, *command: str) -> tuple[float, subprocess.CompletedProcess[str]]:
+def timed(running: Cluster, *command: str) -> tuple[float, subprocess.CompletedProcess[str]]:
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     done = subprocess.run(
-        [*cluster.entry, *command],
-        env=cluster.environment,
+        [*running.entry, *command],
+        env=running.environment,
         capture_output=True,
         text=True,
         check=False,
@@ -37,9 +34,9 @@ def timed(cluster: Cluster, *command: str) -> tuple[float, subprocess.CompletedP
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, done
 
 
-def measure(cluster: Cluster, stray: str, page: Path) -> bool:
-    cpu_s, done = timed(cluster, TEESCHED, "audit", "--json", f"--html={page}")
-    base_s, _ = timed(cluster, "squeue", "--states=all", "--format=%all")
+def measure(running: Cluster, stray: str, page: Path) -> bool:
+    cpu_s, done = timed(running, TEESCHED, "audit", "--json", f"--html={page}")
+    base_s, _ = timed(running, "squeue", "--states=all", "--format=%all")
     found = json.loads(done.stdout)
     checked = sum(job["receipt"].startswith("does not verify") for job in found["jobs"])
     if (done.returncode, found["jobs"][0]["job_id"], checked) != (1, stray, TASKS):
@@ -55,27 +52,21 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="teesched-bench-") as top:
         folder = Path(top)
         (folder / "site.toml").write_text(SITE)
-        sandbox = Sandbox(folder / "sandbox")
-        conf = sandbox.layout.slurm_conf
-        try:
-            sandbox.claim_directory()
-            site = sandbox.configure(vm=False, additions=folder / "site.toml", accounts=True)
-            conf.write_text(conf.read_text() + CONF)
-            sandbox.start(node_names(site))
-            cluster = Cluster(sandbox)
-            cluster.environment["XDG_DATA_HOME"] = top
+        with cluster(
+            folder / "sandbox", additions=folder / "site.toml", accounts=True, settings=CONF
+        ) as running:
+            running.environment["XDG_DATA_HOME"] = top
             job = ("sbatch", "--parsable", "--mem=10", "-o/dev/null", "--wrap=true")
-            cluster.output(*job, "--tee=confidential", "--tee-platform=sev", f"--array=1-{TASKS}")
-            stray = cluster.output(*job).strip()
-            while cluster.output("squeue", "-h"):
+            running.output(*job, "--tee=confidential", "--tee-platform=sev", f"--array=1-{TASKS}")
+            stray = running.output(*job).strip()
+            while running.output("squeue", "-h"):
                 time.sleep(5)
-            with_database = measure(cluster, stray, folder / "page.html")
-            sandbox.daemons.stop("slurmctld")
+            with_database = measure(running, stray, folder / "page.html")
+            running.sandbox.daemons.stop("slurmctld")
+            conf = running.sandbox.layout.slurm_conf
             conf.write_text(re.sub(r"(?m)^AccountingStorage.*", "", conf.read_text()))
-            sandbox.start_controller()
-            return int(not (measure(cluster, stray, folder / "page.html") and with_database))
-        finally:
-            sandbox.down()
+            running.sandbox.start_controller()
+            return int(not (measure(running, stray, folder / "page.html") and with_database))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from teesched.sandbox.settings import node_names
 from teesched.system import native
 
 ROOT = Path(__file__).resolve().parents[1]
+TEESCHED = str(Path(sys.executable).with_name("teesched"))
 PAIRS = 500
 SUBMISSIONS = 10_000
 CLIENTS = 4
@@ -63,13 +64,22 @@ class Cluster:
 
 
 @contextmanager
-def cluster(directory: Path, *, plugins: bool, additions: Path | None = None) -> Iterator[Cluster]:
+def cluster(
+    directory: Path,
+    *,
+    plugins: bool = True,
+    additions: Path | None = None,
+    accounts: bool = False,
+    settings: str = "",
+) -> Iterator[Cluster]:
+    """`additions` is for the site file, and `settings` for slurm.conf."""
     sandbox = Sandbox(directory)
     try:
         sandbox.claim_directory()
-        site = sandbox.configure(vm=False, additions=additions)
+        site = sandbox.configure(vm=False, additions=additions, accounts=accounts)
+        conf = sandbox.layout.slurm_conf
+        conf.write_text(conf.read_text() + settings)
         if not plugins:
-            conf = sandbox.layout.slurm_conf
             ours = r"(?m)^(JobSubmitPlugins|PrologFlags)=.*"
             conf.write_text(re.sub(ours, "", conf.read_text()))
             (directory / "plugstack.conf").write_text("")
@@ -121,7 +131,7 @@ def measure(folder: Path) -> Iterator[tuple[str, bool]]:
 
     with (
         cluster(folder / "bare", plugins=False) as bare,
-        cluster(folder / "tee", plugins=True) as tee,
+        cluster(folder / "tee") as tee,
     ):
         sides = []
         for side in (bare, tee):
@@ -141,7 +151,7 @@ def measure(folder: Path) -> Iterator[tuple[str, bool]]:
 
     with (
         cluster(folder / "bare", plugins=False) as bare,
-        cluster(folder / "flood", plugins=True) as tee,
+        cluster(folder / "flood") as tee,
     ):
         share = SUBMISSIONS // SLICES
         slices = [(bare.flood(PLAIN, share), tee.flood(tagged, share)) for _ in range(SLICES)]
@@ -155,14 +165,14 @@ def measure(folder: Path) -> Iterator[tuple[str, bool]]:
         logged = len((tee.sandbox.layout.log / "audit.jsonl").read_text().splitlines())
         yield f"  queued {queued}, in the audit log {logged} (all)", queued == logged == SUBMISSIONS
 
-        tee.output(str(Path(sys.executable).with_name("teesched")), "load")
+        tee.output(TEESCHED, "load")
         base, *others = paired([(bare, PLAIN), (tee, PLAIN), (tee, tagged)], PAIRS)
         for name, seconds, target in zip(("untagged", "tagged"), others, (1.05, 1.15), strict=True):
             figure = f"{seconds / base:.3f}x of {base * 1e3:.1f} ms (at most {target})"
             yield f"{name} sbatch behind those, with a snapshot: {figure}", seconds / base <= target
 
     # Slurm keeps each queued job, which would hide a leak. It keeps nothing of a dry run.
-    with cluster(folder / "tee", plugins=True) as tee:
+    with cluster(folder / "tee") as tee:
         dry = (*tagged, "--test-only")
         tee.flood(dry, SUBMISSIONS // 10)
         before = tee.controller_bytes()

@@ -16,10 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from controller import Cluster, cluster
+from controller import TEESCHED, Cluster, cluster
 from teesched.sandbox.settings import NODE_CPUS
 
-TEESCHED = str(Path(sys.executable).with_name("teesched"))
 SITE = """
 [level.replay]
 needs = ["replay"]
@@ -70,7 +69,7 @@ def replay(folder: Path, jobs: list[Job], *, snapshots: bool) -> tuple[float, Co
             running.output(TEESCHED, "load")
 
     with (
-        cluster(folder / "sandbox", plugins=True, additions=folder / "site.toml") as running,
+        cluster(folder / "sandbox", additions=folder / "site.toml") as running,
         ThreadPoolExecutor(1) as timer,
     ):
         forecast = json.loads(running.output(TEESCHED, "predict", "--json", "--time=2:00:00"))
