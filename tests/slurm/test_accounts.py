@@ -141,6 +141,8 @@ def test_a_federation_offers_a_tagged_job_to_no_other_cluster(cluster):
     cluster.sandbox.daemons.start(
         "other", [slurm.program("slurmctld"), "-D", "-f", other / "slurm.conf"]
     )
+    # A federation that is formed before a controller has registered never learns its address.
+    wait_for(lambda: str(port) in cluster.run("sacctmgr", "-P", "list", "cluster", "other").stdout)
     cluster.run("sacctmgr", "-i", "add", "federation", "both", "clusters=sandbox,other", admin=True)
     wait_for(lambda: "other:127.0.0.1" in cluster.run("scontrol", "show", "federation").stdout)
 
