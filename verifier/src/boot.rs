@@ -55,7 +55,10 @@ impl BootFiles {
                 format!("this firmware boots any kernel under one measurement; use {AMDSEV}");
             result.note(Topic::Boot, Status::Failed, detail);
         } else if let Some(bypass) = firmware.bypass() {
-            let detail = format!("this firmware {bypass}, so other code may have this measurement");
+            let detail = format!(
+                "this firmware {bypass}, so other code may have this measurement; build AmdSev \
+                 with no shim, disk drivers or shell"
+            );
             result.note(Topic::Boot, Status::Warning, detail);
         }
         let digests = &recorded["image"]["sha256"];
