@@ -25,7 +25,7 @@ LOOK = """
 cd /sys/devices/system
 echo clocks $(cat clocksource/clocksource0/available_clocksource)
 echo features $(cat /sys/bus/virtio/devices/*/features)
-echo type $(awk -F: '/^(cpu family|model|stepping)\\s*:/ { print $2 }' /proc/cpuinfo | head -n 3)
+echo type $(awk -F: '/^(cpu family|model|stepping)\t/ { print $2 }' /proc/cpuinfo | head -n 3)
 cd "$OLDPWD"
 """
 

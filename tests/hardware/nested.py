@@ -136,7 +136,7 @@ def test_an_empty_quote_is_explained_with_qemus_words(platforms):
     [
         ({}, "ShmemPmdMapped"),
         ({"file_sharing": "9p"}, "AnonHugePages"),
-        ({"huge_pages": "pool"}, "Shared_Hugetlb"),
+        ({"huge_pages": "pool"}, "Private_Hugetlb"),
     ],
     ids=["shared", "anonymous", "pool"],
 )

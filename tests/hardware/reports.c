@@ -14,11 +14,11 @@
 #endif
 
 #ifdef TDX
-enum { SIZE = 1224, DATA = 568 };
+enum { SIZE = 1226, DATA = 568 };
 /* The version, the key's type and the TEE; then the sizes and types of the signature's parts. */
 static const u8 blank[SIZE] = {
-    [0] = 4,   [2] = 2,      [4] = 0x81, [632] = 0x4c, [633] = 2,
-    [764] = 6, [766] = 0xc6, [767] = 1,  [1218] = 5,
+    [0] = 4,   [2] = 2,      [4] = 0x81, [632] = 0x4e, [633] = 2,
+    [764] = 6, [766] = 0xc8, [767] = 1,  [1220] = 5,
 };
 #else
 enum { SIZE = 0x4a0, DATA = 0x50 };
