@@ -17,7 +17,7 @@ from teesched.image.kernel import Kernel
 
 # The usual cache of translated code is too small for a QEMU inside.
 QEMU = """#!/bin/bash
-set -- "${@/tb-size=64/tb-size=1024,thread=single}"
+set -- "${@/tb-size=64/tb-size=1024}"
 for word; do [[ $word =~ ^([0-9]+)M$ ]] && half=$((BASH_REMATCH[1] / 2))M; done
 exec NEWER_QEMU "${@/memory-backend=ram,/}" -smp 8,sockets=2,cores=2,threads=2 \\
     -object memory-backend-memfd,id=n0,size=$half,share=on -numa node,memdev=n0,cpus=0-3 \\
@@ -46,6 +46,15 @@ echo Y | tee /sys/module/kvm_amd/parameters/sev{{,_es,_snp}} > /sys/module/kvm_i
 printf '%s 9\n' sev sev_es tdx > /run/misc.capacity
 mount --bind /run/misc.capacity /sys/fs/cgroup/misc.capacity
 mknod -m 600 /dev/sev c 1 5
+
+# Emulation inside emulation is too slow to boot, so an emulated platform gets KVM too.
+mknod -m 666 /run/kvm c 10 232
+cat > /run/accelerated <<'END'
+#!/bin/bash
+exec /run/qemu "${{@/tcg,tb-size=64/kvm,device=/run/kvm}}" -cpu host
+END
+chmod 755 /run/accelerated
+mount --bind /run/accelerated /usr/bin/qemu-system-x86_64
 """
 
 
@@ -71,6 +80,7 @@ def inside():
         if libc.init_module(module, ctypes.c_ulong(len(module)), b""):
             raise OSError(ctypes.get_errno(), f"cannot load {path.name}")
     subprocess.run(["bash", "-ec", SET_UP, tools.NEWER], check=True)
+    Platforms(Path("/run"), NEWER)  # Writes /run/qemu.
     for name in ("TMPDIR", "TEESCHED_PLATFORM"):
         os.environ.pop(name, None)
     os.environ |= {"XDG_DATA_HOME": "/tmp/data", "TEESCHED_TEST_PATIENCE": "1800"}

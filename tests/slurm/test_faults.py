@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from cluster import ROOT, assert_refused, edited, started, wait_for
+from cluster import IN_CGROUPS, ROOT, assert_refused, edited, started, wait_for
 
 SHOW = 'echo "${TEESCHED_PLATFORM-bare}"'
 TAG = "--tee=restricted"
@@ -177,6 +177,7 @@ def test_an_audit_line_that_cannot_be_written_goes_to_slurms_log(cluster):
     wait_for(lambda: f'unwritten: {{"format":1,"id":"{decision}"' in log(cluster))
 
 
+@pytest.mark.skipif(IN_CGROUPS, reason="job_container/tmpfs cannot run without that prolog")
 def test_without_a_prolog_at_allocation_tagged_jobs_are_refused(cluster):
     with edited(cluster.layout.slurm_conf, lambda text: text.replace("PrologFlags=Alloc", "")):
         cluster.restart_controller()
