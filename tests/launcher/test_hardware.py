@@ -70,6 +70,7 @@ def test_the_object_is_attached_and_qemu_takes_the_rest(tmp_path, tee, kind, pol
         "host": "max",
         board: board.replace(",confidential-guest-support=cg", "").replace("=split", "=off"),
         protection: protection if known else "secret,id=cg,data=",
+        memory: memory.replace("/proc/self/fd/6", str(tmp_path / "memory")),
         values(words, "-bios")[0]: "bios-256k.bin",
         "socket,id=monitor,fd=4": "stdio,id=monitor",
         "socket,id=job,fd=3": "null,id=job",

@@ -12,6 +12,7 @@ import teesched
 
 COUNT = ["-o", "out.json", "--probe", "--no-ssbd"]
 PAGES_PER_MIB = 256
+SLOW_UNDER_VALGRIND = "case $LD_PRELOAD in *vgpreload*) sleep 100; esac"
 
 
 def count(profiler, *command, options=(), **others):
@@ -86,7 +87,7 @@ def test_fused_multiply_adds_keep_their_results(profiler):
         (["true"], [], True, "Valgrind is not on PATH"),
         (["known", "avx512"], [], False, "an instruction that Valgrind lacks"),
         (["sh", "-c", "known avx512 || true"], [], False, "an instruction that Valgrind lacks"),
-        (["known", "compute", "400"], ["--count-budget=1"], False, "raise --count-budget"),
+        (["sh", "-c", SLOW_UNDER_VALGRIND], ["--count-budget=1"], False, "raise --count-budget"),
         (["true"], ["--count-budget=0"], False, "--count-budget is 0"),
         (["known", "sweep", "4", "4", "1"], [], False, "stop after a set time"),
     ],
