@@ -124,8 +124,13 @@ fn encrypted_disk() -> Result<String> {
     let log = kernel_log()?;
     let records: Vec<String> = std::iter::from_fn(|| next_record(&log)).collect();
     let count = |fault: &str| records.iter().filter(|record| record.contains(fault)).count();
+    // A record starts with its priority and its number.
+    let is_whole = records.first().is_some_and(|first| first.split(',').nth(1) == Some("0"));
     // Otherwise a host could use up the kernel's allowance now, and hide a fault later.
-    ensure!(FAULTS.map(count).iter().all(|&n| n < BURST), "the scratch disk is failing");
+    ensure!(
+        is_whole && count(RESIZED) == 0 && FAULTS.map(count).iter().all(|&n| n < BURST),
+        "the scratch disk is failing"
+    );
     LOG.get_or_init(|| log);
     Ok(plain.path)
 }
@@ -134,6 +139,8 @@ fn encrypted_disk() -> Result<String> {
 /// in five seconds.
 const FAULTS: [&str; 2] = ["AEAD ERROR", " error, dev "];
 const BURST: usize = 10;
+/// A request past a disk's new end fails with neither message. This one has no allowance.
+const RESIZED: &str = "new size: ";
 
 /// The kernel's log from the time at which the scratch disk was ready.
 static LOG: std::sync::OnceLock<File> = std::sync::OnceLock::new();
@@ -147,14 +154,15 @@ fn next_record(mut log: &File) -> Option<String> {
     let mut record = [0; 8192];
     match log.read(&mut record) {
         Ok(count) => Some(String::from_utf8_lossy(&record[..count]).into()),
-        Err(error) => (error.kind() == ErrorKind::BrokenPipe).then(|| FAULTS[0].into()),
+        Err(error) => (error.kind() == ErrorKind::BrokenPipe).then(|| RESIZED.into()),
     }
 }
 
 /// A script may ignore a failed read or write, so a job whose disk failed has no result.
 pub fn check_scratch() -> Result<(), &'static str> {
     let Some(log) = LOG.get() else { return Ok(()) };
-    let is_fault = |record: String| FAULTS.iter().any(|fault| record.contains(fault));
+    let is_fault =
+        |record: String| FAULTS.iter().chain(&[RESIZED]).any(|fault| record.contains(fault));
     if std::iter::from_fn(|| next_record(log)).any(is_fault) {
         return Err("the scratch disk was changed, or the node has no room for it");
     }
