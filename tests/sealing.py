@@ -36,6 +36,7 @@ class Laptop:
         self.folder = Path(self.scratch.name)
         self.root = busybox_root(self.folder / "root")
         self.keys = self.folder / "data/teesched/sealing"
+        self.program, self.cwd = [TEESCHED], self.folder
         self.entry = cluster.sandbox.entry() if cluster else []
         self.url = cluster and cluster.layout.environment()["TEESCHED_BROKER"]
         if os.geteuid() == 0:
@@ -48,9 +49,10 @@ class Laptop:
     def start(self, *argv, **options):
         env = {"PATH": "/usr/bin:/bin", "XDG_DATA_HOME": str(self.folder / "data")}
         env |= {"HOME": str(self.folder), "TEESCHED_BROKER": self.url or ""}
-        argv = [*self.entry, TEESCHED, *map(str, argv)]
+        env["PWD"] = str(self.cwd)
+        argv = [*self.entry, *self.program, *map(str, argv)]
         return subprocess.Popen(
-            argv, cwd=self.folder, env=env, text=True, stdout=subprocess.PIPE, **options
+            argv, cwd=self.cwd, env=env, text=True, stdout=subprocess.PIPE, **options
         )
 
     def teesched(self, *argv, code=0):

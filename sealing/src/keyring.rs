@@ -1,9 +1,10 @@
 //! The user's keys, and what they remember of brokers and bundles.
 
+use std::env;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -80,6 +81,10 @@ impl Keyring {
         Self::open()
     }
 
+    pub fn file(&self) -> PathBuf {
+        self.folder.join(KEYS)
+    }
+
     /// The brokers that this user made.
     pub fn brokers(&self) -> Vec<PublicKey> {
         let entries = fs::read_dir(self.folder.join(BROKERS)).into_iter().flatten().flatten();
@@ -91,19 +96,38 @@ impl Keyring {
         Ok(files::write_atomic(&path, b"", 0o600, Durability::Cached)?)
     }
 
-    fn record(&self, bundle: &Path) -> Result<PathBuf> {
-        // The bundle itself may have come back from the cluster as a link to another.
-        let place = match bundle.file_name() {
+    /// The records for a bundle's path as the user knows it, and for where its folder really is.
+    /// Any part of that path may have come back from the cluster as a link.
+    fn records(&self, bundle: &Path) -> Result<[PathBuf; 2]> {
+        let here = env::current_dir()?;
+        let shells = env::var_os("PWD").map(PathBuf::from);
+        let shells = shells.filter(|path| path.canonicalize().is_ok_and(|path| path == here));
+        let mut known = PathBuf::new();
+        for part in shells.unwrap_or(here).join(bundle).components() {
+            if part == Component::ParentDir {
+                known.pop();
+            } else {
+                known.push(part);
+            }
+        }
+        let real = match bundle.file_name() {
             Some(name) => files::folder_of(bundle).canonicalize()?.join(name),
             None => bundle.canonicalize()?,
         };
-        let name = digest(place.as_os_str().as_bytes());
-        Ok(self.folder.join(BUNDLES).join(name.to_string()))
+        let name = |place: PathBuf| digest(place.as_os_str().as_bytes()).to_string();
+        Ok([known, real].map(|place| self.folder.join(BUNDLES).join(name(place))))
     }
 
     pub fn remember_bundle(&self, bundle: &Path, manifest: &Digest) -> Result<()> {
-        let text = manifest.to_string();
-        Ok(files::write_atomic(&self.record(bundle)?, text.as_bytes(), 0o600, Durability::Cached)?)
+        for record in self.records(bundle)? {
+            files::write_atomic(
+                &record,
+                manifest.to_string().as_bytes(),
+                0o600,
+                Durability::Cached,
+            )?;
+        }
+        Ok(())
     }
 
     pub fn remember_real_job(&self) -> Result<()> {
@@ -115,8 +139,9 @@ impl Keyring {
         self.folder.join(REAL).exists()
     }
 
-    /// The job that was last sealed into this directory.
-    pub fn sealed_into(&self, bundle: &Path) -> Option<Digest> {
-        fs::read_to_string(self.record(bundle).ok()?).ok()?.parse().ok()
+    /// The job that was last sealed into this path, and the last one into the place that it leads to.
+    pub fn sealed_into(&self, bundle: &Path) -> [Option<Digest>; 2] {
+        let read = |record| fs::read_to_string(record).ok()?.parse().ok();
+        self.records(bundle).map_or([None; 2], |records| records.map(read))
     }
 }

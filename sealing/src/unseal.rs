@@ -1,12 +1,12 @@
 //! Checking and decrypting a job's result.
 
-use std::fs::File;
-use std::path::Path;
+use std::fs::{self, File};
+use std::path::{Component, Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use teesched_common::files;
 use teesched_common::process::warn;
-use teesched_sealing::archive::Fault;
+use teesched_sealing::archive::{self, Fault, Item};
 use teesched_sealing::bytes::{Digest, digest};
 use teesched_sealing::envelope::{self, Fingerprint};
 use teesched_sealing::job::{SignedResult, Status};
@@ -33,7 +33,8 @@ pub fn run(bundle: &Path, output: &Path, allow_emulated: bool) -> Result<u8> {
     let keyring = Keyring::open().with_context(rejected)?;
     let (manifest, id, result, fingerprint) = check(bundle, &keyring).with_context(rejected)?;
     // The host can sign any result for a trial, and hand its bundle back in place of a real one.
-    let may_pass_for_real = keyring.has_real_jobs() && keyring.sealed_into(bundle).is_none();
+    let [sealed_here, _] = keyring.sealed_into(bundle);
+    let may_pass_for_real = keyring.has_real_jobs() && sealed_here.is_none();
     if manifest.allow_emulated && may_pass_for_real && !allow_emulated {
         let fault = "it holds a job that was sealed with --allow-emulated, whose result the \
             cluster could have written; if you expect that job here, add --allow-emulated";
@@ -45,6 +46,9 @@ pub fn run(bundle: &Path, output: &Path, allow_emulated: bool) -> Result<u8> {
             Fault::Altered => altered().context(rejected()),
             Fault::Unwritable(..) => anyhow!("{fault}; make room, or give -o elsewhere"),
         })?;
+    if manifest.allow_emulated {
+        drop_outward_links(staging.path())?;
+    }
     staging.finish(0o700)?;
     if manifest.allow_emulated {
         warn(format_args!("warning: the job was sealed with --allow-emulated: {EMULATED}"));
@@ -58,6 +62,34 @@ pub fn run(bundle: &Path, output: &Path, allow_emulated: bool) -> Result<u8> {
         output.display()
     ));
     Ok(code)
+}
+
+/// Through a forged link, whoever copies the result or seals it again would give away other files.
+fn drop_outward_links(folder: &Path) -> Result<()> {
+    let (mut count, mut first) = (0, None);
+    for item in archive::list(Path::new(""), folder, false) {
+        let Item { name, source, metadata } = item?;
+        if metadata.is_symlink() && !stays_in_output(&name, &source.read_link()?) {
+            fs::remove_file(source)?;
+            (count, first) = (count + 1, first.or(Some(name)));
+        }
+    }
+    if let Some(name) = first {
+        warn(format_args!(
+            "warning: {count} links were left out, such as {}; under --allow-emulated, a link must \
+             be relative and stay inside /output",
+            printable(&name.to_string_lossy())
+        ));
+    }
+    Ok(())
+}
+
+/// Only a leading `..` is safe, since a later one may follow another link.
+fn stays_in_output(link: &Path, target: &Path) -> bool {
+    let depth = link.components().count().saturating_sub(2);
+    let ups = target.components().take(depth).take_while(|part| *part == Component::ParentDir);
+    let mut rest = target.components().skip(ups.count());
+    rest.all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
 fn altered() -> anyhow::Error {
@@ -76,7 +108,7 @@ fn check(bundle: &Path, keyring: &Keyring) -> Result<(Manifest, Digest, File, Fi
     );
     let digest = digest(&text);
     ensure!(
-        keyring.sealed_into(bundle).is_none_or(|sealed| sealed == digest),
+        keyring.sealed_into(bundle).iter().flatten().all(|sealed| *sealed == digest),
         "it holds another of your jobs than the last that you sealed there; if you meant that, \
          rename the directory"
     );

@@ -1,7 +1,9 @@
 """Sealed jobs with images, a scratch disk or a bad end. `make test-sealed` runs them."""
 
+import json
 import os
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 
@@ -54,11 +56,18 @@ def test_a_sif(cluster, laptop):
 
 
 def test_two_cpus_a_signal_and_odd_outputs(cluster, laptop):
-    script = "#SBATCH -c 2\nnproc; mkfifo pipe; ln -s /etc/passwd link; mkdir -m 0 shut; kill -9 $$"
+    script = "#SBATCH -c 2\nnproc; mkfifo pipe; mkdir -m 0 shut; kill -9 $$"
     result = outcome(cluster, laptop, script, code=137)
     assert (result / "stdout").read_text() == "2\n"
-    assert sorted(path.name for path in (result / "output").iterdir()) == ["link", "shut"]
+    assert [path.name for path in (result / "output").iterdir()] == ["shut"]
     assert "left out, such as output/pipe" in laptop.said
+
+
+def test_a_trial_s_result_has_no_link_that_leads_out_of_it(cluster, laptop):
+    script = "mkdir a; cd a; ln -s .. top; ln -s top/.. b; ln -s ../../stdout c; ln -s /etc d"
+    result = outcome(cluster, laptop, script)
+    assert [str(link.readlink()) for link in (result / "output/a").iterdir()] == [".."]
+    assert "3 links were left out" in laptop.said
 
 
 @pytest.mark.skipif(not OVMF.exists(), reason=f"{OVMF} is absent")
@@ -146,6 +155,24 @@ def test_a_changed_scratch_disk_gives_no_result_even_if_the_script_goes_on(clust
             os.pwrite(disk.fileno(), b"changed", at)
     assert_refused(cluster.wait(job), "the scratch disk was changed")
     assert "missing" in laptop.rejection(bundle)
+
+
+def test_a_scratch_disk_that_shrinks_gives_no_result(cluster, laptop):
+    script = """
+        dd if=/dev/zero of=/tmp/file bs=1M count=16 conv=fsync
+        while dd if=/tmp/file of=/dev/null bs=1M iflag=direct; do :; done
+    """
+    bundle = upload(cluster, laptop.seal(script, "--scratch=64M"))
+    monitor = cluster.work / "monitor"
+    qemu = f'#!/bin/sh\nexec qemu-system-x86_64 "$@" -qmp unix:{monitor},server=on,wait=off\n'
+    with with_qemu(cluster, "binary", cluster.write("qemu", qemu)):
+        job = started(cluster, bundle)
+    wait_for(lambda: scratch_disk(bundle).stat().st_blocks > (17 << 20) // 512)
+    resize = {"execute": "block_resize", "arguments": {"node-name": "scratch", "size": 12 << 20}}
+    with socket.socket(socket.AF_UNIX) as qmp:
+        qmp.connect(str(monitor))
+        qmp.sendall(f'{{"execute": "qmp_capabilities"}}{json.dumps(resize)}'.encode())
+        assert_refused(cluster.wait(job), "the scratch disk was changed")
 
 
 def test_a_cancelled_job_leaves_no_part_of_a_result(cluster, laptop):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from uuid import UUID
 
 import pytest
@@ -75,6 +76,7 @@ def test_the_policy_has_the_measurement_that_the_public_tool_computes(laptop):
         (HEADER, ["--input", "a/data", "b/data"], "the same base name"),
         (HEADER, ["--input", "/dev/null"], "/dev/null is a pipe, a socket or a device"),
         (HEADER, ["--input", "root/bin/busybox"], "inside the root, which is not encrypted"),
+        (HEADER, ["--input", "data"], "keys.json holds the keys to all of your results"),
         (HEADER, ["--root", "absent"], "--root absent is not"),
         (HEADER, ["--root", "a/data"], "not a SIF"),
         (HEADER, ["--env", "NAME"], "not NAME=VALUE"),
@@ -145,6 +147,36 @@ def test_firmware_that_a_host_can_get_past_is_refused_or_named(laptop):
     disk = laptop.write("disk.fd", evidence.firmware(more_code=fat))
     laptop.seal("true", "--firmware", disk, emulated=False)
     assert "can boot from a disk" in laptop.said
+
+
+def test_this_machine_s_firmware_is_used_only_for_want_of_a_measurement():
+    laptop, tdx = Laptop(), "ab" * 192
+    with laptop.scratch, laptop.broker() as laptop.url:
+        firmware = laptop.write("OVMF.amdsev.fd", evidence.firmware())
+        program = "import teesched.cli as cli, teesched.commands.seal as seal\n"
+        program += f"seal._FIRMWARE = [seal.Path('{firmware}')]; cli.main()"
+        laptop.program = [sys.executable, "-c", program]
+
+        def measurements(*options):
+            laptop.seal("true", "--vcpu-type=25,1,1", *options, emulated=False)
+            return newest_policy(laptop)["measurements"]
+
+        assert [len(digits) for digits in measurements()] == [96]
+        assert measurements(f"--measurement={tdx}") == [tdx]
+        laptop.write("broker/measurements", tdx)
+        assert measurements() == []
+
+
+def test_a_link_cannot_make_one_job_s_bundle_pass_for_another_s(laptop, monkeypatch):
+    one, two = laptop.new_name(), laptop.new_name()
+    for folder in (one, two):
+        laptop.seal("true", "-o", folder / "bundle")
+    shutil.rmtree(one)
+    one.symlink_to(two)
+    assert "missing" in laptop.rejection(two / "bundle")
+    assert "another of your jobs" in laptop.rejection(one / "bundle")
+    monkeypatch.setattr(laptop, "cwd", one / "bundle")
+    assert "another of your jobs" in laptop.rejection(".")
 
 
 def test_a_trial_s_bundle_cannot_pass_for_a_real_one():

@@ -21,7 +21,10 @@ EXAMPLES = """\
 """
 
 _FIRMWARE = [Path(folder, "ovmf/OVMF.amdsev.fd") for folder in ("/usr/share", "/usr/share/edk2")]
-_PASSED_ON = ("root", "broker", "output", "firmware", "min_tcb", "releases", "requeues")
+_PASSED_ON = (
+    *("root", "broker", "output", "firmware", "default_firmware"),
+    *("min_tcb", "releases", "requeues"),
+)
 _REPEATED = ("input", "env", "measurement", "vcpu_type")
 
 
@@ -63,7 +66,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--firmware",
         metavar="FILE",
-        help="OVMF's AmdSev build, for SEV-SNP's measurement (default: this machine's)",
+        help="OVMF's AmdSev build, for SEV-SNP's measurement (default: this machine's, if "
+        "neither the job nor the broker has a measurement)",
     )
     add(
         "--vcpu-type",
@@ -91,7 +95,7 @@ def run(args: argparse.Namespace) -> NoReturn:
     args.broker = args.broker or os.environ.get("TEESCHED_BROKER")
     if not args.broker:
         raise TeeschedError("there is no broker; give --broker URL, or set TEESCHED_BROKER")
-    args.firmware = args.firmware or next(filter(Path.exists, _FIRMWARE), None)
+    args.default_firmware = next(filter(Path.exists, _FIRMWARE), None)
     seconds = parse_time(args.expires)
     if math.isinf(seconds):
         raise TeeschedError(f"--expires {args.expires} is no limit; give a time, such as 30-0")

@@ -26,6 +26,8 @@ pub struct Options {
     image: PathBuf,
     #[arg(long)]
     firmware: Option<PathBuf>,
+    #[arg(long)]
+    default_firmware: Option<PathBuf>,
     #[arg(long, value_parser = vcpu_type, default_values = VCPU_TYPES.split(' '))]
     vcpu_type: Vec<VcpuType>,
     #[arg(long, value_parser = measurement)]
@@ -61,7 +63,18 @@ fn vcpu_type(text: &str) -> Result<VcpuType> {
 
 impl Options {
     /// Copies the boot files into `bundle`, so the cluster needs no image that matches the user's.
-    pub fn install(&self, bundle: &Path, cpus: u32, is_trial: bool) -> Result<Guest> {
+    /// The broker has `listed` measurements of its own.
+    pub fn install(
+        &self,
+        bundle: &Path,
+        cpus: u32,
+        is_trial: bool,
+        listed: usize,
+    ) -> Result<Guest> {
+        // A host presents the weakest measurement that is allowed, so none is added unasked.
+        let has_none = self.measurement.is_empty() && listed == 0;
+        let firmware =
+            self.firmware.as_ref().or(self.default_firmware.as_ref().filter(|_| has_none));
         ensure!(
             self.image.join(file::INITRAMFS).exists(),
             "{} has no sealed guest; run `teesched image build -o DIR`, and give --image DIR",
@@ -75,10 +88,10 @@ impl Options {
         let mut guest = Guest {
             kernel: copy(&self.image.join(file::KERNEL), file::KERNEL)?,
             initramfs: copy(&self.image.join(file::INITRAMFS), file::INITRAMFS)?,
-            firmware: self.firmware.as_ref().map(|path| copy(path, file::FIRMWARE)).transpose()?,
+            firmware: firmware.map(|path| copy(path, file::FIRMWARE)).transpose()?,
             measurements: self.measurement.clone(),
         };
-        let Some(firmware) = &self.firmware else { return Ok(guest) };
+        let Some(firmware) = firmware else { return Ok(guest) };
         let build = Firmware::read(firmware)?;
         ensure!(
             build.checks_kernel(),

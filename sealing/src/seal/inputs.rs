@@ -1,6 +1,8 @@
 //! The files that go into the payload.
 
 use std::collections::BTreeMap;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,8 +13,8 @@ use teesched_sealing::job::{INPUT, SCRIPT};
 const MAX_FILES: usize = 200_000;
 
 /// The script, then each input under its base name. Links are followed, since what they point to is
-/// not in the guest.
-pub fn list(script: &Path, inputs: &[PathBuf]) -> Result<Vec<Item>> {
+/// not in the guest. None may lead to the file of the user's `keys`.
+pub fn list(script: &Path, inputs: &[PathBuf], keys: &Metadata) -> Result<Vec<Item>> {
     let item = |name: &str, source: &Path| -> Result<Item> {
         Ok(Item { name: name.into(), source: source.into(), metadata: source.metadata()? })
     };
@@ -35,6 +37,10 @@ pub fn list(script: &Path, inputs: &[PathBuf]) -> Result<Vec<Item>> {
             ensure!(
                 !found.is_special(),
                 "{shown} is a pipe, a socket or a device; give files and directories"
+            );
+            ensure!(
+                (found.metadata.dev(), found.metadata.ino()) != (keys.dev(), keys.ino()),
+                "{shown} holds the keys to all of your results; leave it out of the inputs"
             );
             ensure!(
                 items.len() < MAX_FILES,

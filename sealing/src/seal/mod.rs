@@ -67,16 +67,16 @@ pub fn run(options: &Options) -> Result<()> {
     let script = Script::read(&options.script)?;
     let [tasks, cpus_per_task] = script.shape()?;
     let cpus = tasks * cpus_per_task;
-    let items = inputs::list(&options.script, &options.input)?;
+    let keyring = Keyring::open_or_create()?;
+    let items = inputs::list(&options.script, &options.input, &keyring.file().metadata()?)?;
     let input_mib = inputs::stored_mib(&items);
     let source = Source::find(&options.root)?;
-    let keyring = Keyring::open_or_create()?;
     options.check(&source, &keyring, input_mib)?;
     let (broker, listed) = client::introduce(&options.broker, &keyring)?;
 
     let staging = Staging::new(&options.output)?;
     let path = |name| staging.path().join(name);
-    let guest = options.guest.install(staging.path(), cpus, options.allow_emulated)?;
+    let guest = options.guest.install(staging.path(), cpus, options.allow_emulated, listed)?;
     let interpreter = script.interpreter.as_deref().unwrap_or(SHELL);
     let (root, mut start) = source.build(interpreter, &options.env, &path(file::ROOT))?;
     start.prefix.extend(script.interpreter.is_none().then(|| SHELL.into()));
