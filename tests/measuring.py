@@ -61,10 +61,11 @@ def statuses(chip, receipts, image, firmware):
     ]
 
 
-def assert_agreement(chip, image, firmware):
+def assert_agreement(chip, image, firmware, **other_checks):
     receipts = [
         receipt(chip, image, firmware, cpus, kind, features=features)
         for kind in TYPES
         for cpus, features in [(1, 1), (4, 0x21), (384, 1)]
     ]
-    assert statuses(chip, receipts, image, firmware) == [{"measurement": "passed"}] * len(receipts)
+    expected = {"measurement": "passed", **other_checks}
+    assert statuses(chip, receipts, image, firmware) == [expected] * len(receipts)

@@ -59,4 +59,5 @@ def test_ordinary_ovmf_serves_tdx_and_secure_boot_is_blamed(platforms):
 
 
 def test_the_measurement_of_the_real_image_and_firmware_equals_the_public_tools(chip, platforms):
-    assert_agreement(chip, tools.BUILD / "guest", platforms.firmware(AMDSEV))
+    # Debian's build starts a shim unchecked.
+    assert_agreement(chip, tools.BUILD / "guest", platforms.firmware(AMDSEV), boot="warning")
