@@ -17,8 +17,8 @@ TARGET = 1.02
 TWO_NODES = """#!/bin/bash
 for word; do [[ $word =~ ^([0-9]+)M$ ]] && half=$((BASH_REMATCH[1] / 2))M; done
 exec /usr/bin/qemu-system-x86_64 "${@/memory-backend=ram,/}" -smp 2,sockets=2 \\
-    -object memory-backend-ram,id=n0,size=$half -numa node,memdev=n0,cpus=0 \\
-    -object memory-backend-ram,id=n1,size=$half -numa node,memdev=n1,cpus=1
+    -object memory-backend-memfd,id=n0,size=$half,share=on -numa node,memdev=n0,cpus=0 \\
+    -object memory-backend-memfd,id=n1,size=$half,share=on -numa node,memdev=n1,cpus=1
 """
 TOUCH_AND_PAUSE = """#!/bin/bash
 exec /usr/bin/qemu-system-x86_64 "${@/share=on/share=on,prealloc=on}" -S -pidfile /dev/shm/pid
