@@ -31,9 +31,10 @@ impl std::fmt::Display for Rejected {
 pub fn run(bundle: &Path, output: &Path, allow_emulated: bool) -> Result<u8> {
     let rejected = || Rejected(bundle.display().to_string());
     let keyring = Keyring::open().with_context(rejected)?;
-    let (manifest, id, result, fingerprint) = check(bundle, &keyring).with_context(rejected)?;
+    let sealed @ [sealed_here, _] = keyring.sealed_into(bundle);
+    let (manifest, id, result, fingerprint) =
+        check(bundle, &keyring, &sealed).with_context(rejected)?;
     // The host can sign any result for a trial, and hand its bundle back in place of a real one.
-    let [sealed_here, _] = keyring.sealed_into(bundle);
     let may_pass_for_real = keyring.has_real_jobs() && sealed_here.is_none();
     if manifest.allow_emulated && may_pass_for_real && !allow_emulated {
         let fault = "it holds a job that was sealed with --allow-emulated, whose result the \
@@ -96,7 +97,12 @@ fn altered() -> anyhow::Error {
     anyhow!("{} was changed; copy it from the cluster again", file::RESULT)
 }
 
-fn check(bundle: &Path, keyring: &Keyring) -> Result<(Manifest, Digest, File, Fingerprint)> {
+/// `sealed` has the jobs that the keyring remembers for this place.
+fn check(
+    bundle: &Path,
+    keyring: &Keyring,
+    sealed: &[Option<Digest>],
+) -> Result<(Manifest, Digest, File, Fingerprint)> {
     let read = |name| files::read_bytes(&bundle.join(name), MAX_BYTES);
     let text = read(file::MANIFEST)?;
     let signature = String::from_utf8_lossy(&read(file::MANIFEST_SIGNATURE)?).parse();
@@ -108,7 +114,7 @@ fn check(bundle: &Path, keyring: &Keyring) -> Result<(Manifest, Digest, File, Fi
     );
     let digest = digest(&text);
     ensure!(
-        keyring.sealed_into(bundle).iter().flatten().all(|sealed| *sealed == digest),
+        sealed.iter().flatten().all(|job| *job == digest),
         "it holds another of your jobs than the last that you sealed there; if you meant that, \
          rename the directory"
     );
