@@ -96,6 +96,7 @@ static struct teesched_settings settings(void)
         .default_mem_per_cpu = memory(slurm_conf.def_mem_per_cpu, true),
         .default_mem_per_node = memory(slurm_conf.def_mem_per_cpu, false),
         .max_mem_per_cpu = memory(slurm_conf.max_mem_per_cpu, true),
+        .max_array_size = slurm_conf.max_array_sz,
         .prolog_at_alloc = (slurm_conf.prolog_flags & PROLOG_FLAG_ALLOC) != 0,
 #ifdef PROLOG_FLAG_RUN_IN_JOB
         .prolog_in_job = (slurm_conf.prolog_flags & PROLOG_FLAG_RUN_IN_JOB) != 0,

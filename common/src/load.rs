@@ -28,6 +28,8 @@ pub struct Load {
     pub platforms: BTreeMap<String, Partition>,
     pub reservations: BTreeMap<String, Reservation>,
     pub qos: BTreeMap<String, Qos>,
+    /// Whether Slurm rejects a job that has no association.
+    pub needs_association: bool,
     /// By uid.
     pub associations: BTreeMap<u32, Vec<Association>>,
 }
@@ -68,6 +70,8 @@ pub struct Partition {
     pub deny_accounts: Vec<String>,
     pub allow_qos: Vec<String>,
     pub deny_qos: Vec<String>,
+    /// `AllocNodes`: the hosts that may submit.
+    pub allow_hosts: Vec<String>,
     pub root_only: bool,
     pub needs_reservation: bool,
     pub qos: Option<String>,

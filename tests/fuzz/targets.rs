@@ -56,6 +56,7 @@ fn daemon() -> Daemon<'static> {
             default_mem_per_cpu: 0,
             default_mem_per_node: 0,
             max_mem_per_cpu: 0,
+            max_array_size: 1001,
             prolog_at_alloc: true,
             prolog_in_job: false,
             burst_buffers: false,

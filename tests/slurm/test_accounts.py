@@ -76,6 +76,19 @@ def test_a_partitions_lists_apply_to_the_default_account_and_qos(cluster):
     (cluster.root / "state/load.json").unlink()
 
 
+def test_an_account_that_is_for_one_partition_sends_its_jobs_there(cluster):
+    manage(cluster, "add account narrow")
+    manage(cluster, f"add user {USER.pw_name} account=narrow partition=sgx2")
+    cluster.load()
+    narrow = ("--tee=restricted", "-A", "narrow", "--wrap", SHOW)
+    try:
+        assert "not open to this account" in cluster.refusal("--tee-platform=snp", *narrow)
+        wait_for(lambda: not cluster.run("sbatch", "--test-only", *narrow, check=False).returncode)
+        assert cluster.batch(*narrow).output == "ran sgx2\n"
+    finally:
+        (cluster.root / "state/load.json").unlink()
+
+
 def test_accounting_keeps_a_tagged_script_apart_from_its_untagged_twin(cluster):
     jobs = [cluster.batch("-A", "lab", *tag, "--wrap=: twin").id for tag in (SEV, ())]
 

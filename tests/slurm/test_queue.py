@@ -92,6 +92,12 @@ def test_all_of_an_arrays_work_counts(cluster, first, second):
     assert {cluster.show(cluster.submit(*SMALL, *HOLD))["Partition"] for _ in range(8)} == {second}
 
 
+def test_an_array_that_slurm_rejects_does_not_count(cluster, first):
+    cluster.load()
+    assert "Invalid job array" in cluster.refusal(*SMALL, "--array=1-4000000", *HOLD)
+    assert cluster.route(*SMALL) == first
+
+
 def spoil_age(path):
     os.utime(path, (time.time() - 400,) * 2)
 
@@ -128,6 +134,7 @@ def test_the_first_format_is_read(cluster, snapshot):
         ("PartitionName={}", "MaxTime=30", "MaxTime=INFINITE", "partition's limit of 00:30:00"),
         ("PartitionName={}", "ReqResv=YES", "ReqResv=NO", "only in a reservation"),
         ("PartitionName={}", "AllowGroups=daemon", "AllowGroups=ALL", "not open to this user"),
+        ("PartitionName={}", "AllocNodes=login[1-2]", "AllocNodes=ALL", "not open to this host"),
         ("NodeName={}-node", "State=DRAIN Reason=test", "State=RESUME", "down or drained"),
     ],
 )
@@ -141,13 +148,39 @@ def test_a_platform_that_slurm_would_not_use_is_passed_over(
         assert reason in cluster.refusal(*SMALL, f"--tee-platform={first}", *HOLD)
 
 
+def test_a_group_that_is_gone_admits_nobody(cluster, snapshot, first):
+    def snapshot_with(groups):
+        with cluster.changed(f"PartitionName={first}", f"AllowGroups={groups}", "AllowGroups=ALL"):
+            partition = json.loads(snapshot.read_text())["platforms"][first]
+        return partition["allow_groups"], partition["root_only"]
+
+    assert snapshot_with("daemon,retired") == (["daemon"], False)
+    assert snapshot_with("retired") == ([], True)
+
+
+def test_a_host_that_may_submit_is_let_in(cluster, first):
+    with cluster.changed(f"PartitionName={first}", "AllocNodes=a,localhost", "AllocNodes=ALL"):
+        assert cluster.batch(*SMALL, "--wrap=printenv TEESCHED_PLATFORM").output == f"{first}\n"
+
+
+def test_an_enclave_does_not_stand_in_for_a_guest_if_the_script_would_break(cluster):
+    linking = ("--tee=restricted", "--wrap=ln -s a b")
+    with cluster.changed("PartitionName=snp", "State=DOWN", "State=UP"):
+        assert cluster.route("--tee=restricted").startswith("sgx")
+        assert "a guest that is down, but line 4 of" in cluster.refusal(*linking)
+        insisting = cluster.run("sbatch", "--test-only", "--tee-platform=sgx2", *linking)
+        assert "warning: line 4 of" in insisting.stderr
+
+
 def test_named_nodes_choose_the_platform(cluster, first, second):
     assert "play no part" in cluster.refusal(*SMALL, f"--nodelist={second}-node", *HOLD)
     cluster.load()
     assert cluster.route(*SMALL, f"--nodelist={second}-node") == second
     assert cluster.route(*SMALL, f"--exclude=sgx1-node,{first}-node") == second
     assert "--nodelist and --exclude" in cluster.refusal(*SMALL, "--nodelist=plain", *HOLD)
-    assert "no node with room" in cluster.refusal(TAG, "--mem=300G", *HOLD)
+    for whole in ((), ("--exclusive",)):
+        assert "no node with room" in cluster.refusal(TAG, *whole, "--mem=300G", *HOLD)
+    assert cluster.route(*SMALL, "--exclusive") == first
 
 
 def test_a_reservation_draws_its_own_jobs_and_keeps_others_off(cluster, first, second):

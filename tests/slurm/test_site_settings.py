@@ -50,6 +50,15 @@ def test_the_clusters_default_memory_is_kept(cluster):
     assert cluster.batch(*SEV, "-c8", "--wrap=printenv SLURM_MEM_PER_NODE").output == "24000\n"
 
 
+@pytest.mark.parametrize("option", ["--exclusive", "-c8"])
+def test_a_default_of_all_the_memory_leaves_room_for_the_overhead(cluster, option):
+    default = ("default_mem_per_cpu_mib = 100", "default_mem_per_cpu_mib = 4000")
+    with edited(cluster.layout.site_file, lambda text: text.replace(*default)):
+        job = cluster.batch(*SEV, option, "--wrap=printenv SLURM_MEM_PER_NODE")
+    assert job.fields["NumCPUs"] == "8"
+    assert 0.9 * 32000 < int(job.output) < 32000
+
+
 @pytest.mark.parametrize("option", ["--exclusive", "--mincpus=8"])
 def test_the_overhead_is_shared_by_all_the_cpus_that_a_job_gets(cluster, option):
     each = "--mem-per-cpu=3700"
@@ -61,6 +70,11 @@ def test_the_overhead_is_shared_by_all_the_cpus_that_a_job_gets(cluster, option)
 )
 def test_a_job_that_can_meet_its_deadline_runs(cluster, options):
     assert cluster.batch(*SEV, *options, "--wrap=true").state == "COMPLETED"
+
+
+def test_a_job_of_unknown_length_keeps_half_of_its_time_before_a_deadline(cluster):
+    job = held(cluster, "--deadline=now+41minutes")
+    assert (job["TimeLimit"], job["TimeMin"]) == ("00:40:00", "00:20:00")
 
 
 def test_a_job_that_cannot_is_refused(cluster):

@@ -65,7 +65,7 @@ def take(site: Site) -> Snapshot:
         # Without default accounts, these lists would keep out everyone who names no account.
         for platform in platforms.values():
             platform["allow_accounts"] = []
-    counts_memory = "MEMORY" in config["SelectTypeParameters"].upper()
+    counts_memory = "MEMORY" in config.get("SelectTypeParameters", "").upper()
     content["nodes"] = queue.stock(nodes, all_nodes, resources, counts_memory=counts_memory)
     is_private = config["PrivateData"] != "none"
     reader = config["SlurmUser"].partition("(")[0] if is_private else None
@@ -76,15 +76,18 @@ def _partition(fields: Fields, config: Fields) -> dict[str, Any]:
     def names(key: str) -> list[str]:
         return [] if fields.get(key, "ALL") == "ALL" else fields[key].split(",")
 
+    # Slurm takes a group that it cannot find as empty.
+    groups = list(filter(_core.group_exists, names("AllowGroups")))
     return {
         "name": fields["PartitionName"],
         "state": fields["State"],
-        "allow_groups": names("AllowGroups"),
+        "allow_groups": groups,
         "allow_accounts": names("AllowAccounts"),
         "deny_accounts": names("DenyAccounts"),
         "allow_qos": names("AllowQos"),
         "deny_qos": names("DenyQos"),
-        "root_only": fields["RootOnly"] == "YES",
+        "allow_hosts": _hosts(fields["AllocNodes"]) if names("AllocNodes") else [],
+        "root_only": fields["RootOnly"] == "YES" or bool(names("AllowGroups") and not groups),
         "needs_reservation": fields["ReqResv"] == "YES",
         "qos": None if fields["QoS"] == "N/A" else fields["QoS"],
         "max_time_min": scontrol.minutes(fields["MaxTime"]),
@@ -92,15 +95,19 @@ def _partition(fields: Fields, config: Fields) -> dict[str, Any]:
     }
 
 
+def _hosts(hostlist: str) -> list[str]:
+    return slurm.ask("scontrol", "show", "hostnames", hostlist).split()
+
+
 def _reservations(places: Mapping[str, int]) -> dict[str, dict[str, Any]]:
     found = {}
     for name, fields in scontrol.show("reservation").items():
         flags, has_nodes = set(fields["Flags"].split(",")), fields["Nodes"] != "(null)"
-        hosts = slurm.ask("scontrol", "show", "hostnames", fields["Nodes"]) if has_nodes else ""
+        hosts = _hosts(fields["Nodes"]) if has_nodes else []
         found[name] = {
             "start": int(fields["StartTime"]),
             "end": int(fields["EndTime"]),
-            "nodes": sorted(places[host] for host in hosts.split() if host in places),
+            "nodes": sorted(places[host] for host in hosts if host in places),
             "confines": has_nodes and not flags & {"FLEX", "ANY_NODES"},
             "whole_nodes": "CoreIDs" not in fields and "MAGNETIC" not in flags,
         }

@@ -50,7 +50,7 @@ def limits(config: Fields, partitions: Collection[dict[str, Any]]) -> dict[str, 
     if not (
         any(partition[key] for partition in partitions for key in _LISTS)
         or any(own["limits"] or own["over_partition_time"] for own in qos.values())
-        or any(map(time_limits, rows))
+        or any(time_limits(row) or row["Partition"] for row in rows)
     ):
         return {"qos": qos}
     defaults = {row["User"]: row["DefaultAccount"] for row in _rows("users", "User,DefaultAccount")}
@@ -67,7 +67,8 @@ def limits(config: Fields, partitions: Collection[dict[str, Any]]) -> dict[str, 
                     "limits": time_limits(row),
                 }
             )
-    return {"qos": qos, "associations": associations}
+    needed = "associations" in enforced
+    return {"qos": qos, "associations": associations, "needs_association": needed}
 
 
 def _rows(entity: str, columns: str, *conditions: str) -> list[Fields]:

@@ -110,16 +110,19 @@ fn appends_beside_a_program(text: &str) -> Option<usize> {
 
 fn redirects_a_group(line: &str) -> bool {
     let line = line.trim_start();
-    let to_file = |(at, _): (usize, &str)| {
-        let target = line[at..].trim_start_matches(['>', ' ']);
-        let statement = line[..at].rsplit([';', '|']).next().unwrap_or_default();
-        let before = statement.trim_end_matches(['1', '2', '&']).trim();
-        let group = ["done", "fi", "esac", "}", "exec"].contains(&before)
-            || before.starts_with("done <")
-            || (before.ends_with(')') && line.starts_with(['(', ')']));
-        group && !target.starts_with(['&', '(']) && !target.starts_with("/dev/")
+    // This runs under slurmctld's locks, so it goes over a long line only once.
+    let to_file = |statement: &str| {
+        let mut parts = statement.split('>').map(str::trim);
+        let command = parts.next().unwrap_or_default().trim_end_matches(['1', '2', '&']).trim();
+        let group = ["done", "fi", "esac", "}", "exec"].contains(&command)
+            || command.starts_with("done <")
+            || (command.ends_with(')') && line.starts_with(['(', ')']));
+        let is_file = |target: &str| {
+            !(target.is_empty() || target.starts_with(['&', '(']) || target.starts_with("/dev/"))
+        };
+        group && parts.any(is_file)
     };
-    !line.starts_with('#') && line.match_indices('>').any(to_file)
+    !line.starts_with('#') && line.split([';', '|']).any(to_file)
 }
 
 #[cfg(test)]
@@ -156,6 +159,14 @@ mod tests {
         assert!(warns("echo a >>log\nwork >> \"log\" 2>&1\necho b >> log"));
         for lines in ["echo a >>f; echo b >>f", "echo a >f; work >>f", "work >f; echo | cat >>f"] {
             assert!(!warns(lines), "{lines}");
+        }
+    }
+
+    #[test]
+    fn the_end_of_a_line_as_long_as_a_script_may_be_is_reached() {
+        for filler in ["<a>", ">", "> "] {
+            let line = format!("{}; done 2>&1 >f", filler.repeat(1 << 20));
+            assert_eq!(kind(&line), Some(Kind::GroupOutput));
         }
     }
 

@@ -42,6 +42,7 @@ pub struct Settings {
     pub default_mem_per_cpu: u64,
     pub default_mem_per_node: u64,
     pub max_mem_per_cpu: u64,
+    pub max_array_size: u32,
     pub prolog_at_alloc: bool,
     /// With this, slurmstepd runs the prolog and leaves out the plugins' part of it.
     pub prolog_in_job: bool,

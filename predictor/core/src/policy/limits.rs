@@ -21,6 +21,13 @@ const LEAST_MIB: u64 = 128;
 /// Slurm's parser turns down longer limits (`YEAR_MINUTES`), and its two largest values are flags.
 const LONGEST_MIN: f64 = 365.0 * 24.0 * 60.0;
 
+/// A platform's largest node, as far as it is known.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Node {
+    pub cpus: Option<u32>,
+    pub mem_mib: Option<u64>,
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct Limits {
     /// `None` is no limit.
@@ -74,7 +81,9 @@ impl Limits {
         if expected_min > left_min {
             reasons.push(Reason::Deadline { expected_min, left_min });
         } else if 2.0 * (limit_min + wait_s / 60.0) > left_min {
-            self.least_time_min = Some(expected_min.min(limit_min) as u32);
+            // Backfill may cut a job to its least time, so one of unknown length keeps half.
+            let least_min = self.expected_min.unwrap_or((limit_min.min(left_min) / 2.0).ceil());
+            self.least_time_min = Some(least_min.min(limit_min).min(LONGEST_MIN) as u32);
             if limit_min > left_min {
                 self.time_limit_min = Some(left_min.min(LONGEST_MIN) as u32);
                 self.capped = Some("--deadline");
@@ -99,6 +108,7 @@ pub(super) fn raise(
     request: &Request,
     prediction: &Prediction,
     rules: &Rules,
+    node: Node,
     reasons: &mut Vec<Reason>,
 ) -> Limits {
     let own_cpus = request.cpus.unwrap_or(1).max(1);
@@ -106,7 +116,8 @@ pub(super) fn raise(
         let profiled = request.profile.and_then(|profile| profile.peak_resident_mib).unwrap_or(0.0);
         let by_cpu = rules.memory.default_per_cpu_mib.unwrap_or(0).saturating_mul(own_cpus.into());
         let slurms = by_cpu.max(rules.memory.default_per_node_mib.unwrap_or(0));
-        let usual = platform.default_mem_mib().max(slurms.min(most_mib(platform, request)));
+        let usual =
+            platform.default_mem_mib().max(slurms.min(most_mib(platform, request, rules, node)));
         let is_recorded = request.workload().recording().is_some() && profiled > 0.0;
         let least = if is_recorded { LEAST_MIB } else { usual };
         least.max((profiled * HEADROOM).ceil() as u64)
@@ -180,11 +191,16 @@ pub(super) fn raise(
 }
 
 /// The most memory that a job can have for itself. A default is often a whole node's worth.
-fn most_mib(platform: &Platform, request: &Request) -> u64 {
-    platform.max_mem_mib.map_or(u64::MAX, |limit| {
-        let launchers = u64::from(request.launchers(platform));
-        limit.saturating_sub(platform.overhead_mib(limit / launchers).saturating_mul(launchers))
-    })
+fn most_mib(platform: &Platform, request: &Request, rules: &Rules, node: Node) -> u64 {
+    let by_cpus = rules.memory.max_per_cpu_mib.zip(node.cpus);
+    let by_cpus = by_cpus.map(|(mib, cpus)| mib.saturating_mul(cpus.into()));
+    [platform.max_mem_mib, node.mem_mib, by_cpus].into_iter().flatten().min().map_or(
+        u64::MAX,
+        |limit| {
+            let launchers = u64::from(request.launchers(platform));
+            limit.saturating_sub(platform.overhead_mib(limit / launchers).saturating_mul(launchers))
+        },
+    )
 }
 
 fn memory(

@@ -18,6 +18,7 @@ pub use request::{Array, Cluster, Placement, Request};
 use crate::hazard::Hazard;
 use crate::model::{Model, Prediction};
 use queue::Queue;
+use teesched_common::refusal::Code;
 use teesched_common::site::{Launcher, Platform, Requirement, Site};
 use teesched_common::{Result, fail};
 
@@ -82,7 +83,11 @@ pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Ch
     let sized_s = if sized_s > 0.0 && sized_s.is_finite() { sized_s } else { limits::ENDLESS_S };
     let native_s = request.recorded_s().unwrap_or(sized_s);
     let consider = |platform| consider(site, model, request, &requirement, platform, native_s);
-    let candidates: Vec<_> = site.platforms.values().map(consider).collect();
+    let mut candidates: Vec<_> = site.platforms.values().map(consider).collect();
+    if let Some(hazard) = request.hazard.filter(|_| vms_are_only_down(&candidates)) {
+        let is_open = |c: &&mut Candidate| c.platform.tee.is_enclave() && c.reasons.is_empty();
+        candidates.iter_mut().filter(is_open).for_each(|c| c.reasons.push(Reason::Hazard(hazard)));
+    }
     // More unmodified scripts work in a VM, and only a profile shows that an enclave will do.
     let prefers_a_vm = request.profile.is_none() || request.hazard.is_some();
     let chosen = candidates
@@ -96,6 +101,13 @@ pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Ch
         .min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))
         .map(|(_, _, index)| index);
     Ok(Choice { requirement, candidates, hazard: request.hazard, chosen })
+}
+
+/// Whether no VM can take the job now, but one could once it is up.
+fn vms_are_only_down(candidates: &[Candidate]) -> bool {
+    let mut vms = candidates.iter().filter(|c| c.platform.tee.is_vm()).map(|c| &c.reasons);
+    vms.clone().all(|reasons| !reasons.is_empty())
+        && vms.any(|reasons| reasons.iter().all(|reason| reason.code() == Code::Down))
 }
 
 /// What the site file has against a platform, whatever the job costs there.
@@ -151,8 +163,12 @@ fn consider<'a>(
     let mut reasons = objections(site, request, requirement, platform);
     let rules = rules::apply(platform, request, &mut reasons);
     let queue = Queue::of(platform, request, &mut reasons);
-    let request =
-        &*request.on_node_of(queue.as_ref().and_then(Queue::node_cpus).or(platform.max_cpus));
+    let largest = |resource| queue.as_ref().and_then(|queue| queue.largest(resource));
+    let node = limits::Node {
+        cpus: largest("cpus").map(|cpus| cpus as u32).or(platform.max_cpus),
+        mem_mib: largest("mem_mib").map(|mib| mib as u64),
+    };
+    let request = &*request.on_node_of(node.cpus);
     let constraint = constraint::combine(site, platform, request).unwrap_or_else(|reason| {
         reasons.push(reason);
         None
@@ -167,7 +183,7 @@ fn consider<'a>(
             reasons.push(Reason::Ceiling { slowdown: prediction.slowdown, ceiling, of_site });
         }
     }
-    let mut limits = limits::raise(platform, request, &prediction, &rules, &mut reasons);
+    let mut limits = limits::raise(platform, request, &prediction, &rules, node, &mut reasons);
     let slowed = |native_s: f64| native_s * prediction.slowdown + prediction.startup_s;
     let run_s = slowed(native_s);
     let (wait_s, booking) =

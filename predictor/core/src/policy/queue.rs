@@ -90,12 +90,9 @@ impl<'a> Queue<'a> {
         self.nodes.iter().map(move |&at| &self.load.nodes[at].stock[resource])
     }
 
-    fn largest(&self, name: &str) -> Option<f64> {
+    /// The most of a resource that one node has.
+    pub fn largest(&self, name: &str) -> Option<f64> {
         self.stocks(self.resource(name)?).map(|stock| stock.size).reduce(f64::max)
-    }
-
-    pub fn node_cpus(&self) -> Option<u32> {
-        self.largest("cpus").map(|cpus| cpus as u32)
     }
 
     /// The wait of a job that takes `run_s`. `None`, with a reason, if no node can run it.
@@ -115,11 +112,11 @@ impl<'a> Queue<'a> {
                 .filter_map(|(name, amount)| Some((self.resource(name)?, amount)))
                 .filter(|(_, amount)| *amount > 0.0)
                 .collect();
-        // A job that takes a whole node is content with a smaller one, if its request fits.
-        let may_shrink = request.exclusive || limits.mem_mib.is_none();
-        let fits = |_, node: &Node| {
-            may_shrink || needs.iter().all(|&(at, amount)| amount <= node.stock[at].size)
-        };
+        let holds = |node: &Node| needs.iter().all(|&(at, amount)| amount <= node.stock[at].size);
+        // A job that takes a whole node is sized for the largest, but is content with a smaller one.
+        let may_shrink = (request.exclusive || limits.mem_mib.is_none())
+            && needs.iter().all(|&(at, amount)| self.stocks(at).any(|stock| amount <= stock.size));
+        let fits = |_, node: &Node| may_shrink || holds(node);
         let too_large = Reason::NodeSize { cpus: limits.cpus, mib: limits.mem_mib.unwrap_or(0) };
         let fault = self.keep(too_large, fits).or_else(|| self.keep(Reason::Down, |_, n| !n.down));
         if fault.is_some() || self.nodes.is_empty() {

@@ -5,6 +5,8 @@ use std::ops::RangeInclusive;
 use teesched_common::refusal::Code;
 use teesched_common::site::Property;
 
+use crate::hazard::Hazard;
+
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Reason {
     #[error("does not provide {}", missing.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(" or "))]
@@ -60,6 +62,8 @@ pub enum Reason {
     NodeSize { cpus: u32, mib: u64 },
     #[error("every node that could run the job is down or drained")]
     Down,
+    #[error("stands in for a guest that is down, but {0}")]
+    Hazard(Hazard),
 }
 
 impl Reason {
@@ -71,7 +75,7 @@ impl Reason {
             Self::Constraint { .. } | Self::Prefer => Code::Constraint,
             Self::Access | Self::Closed { .. } => Code::Access,
             Self::Deadline { .. } => Code::Deadline,
-            Self::State { .. } | Self::Down => Code::Down,
+            Self::State { .. } | Self::Down | Self::Hazard(_) => Code::Down,
             Self::NeedsReservation | Self::Reservation => Code::Reservation,
             Self::NamedNodes | Self::Features | Self::NodeSize { .. } => Code::Nodes,
             Self::Guest => Code::Guest,
@@ -99,7 +103,11 @@ impl Reason {
             Self::Prefer => "leave out --prefer".into(),
             Self::Deadline { .. } => "give a later --deadline, or a shorter --time".into(),
             Self::State { .. } | Self::Down => "submit it again when `sinfo` shows it up".into(),
+            Self::Hazard(_) => "wait for the guest, or insist with --tee-platform".into(),
             Self::Closed { whom: "user", .. } => "ask your administrator for access".into(),
+            Self::Closed { whom: "host", .. } => {
+                "submit it from one of the partition's AllocNodes".into()
+            }
             Self::Closed { whom: "QOS", .. } => "name an allowed QOS with --qos".into(),
             Self::NeedsReservation => "give a --reservation".into(),
             Self::Reservation => "leave out --reservation".into(),

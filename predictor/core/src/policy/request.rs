@@ -63,6 +63,8 @@ pub struct Placement<'a> {
     pub is_admin: bool,
     /// The user, looked up in the groups that partitions admit.
     pub member: Owner,
+    /// The host that the job is submitted from.
+    pub origin: Option<&'a str>,
     pub qos: Option<&'a str>,
     pub reservations: Vec<&'a str>,
     /// `--nodelist` and `--exclude`, one name each and sorted.

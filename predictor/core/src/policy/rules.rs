@@ -26,12 +26,19 @@ pub(super) fn apply(platform: &Platform, request: &Request, reasons: &mut Vec<Re
         },
     };
     let Some((load, partition)) = known else { return rules };
-    let association = association(load, partition, request);
+    // The partition's own association comes before the general one.
+    let association = associations(load, request)
+        .filter(|a| a.partition.as_ref().is_none_or(|name| *name == partition.name))
+        .max_by_key(|a| a.partition.is_some());
     let account = request.owner.account.as_deref().or(association.map(|a| a.account.as_str()));
     let qos = request.placement.qos.or_else(|| association?.default_qos.as_deref());
     // Newer releases take a list, and choose from it when the job starts.
     let qos = qos.filter(|name| !name.contains(',')).map(str::to_lowercase);
-    reasons.extend(closed(partition, request, account, qos.as_deref()));
+    // A user with none for the account may be newer than the snapshot.
+    let is_elsewhere = association.is_none() && associations(load, request).next().is_some();
+    let unassociated = (load.needs_association && is_elsewhere)
+        .then(|| Reason::Closed { partition: partition.name.clone(), whom: "account" });
+    reasons.extend(closed(partition, request, account, qos.as_deref()).or(unassociated));
 
     let own = qos.and_then(|name| load.qos.get(&name));
     let partitions = partition.qos.as_ref().and_then(|name| load.qos.get(name));
@@ -53,19 +60,11 @@ pub(super) fn apply(platform: &Platform, request: &Request, reasons: &mut Vec<Re
     rules
 }
 
-/// The user's association for the job's account: the partition's own, else the general one.
-fn association<'a>(
-    load: &'a Load,
-    partition: &Partition,
-    request: &Request,
-) -> Option<&'a Association> {
-    let fits = |a: &&Association| {
-        let asked = request.owner.account.as_ref();
-        asked.map_or(a.is_default, |account| account.eq_ignore_ascii_case(&a.account))
-            && a.partition.as_ref().is_none_or(|name| *name == partition.name)
-    };
-    let all = load.associations.get(&request.placement.uid)?;
-    all.iter().filter(fits).max_by_key(|a| a.partition.is_some())
+/// The user's associations for the job's account.
+fn associations<'a>(load: &'a Load, request: &Request) -> impl Iterator<Item = &'a Association> {
+    let asked = request.owner.account.as_ref();
+    let all = load.associations.get(&request.placement.uid).into_iter().flatten();
+    all.filter(move |a| asked.map_or(a.is_default, |name| name.eq_ignore_ascii_case(&a.account)))
 }
 
 fn closed(
@@ -85,6 +84,11 @@ fn closed(
     let Owner { groups, unknown_groups, .. } = &placement.member;
     let is_outside = !allow_groups.is_empty()
         && !groups.iter().chain(unknown_groups).any(|group| allow_groups.contains(group));
+    // Slurm tries a host's name with its domain and without.
+    let is_barred = |host: &str| {
+        let names = [host, host.split('.').next().unwrap_or(host)];
+        names.iter().all(|name| keeps_out(&partition.allow_hosts, &[], name))
+    };
     let name = || partition.name.clone();
     let whom = if partition.state != "UP" {
         return Some(Reason::State { partition: name(), state: partition.state.clone() });
@@ -92,6 +96,8 @@ fn closed(
         return Some(Reason::NeedsReservation);
     } else if !placement.is_admin && (partition.root_only || is_outside) {
         "user"
+    } else if placement.origin.is_some_and(is_barred) {
+        "host"
     } else if keeps_out(allow_accounts, deny_accounts, account.unwrap_or_default()) {
         "account"
     } else if qos.is_some_and(|qos| keeps_out(allow_qos, deny_qos, qos)) {

@@ -22,6 +22,7 @@ struct CSubmission {
     reservation: Text,
     nodes: Text,
     excluded: Text,
+    origin: Text,
     array: Text,
     burst_buffer: Text,
     script: Text,
@@ -102,12 +103,13 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
     let other_tres: Vec<Cow<str>> = c.other_tres.iter().filter_map(Text::given).collect();
     let [account, partition, features, prefer, tres_per_node] =
         [&c.account, &c.partition, &c.features, &c.prefer, &c.tres_per_node].map(Text::given);
-    let [default_partition, qos, reservation, nodes, excluded, array, line] = [
+    let [default_partition, qos, reservation, nodes, excluded, origin, array, line] = [
         &c.default_partition,
         &c.qos,
         &c.reservation,
         &c.nodes,
         &c.excluded,
+        &c.origin,
         &c.array,
         &c.submit_line,
     ]
@@ -131,6 +133,7 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
         reservation: reservation.as_deref(),
         nodes: nodes.as_deref(),
         excluded: excluded.as_deref(),
+        origin: origin.as_deref(),
         array: array.as_deref(),
         begin: Some(c.begin as f64).filter(|&time| time > 0.0),
         deadline: Some(c.deadline as f64).filter(|&time| time > 0.0),

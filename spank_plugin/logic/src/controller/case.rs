@@ -107,9 +107,8 @@ impl Router {
                 let fault = format!("munge cannot sign the decision ({fault})");
                 Refusal::site_fault(Code::Munge, &fault)
             })?;
-        let joins_the_queue = !job.options.test_only && !job.held && job.begin <= Some(now);
-        if let Some((booking, load)) = offer.booking.as_ref().filter(|_| joins_the_queue).zip(load)
-        {
+        let booking = offer.booking.as_ref().filter(|_| job.joins_the_queue(settings, now));
+        if let Some((booking, load)) = booking.zip(load) {
             booking.add_to(load);
         }
         let route = Route {

@@ -57,6 +57,8 @@ pub struct Submission<'a> {
     /// `--nodelist` and `--exclude`.
     pub nodes: Option<&'a str>,
     pub excluded: Option<&'a str>,
+    /// The host that the job is submitted from.
+    pub origin: Option<&'a str>,
     pub array: Option<&'a str>,
     /// Unix times.
     pub begin: Option<f64>,
@@ -121,6 +123,12 @@ impl<'a> Submission<'a> {
     /// An salloc, unless its shell is a step, whose guest then holds all the others.
     pub fn has_steps(&self, settings: &Settings) -> bool {
         self.salloc && !(settings.interactive_step && self.options.shell)
+    }
+
+    /// Slurm checks a job after the plugins have, and rejects an array that is too large.
+    pub fn joins_the_queue(&self, settings: &Settings, now: f64) -> bool {
+        let fits = self.array.and_then(array).is_none_or(|a| a.tasks <= settings.max_array_size);
+        fits && !self.options.test_only && !self.held && self.begin <= Some(now)
     }
 
     /// Refuses what no platform can run.
@@ -227,6 +235,7 @@ impl<'a> Submission<'a> {
     pub fn placement(&self, now: f64) -> Placement<'a> {
         Placement {
             uid: self.uid,
+            origin: self.origin,
             qos: self.qos,
             reservations: self.reservation.map(|all| all.split(',').collect()).unwrap_or_default(),
             begin_s: self.begin.map_or(0.0, |begin| (begin - now).max(0.0)),
