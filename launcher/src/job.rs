@@ -55,6 +55,8 @@ pub struct Job {
     pub company: Option<Company>,
     /// What a hardware report must be bound to. `None` if there is no receipt to keep one in.
     pub report_data: Option<ReportData>,
+    /// Whether the job's level needs `attestation`.
+    pub needs_report: bool,
     /// Descriptors of the platform's devices, which were opened as root.
     pub devices: BTreeMap<PathBuf, RawFd>,
     /// Started by `teesched launch`, so the caller may choose the runtime with PATH.
@@ -130,6 +132,7 @@ impl Job {
             ports: Vec::new(),
             company: None,
             report_data: None,
+            needs_report: false,
             devices: BTreeMap::new(),
             is_standalone: false,
             stand_ins: StandIns::default(),

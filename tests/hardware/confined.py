@@ -12,7 +12,7 @@ import pytest
 
 import evidence
 import measuring
-from cluster import ENDED, USER, started, wait_for
+from cluster import ENDED, USER, assert_refused, started, wait_for
 from hardware import tools
 from hardware.platforms import AMDSEV
 from hardware.stand_in import value
@@ -41,7 +41,7 @@ def module_cluster(platforms):
     image = platforms.folder / "image"
     subprocess.run(["cp", "-a", tools.IMAGE, image], check=True)
     site = platforms.write("sev-snp", platforms.stand_in(), image=image)
-    with started(site.read_text()) as cluster:
+    with started(site.read_text() + '[level.attested]\nneeds = ["attestation"]\n') as cluster:
         yield cluster
 
 
@@ -103,6 +103,13 @@ def test_the_report_is_bound_and_the_receipt_is_enough_to_measure_the_guest(snp,
     statuses = {check["name"]: check["status"] for check in result["checks"]}
     assert statuses["binding"] == statuses["measurement"] == "passed"
     assert [name for name, status in statuses.items() if status == "failed"] == ["chain"]
+
+
+def test_a_job_whose_level_needs_a_report_does_not_start_without_one(cluster, platforms):
+    platforms.stand_in(more=["-smbios", "type=1,product=no-quotes"])
+    job = cluster.batch("--tee=attested", *SNP[1:], "--mem=200", "--wrap=echo ran here")
+    platforms.stand_in()
+    assert_refused(job, "level needs attestation, but the hardware gave an empty report")
 
 
 def test_the_cluster_confines_an_untagged_job(cluster):

@@ -63,6 +63,8 @@ pub struct Task {
     pub announce_steps: bool,
     /// Ask the hardware for a report.
     pub attest: Option<Attest>,
+    /// Whether the task must not start if the hardware gives none.
+    pub needs_report: bool,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

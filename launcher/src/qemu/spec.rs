@@ -71,6 +71,7 @@ pub fn task(job: &Job) -> Result<Task> {
         streams: streams::kind(),
         announce_steps: job.stand_ins.step_signals.is_some(),
         attest: job.report_data.filter(|_| has_report).map(attest),
+        needs_report: job.needs_report,
     })
 }
 

@@ -16,7 +16,7 @@ use nix::unistd::{AccessFlags, access};
 use teesched_common::decision::{Decision, SCRIPT_GUARD, sha256_hex};
 use teesched_common::order::Order;
 use teesched_common::receipt::report_data;
-use teesched_common::site::Launcher;
+use teesched_common::site::{Launcher, Property};
 use teesched_common::{held, tmpdir};
 
 use super::{guest, limits, record, sealed};
@@ -68,6 +68,7 @@ pub fn job(order_fd: i32, mut argv: Vec<OsString>) -> Result<(Job, Order)> {
     job.recorder =
         order.record.as_deref().map(|file| record::recorder(&job, &order, file)).transpose()?;
     job.report_data = Some(report_data(&order));
+    job.needs_report = decision.needs.contains(&Property::Attestation);
     job.stand_ins = guest::stand_ins(&job, &order.meets, Some(&order))?;
     set_tmpdir(&mut job, &order, came_with_tmpdir)?;
     Ok((job, order))

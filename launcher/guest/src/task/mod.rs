@@ -41,6 +41,11 @@ fn run(task: &Task, link: &'static Link) -> Result<End> {
     nix::sys::prctl::set_child_subreaper(true)?;
     fs::write(OOM_SCORE, "-1000")?;
     let report = task.attest.as_ref().map(|ask| attest::report(ask).map_err(|e| format!("{e:#}")));
+    if let Some(Err(why)) = report.as_ref().filter(|_| task.needs_report) {
+        bail!(
+            "the job's level needs attestation, but {why}; ask your administrator to run `teesched doctor --try` on this node"
+        );
+    }
     let (oom_kills, failed_connections) = (system::oom_kills(), network::failures());
     let announce = || steps::listen(task.uid, || link.send(&ToHost::StepStarting));
     let steps =
