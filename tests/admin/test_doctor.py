@@ -105,7 +105,7 @@ def test_settings_that_this_slurm_cannot_run_are_judged_from_the_file(cluster, m
     def said(findings):
         return " ".join(finding.message for finding in findings if finding.status == "fail")
 
-    monkeypatch.setattr(slurm, "release", lambda: (24, 11, 5))
+    monkeypatch.setattr(slurm, "release", lambda: (23, 2, 0))
     assert "remove it from PrologFlags" in said(plugins.check({"prologflags": "RunInJob"}))
     assert "PrologFlags" not in said(plugins.check({"prologflags": "ForceRequeueOnFail"}))
     assert "PrologFlags" in said(plugins.check({"prologflags": "DeferBatch"}))

@@ -148,14 +148,10 @@ def test_a_platform_that_slurm_would_not_use_is_passed_over(
         assert reason in cluster.refusal(*SMALL, f"--tee-platform={first}", *HOLD)
 
 
-def test_a_group_that_is_gone_admits_nobody(cluster, snapshot, first):
-    def snapshot_with(groups):
-        with cluster.changed(f"PartitionName={first}", f"AllowGroups={groups}", "AllowGroups=ALL"):
-            partition = json.loads(snapshot.read_text())["platforms"][first]
-        return partition["allow_groups"], partition["root_only"]
-
-    assert snapshot_with("daemon,retired") == (["daemon"], False)
-    assert snapshot_with("retired") == ([], True)
+def test_a_group_that_is_gone_is_left_out_unless_all_are(cluster, snapshot, first):
+    for named, kept in (("daemon,retired", "daemon"), ("retired", "retired")):
+        with cluster.changed(f"PartitionName={first}", f"AllowGroups={named}", "AllowGroups=ALL"):
+            assert json.loads(snapshot.read_text())["platforms"][first]["allow_groups"] == [kept]
 
 
 def test_a_host_that_may_submit_is_let_in(cluster, first):

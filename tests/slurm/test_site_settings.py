@@ -50,11 +50,12 @@ def test_the_clusters_default_memory_is_kept(cluster):
     assert cluster.batch(*SEV, "-c8", "--wrap=printenv SLURM_MEM_PER_NODE").output == "24000\n"
 
 
-@pytest.mark.parametrize("option", ["--exclusive", "-c8"])
-def test_a_default_of_all_the_memory_leaves_room_for_the_overhead(cluster, option):
+@pytest.mark.parametrize(("platform", "option"), [("sev", "--exclusive"), ("sgx2", "-c8")])
+def test_a_default_of_all_the_memory_leaves_room_for_the_overhead(cluster, platform, option):
     default = ("default_mem_per_cpu_mib = 100", "default_mem_per_cpu_mib = 4000")
+    tag = ("--tee=confidential", f"--tee-platform={platform}")
     with edited(cluster.layout.site_file, lambda text: text.replace(*default)):
-        job = cluster.batch(*SEV, option, "--wrap=printenv SLURM_MEM_PER_NODE")
+        job = cluster.batch(*tag, option, "--wrap=printenv SLURM_MEM_PER_NODE")
     assert job.fields["NumCPUs"] == "8"
     assert 0.9 * 32000 < int(job.output) < 32000
 

@@ -59,7 +59,7 @@ def installed(conf: Mapping[str, str]) -> list[Path]:
 
 def _implying_alloc() -> set[str]:
     """Return the PrologFlags for which this release turns Alloc on."""
-    since = {"forcerequeueonfail": (24, 11), "deferbatch": (26, 5)}
+    since = {"forcerequeueonfail": (23, 2), "deferbatch": (26, 5)}
     newer = {flag for flag, release in since.items() if slurm.release() >= release}
     return {"alloc", "contain", "x11", "nohold"} | newer
 

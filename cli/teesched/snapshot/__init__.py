@@ -76,8 +76,8 @@ def _partition(fields: Fields, config: Fields) -> dict[str, Any]:
     def names(key: str) -> list[str]:
         return [] if fields.get(key, "ALL") == "ALL" else fields[key].split(",")
 
-    # Slurm takes a group that it cannot find as empty.
-    groups = list(filter(_core.group_exists, names("AllowGroups")))
+    # Slurm takes a group that is gone as empty. If all seem gone, the directory may be down.
+    groups = list(filter(_core.group_exists, names("AllowGroups"))) or names("AllowGroups")
     return {
         "name": fields["PartitionName"],
         "state": fields["State"],
@@ -87,7 +87,7 @@ def _partition(fields: Fields, config: Fields) -> dict[str, Any]:
         "allow_qos": names("AllowQos"),
         "deny_qos": names("DenyQos"),
         "allow_hosts": _hosts(fields["AllocNodes"]) if names("AllocNodes") else [],
-        "root_only": fields["RootOnly"] == "YES" or bool(names("AllowGroups") and not groups),
+        "root_only": fields["RootOnly"] == "YES",
         "needs_reservation": fields["ReqResv"] == "YES",
         "qos": None if fields["QoS"] == "N/A" else fields["QoS"],
         "max_time_min": scontrol.minutes(fields["MaxTime"]),

@@ -110,19 +110,21 @@ fn appends_beside_a_program(text: &str) -> Option<usize> {
 
 fn redirects_a_group(line: &str) -> bool {
     let line = line.trim_start();
-    // This runs under slurmctld's locks, so it goes over a long line only once.
+    let ends_a_group = |part: &str| {
+        let command = part.trim_end_matches(['1', '2', '&']).trim();
+        ["done", "fi", "esac", "}", "exec"].contains(&command)
+            || command.starts_with("done <")
+            || (command.ends_with(')') && line.starts_with(['(', ')']))
+    };
+    let is_file = |part: &str| {
+        !(part.is_empty() || part.starts_with(['&', '(']) || part.starts_with("/dev/"))
+    };
+    // This runs under slurmctld's locks, so it never goes back over a line.
     let to_file = |statement: &str| {
         let mut parts = statement.split('>').map(str::trim);
-        let command = parts.next().unwrap_or_default().trim_end_matches(['1', '2', '&']).trim();
-        let group = ["done", "fi", "esac", "}", "exec"].contains(&command)
-            || command.starts_with("done <")
-            || (command.ends_with(')') && line.starts_with(['(', ')']));
-        let is_file = |target: &str| {
-            !(target.is_empty() || target.starts_with(['&', '(']) || target.starts_with("/dev/"))
-        };
-        group && parts.any(is_file)
+        parts.any(ends_a_group) && parts.any(is_file)
     };
-    !line.starts_with('#') && line.split([';', '|']).any(to_file)
+    !line.starts_with('#') && line.replace(">|", ">").split([';', '|']).any(to_file)
 }
 
 #[cfg(test)]
@@ -175,6 +177,7 @@ mod tests {
         for line in ["for f in *; do wc $f; done > n", "{ a; b; } >>log", "exec 2>e", "(a; b) >f"] {
             assert!(warns(line), "{line}");
         }
+        assert!(warns("(cd d && make 2>&1) > log") && warns("done >| f"));
         for line in ["a ${b} > f", "a $(b) > f", "echo done > f", "done | cat > f", "} >/dev/null"]
         {
             assert!(!warns(line), "{line}");

@@ -116,8 +116,8 @@ pub(super) fn raise(
         let profiled = request.profile.and_then(|profile| profile.peak_resident_mib).unwrap_or(0.0);
         let by_cpu = rules.memory.default_per_cpu_mib.unwrap_or(0).saturating_mul(own_cpus.into());
         let slurms = by_cpu.max(rules.memory.default_per_node_mib.unwrap_or(0));
-        let usual =
-            platform.default_mem_mib().max(slurms.min(most_mib(platform, request, rules, node)));
+        let slurms = fitting_mib(platform, request, slurms, most_mib(platform, rules, node));
+        let usual = platform.default_mem_mib().max(slurms);
         let is_recorded = request.workload().recording().is_some() && profiled > 0.0;
         let least = if is_recorded { LEAST_MIB } else { usual };
         least.max((profiled * HEADROOM).ceil() as u64)
@@ -190,17 +190,22 @@ pub(super) fn raise(
     }
 }
 
-/// The most memory that a job can have for itself. A default is often a whole node's worth.
-fn most_mib(platform: &Platform, request: &Request, rules: &Rules, node: Node) -> u64 {
+/// The most memory that Slurm would give a job, with the platform's share.
+fn most_mib(platform: &Platform, rules: &Rules, node: Node) -> Option<u64> {
     let by_cpus = rules.memory.max_per_cpu_mib.zip(node.cpus);
     let by_cpus = by_cpus.map(|(mib, cpus)| mib.saturating_mul(cpus.into()));
-    [platform.max_mem_mib, node.mem_mib, by_cpus].into_iter().flatten().min().map_or(
-        u64::MAX,
-        |limit| {
-            let launchers = u64::from(request.launchers(platform));
-            limit.saturating_sub(platform.overhead_mib(limit / launchers).saturating_mul(launchers))
-        },
-    )
+    [platform.max_mem_mib, node.mem_mib, by_cpus].into_iter().flatten().min()
+}
+
+/// As much of a default as leaves room for the platform's share. It is often a whole node's worth.
+fn fitting_mib(platform: &Platform, request: &Request, default: u64, most: Option<u64>) -> u64 {
+    let fits = |mib| most.is_none() || memory(platform, request, mib, &mut Vec::new()).0 <= most;
+    let (mut low, mut high) = (if fits(default) { default } else { 0 }, default);
+    while high - low > 1 {
+        let middle = low.midpoint(high);
+        *(if fits(middle) { &mut low } else { &mut high }) = middle;
+    }
+    low
 }
 
 fn memory(

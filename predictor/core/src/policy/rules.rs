@@ -28,7 +28,9 @@ pub(super) fn apply(platform: &Platform, request: &Request, reasons: &mut Vec<Re
     let Some((load, partition)) = known else { return rules };
     // The partition's own association comes before the general one.
     let association = associations(load, request)
-        .filter(|a| a.partition.as_ref().is_none_or(|name| *name == partition.name))
+        .filter(|a| {
+            a.partition.as_ref().is_none_or(|own| own.eq_ignore_ascii_case(&partition.name))
+        })
         .max_by_key(|a| a.partition.is_some());
     let account = request.owner.account.as_deref().or(association.map(|a| a.account.as_str()));
     let qos = request.placement.qos.or_else(|| association?.default_qos.as_deref());
