@@ -157,6 +157,15 @@ def test_a_guests_memory_starts_on_a_huge_pages_boundary(launcher):
             job.terminate()
 
 
+def test_a_qemu_that_crashes_in_silence_has_its_signal_named(launcher):
+    with launcher.start(*launcher.on("guest"), "sh", "-c", "echo; sleep 200") as job:
+        job.stdout.readline()
+        (qemu,) = qemus(launcher.base)
+        os.kill(int(qemu.name), signal.SIGBUS)
+        assert job.wait(120) == 78
+        assert b"SIGBUS" in job.stderr.read()
+
+
 def test_a_guest_that_dies_is_the_launchers_failure(launcher):
     with launcher.start(*launcher.on("guest"), "sleep", "200") as job:
         (qemu,) = wait_for(lambda: booting(launcher))

@@ -116,7 +116,10 @@ impl Qemu {
                 format!("{fault}: {culprit} was killed, perhaps for want of memory; raise --mem")
             }
             (_, Some(cause)) => format!("{fault}: {cause}"),
-            (_, None) => format!("{fault}, and {culprit} gave no reason; run `teesched doctor`"),
+            (_, None) => {
+                let how = status.map_or("was still running".into(), |s| format!("ended with {s}"));
+                format!("{fault}: {culprit} {how} and gave no reason; run `teesched doctor`")
+            }
         };
         anyhow!([why].into_iter().chain(self.console.keep()).collect::<Vec<_>>().join("; "))
     }
