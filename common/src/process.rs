@@ -1,6 +1,6 @@
 //! What the launcher and the profiler both need, in order to stand in for the command that they run.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fmt::Display;
 use std::fs::File;
@@ -79,6 +79,8 @@ pub struct Witness {
     pid: Pid,
     reports: File,
     seen: HashMap<i32, Instant>,
+    /// Broadcasts that this process has yet to take, however long other signals keep it.
+    waiting: HashSet<i32>,
 }
 
 impl Witness {
@@ -90,14 +92,15 @@ impl Witness {
         match unsafe { fork() }? {
             ForkResult::Child => report_signals(parent, signals, report.as_raw_fd()),
             ForkResult::Parent { child } => {
-                Ok(Self { pid: child, reports: reports.into(), seen: HashMap::new() })
+                let (seen, waiting) = Default::default();
+                Ok(Self { pid: child, reports: reports.into(), seen, waiting })
             }
         }
     }
 
     /// Whether a signal that this process has just received was a broadcast.
     pub fn saw(&mut self, signal: i32) -> bool {
-        let received = Instant::now();
+        let (received, has_waited) = (Instant::now(), self.waiting.remove(&signal));
         loop {
             // On a busy node the witness may have the signal, and still be waiting for a CPU.
             let asleep = || {
@@ -109,7 +112,9 @@ impl Witness {
             while matches!(self.reports.read(&mut report), Ok(1)) {
                 self.seen.insert(report[0].into(), Instant::now());
             }
-            let saw = self.seen.get(&signal).is_some_and(|at| *at + BROADCAST_SPREAD > received);
+            self.seen.retain(|_, at| *at + BROADCAST_SPREAD > received);
+            self.waiting.extend(self.seen.keys().filter(|number| is_pending(**number)));
+            let saw = has_waited || self.seen.contains_key(&signal);
             if saw || is_last_look {
                 return saw;
             }
@@ -125,6 +130,15 @@ impl Drop for Witness {
             let _ = kill(self.pid, Signal::SIGKILL);
             let _ = waitpid(self.pid, None);
         }
+    }
+}
+
+fn is_pending(signal: i32) -> bool {
+    let mut pending = *SigSet::empty().as_ref();
+    // SAFETY: the set is live and initialised.
+    unsafe {
+        libc::sigpending(&raw mut pending) == 0
+            && libc::sigismember(&raw const pending, signal) == 1
     }
 }
 

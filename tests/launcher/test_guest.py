@@ -67,6 +67,26 @@ def test_appends_lose_nothing_to_other_writers(launcher):
     assert outputs[1:] == [outputs[0]] * 2
 
 
+def test_a_broadcast_that_waits_behind_another_signal_arrives_once(launcher):
+    with launcher.start(*launcher.on("plain"), "bash", "-c", COUNT_SIGNALS) as job:
+        try:
+            job.stdout.readline()
+            job.send_signal(signal.SIGSTOP)
+            os.waitpid(job.pid, os.WUNTRACED)
+            os.killpg(job.pid, signal.SIGTERM)
+            heard = [job.stdout.readline() for _ in range(2)]
+            # It has the lower number, so the launcher takes it first.
+            job.send_signal(signal.SIGALRM)
+            job.send_signal(signal.SIGCONT)
+            heard.append(job.stdout.readline())
+            job.send_signal(signal.SIGUSR2)
+            job.wait(120)
+        finally:
+            os.killpg(job.pid, signal.SIGKILL)
+        heard += job.stdout.readlines()
+    assert sorted(heard) == [b"child TERM\n", b"leader ALRM\n", b"leader TERM\n"]
+
+
 @pytest.mark.parametrize("platform", ["plain", "guest"])
 def test_each_signal_arrives_once_and_death_is_passed_on(launcher, platform):
     with launcher.start(*launcher.on(platform), "bash", "-c", COUNT_SIGNALS) as job:
