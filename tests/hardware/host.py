@@ -17,7 +17,7 @@ from teesched.image.kernel import Kernel
 
 # The usual cache of translated code is too small for a QEMU inside.
 QEMU = """#!/bin/bash
-set -- "${@/tb-size=64/tb-size=1024}"
+set -- "${@/tb-size=64,thread=single/tb-size=1024}"
 for word; do [[ $word =~ ^([0-9]+)M$ ]] && half=$((BASH_REMATCH[1] / 2))M; done
 exec NEWER_QEMU "${@/memory-backend=ram,/}" -smp 8,sockets=2,cores=2,threads=2 \\
     -object memory-backend-memfd,id=n0,size=$half,share=on -numa node,memdev=n0,cpus=0-3 \\
@@ -51,7 +51,7 @@ mknod -m 600 /dev/sev c 1 5
 mknod -m 666 /run/kvm c 10 232
 cat > /run/accelerated <<'END'
 #!/bin/bash
-exec /run/qemu "${{@/tcg,tb-size=64/kvm,device=/run/kvm}}" -cpu host
+exec /run/qemu "${{@/#tcg,*/kvm,device=/run/kvm}}" -cpu host
 END
 chmod 755 /run/accelerated
 mount --bind /run/accelerated /usr/bin/qemu-system-x86_64

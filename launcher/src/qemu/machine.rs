@@ -124,8 +124,9 @@ impl Machine {
         let mut add = |option: &str, value: &dyn AsRef<OsStr>| {
             words.extend([option.into(), value.as_ref().into()]);
         };
-        let accelerator = if self.runtime.tee.is_some() { "kvm" } else { "tcg,tb-size=64" };
-        add("-accel", &accelerator);
+        // With a thread for each vCPU, QEMU before 8.1 can panic a kernel that patches its own code.
+        let emulator = "tcg,tb-size=64,thread=single";
+        add("-accel", &if self.runtime.tee.is_some() { "kvm" } else { emulator });
         add("-machine", &self.board());
         add("-cpu", &self.cpu());
         add("-smp", &self.vcpus.option());
