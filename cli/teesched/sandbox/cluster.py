@@ -2,11 +2,13 @@
 
 import ipaddress
 import os
+import random
 import re
 import shutil
 import socket
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from teesched import _core, slurm
@@ -19,6 +21,8 @@ from teesched.system import native
 
 INSTALLED = ("spank_tee.so", "job_submit_tee.so", "teesched-launch", "teesched-profile")
 PATIENCE_S = 60
+# Below those that Linux hands out, which it could give away before a daemon has bound its own.
+PORTS = range(10000, 32768)
 
 
 class Sandbox:
@@ -88,7 +92,7 @@ class Sandbox:
         (scratch / "spool").mkdir()
         (scratch / "key").touch(0o600)
         (scratch / "key").write_bytes(os.urandom(128))
-        ports = iter(_free_ports(len(site.platforms) + 3))
+        ports = _free_ports()
         settings.write_slurm(layout, site, ports)
         settings.write_commands(layout)
         for stale in (layout.slurmdbd_conf, site.load_path):
@@ -212,12 +216,12 @@ def _guest_image() -> Path:
         ) from None
 
 
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
+def _free_ports() -> Iterator[int]:
+    for port in random.SystemRandom().sample(PORTS, len(PORTS)):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
+    raise TeeschedError(f"no port from {PORTS[0]} to {PORTS[-1]} is free; stop a server")
 
 
 def _host_name_is_loopback() -> bool:
