@@ -24,7 +24,7 @@ use teesched_common::decision::Enclave;
 use teesched_common::process::warn;
 use teesched_common::receipt::Evidence;
 use teesched_common::site::Platform;
-use teesched_predictor::{hazard, sizing};
+use teesched_predictor::sizing;
 
 pub use self::entry::Entry;
 use self::install::Installation;
@@ -65,9 +65,6 @@ impl Backend for Gramine {
         stage.write("job.manifest", manifest.render()?.as_bytes(), 0o400)?;
         if let Some(script) = &job.script {
             stage.write(stage::SCRIPT, script, 0o500)?;
-            if let Some(hazard) = hazard::in_script(script) {
-                warn(format_args!("warning: {hazard}"));
-            }
         }
         let mut settings = settings(&gramine, enclave);
         if !job.platform.emulated {
