@@ -1,6 +1,9 @@
-//! Where Slurm keeps its configuration, and which munged it uses.
+//! Slurm's commands, where it keeps its configuration, and which munged it uses.
 
 use std::path::{Path, PathBuf};
+
+pub const COMMANDS: &str = "sacct sacctmgr salloc sattach sbatch sbcast scancel scontrol \
+    scrontab sdiag sinfo sprio squeue sreport srun sshare sstat strigger";
 
 /// slurm.conf, where Slurm's own commands look for it. The second is a configless node's copy.
 pub fn conf_path() -> PathBuf {

@@ -43,8 +43,8 @@ struct Options {
     /// A file, or a name in your data directory [default: profile.json]
     #[arg(short, long, value_name = "FILE|NAME")]
     output: Option<PathBuf>,
-    /// Run the command again, to count its page misses and system calls, and to time it with
-    /// speculative store bypass disabled
+    /// Run the command again, to see whether it works in an enclave, to count its page misses and
+    /// system calls, and to time it with speculative store bypass disabled
     #[arg(long)]
     probe: bool,
     /// With --probe: give up the counting run after this long; 0 leaves it out
@@ -119,6 +119,10 @@ fn profile(options: &Options) -> Result<ExitStatus> {
     outcome.losses.tell();
     if let Some(Err(why)) = smaller.map(|smaller| smaller::attach(profile, &smaller)) {
         warn(format_args!("{why}; the profile holds this run alone"));
+    }
+    if !profile.lacks().is_empty() {
+        let lacks: Vec<_> = profile.lacks().iter().map(ToString::to_string).collect();
+        warn(format_args!("this job cannot run in an enclave, which lacks {}", lacks.join(", ")));
     }
     match output.save(profile) {
         Ok(()) => options.confirm(&output, profile),

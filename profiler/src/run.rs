@@ -46,6 +46,7 @@ pub struct Losses {
     footprint: Option<String>,
     pub exact_calls: Option<String>,
     pub ssbd_ratio: Option<String>,
+    pub enclave_lacks: Option<String>,
 }
 
 impl Losses {
@@ -56,6 +57,7 @@ impl Losses {
             ("the footprint curve", &self.footprint),
             ("page misses, for which the sampled curve stands in", &self.page_misses),
             ("the SSBD ratio", &self.ssbd_ratio),
+            ("whether the job works in an enclave", &self.enclave_lacks),
         ];
         let lost =
             kinds.iter().filter_map(|(what, why)| Some(format!("{what} ({})", why.as_ref()?)));

@@ -1,4 +1,4 @@
-//! `--smaller`: keeping a second sample's totals in a profile.
+//! `--smaller`: keeping a second sample's totals and lacks in a profile.
 
 use std::path::Path;
 
@@ -29,5 +29,6 @@ pub fn attach(profile: &mut Profile, smaller: &Profile) -> Result<()> {
     let totals = smaller.totals().into_iter().filter(|(key, _)| comparable(key));
     let totals = totals.filter_map(|(key, count)| Some((key.into(), count?))).collect();
     profile.smaller = Some(Sample { cpu_s, peak_resident_mib: smaller.peak_resident_mib, totals });
+    profile.add_lacks_of(smaller);
     Ok(())
 }

@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode.add_argument(
         "--probe",
         action="store_true",
-        help="run the command again, to count its page misses and system calls, and to time it "
-        "with speculative store bypass disabled",
+        help="run the command again, to see whether it works in an enclave, to count its page "
+        "misses and system calls, and to time it with speculative store bypass disabled",
     )
     mode.add_argument(
         "--import",

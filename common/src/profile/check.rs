@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::lack::{Lack, MAX_LACKS, MAX_NAME, is_plain};
 use super::{FORMAT, MAX_BYTES, MAX_TEXT, Profile, label};
 use crate::{Error, Result, fail};
 
@@ -149,6 +150,7 @@ impl Profile {
         printable("job.id", job.map(|job| &job.id))?;
         printable("job.host", job.map(|job| &job.host))?;
         printable("guest.platform", self.guest.as_ref().map(|guest| &guest.platform))?;
+        check_lacks(self.lacks())?;
         if self.sources.len() > MAX_SOURCES {
             fail!("the profile's `sources` has more than {MAX_SOURCES} entries; {REMEDY}");
         }
@@ -171,6 +173,20 @@ impl Profile {
         let turnover = self.footprint.as_ref().map_or(&[][..], |footprint| &footprint.turnover);
         check_curve("footprint.turnover", turnover, MAX_TURNOVER)
     }
+}
+
+fn check_lacks(lacks: &[Lack]) -> Result<()> {
+    if lacks.len() > MAX_LACKS {
+        fail!("the profile's `enclave_lacks` has more than {MAX_LACKS} entries; {REMEDY}");
+    }
+    let mut names = lacks.iter().flat_map(|lack| [&lack.detail, &lack.program]).flatten();
+    if names.any(|name| name.len() > MAX_NAME || !name.chars().all(is_plain)) {
+        fail!(
+            "the profile's `enclave_lacks` has a name that is longer than {MAX_NAME} bytes, \
+             or has more than letters, digits and ._-+/@? in it; {REMEDY}"
+        );
+    }
+    Ok(())
 }
 
 fn check_curve(key: &str, points: &[[f64; 2]], most: f64) -> Result<()> {
@@ -225,6 +241,22 @@ mod tests {
         );
     }
 
+    fn lacking(count: usize, program: &str) -> String {
+        let lacks = vec![json!({"what": "mpi", "program": program}); count];
+        format!(r#""enclave_lacks": {}"#, json!(lacks))
+    }
+
+    #[test]
+    fn only_a_whole_traced_run_shows_that_a_job_works_in_an_enclave() {
+        let works = |members: &str| with(members).unwrap().works_in_an_enclave();
+        assert!(works(r#""enclave_lacks": [], "exit_code": 0"#));
+        assert!(!works(r#""enclave_lacks": [], "exit_code": 1"#));
+        assert!(!works(r#""enclave_lacks": [], "partial": true"#));
+        assert!(!works(r#""enclave_lacks": null"#) && !works(&lacking(16, "a")));
+        assert!(!works(r#""enclave_lacks": [{"what": "of-a-later-release"}]"#));
+        assert_eq!(Profile::from_json(SAMPLE).unwrap().enclave_lacks, None);
+    }
+
     #[test]
     fn a_refusal_names_the_key() {
         let long_curve: Vec<_> = (1..100).map(|size| [size, 1]).collect();
@@ -247,6 +279,12 @@ mod tests {
             (r#""line_misses": [[1, -5]]"#.into(), "`line_misses`"),
             (r#""smaller": {"cpu_s": -1}"#.into(), "`smaller.cpu_s`"),
             (r#""program": "a\nb""#.into(), "`program`"),
+            (r#""enclave_lacks": true"#.into(), "`enclave_lacks`"),
+            (r#""enclave_lacks": [{"program": "a"}]"#.into(), "`enclave_lacks`"),
+            (lacking(1, "a b"), "`enclave_lacks`"),
+            (lacking(1, "a\u{202e}"), "`enclave_lacks`"),
+            (lacking(1, &"a".repeat(41)), "`enclave_lacks`"),
+            (lacking(17, "a"), "`enclave_lacks`"),
             (format!(r#""program": "{}""#, "x".repeat(300)), "`program`"),
         ] {
             let message = with(&members).unwrap_err().0;

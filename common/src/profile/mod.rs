@@ -2,6 +2,7 @@
 
 mod check;
 mod curve;
+mod lack;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::curve::BySize;
+pub use self::lack::{Facility, Lack};
 use crate::site::Tee;
 use crate::{Error, Result, files};
 
@@ -74,6 +76,9 @@ pub struct Profile {
     /// Why the probe counted nothing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uncounted: Option<String>,
+    /// What the probe saw the run use that an enclave lacks. `None` if that is not known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub enclave_lacks: Option<Vec<Lack>>,
     pub footprint: Option<Footprint>,
     pub probe: Option<Probe>,
     pub machine: Machine,

@@ -60,6 +60,7 @@ pub fn counters(text: &str) -> Result<Profile> {
 pub fn read(paths: &[PathBuf]) -> Result<Profile> {
     let mut merged = Profile { format: FORMAT, ..Profile::default() };
     let mut warnings = BTreeSet::new();
+    let mut is_one_workload = true;
     for path in paths {
         for report in reports_in(path)? {
             if report.whole_machine {
@@ -70,6 +71,7 @@ pub fn read(paths: &[PathBuf]) -> Result<Profile> {
             }
             let disputed = merge(&mut merged, &report.profile)?;
             if !disputed.is_empty() {
+                is_one_workload = false;
                 let (path, keys) = (path.display(), disputed.join(", "));
                 warnings.insert(format!("{path} disagrees with an earlier run on {keys}; check that both are of one workload"));
             }
@@ -77,6 +79,10 @@ pub fn read(paths: &[PathBuf]) -> Result<Profile> {
     }
     for warning in warnings {
         warn(warning);
+    }
+    // That one workload works in an enclave says nothing of another.
+    if merged.enclave_lacks.take_if(|lacks| lacks.is_empty() && !is_one_workload).is_some() {
+        merged.sources.remove("enclave_lacks");
     }
     derive_accesses(&mut merged);
     Ok(merged)
@@ -202,8 +208,10 @@ fn merge(merged: &mut Profile, other: &Profile) -> Result<Vec<String>> {
         partial: merged.partial || other.partial,
         machine: machine.clone(),
         sources,
+        enclave_lacks: merged.enclave_lacks.take().or(other.works_in_an_enclave().then(Vec::new)),
         ..serde_json::from_value(values)?
     };
+    merged.add_lacks_of(other);
     Ok(disputed)
 }
 

@@ -1,5 +1,6 @@
 //! `--probe`: what only further runs of the command can show.
 
+mod lacks;
 mod ratio;
 mod trace;
 
@@ -15,8 +16,9 @@ use libc::{PR_SPEC_DISABLE, PR_SPEC_ENABLE, PR_SPEC_PRCTL, PR_SPEC_STORE_BYPASS}
 use nix::errno::Errno;
 use nix::unistd::{Whence, dup2_stderr, dup2_stdout, lseek};
 use teesched_common::process::{shell_code, warn};
-use teesched_common::profile::{MAX_TEXT, Probe, Profile, Source, rounded};
+use teesched_common::profile::{MAX_TEXT, Probe, Profile, Source, label, rounded};
 
+use self::trace::Trace;
 use crate::child::{Command, Held};
 use crate::count::Counter;
 use crate::procfs::Io;
@@ -45,7 +47,8 @@ pub struct Plan {
     /// Whether the SSBD ratio is wanted, and why it cannot be had.
     ratio: bool,
     ssbd_obstacle: Option<&'static str>,
-    trace: bool,
+    /// The first run's counts of system calls are exact already.
+    calls_are_counted: bool,
     /// Where standard input stood before the first run, if it can be rewound.
     input_offset: Option<i64>,
 }
@@ -56,7 +59,7 @@ impl Plan {
             counter: Counter::find(count_budget_s),
             ratio,
             ssbd_obstacle: ssbd_obstacle(),
-            trace: !calls_are_counted,
+            calls_are_counted,
             input_offset: lseek(io::stdin(), 0, Whence::SeekCur).ok(),
         }
     }
@@ -64,13 +67,10 @@ impl Plan {
     pub fn announcement(&self) -> String {
         let timed =
             if self.ratio && self.ssbd_obstacle.is_none() { 2 * ratio::MAX_PAIRS } else { 0 };
-        let counted = usize::from(self.counter.is_ok());
-        match 1 + counted + (timed + usize::from(self.trace)).max(counted) {
-            1 => "--probe would run the command more than once, but here one run shows all that can be measured".into(),
-            runs => format!(
-                "--probe runs the command more than once (at most {runs} times); only the first run's output is shown"
-            ),
-        }
+        let runs = 2 + usize::from(self.counter.is_ok()) + timed;
+        format!(
+            "--probe runs the command more than once (at most {runs} times); only the first run's output is shown"
+        )
     }
 
     /// Repeats the run that `profile` describes, and adds to it what the repeats show.
@@ -120,12 +120,21 @@ impl Plan {
                 }
             }
         }
-        if self.trace {
-            let counted = repeats.repeat(command, false, trace::count);
-            losses.exact_calls = counted
-                .map(|calls| add_calls(profile, calls, "ptrace"))
-                .err()
-                .map(|why| why.to_string());
+        let mut trace = Trace::new();
+        let repeated = repeats.trace(&mut trace).map_err(|why| why.to_string());
+        if !self.calls_are_counted {
+            losses.exact_calls = repeated.clone().err();
+            if repeated.is_ok() {
+                add_calls(profile, trace.calls, "ptrace");
+            }
+        }
+        // What was seen stands however the run ended. That nothing was seen counts only if all was.
+        match repeated.err().or_else(|| doubt(&trace, &first)) {
+            Some(why) if trace.watch.lacks.is_empty() => losses.enclave_lacks = Some(why),
+            _ => {
+                profile.enclave_lacks = Some(trace.watch.lacks);
+                profile.credit(&["enclave_lacks"], &Source::exact("ptrace"));
+            }
         }
         // Valgrind rounds differently, and its run may have been cut short.
         if repeats.counted_last && ratio::Timer::time(&mut repeats, false).is_err() {
@@ -133,6 +142,25 @@ impl Plan {
                 "the command's files may be those of its run under Valgrind; run it again before you use them",
             );
         }
+    }
+}
+
+/// Why a traced run that ended as the first did may not show all that the command does.
+fn doubt(trace: &Trace, first: &Profile) -> Option<String> {
+    let (forks, first_forks) = (trace.calls.forks, first.forks.unwrap_or(0));
+    if let Some(code) = first.exit_code.filter(|&code| code != 0) {
+        Some(format!("the command exited with {code}; profile a run that succeeds"))
+    } else if let Some(program) = &trace.watch.unseen {
+        let program = label(program);
+        Some(format!("{program} does not let a tracer look into it; profile the job without it"))
+    } else if trace.read_spent_input {
+        Some("the first run used up the standard input; give the input in a file".into())
+    } else if forks + forks / 4 < first_forks {
+        Some(format!(
+            "a repeat started {forks} processes and the first run {first_forks}; make the command repeatable"
+        ))
+    } else {
+        None
     }
 }
 
@@ -156,6 +184,14 @@ impl Repeats<'_> {
         self.counted_last = started;
         tally?.add_to(profile);
         Ok(())
+    }
+
+    fn trace(&mut self, trace: &mut Trace) -> Result<()> {
+        let counted_last = self.counted_last;
+        let repeated =
+            self.repeat(self.command, false, |held, relay| Ok(((), trace.run(held, relay)?)));
+        self.counted_last = counted_last && !trace.has_run();
+        repeated
     }
 
     /// Has `run` take the command to its end, and checks that it did the first run's work again.

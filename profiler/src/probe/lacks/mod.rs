@@ -1,0 +1,225 @@
+//! Finding, among the system calls of a traced run, what an enclave lacks.
+//!
+//! A call's arguments are read as it starts, and it counts only if it then succeeds: what fails
+//! natively is nothing that the job relies on.
+
+mod calls;
+mod files;
+mod programs;
+mod sockets;
+mod tracee;
+
+use std::fs::{self, Metadata};
+use std::io;
+
+use libc::c_long;
+use rustc_hash::{FxHashMap, FxHashSet};
+use teesched_common::profile::{Facility, Lack};
+
+use self::files::Files;
+use self::sockets::Address;
+pub use self::tracee::Tracee;
+
+/// `AUDIT_ARCH_X86_64` in linux/audit.h.
+const X86_64: u32 = 0xc000_003e;
+const NEW_NAMESPACES: i32 = libc::CLONE_NEWNS
+    | libc::CLONE_NEWCGROUP
+    | libc::CLONE_NEWUTS
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWUSER
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWNET
+    | libc::CLONE_NEWTIME;
+
+/// A system call as it starts.
+pub struct Call {
+    pub architecture: u32,
+    pub number: c_long,
+    pub arguments: [u64; 6],
+}
+
+/// A lack, before it is known whose it is.
+struct Use {
+    what: Facility,
+    detail: Option<String>,
+}
+
+impl Use {
+    fn of(what: Facility, detail: impl Into<String>) -> Self {
+        Self { what, detail: Some(detail.into()) }
+    }
+}
+
+impl From<Facility> for Use {
+    fn from(what: Facility) -> Self {
+        Self { what, detail: None }
+    }
+}
+
+/// What a call under way will have done if it succeeds.
+enum Pending {
+    Use(Use),
+    Bind(Address),
+    /// Whose sockets they are is told at the end: the job may bind one meanwhile.
+    Reach(Vec<Address>),
+    Open {
+        flags: i32,
+    },
+    Exec(Metadata),
+}
+
+pub struct Watch {
+    pub lacks: Vec<Lack>,
+    /// A program that the tracer could not look into, if there was one.
+    pub unseen: Option<String>,
+    /// By thread.
+    pending: FxHashMap<i32, Pending>,
+    files: Files,
+    /// The Unix sockets that the job has bound.
+    bound: FxHashSet<Address>,
+    /// Until a process has mapped shared memory, a fork needs no look at its mappings.
+    has_shared_mappings: bool,
+}
+
+impl Watch {
+    pub fn new() -> Self {
+        Self {
+            lacks: Vec::new(),
+            unseen: None,
+            pending: FxHashMap::default(),
+            files: Files::new(),
+            bound: FxHashSet::default(),
+            has_shared_mappings: false,
+        }
+    }
+
+    pub fn enter(&mut self, tracee: Tracee, call: &Call) {
+        self.pending.remove(&tracee.0);
+        if call.architecture != X86_64 {
+            self.note(tracee, &Facility::ThirtyTwoBit.into());
+        } else if call.number == libc::SYS_ptrace {
+            // It fails under our own tracing, whatever it would have done.
+            self.note(tracee, &Facility::Ptrace.into());
+        } else {
+            let intent = self.intent(tracee, call);
+            if let Some(pending) = self.seen(tracee, intent) {
+                self.pending.insert(tracee.0, pending);
+            }
+        }
+    }
+
+    /// The thread's call has ended, with this result if it succeeded.
+    pub fn leave(&mut self, tracee: Tracee, result: Option<u64>) {
+        let Some((pending, result)) = self.pending.remove(&tracee.0).zip(result) else { return };
+        match pending {
+            Pending::Use(found) => self.note(tracee, &found),
+            Pending::Bind(address) => drop(self.bound.insert(address)),
+            Pending::Reach(addresses) => {
+                if let Some(address) = addresses.iter().find(|to| self.is_the_nodes(to)) {
+                    self.note(tracee, &Use::of(Facility::NodeSocket, address.name()));
+                }
+            }
+            Pending::Open { flags } => {
+                let opened = self.files.opened(tracee, result, flags);
+                if let Some(found) = self.seen(tracee, opened) {
+                    self.note(tracee, &found);
+                }
+            }
+            Pending::Exec(_) => {}
+        }
+    }
+
+    /// The thread has become another program.
+    pub fn exec(&mut self, tracee: Tracee) {
+        let asked = match self.pending.remove(&tracee.0) {
+            Some(Pending::Exec(file)) => Some(file),
+            _ => None,
+        };
+        if let Some(what) = self.seen(tracee, programs::needs(tracee, asked.as_ref())) {
+            self.note(tracee, &what.into());
+        }
+    }
+
+    fn intent(&mut self, tracee: Tracee, call: &Call) -> io::Result<Option<Pending>> {
+        let [first, second, third, fourth, fifth, sixth] = call.arguments;
+        let open = |flags: u64| Ok(Some(Pending::Open { flags: flags as i32 }));
+        let reach = |address, length| {
+            Ok(Address::read(tracee, address, length)?.map(|to| Pending::Reach(vec![to])))
+        };
+        let found = match call.number {
+            libc::SYS_open => return open(second),
+            libc::SYS_creat => return open(libc::O_CREAT as u64),
+            libc::SYS_openat => return open(third),
+            libc::SYS_openat2 => return open(tracee.words::<1>(third)?[0]),
+            libc::SYS_execve => {
+                return Ok(fs::metadata(tracee.path_at(first)?).ok().map(Pending::Exec));
+            }
+            libc::SYS_bind => return Ok(Address::read(tracee, second, third)?.map(Pending::Bind)),
+            libc::SYS_connect => return reach(second, third),
+            libc::SYS_sendto => return reach(fifth, sixth),
+            libc::SYS_sendmsg => return sockets::sending(tracee, second, 1),
+            libc::SYS_sendmmsg => return sockets::sending(tracee, second, (third as u32).into()),
+            libc::SYS_socket if !sockets::is_ordinary(first as i32, second as i32) => {
+                Some(Use::of(Facility::SystemCall, "socket"))
+            }
+            libc::SYS_unshare if first as i32 & NEW_NAMESPACES != 0 => {
+                Some(Facility::Namespaces.into())
+            }
+            libc::SYS_fork => self.cloning(tracee, 0)?,
+            // The lowest byte is the signal for the parent.
+            libc::SYS_clone => self.cloning(tracee, first as i32 & !libc::CSIGNAL)?,
+            libc::SYS_clone3 => self.cloning(tracee, tracee.words::<1>(first)?[0] as i32)?,
+            libc::SYS_mmap if fourth as i32 & libc::MAP_SHARED != 0 => {
+                // A mapping of /dev/zero is anonymous too.
+                self.has_shared_mappings |=
+                    fourth as i32 & libc::MAP_ANONYMOUS != 0 || !tracee.file(fifth)?.is_file();
+                None
+            }
+            // All ones only asks.
+            libc::SYS_personality if first as u32 != u32::MAX => {
+                Some(Use::of(Facility::SystemCall, "personality"))
+            }
+            number => calls::lacking(number).map(|(what, name)| match what {
+                Facility::SystemCall => Use::of(what, name),
+                _ => what.into(),
+            }),
+        };
+        Ok(found.map(Pending::Use))
+    }
+
+    fn is_the_nodes(&self, address: &Address) -> bool {
+        // A datagram can arrive before the tracer hears that `bind` has returned.
+        let binds_it = |call: &Pending| matches!(call, Pending::Bind(own) if own == address);
+        let is_own = self.bound.contains(address) || self.pending.values().any(binds_it);
+        !is_own && !address.is_a_name_service()
+    }
+
+    fn cloning(&self, tracee: Tracee, flags: i32) -> io::Result<Option<Use>> {
+        if flags & NEW_NAMESPACES != 0 {
+            return Ok(Some(Facility::Namespaces.into()));
+        }
+        let forks = flags & (libc::CLONE_VM | libc::CLONE_VFORK) == 0;
+        let shares = forks && self.has_shared_mappings && tracee.shares_anonymous_memory()?;
+        Ok(shares.then(|| Use::of(Facility::SharedMemory, "mmap")))
+    }
+
+    /// What a look into the thread found. Other errors than a refusal mean that the call will fail
+    /// as well, or that the thread has been killed.
+    fn seen<T>(&mut self, tracee: Tracee, look: io::Result<Option<T>>) -> Option<T> {
+        look.unwrap_or_else(|error| {
+            let is_refusal =
+                matches!(error.raw_os_error(), Some(libc::EPERM | libc::EACCES | libc::ENOSYS));
+            if is_refusal && self.unseen.is_none() {
+                self.unseen = Some(tracee.program().unwrap_or_else(|| "a program".into()));
+            }
+            None
+        })
+    }
+
+    fn note(&mut self, tracee: Tracee, found: &Use) {
+        let (detail, program) = (found.detail.as_deref(), tracee.program());
+        if !program.as_ref().zip(detail).is_some_and(|(by, call)| calls::does_without(by, call)) {
+            Lack::new(found.what, detail, program.as_deref()).add_to(&mut self.lacks);
+        }
+    }
+}
