@@ -18,6 +18,7 @@ pub enum Code {
     Cpus,
     Deadline,
     Down,
+    EnclaveLacks,
     Forks,
     Gpu,
     Groups,
@@ -40,6 +41,7 @@ pub enum Code {
     Reservation,
     Slowdown,
     Time,
+    Unproven,
 }
 
 impl Code {
@@ -52,6 +54,8 @@ impl Code {
             Self::Cpus => "too many CPUs",
             Self::Deadline => "would not finish by --deadline",
             Self::Down => "is down",
+            Self::EnclaveLacks => "the job needs what an enclave lacks",
+            Self::Unproven => "no profile shows that the job works in an enclave",
             Self::Nodes => "has no node that fits the request",
             Self::Reservation => "does not fit the reservation",
             Self::Forks => "cannot fork",

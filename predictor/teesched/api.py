@@ -23,14 +23,18 @@ class Cause(NamedTuple):
 
 
 class Note(NamedTuple):
-    """A warning or a piece of advice. `kind` is for programs and `text` for people."""
+    """A warning, advice or evidence. `kind` is for programs and `text` for people."""
 
     kind: str
     text: str
 
 
 class Prediction(NamedTuple):
-    """One platform's answer. The figures are None for a custom platform with no model."""
+    """One platform's answer. The figures are None for a custom platform with no model.
+
+    `enclave_evidence` is set for an enclave that meets the level. Its kind is `works`, `named` or
+    `not-needed` if the job may go there, and `missing` or `lacks` if it may not.
+    """
 
     name: str
     tee: str
@@ -48,6 +52,7 @@ class Prediction(NamedTuple):
     warnings: list[Note]
     enclave: dict[str, int] | None
     wait_s: float | None = None
+    enclave_evidence: Note | None = None
 
 
 class Decision(NamedTuple):
@@ -72,7 +77,9 @@ class Forecast(NamedTuple):
         """Return what `teesched predict --json` prints."""
         lists = ("causes", "advice", "warnings")
         platforms = [
-            p._asdict() | {key: [item._asdict() for item in getattr(p, key)] for key in lists}
+            p._asdict()
+            | {key: [item._asdict() for item in getattr(p, key)] for key in lists}
+            | {"enclave_evidence": p.enclave_evidence and p.enclave_evidence._asdict()}
             for p in self.platforms
         ]
         return {"platforms": platforms, "decision": self.decision._asdict(), "model": self.model}
@@ -100,12 +107,14 @@ def predict(
     partition: str | None = None,
     ports: int | str | None = None,
     bundle: File | None = None,
+    signal: int | str | None = None,
 ) -> Forecast:
     """Predict a job on each of the site's platforms, or on one, and decide as sbatch would.
 
     `mem` is MiB and `time` is seconds; as text, each is read as Slurm reads it. Without
     `cpus`, the job has as many as its profile used. `ports` is one port, or several with commas.
     `bundle` is what `teesched seal` wrote: its sizes count, and the job is at level `sealed`.
+    `signal` is a number, or a value for sbatch's `--signal`.
     The site's minimum levels and access lists apply as they would to the calling user.
     """
     mem_mib = units.parse_memory(str(mem)) if mem is not None else None
@@ -127,11 +136,13 @@ def predict(
         "partition": partition,
         "ports": None if ports is None else str(ports),
         "bundle": None if bundle is None else str(bundle),
+        "signal": None if signal is None else units.parse_signal(str(signal)),
     }
     platforms, decision, model = _core.decide(question, profile, config)
     for entry in platforms:
         entry["causes"] = [Cause(**cause) for cause in entry["causes"]]
         entry |= {key: [Note(*note) for note in entry[key]] for key in ("advice", "warnings")}
+        entry["enclave_evidence"] = entry["enclave_evidence"] and Note(*entry["enclave_evidence"])
     return Forecast([Prediction(**entry) for entry in platforms], Decision(**decision), model)
 
 

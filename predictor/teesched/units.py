@@ -1,13 +1,15 @@
-"""Memory and time as Slurm writes them."""
+"""Memory, time and signals as Slurm writes them."""
 
 import math
 import re
+import signal
 
 from teesched._core import TeeschedError
 
 _MEMORY = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) ?(?:([KMGT])(?:i?B)?)?", re.IGNORECASE)
 _MIB = {"K": 1 / 1024, "M": 1, "G": 1024, "T": 1024**2}
 _TIME = re.compile(r"(?:(\d{1,6})-)?(\d{1,9}(?::\d{1,9}){0,2})")
+_SIGNAL = re.compile(r"(?:[BR]{1,2}:)?(?:(\d{1,2})|(?:SIG)?([A-Z]\w*))(?:@\d+)?")
 MAX_MIB = 1 << 40
 
 
@@ -34,6 +36,16 @@ def parse_time(text: str) -> float:
     units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
     seconds = int(found[1] or 0) * 86_400 + sum(map(math.prod, zip(parts, units, strict=False)))
     return 60.0 * math.ceil(seconds / 60) or math.inf
+
+
+def parse_signal(text: str) -> int:
+    """Return the signal's number in a value for `--signal`, such as `B:USR1@60`."""
+    number = 0
+    if found := _SIGNAL.fullmatch(text.strip().upper()):
+        number = int(found[1] or signal.Signals.__members__.get(f"SIG{found[2]}", 0))
+    if not 0 < number < signal.NSIG:
+        raise TeeschedError(f"{text!r} is not a signal; write it like TERM, 10 or B:USR1@60")
+    return number
 
 
 def show_memory(mib: float) -> str:

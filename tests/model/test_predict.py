@@ -28,7 +28,9 @@ def test_an_empty_request_is_answered_for_every_reference_platform(cli):
     assert json.loads(text)["decision"]["platform"] == "sev"
     assert set(by_name(text)) == {"sev", "sev-es", "sev-snp", "tdx", "sgx1", "sgx2"}
     for name, p in by_name(text).items():
-        assert (p["tee"], p["eligible"], p["reasons"], p["tier"]) == (name, True, [], "request")
+        reasons = ["no profile shows that the job works in an enclave"] * name.startswith("sgx")
+        assert (p["tee"], p["tier"]) == (name, "request")
+        assert (p["eligible"], p["reasons"]) == (not reasons, reasons)
         assert p["low"] < p["slowdown"] < p["high"] and p["startup_s"] > 0
     assert by_name(text)["sgx1"]["warnings"][0]["kind"] == "memory-unknown"
 

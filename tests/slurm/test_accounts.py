@@ -69,10 +69,11 @@ def test_a_raised_time_stays_within_the_limits_of_qos_and_account(cluster):
 def test_a_partitions_lists_apply_to_the_default_account_and_qos(cluster):
     for change, back in (("DenyAccounts=clinic", "DenyAccounts="), ("DenyQos=normal", "DenyQos=")):
         with cluster.changed("PartitionName=snp", change, back):
-            assert cluster.route("--tee=restricted").startswith("sgx")
+            assert "snp is not open to this" in cluster.refusal("--tee=restricted", "--wrap=true")
     with cluster.changed("PartitionName=snp", "AllowAccounts=clinic", "AllowAccounts=ALL"):
         assert cluster.route("--tee=restricted") == "snp"
-        assert cluster.route("--tee=restricted", "-A", "lab").startswith("sgx")
+        refusal = cluster.refusal("--tee=restricted", "-A", "lab", "--wrap=true")
+        assert "snp is not open to this account" in refusal
     (cluster.root / "state/load.json").unlink()
 
 
@@ -80,7 +81,8 @@ def test_an_account_that_is_for_one_partition_sends_its_jobs_there(cluster):
     manage(cluster, "add account narrow")
     manage(cluster, f"add user {USER.pw_name} account=narrow partition=sgx2")
     cluster.load()
-    narrow = ("--tee=restricted", "-A", "narrow", "--wrap", SHOW)
+    works = cluster.write("p.json", '{"format": 1, "enclave_lacks": []}')
+    narrow = ("--tee=restricted", f"--tee-profile={works}", "-A", "narrow", "--wrap", SHOW)
     try:
         assert "not open to this account" in cluster.refusal("--tee-platform=snp", *narrow)
         wait_for(lambda: not cluster.run("sbatch", "--test-only", *narrow, check=False).returncode)

@@ -38,6 +38,7 @@ OPTIONS = {
     "--partition": ["snp", "sev,sgx2", "normal"],
     "--tee-platform": PLATFORMS,
     "--tee-max-slowdown": ["1.1", "2"],
+    "--signal": ["TERM@60", "B:USR1"],
 }
 
 

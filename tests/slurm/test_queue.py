@@ -159,15 +159,6 @@ def test_a_host_that_may_submit_is_let_in(cluster, first):
         assert cluster.batch(*SMALL, "--wrap=printenv TEESCHED_PLATFORM").output == f"{first}\n"
 
 
-def test_an_enclave_does_not_stand_in_for_a_guest_if_the_script_would_break(cluster):
-    linking = ("--tee=restricted", "--wrap=ln -s a b")
-    with cluster.changed("PartitionName=snp", "State=DOWN", "State=UP"):
-        assert cluster.route("--tee=restricted").startswith("sgx")
-        assert "a guest that is down, but line 4 of" in cluster.refusal(*linking)
-        insisting = cluster.run("sbatch", "--test-only", "--tee-platform=sgx2", *linking)
-        assert "warning: line 4 of" in insisting.stderr
-
-
 def test_named_nodes_choose_the_platform(cluster, first, second):
     assert "play no part" in cluster.refusal(*SMALL, f"--nodelist={second}-node", *HOLD)
     cluster.load()

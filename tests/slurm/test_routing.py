@@ -218,24 +218,3 @@ def test_without_a_time_the_platform_is_chosen_for_the_default_and_not_the_sampl
         "--tee=restricted", brief, "-t60"
     )
     assert cluster.route("--tee=restricted", brief) == "snp"
-
-
-@pytest.mark.parametrize(
-    ("line", "options", "warning"),
-    [
-        ("ln -s a b", [], "line 2 of the script makes a link"),
-        ("srun true", [], "line 2 of the script runs a Slurm command"),
-        ("true", ["--signal=USR1@60"], "the job waits for a signal"),
-    ],
-)
-def test_a_script_that_would_break_in_an_enclave_gets_a_vm_or_a_warning(
-    cluster, line, options, warning
-):
-    def message(level, line, *options):
-        script = cluster.write("job.sh", f"#!/bin/sh\n{line}\n")
-        light = ("-t1", "--mem=30", profile(cluster, syscalls=10))
-        return cluster.run("sbatch", "--test-only", level, *light, *options, script).stderr
-
-    assert "goes to snp" not in message("--tee=restricted", "true")
-    assert "goes to snp" in message("--tee=restricted", line, *options)
-    assert f"warning: {warning}" in message("--tee=enclave", line, *options)

@@ -90,7 +90,8 @@ def test_the_default_partition_is_no_preference_unless_a_platform_lives_there(cl
         assert cluster.route("--tee=restricted", "-p", "normal") == "snp"
     moved = ('partition = "sgx2"', 'partition = "normal"')
     with edited(cluster.layout.site_file, lambda text: text.replace(*moved)):
-        assert cluster.route("--tee=restricted", "-p", "normal") == "sgx2"
+        works = cluster.write("p.json", '{"format": 1, "enclave_lacks": []}')
+        assert cluster.route("--tee=restricted", f"--tee-profile={works}", "-p", "normal") == "sgx2"
         refused = cluster.refusal("--tee=restricted", "-p", "sgx2", "--wrap=true")
         assert "--partition leaves out" in refused
     with edited(

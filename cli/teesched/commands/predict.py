@@ -37,6 +37,7 @@ _SBATCH = {
     "time": "time",
     "account": "account",
     "partition": "partition",
+    "signal": "signal",
 }
 _JOB_OPTIONS = (*(key for key in _SBATCH if key != "profile"), "bundle")
 
@@ -54,7 +55,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bundle", metavar="DIR", help="a sealed job's bundle, whose inputs cost time and memory")
     add("--account", "-A", help="its account, as for sbatch")
     add("--partition", "-p", help="its partitions, as for sbatch")
-    add("--probe", action="store_true", help="with -- CMD: run it again, for a closer prediction")
+    add("--signal", metavar="SIG[@TIME]", help="the signal that it asks for, as for sbatch")
+    add(
+        "--probe",
+        action="store_true",
+        help="with -- CMD: run it again, to predict more closely and see if it works in an enclave",
+    )
     add("--sweep", choices=("cpus", "mem"), help="show how the answer changes with this")
     add(
         "--plot", type=Path, metavar="FILE", help="draw the sweep (default: mem) as PNG, SVG or PDF"
@@ -89,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
             file=sys.stderr,
         )
     job["config"] = args.config
-    for key in ("account", "partition"):
+    for key in ("account", "partition", "signal"):
         job.setdefault(key, os.environ.get(f"SBATCH_{key.upper()}") or None)
     if not args.command:
         return _show(args, args.profile, job)

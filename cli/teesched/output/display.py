@@ -48,7 +48,7 @@ def forecast_text(forecast: Forecast, next_step: str, *, verbose: bool) -> str:
         answer += _notes(subject)
     if decision.platform:
         answer.append(f"next: {next_step}")
-    parts = ["\n  ".join(answer), _table(forecast)]
+    parts = ["\n  ".join(answer), _table(forecast), *_evidence(forecast)]
     others = [p for p in forecast.platforms if p is not subject and _notes(p)]
     if others and verbose:
         parts.append(_details(others))
@@ -73,8 +73,19 @@ def _table(forecast: Forecast) -> str:
                 "-" if p.total_s is None else show_time(p.total_s),
             )
         wait = ["-" if p.wait_s is None else show_time(p.wait_s)] * has_waits
-        table.append((label(p), *figures, *wait, p.reasons[0] if p.reasons else chosen))
+        # What follows a colon is listed below the table.
+        verdict = p.reasons[0].partition(": ")[0] if p.reasons else chosen
+        table.append((label(p), *figures, *wait, verdict))
     return aligned(table, left=(0, 5 + has_waits))
+
+
+def _evidence(forecast: Forecast) -> list[str]:
+    """Return why the enclaves may take the job, or may not. What they share is said once."""
+    names: dict[str, list[str]] = {}
+    for p in forecast.platforms:
+        if p.enclave_evidence:
+            names.setdefault(p.enclave_evidence.text, []).append(label(p))
+    return [f"{', '.join(who)}: {text}" for text, who in names.items()]
 
 
 def _notes(p: Prediction) -> list[str]:

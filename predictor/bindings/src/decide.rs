@@ -30,6 +30,7 @@ struct Question {
     partition: Option<String>,
     ports: Option<String>,
     bundle: Option<PathBuf>,
+    signal: Option<i32>,
 }
 
 /// Decides for a job that the calling user would submit.
@@ -74,6 +75,7 @@ pub fn decide<'py>(
         max_slowdown: asked.max_slowdown,
         platform: asked.platform.as_deref(),
         partitions,
+        signal: asked.signal,
         ports: asked.ports.as_deref().map_or(Ok(Vec::new()), step::ports).map_err(raise)?,
         ..Request::default()
     };
@@ -118,10 +120,15 @@ fn describe(model: &Model, request: &Request, candidate: &Candidate) -> Value {
         "warnings": notes(prediction.map_or(&[], |p| &p.warnings)),
         "enclave": explanation.as_ref().and_then(|e| e.enclave.as_ref()),
         "wait_s": offer.and_then(|offer| offer.wait_s),
+        "enclave_evidence": candidate.evidence.as_ref().map(note),
     })
 }
 
-/// Each note's kind and its wording.
+/// A note's kind and its wording.
+fn note<T: serde::Serialize + Display>(note: &T) -> Value {
+    json!([json!(note)["kind"], note.to_string()])
+}
+
 fn notes<T: serde::Serialize + Display>(notes: &[T]) -> Vec<Value> {
-    notes.iter().map(|note| json!([json!(note)["kind"], note.to_string()])).collect()
+    notes.iter().map(note).collect()
 }

@@ -1,6 +1,5 @@
 //! Predicting a job's slowdown on each platform, and choosing one.
 
-pub mod hazard;
 pub mod model;
 pub mod policy;
 pub mod sizing;

@@ -17,10 +17,11 @@ proptest! {
         cpus in 1..512u32,
         minutes in 1..10_000u32,
         ceiling in prop::option::of(1.0..5.0f64),
+        is_proven: bool,
         syscalls in prop::option::of(0..1u64 << 32),
     ) {
         let site = Site::reference();
-        let profile = Profile { elapsed_s: Some(60.0), cpu_s: Some(60.0), syscalls, ..Profile::default() };
+        let profile = Profile { elapsed_s: Some(60.0), cpu_s: Some(60.0), syscalls, enclave_lacks: is_proven.then(Vec::new), ..Profile::default() };
         let request = Request {
             levels: vec![level.into()],
             mem_mib: Some(mem_mib),
@@ -39,12 +40,9 @@ proptest! {
         prop_assert!(site.levels[level].needs.iter().all(|need| platform.provides(need)));
         prop_assert!(offer.prediction.slowdown <= ceiling.unwrap_or(f64::INFINITY));
         prop_assert!(offer.limits.time_limit_min > Some(minutes) && offer.limits.mem_mib > Some(mem_mib));
+        prop_assert!(platform.tee.is_vm() || level == "enclave" || (is_proven && syscalls.is_some()));
         for other in eligible {
-            if request.profile.is_none() && other.platform.tee.is_vm() != platform.tee.is_vm() {
-                prop_assert!(platform.tee.is_vm());
-            } else {
-                prop_assert!(offer.cost_s <= other.offer.as_ref().unwrap().cost_s);
-            }
+            prop_assert!(offer.cost_s <= other.offer.as_ref().unwrap().cost_s);
         }
     }
 }

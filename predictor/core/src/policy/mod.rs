@@ -1,6 +1,7 @@
 //! The decision: which platforms can take a job, and on which it would finish first.
 
 mod constraint;
+mod evidence;
 mod limits;
 mod queue;
 mod reason;
@@ -10,15 +11,14 @@ mod sealed;
 mod wording;
 
 pub use constraint::guarantees;
+pub use evidence::{Evidence, Need};
 pub use limits::Limits;
 pub use queue::Booking;
 pub use reason::Reason;
 pub use request::{Array, Cluster, Placement, Request};
 
-use crate::hazard::Hazard;
 use crate::model::{Model, Prediction};
 use queue::Queue;
-use teesched_common::refusal::Code;
 use teesched_common::site::{Launcher, Platform, Requirement, Site};
 use teesched_common::{Result, fail};
 
@@ -30,6 +30,8 @@ pub struct Candidate<'a> {
     pub offer: Option<Offer>,
     /// Why it cannot take the job; empty if it can.
     pub reasons: Vec<Reason>,
+    /// For an enclave that meets the level.
+    pub evidence: Option<Evidence>,
 }
 
 #[derive(Debug, Clone)]
@@ -55,8 +57,9 @@ pub struct Choice<'a> {
     pub requirement: Requirement,
     /// Every platform, by name.
     pub candidates: Vec<Candidate<'a>>,
-    hazard: Option<Hazard>,
     chosen: Option<usize>,
+    /// Why the chosen platform cannot start the job yet.
+    outage: Option<Reason>,
 }
 
 impl<'a> Choice<'a> {
@@ -84,30 +87,34 @@ pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Ch
     let native_s = request.recorded_s().unwrap_or(sized_s);
     let consider = |platform| consider(site, model, request, &requirement, platform, native_s);
     let mut candidates: Vec<_> = site.platforms.values().map(consider).collect();
-    if let Some(hazard) = request.hazard.filter(|_| vms_are_only_down(&candidates)) {
-        let is_open = |c: &&mut Candidate| c.platform.tee.is_enclave() && c.reasons.is_empty();
-        candidates.iter_mut().filter(is_open).for_each(|c| c.reasons.push(Reason::Hazard(hazard)));
+    let (mut chosen, mut outage) = (None, None);
+    if !requirement.is_none() {
+        chosen = cheapest(&candidates, |candidate| candidate.reasons.is_empty());
+        // Whoever names a platform hears that it is down.
+        if chosen.is_none() && request.platform.is_none() {
+            (chosen, outage) = await_a_guest(&mut candidates).unzip();
+        }
     }
-    // More unmodified scripts work in a VM, and only a profile shows that an enclave will do.
-    let prefers_a_vm = request.profile.is_none() || request.hazard.is_some();
-    let chosen = candidates
-        .iter()
-        .enumerate()
-        .filter(|(_, candidate)| candidate.reasons.is_empty() && !requirement.is_none())
-        .filter_map(|(index, candidate)| {
-            let last_resort = prefers_a_vm && candidate.platform.tee.is_enclave();
-            Some((last_resort, candidate.offer.as_ref()?.cost_s, index))
-        })
-        .min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))
-        .map(|(_, _, index)| index);
-    Ok(Choice { requirement, candidates, hazard: request.hazard, chosen })
+    Ok(Choice { requirement, candidates, chosen, outage })
 }
 
-/// Whether no VM can take the job now, but one could once it is up.
-fn vms_are_only_down(candidates: &[Candidate]) -> bool {
-    let mut vms = candidates.iter().filter(|c| c.platform.tee.is_vm()).map(|c| &c.reasons);
-    vms.clone().all(|reasons| !reasons.is_empty())
-        && vms.any(|reasons| reasons.iter().all(|reason| reason.code() == Code::Down))
+fn cheapest(candidates: &[Candidate], test: impl Fn(&Candidate) -> bool) -> Option<usize> {
+    let qualified = candidates.iter().enumerate().filter(|(_, candidate)| test(candidate));
+    qualified
+        .filter_map(|(index, candidate)| Some((index, candidate.offer.as_ref()?.cost_s)))
+        .min_by(|a, b| a.1.total_cmp(&b.1))
+        .map(|(index, _)| index)
+}
+
+/// Opens the best of the guests that are only down, and returns it with its outage.
+fn await_a_guest(candidates: &mut [Candidate]) -> Option<(usize, Reason)> {
+    let index = cheapest(candidates, |candidate| {
+        candidate.platform.tee.is_vm() && candidate.reasons.iter().all(Reason::will_pass)
+    })?;
+    let guest = &mut candidates[index];
+    // Nothing says when it will be back.
+    guest.offer.as_mut()?.wait_s = None;
+    Some((index, guest.reasons.drain(..).next()?))
 }
 
 /// What the site file has against a platform, whatever the job costs there.
@@ -161,6 +168,7 @@ fn consider<'a>(
     native_s: f64,
 ) -> Candidate<'a> {
     let mut reasons = objections(site, request, requirement, platform);
+    let evidence = Evidence::of(site, request, requirement, platform);
     let rules = rules::apply(platform, request, &mut reasons);
     let queue = Queue::of(platform, request, &mut reasons);
     let largest = |resource| queue.as_ref().and_then(|queue| queue.largest(resource));
@@ -175,7 +183,7 @@ fn consider<'a>(
     });
     let Some(mut prediction) = model.predict(platform, &request.workload_on(platform)) else {
         reasons.push(Reason::NoModel);
-        return Candidate { platform, offer: None, reasons };
+        return Candidate { platform, offer: None, reasons, evidence };
     };
     prediction.startup_s += sealed::startup_s(requirement, request);
     for (ceiling, of_site) in [(request.max_slowdown, false), (requirement.max_slowdown, true)] {
@@ -189,6 +197,7 @@ fn consider<'a>(
     let (wait_s, booking) =
         queue.and_then(|queue| queue.join(platform, request, &limits, run_s, &mut reasons)).unzip();
     limits.meet_deadline(&request.placement, wait_s.unwrap_or(0.0), &mut reasons);
+    reasons.extend(evidence.as_ref().and_then(Evidence::objection));
     // With --tee-keep-time, the user's time has the slowdown in it already.
     let is_limit = request.recorded_s().is_none() && request.workload().time_s.is_some();
     let slowed_s = request.workload().time_s.filter(|_| is_limit && request.keep_time);
@@ -197,5 +206,5 @@ fn consider<'a>(
     let native_s = prediction.native_s.filter(|_| !is_limit && predicted_s.is_some());
     let offer =
         Offer { prediction, cost_s, wait_s, booking, predicted_s, native_s, limits, constraint };
-    Candidate { platform, offer: Some(offer), reasons }
+    Candidate { platform, offer: Some(offer), reasons, evidence }
 }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use teesched_common::refusal::Code;
 use teesched_common::site::Property;
 
-use crate::hazard::Hazard;
+use super::Need;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Reason {
@@ -62,8 +62,10 @@ pub enum Reason {
     NodeSize { cpus: u32, mib: u64 },
     #[error("every node that could run the job is down or drained")]
     Down,
-    #[error("stands in for a guest that is down, but {0}")]
-    Hazard(Hazard),
+    #[error("no profile shows that the job works in an enclave")]
+    Unproven,
+    #[error("{0}")]
+    Lacks(Need),
 }
 
 impl Reason {
@@ -75,7 +77,9 @@ impl Reason {
             Self::Constraint { .. } | Self::Prefer => Code::Constraint,
             Self::Access | Self::Closed { .. } => Code::Access,
             Self::Deadline { .. } => Code::Deadline,
-            Self::State { .. } | Self::Down | Self::Hazard(_) => Code::Down,
+            Self::State { .. } | Self::Down => Code::Down,
+            Self::Unproven => Code::Unproven,
+            Self::Lacks(_) => Code::EnclaveLacks,
             Self::NeedsReservation | Self::Reservation => Code::Reservation,
             Self::NamedNodes | Self::Features | Self::NodeSize { .. } => Code::Nodes,
             Self::Guest => Code::Guest,
@@ -87,6 +91,14 @@ impl Reason {
             Self::Cpus { .. } => Code::Cpus,
             Self::Memory { .. } | Self::Enclave { .. } => Code::Memory,
             Self::Time { .. } => Code::Time,
+        }
+    }
+
+    /// Whether Slurm would take the job all the same, and start it once this has passed.
+    pub(super) fn will_pass(&self) -> bool {
+        match self {
+            Self::State { state, .. } => state == "DOWN",
+            other => *other == Self::Down,
         }
     }
 
@@ -103,7 +115,10 @@ impl Reason {
             Self::Prefer => "leave out --prefer".into(),
             Self::Deadline { .. } => "give a later --deadline, or a shorter --time".into(),
             Self::State { .. } | Self::Down => "submit it again when `sinfo` shows it up".into(),
-            Self::Hazard(_) => "wait for the guest, or insist with --tee-platform".into(),
+            Self::Unproven => "give a --tee-profile from `teesched profile --probe`, \
+                               or name the platform with --tee-platform"
+                .into(),
+            Self::Lacks(need) => need.remedy().into(),
             Self::Closed { whom: "user", .. } => "ask your administrator for access".into(),
             Self::Closed { whom: "host", .. } => {
                 "submit it from one of the partition's AllocNodes".into()

@@ -7,7 +7,6 @@ use teesched_common::profile::Profile;
 use teesched_common::sealed::Header;
 use teesched_common::site::{Launcher, Owner, Platform, Site};
 
-use crate::hazard::Hazard;
 use crate::workload::Workload;
 
 /// The memory of a node whose platform sets no limit.
@@ -49,8 +48,8 @@ pub struct Request<'a> {
     pub partitions: Vec<&'a str>,
     pub constraint: Option<&'a str>,
     pub prefer: Option<&'a str>,
-    /// What the job does that is known to break in an enclave.
-    pub hazard: Option<Hazard>,
+    /// The number of `--signal`.
+    pub signal: Option<i32>,
     pub placement: Placement<'a>,
     pub cluster: Cluster<'a>,
 }

@@ -40,6 +40,10 @@ pub(super) fn apply(platform: &Platform, request: &Request, reasons: &mut Vec<Re
     let is_elsewhere = association.is_none() && associations(load, request).next().is_some();
     let unassociated = (load.needs_association && is_elsewhere)
         .then(|| Reason::Closed { partition: partition.name.clone(), whom: "account" });
+    if partition.state != "UP" {
+        let (partition, state) = (partition.name.clone(), partition.state.clone());
+        reasons.push(Reason::State { partition, state });
+    }
     reasons.extend(closed(partition, request, account, qos.as_deref()).or(unassociated));
 
     let own = qos.and_then(|name| load.qos.get(&name));
@@ -91,10 +95,7 @@ fn closed(
         let names = [host, host.split('.').next().unwrap_or(host)];
         names.iter().all(|name| keeps_out(&partition.allow_hosts, &[], name))
     };
-    let name = || partition.name.clone();
-    let whom = if partition.state != "UP" {
-        return Some(Reason::State { partition: name(), state: partition.state.clone() });
-    } else if partition.needs_reservation && placement.reservations.is_empty() {
+    let whom = if partition.needs_reservation && placement.reservations.is_empty() {
         return Some(Reason::NeedsReservation);
     } else if !placement.is_admin && (partition.root_only || is_outside) {
         "user"
@@ -107,5 +108,5 @@ fn closed(
     } else {
         return None;
     };
-    Some(Reason::Closed { partition: name(), whom })
+    Some(Reason::Closed { partition: partition.name.clone(), whom })
 }

@@ -1,7 +1,7 @@
 //! A choice in words, for the user and for the record.
 
 use super::reason::{duration, roughly};
-use super::{Candidate, Choice, Reason};
+use super::{Candidate, Choice, Need, Reason};
 use teesched_common::decision::Tier;
 
 impl Candidate<'_> {
@@ -16,6 +16,28 @@ impl Candidate<'_> {
 
     fn objections(&self) -> String {
         self.decisive_reasons().iter().map(ToString::to_string).collect::<Vec<_>>().join("; ")
+    }
+
+    /// How far it is from taking the job. A request is easier to change than what a job does.
+    fn distance(&self) -> (bool, usize, bool) {
+        let needs_another_job = |reason: &Reason| matches!(reason, Reason::Lacks(Need::Used(_)));
+        let is_unproven = self.reasons.contains(&Reason::Unproven);
+        (self.reasons.iter().any(needs_another_job), self.reasons.len(), is_unproven)
+    }
+
+    fn cost_s(&self) -> f64 {
+        self.offer.as_ref().map_or(f64::INFINITY, |offer| offer.cost_s)
+    }
+
+    fn help(&self) -> String {
+        let remedies: Vec<String> = self.reasons.iter().filter_map(Reason::remedy).collect();
+        let guessed = self.offer.as_ref().is_some_and(|o| o.prediction.tier == Tier::Request)
+            && self
+                .reasons
+                .iter()
+                .any(|r| matches!(r, Reason::Ceiling { .. } | Reason::Time { .. }));
+        let profile = if guessed { "; a --tee-profile would sharpen the prediction" } else { "" };
+        format!("  what would help on {}: {}{profile}", self.platform.name, remedies.join(", and "))
     }
 }
 
@@ -50,11 +72,10 @@ impl Choice<'_> {
             ..1.0 => "; no wait expected".into(),
             _ => format!("; expected wait about {}", roughly(wait_s)),
         });
-        let hazard = self.hazard.filter(|_| platform.tee.is_enclave());
-        let hazard = hazard.map(|hazard| format!("; warning: {hazard}"));
+        let outage = self.outage.as_ref().map(|why| format!("; it will wait, because {why}"));
         let own = (limits.is_recorded && !(limits.default_time && limits.default_mem))
             .then(|| "; without --time and --mem, both would come from that run".into());
-        let more: String = [cpus, wait, hazard, own].into_iter().flatten().collect();
+        let more: String = [cpus, wait, outage, own].into_iter().flatten().collect();
         Some(format!(
             "{} job goes to {}: predicted {:.2}x ({:.2} to {:.2}) from {evidence}; time {}{}{}, memory {}{}{more}{}",
             self.requirement.level,
@@ -82,57 +103,39 @@ impl Choice<'_> {
         lines.extend(
             self.candidates.iter().map(|c| format!("  {}: {}", c.platform.label(), c.objections())),
         );
-        let cost = |candidate: &Candidate| {
-            candidate.offer.as_ref().map_or(f64::INFINITY, |offer| offer.cost_s)
-        };
-        let nearest =
-            self.candidates.iter().filter(|candidate| !candidate.fails_level()).min_by(|a, b| {
-                a.reasons.len().cmp(&b.reasons.len()).then(cost(a).total_cmp(&cost(b)))
-            });
-        lines.push(match nearest {
-            None => {
-                "  what would help: ask your administrator for a platform that meets this level"
-                    .into()
-            }
-            Some(nearest) => {
-                let remedies: Vec<String> =
-                    nearest.reasons.iter().filter_map(Reason::remedy).collect();
-                let guessed = nearest
-                    .offer
-                    .as_ref()
-                    .is_some_and(|offer| offer.prediction.tier == Tier::Request)
-                    && nearest
-                        .reasons
-                        .iter()
-                        .any(|r| matches!(r, Reason::Ceiling { .. } | Reason::Time { .. }));
-                let profile =
-                    if guessed { "; a --tee-profile would sharpen the prediction" } else { "" };
-                format!(
-                    "  what would help on {}: {}{profile}",
-                    nearest.platform.name,
-                    remedies.join(", and ")
-                )
-            }
+        let mut possible: Vec<_> = self.candidates.iter().filter(|c| !c.fails_level()).collect();
+        possible.sort_by(|a, b| {
+            a.distance().cmp(&b.distance()).then(a.cost_s().total_cmp(&b.cost_s()))
         });
+        if possible.is_empty() {
+            lines.push(
+                "  what would help: ask your administrator for a platform that meets this level"
+                    .into(),
+            );
+        }
+        // An enclave that only waits for evidence is a second way out.
+        let unproven = possible.iter().position(|c| c.reasons == [Reason::Unproven]);
+        let shown = possible.iter().enumerate().filter(|(at, _)| *at == 0 || Some(*at) == unproven);
+        lines.extend(shown.map(|(_, candidate)| candidate.help()));
         lines.join("\n")
     }
 
     /// In a sentence, why the chosen platform won.
     pub fn why_chosen(&self) -> Option<String> {
         let (winner, offer) = self.chosen()?;
-        let rivals = self.candidates.iter().filter(|c| c.reasons.is_empty());
-        let next = rivals
-            .filter(|rival| rival.platform.name != winner.name)
-            .filter_map(|rival| Some((rival.platform.label(), rival.offer.as_ref()?.cost_s)))
-            .min_by(|a, b| a.1.total_cmp(&b.1));
-        Some(match next {
+        let best = |reasons: &[Reason]| {
+            (self.candidates.iter())
+                .filter(|rival| rival.reasons == reasons && rival.platform.name != winner.name)
+                .map(|rival| (rival.platform.label(), rival.cost_s()))
+                .min_by(|a, b| a.1.total_cmp(&b.1))
+        };
+        let is_sooner =
+            |(_, cost_s): &(String, f64)| self.outage.is_some() || *cost_s < offer.cost_s;
+        if let Some((name, _)) = best(&[Reason::Unproven]).filter(is_sooner) {
+            return Some(format!("{name} may finish sooner, but {}", Reason::Unproven));
+        }
+        Some(match best(&[]) {
             None => "no other platform can take the job".into(),
-            Some((name, cost_s)) if cost_s < offer.cost_s => {
-                let doubt = self.hazard.map(|hazard| hazard.to_string());
-                let doubt =
-                    doubt.as_deref().unwrap_or("only a profile shows that an enclave will do");
-                format!("{name} may be faster, but {doubt}")
-            }
             Some((name, cost_s)) => format!(
                 "it finishes first, {} included; the next is {name}, which takes {:.2} times as long",
                 if offer.wait_s.is_some() { "wait and start-up" } else { "start-up" },
@@ -146,20 +149,13 @@ impl Choice<'_> {
         let winner = self.chosen();
         let line = |candidate: &Candidate| {
             let label = candidate.platform.label();
-            let (Some(offer), Some((best, best_offer)), true) =
+            let (Some(offer), Some((best, _)), true) =
                 (&candidate.offer, winner, candidate.reasons.is_empty())
             else {
                 return format!("{label}: {}", candidate.objections());
             };
-            let verdict = if best.name == candidate.platform.name {
-                "chosen"
-            } else if offer.cost_s >= best_offer.cost_s {
-                "no cheaper"
-            } else if self.hazard.is_some() {
-                "a VM is preferred, as the job may break in an enclave"
-            } else {
-                "a VM is preferred without a profile"
-            };
+            let verdict =
+                if best.name == candidate.platform.name { "chosen" } else { "no cheaper" };
             let wait = offer.wait_s.map(|s| format!(", after a wait of {}", roughly(s)));
             let wait = wait.unwrap_or_default();
             format!(

@@ -114,8 +114,7 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
         &c.submit_line,
     ]
     .map(Text::given);
-    let line = line.as_deref().unwrap_or_default();
-    let (program, words) = line.split_once(' ').unwrap_or((line, ""));
+    let program = line.as_deref().and_then(|line| line.split(' ').next()).unwrap_or_default();
     let options = Options::read(spank_env.iter().map(AsRef::as_ref));
     let entries = || environment.iter().filter_map(Text::bytes).collect();
     let job = Submission {
@@ -127,7 +126,6 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
         prefer: prefer.as_deref(),
         script: c.script.bytes(),
         arguments: arguments.iter().map(AsRef::as_ref).collect(),
-        command_line: words,
         default_partition: default_partition.as_deref(),
         qos: qos.as_deref(),
         reservation: reservation.as_deref(),

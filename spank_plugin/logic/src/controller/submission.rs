@@ -5,7 +5,6 @@ use teesched_common::refusal::Code;
 use teesched_common::sealed::Header;
 use teesched_common::site::split_levels;
 use teesched_common::step;
-use teesched_predictor::hazard::{self, Hazard, Kind};
 use teesched_predictor::policy::{Array, Placement, Request};
 
 use super::refusal::Refusal;
@@ -48,8 +47,6 @@ pub struct Submission<'a> {
     pub script: Option<&'a [u8]>,
     /// The script's own arguments.
     pub arguments: Vec<&'a str>,
-    /// What was typed after the name of the submitting command.
-    pub command_line: &'a str,
     /// The cluster's.
     pub default_partition: Option<&'a str>,
     pub qos: Option<&'a str>,
@@ -220,17 +217,6 @@ impl<'a> Submission<'a> {
         }
     }
 
-    fn hazard(&self) -> Option<Hazard> {
-        let signal = self.signal.filter(|&number| number != libc::SIGTERM);
-        let found = match self.script {
-            Some(script) => hazard::in_script(script::unguarded(script)),
-            // salloc's own command runs outside, and is usually srun.
-            None if self.salloc => None,
-            None => hazard::in_command(self.command_line),
-        };
-        found.or(signal.map(|_| Hazard { kind: Kind::Signal, line: None }))
-    }
-
     /// The placement, but for the user's standing and the names of nodes.
     pub fn placement(&self, now: f64) -> Placement<'a> {
         Placement {
@@ -261,7 +247,7 @@ impl<'a> Submission<'a> {
                 .map(Memory::mib),
             cpus: Some(self.cpus()),
             exclusive: self.exclusive,
-            hazard: self.hazard(),
+            signal: self.signal,
             tasks: self.script.is_none().then_some(self.tasks),
             ports: self
                 .options
