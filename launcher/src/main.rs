@@ -53,6 +53,9 @@ enum Cli {
     /// Start a job from inside its Gramine enclave
     #[command(hide = true)]
     Enter(gramine::Entry),
+    /// Hold the files of a job's processes in enclaves
+    #[command(name = gramine::TWIN, hide = true)]
+    Twin(gramine::Twin),
     /// Print this node's TEEs, and the Slurm configuration for them, as JSON
     Detect {
         /// Read proc/, sys/ and dev/ under this directory instead of /
@@ -149,6 +152,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         }
         Cli::ServeFiles(server) => server.run(),
         Cli::Enter(entry) => entry.run(),
+        Cli::Twin(twin) => twin.run(),
         Cli::Run(Standalone { config, platform, profile, cpus, mem, dry_run, receipt, argv }) => {
             let site = Site::discover(config.as_deref())?;
             let platform = site.platform(&platform)?.clone();

@@ -12,8 +12,9 @@ pub struct GramineSettings {
     pub bin_dir: Option<PathBuf>,
     /// Whether enclaves fetch a DCAP quote for the receipt.
     pub attestation: bool,
-    /// Whether Gramine's patched C library, where it is installed, replaces the host's.
-    pub patched_libc: bool,
+    /// Has no effect. Site files of version 1 may set it.
+    #[serde(skip_serializing)]
+    patched_libc: bool,
     /// Files and directories whose content is hashed into the enclave's measurement.
     pub trusted_paths: Vec<PathBuf>,
 }

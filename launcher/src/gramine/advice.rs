@@ -1,10 +1,10 @@
 //! Turning Gramine's log into the setting to change.
 
-use std::io::BufRead;
-
 use teesched_common::decision::Enclave;
 
 const MAX_LINES: usize = 20;
+/// A process logs these when it ends after its parent.
+const HARMLESS: [&str; 2] = ["Failed to send IPC msg", "process-exit notification failed"];
 
 /// Words in Gramine 1.9's messages, and what to do about each.
 fn remedy(line: &str, enclave: &Enclave) -> Option<String> {
@@ -48,19 +48,18 @@ pub fn too_small(enclave: &Enclave) -> String {
 }
 
 /// Gramine's distinct errors, each followed by its remedy if one is known. Its notices are dropped.
-pub fn from_log(log: impl BufRead, enclave: &Enclave, keep_notices: bool) -> Vec<String> {
+pub fn from_log(log: &[String], enclave: &Enclave, keep_notices: bool) -> Vec<String> {
     let mut lines = Vec::new();
-    for line in log.split(b'\n').map_while(Result::ok) {
-        let line = String::from_utf8_lossy(&line);
+    for line in log {
         let error = line.split_once("error: ").map(|(_, message)| message);
-        let Some(message) = error.or(Some(&line).filter(|_| keep_notices).map(AsRef::as_ref))
+        let Some(message) = error.or(keep_notices.then_some(line))
         else {
             continue;
         };
         let shown = format!("gramine: {}", message.trim());
         let remedy = remedy(message, enclave);
         let wanted = remedy.as_ref().map_or(lines.len() < MAX_LINES, |r| !lines.contains(r));
-        if wanted && !lines.contains(&shown) && !message.contains("Emulating a raw system") {
+        if wanted && !lines.contains(&shown) && !HARMLESS.iter().any(|words| message.contains(words)) {
             lines.push(shown);
             lines.extend(remedy);
         }

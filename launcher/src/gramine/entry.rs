@@ -5,36 +5,25 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
-use nix::sys::stat::{Mode, umask};
+use teesched_enclave::INSIDE;
 
 use super::stage;
 
-/// Where the launch's own files appear inside the enclave.
-pub const MOUNT: &str = "/.teesched";
 /// Written just before the job starts; empty without attestation.
 pub const QUOTE: &str = "quote";
 
 #[derive(clap::Args)]
 pub struct Entry {
-    /// Gramine starts every enclave with 022
-    #[arg(long)]
-    umask: u32,
-    /// Gramine sends the error stream to standard output unless it is reopened
-    #[arg(long)]
-    reopen_stderr: bool,
     /// Fetch a quote over these bytes
     #[arg(long, value_name = "HEX")]
     report_data: Option<String>,
     /// A variable that a manifest cannot hold
     #[arg(long, value_name = "HEX=HEX")]
     variable: Vec<String>,
-    /// A working directory that a manifest cannot hold
-    #[arg(long, value_name = "HEX")]
-    cwd: Option<String>,
     /// The command is in hexadecimal, because a manifest cannot hold part of it
     #[arg(long)]
     hex: bool,
@@ -45,13 +34,6 @@ pub struct Entry {
 
 impl Entry {
     pub fn run(self) -> Result<ExitCode> {
-        let inside = PathBuf::from(MOUNT);
-        umask(Mode::from_bits_truncate(self.umask));
-        if self.reopen_stderr {
-            nix::unistd::dup2_stderr(
-                File::options().write(true).open(inside.join(stage::STDERR))?,
-            )?;
-        }
         let word = |text: &String| if self.hex { bytes(text) } else { Ok(text.into()) };
         let words = self.words.iter().map(word).collect::<Result<Vec<OsString>>>()?;
         let mut command = Command::new(&words[0]);
@@ -59,13 +41,10 @@ impl Entry {
         for (name, value) in self.variable.iter().filter_map(|pair| pair.split_once('=')) {
             command.env(bytes(name)?, bytes(value)?);
         }
-        if let Some(cwd) = &self.cwd {
-            std::env::set_current_dir(bytes(cwd)?).context("cannot enter the working directory")?;
-        }
         let quote = self.report_data.as_deref().map(quote).transpose().context(
             "cannot get a quote; start aesmd, or set `attestation = false` for this platform",
         )?;
-        fs::write(inside.join(stage::OUT).join(QUOTE), quote.unwrap_or_default())?;
+        fs::write(Path::new(INSIDE).join(stage::OUT).join(QUOTE), quote.unwrap_or_default())?;
 
         let error = command.exec();
         eprintln!("teesched: cannot run {}: {error}", Path::new(&words[0]).display());

@@ -14,7 +14,7 @@ use crate::programs::system_program;
 pub struct Installation {
     /// `gramine-direct` or `gramine-sgx`. Its tools are beside it.
     pub runner: PathBuf,
-    /// Holds the library OS and the patched C library.
+    /// Holds the library OS.
     pub lib_dir: PathBuf,
 }
 

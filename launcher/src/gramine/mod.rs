@@ -7,18 +7,18 @@ mod entry;
 mod install;
 mod manifest;
 mod stage;
+mod supervise;
+mod trusted;
+mod twin;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, BufReader};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::fs;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::errno::Errno;
-use nix::sys::stat::fstat;
+use os_pipe::{PipeReader, PipeWriter};
 use serde_json::Value;
 use teesched_common::decision::Enclave;
 use teesched_common::process::warn;
@@ -31,17 +31,17 @@ use self::install::Installation;
 pub use self::install::usual_version;
 use self::manifest::Manifest;
 use self::stage::Stage;
+use self::supervise::Supervisor;
+use self::trusted::Trusted;
+pub use self::twin::{TWIN, Twin};
 use crate::backend::{Backend, Outcome};
 use crate::job::Job;
 use crate::process;
-use crate::signals::{Event, SignalWatcher};
+use crate::signals::SignalWatcher;
 
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-const LOG: &str = "log";
 /// Where SIGSTRUCT holds MRENCLAVE (Intel SDM, volume 3D).
 const ENCLAVE_HASH: std::ops::Range<usize> = 960..992;
-/// Gramine lets only SIGTERM in. These warn a job, so they must not kill its enclaves instead.
-const UNDELIVERABLE: [i32; 2] = [libc::SIGUSR1, libc::SIGUSR2];
 
 pub struct Gramine;
 
@@ -63,22 +63,23 @@ impl Backend for Gramine {
         let enclave = manifest.enclave;
         let stage = Stage::new()?;
         stage.write("job.manifest", manifest.render()?.as_bytes(), 0o400)?;
+        stage.write(stage::SHIM, teesched_enclave::SHIM, 0o500)?;
         if let Some(script) = &job.script {
-            stage.write(stage::SCRIPT, script, 0o500)?;
+            stage.write(teesched_enclave::SCRIPT, script, 0o500)?;
         }
         let mut settings = settings(&gramine, enclave);
         if !job.platform.emulated {
             settings.insert("measurement".into(), sign(&gramine, &stage)?.into());
         }
 
-        let errors = stage.error_stream()?;
-        let (status, lost_output) =
-            supervise(start(job, &gramine, &stage)?, signals, errors.master.as_fd())?;
+        let (supervisor, log) = Supervisor::new()?;
+        let invitation = twin::start(job, &stage, &manifest.trusted, &log)?;
+        let runner = start(job, &gramine, &stage, invitation, log)?;
+        let (status, log) = supervisor.wait(&runner, signals)?;
 
         let quote = fs::read(stage.path(stage::OUT).join(entry::QUOTE)).ok();
         let never_ran = quote.is_none() && !was_stopped(status);
-        let log = BufReader::new(File::open(stage.path(LOG))?);
-        let mut notes = advice::from_log(log, enclave, never_ran);
+        let mut notes = advice::from_log(&log, enclave, never_ran);
         if never_ran {
             notes.insert(0, format!("Gramine ended before the job started ({status})"));
             bail!("{}", notes.join("\nteesched: "));
@@ -94,25 +95,17 @@ impl Backend for Gramine {
         let evidence = quote.filter(|quote| !quote.is_empty());
         let evidence = evidence.map(|report| Evidence { report, certificates: Vec::new() });
         let elapsed = started.elapsed();
-        Ok(Outcome { status, elapsed, settings, evidence, lost_output, ..Outcome::default() })
+        Ok(Outcome { status, elapsed, settings, evidence, ..Outcome::default() })
     }
 }
 
 fn plan<'a>(job: &'a Job, gramine: &'a Installation) -> Result<Manifest<'a>> {
     let attests = job.platform.gramine.attestation && !job.platform.emulated;
-    let identity = |stream| fstat(stream).ok().map(|file| (file.st_dev, file.st_ino));
-    let (stdout, stderr) = (io::stdout(), io::stderr());
     let enclave = job.enclave.as_ref().context("the job has no enclave size; submit it again")?;
     let [gib, limit] = [enclave.size_mib, sizing::largest_mib(&job.platform)].map(|mib| mib >> 10);
     ensure!(gib <= limit, "an enclave of {gib} GiB is over the limit of {limit} GiB; lower --mem");
-    Ok(Manifest {
-        job,
-        enclave,
-        gramine,
-        report_data: job.report_data.as_ref().filter(|_| attests),
-        // Left as one stream, they keep their order.
-        reopen_stderr: identity(stdout.as_fd()) != identity(stderr.as_fd()),
-    })
+    let report_data = job.report_data.as_ref().filter(|_| attests);
+    Ok(Manifest { job, enclave, gramine, report_data, trusted: Trusted::of(&job.platform)? })
 }
 
 fn settings(gramine: &Installation, enclave: &Enclave) -> BTreeMap<String, Value> {
@@ -150,57 +143,28 @@ fn sign(gramine: &Installation, stage: &Stage) -> Result<String> {
     Ok(hex::encode(sigstruct.get(ENCLAVE_HASH).context("gramine-sgx-sign left no signature")?))
 }
 
-fn start(job: &Job, gramine: &Installation, stage: &Stage) -> Result<Child> {
+fn start(
+    job: &Job,
+    gramine: &Installation,
+    stage: &Stage,
+    invitation: PipeReader,
+    log: PipeWriter,
+) -> Result<Child> {
     let mut command = process::prepare(job, &gramine.runner);
     // The runner is a bash script outside the enclave, which obeys GDB, PERF and BASH_ENV.
     command.env_clear().env("PATH", SYSTEM_PATH).arg("job").current_dir(stage.root());
-    command.stderr(File::options().append(true).create(true).open(stage.path(LOG))?);
+    command.stdin(invitation).stderr(log);
     // SAFETY: the closure only makes system calls.
     unsafe {
         command.pre_exec(|| {
-            for signal in UNDELIVERABLE {
+            // Slurm sends these to every process. The supervisor must be the one to end the job.
+            for signal in [libc::SIGUSR1, libc::SIGUSR2] {
                 libc::signal(signal, libc::SIG_IGN);
             }
             Ok(())
         });
     }
     command.spawn().with_context(|| format!("cannot run {}", gramine.runner.display()))
-}
-
-/// Waits for Gramine, passing signals in and the job's error stream out. Also returns why
-/// that stream could not be written.
-fn supervise(
-    mut child: Child,
-    signals: &mut SignalWatcher,
-    errors: BorrowedFd,
-) -> Result<(ExitStatus, Option<Errno>)> {
-    let (mut buffer, mut lost) = ([0; 4096], None);
-    loop {
-        let ended = child.try_wait()?;
-        // Enough to empty the terminal, while a flood still cannot hold up a signal.
-        for _ in 0..64 {
-            let Ok(length @ 1..) = nix::unistd::read(errors, &mut buffer) else { break };
-            // A closed error stream must not stall the job.
-            let written = process::write_all(io::stderr().as_fd(), &buffer[..length]);
-            lost = lost.or(written.err().filter(|error| *error != Errno::EPIPE));
-        }
-        if let Some(status) = ended {
-            return Ok((status, lost));
-        }
-        if !process::readable([Some(signals.as_fd()), Some(errors)], None)?[0] {
-            continue;
-        }
-        match signals.wait()? {
-            Event::ForLeader(signal) | Event::ForAll(signal) if UNDELIVERABLE.contains(&signal) => {
-                warn(format!("signal {signal} cannot enter an enclave; use --signal=TERM"));
-            }
-            Event::ForLeader(signal) => {
-                // SAFETY: the child has not been reaped, so the id is still its own.
-                unsafe { libc::kill(child.id() as i32, signal) };
-            }
-            Event::ForAll(_) | Event::Child => {}
-        }
-    }
 }
 
 /// Whether somebody ended the job. Gramine exits with 128 plus a signal that it delivered.

@@ -1,26 +1,21 @@
-//! The private directory that Gramine runs in, which holds one launch's files.
-//!
-//! Gramine does not check a trusted file whose URI lies under an allowed one. Every allowed host
-//! path is absolute, so the manifest names trusted files relative to this directory.
+//! The private directory that holds one launch's files. It is all that Gramine sees of the node,
+//! apart from the trusted files.
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::Write;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use nix::fcntl::{FcntlArg, FdFlag, Flock, FlockArg, OFlag, fcntl};
-use nix::pty::{OpenptyResult, openpty};
-use nix::sys::termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr};
-use nix::unistd::{getuid, ttyname};
+use nix::fcntl::{Flock, FlockArg};
+use nix::unistd::getuid;
+use teesched_enclave::{LINKS, SHARED_LINKS};
 use tempfile::TempDir;
 
-/// The host's root directory, from here. It is no link, which `rm -r` in an enclave would follow.
+/// The host's root directory, from here.
 pub const HOST: &str = "../../..";
-pub const SCRIPT: &str = "script";
-/// A device for the job's error stream.
-pub const STDERR: &str = "stderr";
-/// The one directory here that the enclave may write to.
+pub const SHIM: &str = "shim";
+/// Where the first program leaves the quote.
 pub const OUT: &str = "out";
 
 const PREFIX: &str = "teesched-enclave-";
@@ -45,7 +40,9 @@ impl Stage {
         let in_use = Flock::lock(File::open(&folder)?, FlockArg::LockShared)
             .map_err(|(_, error)| anyhow!("cannot lock {}: {error}", folder.path().display()))?;
         let stage = Self { folder, _in_use: in_use };
-        fs::create_dir(stage.path(OUT))?;
+        for name in [OUT, LINKS, SHARED_LINKS] {
+            fs::create_dir(stage.path(name))?;
+        }
         Ok(stage)
     }
 
@@ -62,21 +59,6 @@ impl Stage {
         let file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&path);
         file.and_then(|mut file| file.write_all(bytes))
             .with_context(|| format!("cannot write {}", path.display()))
-    }
-
-    /// Makes [`STDERR`]. It is a raw terminal because Gramine refuses to open a host's pipe.
-    pub fn error_stream(&self) -> Result<OpenptyResult> {
-        let stream =
-            openpty(None, None).context("cannot open a pseudo-terminal; mount /dev/pts")?;
-        let mut modes = tcgetattr(&stream.slave)?;
-        cfmakeraw(&mut modes);
-        tcsetattr(&stream.slave, SetArg::TCSANOW, &modes)?;
-        fcntl(&stream.master, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        for end in [&stream.master, &stream.slave] {
-            fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
-        }
-        symlink(ttyname(&stream.slave)?, self.path(STDERR))?;
-        Ok(stream)
     }
 }
 

@@ -1,0 +1,105 @@
+/* The system calls that the twin makes as they are. ../src/calls.rs has the table. */
+#include <sys/stat.h>
+
+#include "shim.h"
+
+enum Kind { KIND_VALUE, KIND_FILE, KIND_FOLDER, KIND_PATH, KIND_TEXT, KIND_IN, KIND_BYTES, KIND_OUT };
+
+static const struct Form {
+    bool is_forwarded;
+    struct {
+        uint8_t kind, size;
+    } args[6];
+} forms[] = {FORWARDED_CALLS};
+
+/* Linux stores no larger value of an extended attribute. */
+enum { MOST_BYTES = 65536 };
+
+/* Whether the file at argument `index` is the node's. */
+static bool is_on_node(const struct Call *call, int index)
+{
+    enum Kind kind = forms[call->number].args[index].kind;
+    long fd = (int)call->args[index];
+    if (kind != KIND_FOLDER)
+        return kind != KIND_FILE || is_twins(fd);
+    const char *path = pointer(call->args[index + 1]);
+    return fd == AT_FDCWD || is_twins(fd) || (path && *path == '/');
+}
+
+/* The C library's fstat, which needs describe_own() if the descriptor is Gramine's. */
+static bool is_own_fstat(const struct Call *call)
+{
+    const char *path = pointer(call->args[1]);
+    return call->number == SYS_newfstatat && !is_on_node(call, 0) &&
+           call->args[3] & AT_EMPTY_PATH && (!path || !*path);
+}
+
+bool is_forwarded(const struct Call *call)
+{
+    if ((unsigned long)call->number >= sizeof forms / sizeof *forms ||
+        !forms[call->number].is_forwarded || call->number == SYS_prlimit64)
+        return false;
+    for (int index = 0; index < 5; index++)
+        if (!is_on_node(call, index))
+            return is_own_fstat(call);
+    return true;
+}
+
+/* Gramine gives all pipes one inode number, so `diff <(a) <(b)` would take them for one file. */
+long describe_own(long fd, void *status)
+{
+    long result = is_reserved(fd) ? -EBADF : GRAMINE(SYS_fstat, fd, status);
+    struct stat *found = status;
+    if (!result && !found->st_ino)
+        found->st_ino = GRAMINE(SYS_getpid) * MAX_DESCRIPTORS + (int)fd;
+    return result;
+}
+
+/* Looks up a name that is Gramine's. `at` is the index of the path. */
+static long look_inside(const struct Call *call, int at)
+{
+    struct Call inside = *call;
+    inside.args[at] = (long)take_path();
+    bool is_stat = call->number == SYS_stat ||
+                   (call->number == SYS_newfstatat && !(call->args[3] & AT_SYMLINK_NOFOLLOW));
+    bool is_access = call->number == SYS_access || call->number == SYS_faccessat;
+    if (reply.answer != ANSWER_DESCRIPTOR || !(is_stat || is_access))
+        return pass_on(&inside);
+    struct stat unused;
+    long result = describe_own(reply.detail, is_stat ? pointer(call->args[at + 1]) : &unused);
+    return result == -EBADF ? -ENOENT : result;
+}
+
+/* `control_size` is the size of what the last argument of fcntl or ioctl points to, or 0. */
+long forward(const struct Call *call, size_t control_size)
+{
+    if (is_own_fstat(call))
+        return describe_own(call->args[0], pointer(call->args[2]));
+    const struct Form *form = &forms[call->number];
+    uint64_t lengths[6] = {0};
+    int path = 0, output = 0;
+    for (int index = 5; index >= 0; index--) {
+        enum Kind kind = form->args[index].kind;
+        size_t size = form->args[index].size;
+        path = kind == KIND_PATH ? index : path;
+        output = kind == KIND_OUT ? index : output;
+        if (!call->args[index])
+            continue;
+        if (kind == KIND_PATH || kind == KIND_TEXT)
+            lengths[index] = text_size(pointer(call->args[index]));
+        else if (kind == KIND_BYTES && (size_t)call->args[size] > MOST_BYTES)
+            return -E2BIG;
+        else if (kind == KIND_BYTES)
+            lengths[index] = call->args[size];
+        else
+            lengths[index] = kind == KIND_OUT ? control_size : size;
+    }
+    begin_request(call->number, call->args, lengths);
+    for (int index = 0; index < 6; index++)
+        put(pointer(call->args[index]), lengths[index]);
+    long result = await_reply();
+    if (reply.answer == ANSWER_INSIDE || reply.answer == ANSWER_DESCRIPTOR)
+        return look_inside(call, path);
+    take(pointer(call->args[output]), reply.length);
+    return result;
+}

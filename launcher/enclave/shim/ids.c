@@ -1,0 +1,93 @@
+/* Process and user ids.
+ *
+ * Gramine numbers every job's processes from 1, so two jobs in one directory would both write
+ * `tmp.$$`. Programs therefore see each id with the job's own offset added. The offset is above
+ * all of Gramine's ids, so one that a program got without it is still understood. */
+#include <sys/resource.h>
+
+#include "shim.h"
+
+long id_offset;
+
+long shown_id(long id)
+{
+    return id > 0 ? id + id_offset : id;
+}
+
+/* A negative id is a group's. */
+long gramines_id(long shown)
+{
+    int id = (int)shown;
+    return id > id_offset ? id - id_offset : id < -id_offset ? id + id_offset : id;
+}
+
+/* Gramine lacks these calls, without which `make` can start no program. A job has one user. */
+static long keep_ids(const long *wanted, int count, long own)
+{
+    for (int index = 0; index < count; index++)
+        if ((int)wanted[index] != -1 && (int)wanted[index] != (int)own)
+            return -EPERM;
+    return 0;
+}
+
+static long tell_ids(const long *places, long own)
+{
+    for (int index = 0; index < 3; index++)
+        *(int *)pointer(places[index]) = (int)own;
+    return 0;
+}
+
+static long with_sender(long result, long info)
+{
+    if (!failed(result))
+        show_sender(pointer(info));
+    return result;
+}
+
+/* PASS for a call that has no id in it. Runs on the program's stack, and open to its signals. */
+long call_with_ids(const struct Call *call)
+{
+    const long number = call->number, *a = call->args;
+    switch (number) {
+    case SYS_getpid:
+    case SYS_getppid:
+    case SYS_gettid:
+    case SYS_getpgrp:
+    case SYS_setsid:
+    case SYS_getpgid:
+    case SYS_getsid:
+        return shown_id(GRAMINE(number, gramines_id(a[0])));
+    case SYS_setpgid:
+    case SYS_tgkill:
+        return GRAMINE(number, gramines_id(a[0]), gramines_id(a[1]), a[2]);
+    case SYS_kill:
+    case SYS_tkill:
+    case SYS_prlimit64:
+    case SYS_sched_getaffinity:
+    case SYS_sched_setaffinity:
+    case SYS_sched_getparam:
+    case SYS_sched_setparam:
+    case SYS_sched_getscheduler:
+    case SYS_sched_setscheduler:
+        return GRAMINE(number, gramines_id(a[0]), a[1], a[2], a[3]);
+    case SYS_getpriority:
+    case SYS_setpriority:
+        return (int)a[0] == PRIO_USER ? PASS : GRAMINE(number, a[0], gramines_id(a[1]), a[2]);
+    case SYS_waitid:
+        return with_sender(GRAMINE(number, a[0], gramines_id(a[1]), a[2], a[3], a[4]), a[2]);
+    case SYS_rt_sigtimedwait:
+        return with_sender(pass_on(call), a[1]);
+    case SYS_setreuid:
+    case SYS_setresuid:
+        return keep_ids(a, number == SYS_setreuid ? 2 : 3, GRAMINE(SYS_getuid));
+    case SYS_setregid:
+    case SYS_setresgid:
+        return keep_ids(a, number == SYS_setregid ? 2 : 3, GRAMINE(SYS_getgid));
+    case SYS_getresuid:
+        return tell_ids(a, GRAMINE(SYS_getuid));
+    case SYS_getresgid:
+        return tell_ids(a, GRAMINE(SYS_getgid));
+    default:
+        return PASS;
+    }
+}

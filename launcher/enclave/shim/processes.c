@@ -1,0 +1,134 @@
+/* fork, execve and the end of a process, each of which the twin must follow. */
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+#include "shim.h"
+
+/* posix_spawn's child shares its parent's memory, and leaves the reason for a failure on the
+ * parent's stack. Here it has a copy, so it sends back the top of that stack if it fails. */
+enum { SPAWNER_WORDS = 128 };
+static long *spawner_stack;
+
+static long expect_spawn(int ends[2])
+{
+    long result = GRAMINE(SYS_pipe2, ends, 0);
+    return failed(result) ? result : move_to_slot(ends[1], SPAWNER_FD);
+}
+
+static void await_spawn(long from_child, long *stack, const long *before)
+{
+    long after[SPAWNER_WORDS];
+    if (GRAMINE(SYS_read, from_child, after, sizeof after) != sizeof after)
+        return;
+    for (int index = 0; index < SPAWNER_WORDS; index++)
+        if (after[index] != before[index])
+            stack[index] = after[index];
+}
+
+long fork_process(struct Call *call, long flags, long stack)
+{
+    if (flags & CLONE_VM && !(flags & CLONE_VFORK))
+        return -EINVAL;
+    struct Invitation invitation;
+    long pid = ASK(OP_FORK, (flags & CLONE_VFORK) != 0);
+    if (failed(pid))
+        return pid;
+    take(&invitation, sizeof invitation);
+    if (failed(connect_twin(&invitation, CHILD_LINK_FD)))
+        stop(LACK_LISTENING);
+
+    const bool is_spawn = flags & CLONE_VM && stack;
+    long *own_stack = pointer(call->stack), before[SPAWNER_WORDS];
+    int ends[2] = {-1, -1};
+    if (is_spawn) {
+        memcpy(before, own_stack, sizeof before);
+        pid = expect_spawn(ends);
+    }
+    /* Gramine's vfork is a fork too. The child moves to its own stack as it leaves the shim. */
+    const long *a = call->args;
+    if (!failed(pid))
+        pid = GRAMINE(SYS_clone, flags & ~(CLONE_VM | CLONE_VFORK), 0, a[2], a[3], a[4]);
+    if (!pid) {
+        GRAMINE(SYS_dup2, CHILD_LINK_FD, LINK_FD);
+        has_threads = false;
+        delete_timer();
+        spawner_stack = is_spawn ? own_stack : NULL;
+        call->stack = stack ? stack : call->stack;
+    }
+    GRAMINE(SYS_dup2, BLANK_FD, CHILD_LINK_FD);
+    if (is_spawn && pid) {
+        GRAMINE(SYS_dup2, BLANK_FD, SPAWNER_FD);
+        await_spawn(ends[0], own_stack, before);
+    }
+    if (is_spawn)
+        GRAMINE(SYS_close, ends[0]);
+    if (!failed(pid))
+        ASK(OP_FORKED, pid ? pid : GRAMINE(SYS_getpid));
+    return shown_id(pid);
+}
+
+/* `rest` is the path, the arguments and the environment. Gramine runs a new shim, which loads the
+ * program that the twin has found. */
+long run_program(struct Call *call, long folder, const long rest[3], long flags)
+{
+    static const char *const none[] = {NULL};
+    long result = ask_with_path(OP_EXEC, (const long[6]){folder, rest[0], flags, (long)call->signal_mask});
+    if (result < 0)
+        return result;
+    const char *const *argv = rest[1] ? pointer(rest[1]) : none;
+    const char *const *environment = rest[2] ? pointer(rest[2]) : none;
+    if (!reply.length)
+        return GRAMINE(SYS_execve, "shim", argv, environment);
+
+    /* A script's interpreters and its path go in place of the first argument. */
+    size_t count = 0, text_bytes = reply.length;
+    while (argv[count])
+        count++;
+    size_t list_bytes = (text_bytes + count + 1) * sizeof *argv, size = list_bytes + text_bytes;
+    long area = GRAMINE(SYS_mmap, 0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    if (failed(area))
+        stop(LACK_MEMORY);
+    const char **words = pointer(area), **next = words;
+    char *text = pointer(area + (long)list_bytes);
+    take(text, text_bytes);
+    for (const char *word = text; word < text + text_bytes; word += text_size(word))
+        *next++ = word;
+    if (count)
+        memcpy(next, argv + 1, (count - 1) * sizeof *argv);
+    result = GRAMINE(SYS_execve, "shim", words, environment);
+    GRAMINE(SYS_munmap, area, size);
+    return result;
+}
+
+/* The files are closed, and so their locks gone, before the parent hears of the end. */
+long end_process(struct Call *call)
+{
+    if (spawner_stack)
+        GRAMINE(SYS_write, SPAWNER_FD, spawner_stack, SPAWNER_WORDS * sizeof(long));
+    if (ASK(OP_EXIT, 0) == 1) {
+        /* Gramine's other processes need the first. They may be reading from its pipes. */
+        close_files(0, ~0U, 0);
+        ASK(OP_LINGER, 0);
+    }
+    return pass_on(call);
+}
+
+static long bury(struct Call *call)
+{
+    return ASK(OP_KILLED, call->number);
+}
+
+/* Runs on the program's stack, and open to its signals. */
+long await_child(struct Call *call)
+{
+    int status = 0;
+    long pid = GRAMINE(SYS_wait4, gramines_id(call->args[0]), &status, call->args[2], call->args[3]);
+    if (pid > 0 && call->args[1])
+        *(int *)pointer(call->args[1]) = status;
+    if (pid > 0 && WIFSIGNALED(status)) {
+        call->number = pid;
+        exclusively(call, bury);
+    }
+    return shown_id(pid);
+}

@@ -1,0 +1,64 @@
+//! What the shim needs in order to map a file.
+
+use std::ops::Range;
+use std::os::fd::RawFd;
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, FcntlArg, fcntl};
+use nix::sys::stat::fstat;
+use nix::unistd::{getuid, symlinkat, unlink};
+
+use super::Twin;
+use crate::descriptors::{Kind, Own, borrow};
+use crate::paths::{self, LINKS, SHARED_LINKS};
+use crate::wire::{Answer, Lack};
+use crate::patches;
+
+impl Twin {
+    pub(super) fn expose(&mut self, file: RawFd, is_shared: bool) -> nix::Result<i64> {
+        let is_loading = [Own::Program, Own::Interpreter].iter().any(|own| own.number() == file);
+        let status = fstat(borrow(file))?;
+        if status.st_mode & libc::S_IFMT != libc::S_IFREG {
+            return Err(Errno::ENODEV);
+        }
+        let access = fcntl(borrow(file), FcntlArg::F_GETFL)? & libc::O_ACCMODE;
+        if access == libc::O_WRONLY {
+            return Err(Errno::EACCES);
+        }
+        if is_loading || self.files.kind(file)? == Kind::Trusted {
+            if let Some(name) = self.view.trusted_name(&paths::canonical(file)?) {
+                self.send_path(&name);
+                return Ok(libc::O_RDONLY.into());
+            }
+        }
+        // The system's own files do not change under a job, so a copy in the enclave will do.
+        let is_fixed = access == libc::O_RDONLY && status.st_uid == 0 && !getuid().is_root();
+        let is_shared = is_shared && !is_fixed;
+        let twin = std::process::id().to_string();
+        let name = Path::new(if is_shared { SHARED_LINKS } else { LINKS }).join(&twin);
+        let link = self.view.stage.join(&name);
+        let make = || symlinkat(format!("/proc/{twin}/fd/{file}").as_str(), AT_FDCWD, &link);
+        make().or_else(|_| unlink(&link).and_then(|()| make()))?;
+        self.response.answer(Answer::Link, 0);
+        self.send_path(&name);
+        Ok(if is_shared { access } else { libc::O_RDONLY }.into())
+    }
+
+    pub(super) fn patches(
+        &mut self,
+        file: RawFd,
+        offsets: &Range<u64>,
+        address: i64,
+        area: i64,
+    ) -> nix::Result<i64> {
+        let sites = patches::sites(&self.view.stage, file, offsets)?;
+        if area != 0 {
+            let laid_out = patches::lay_out(&sites, address - offsets.start as i64, area);
+            let (code, jumps) = laid_out.unwrap_or_else(|| self.stop(Lack::Memory));
+            self.response.push(&code);
+            self.response.push(bytemuck::cast_slice(&jumps));
+        }
+        Ok(patches::size(&sites) as i64)
+    }
+}

@@ -1,0 +1,144 @@
+//! A twin: the process on the node that holds the files of one process in an enclave.
+
+mod files;
+mod forward;
+mod memory;
+mod processes;
+mod waiting;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::descriptors::{Descriptors, Kind, Own};
+use crate::link::{self, Listener, Message, Response};
+use crate::mappings::Mappings;
+use crate::paths::{self, View};
+use crate::program::{self, Program};
+use crate::wire::{FIRST_RESERVED, Lack, Op, RESERVED_COUNT};
+use crate::{LEAST_DESCRIPTORS, report};
+
+struct Twin {
+    view: View,
+    files: Descriptors,
+    mappings: Mappings,
+    response: Response,
+    /// The process's id in the enclave, its program, and the one that it is about to run.
+    pid: i64,
+    program: PathBuf,
+    next_program: Option<Program>,
+    is_first: bool,
+    id_offset: i64,
+    /// The twins of its children, by those children's ids in the enclave.
+    children: HashMap<i64, Pid>,
+    newest_child: Option<Pid>,
+}
+
+/// Becomes the twin of a job's first process, which runs `program` with this process's streams.
+/// Reports go to `log`, and `shim` leads to the standard input of Gramine.
+pub fn serve(view: View, program: &Path, log: OwnedFd, shim: OwnedFd) -> Result<()> {
+    reserve(log).with_context(|| {
+        format!("an enclave needs {LEAST_DESCRIPTORS} descriptors; raise `ulimit -n`")
+    })?;
+    // From here on, the error stream is whatever the job makes it.
+    std::panic::set_hook(Box::new(|panic| report::stop(format!("a twin failed: {panic}"))));
+    waiting::take_signals()?;
+    let mut files = Descriptors::default();
+    for stream in 0..=libc::STDERR_FILENO {
+        files.insert(stream, Kind::of(stream)?);
+    }
+    let (first, _) = program::prepare(program, program)?;
+    let listener = Listener::new().context("cannot listen on 127.0.0.1; bring `lo` up")?;
+    File::from(shim).write_all(bytemuck::bytes_of(&listener.invitation))?;
+    listener.accept(None)?;
+
+    let mut twin = Twin {
+        view,
+        files,
+        mappings: Mappings::default(),
+        response: Response::new(),
+        pid: 0,
+        program: program.into(),
+        next_program: Some(first),
+        is_first: true,
+        id_offset: processes::id_offset()?,
+        children: HashMap::new(),
+        newest_child: None,
+    };
+    let mut buffer = Vec::new();
+    while let Some(message) = link::receive(&mut buffer) {
+        if let Some(result) = twin.handle(&message).transpose() {
+            twin.response.send(result);
+        }
+    }
+    Ok(())
+}
+
+fn reserve(log: OwnedFd) -> nix::Result<()> {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    let filler = eventfd(0, EventfdFlags::empty()).map_err(|_| Errno::EMFILE)?;
+    for number in FIRST_RESERVED..FIRST_RESERVED + RESERVED_COUNT {
+        // SAFETY: this process was started with no descriptor that high.
+        Errno::result(unsafe { libc::dup2(filler.as_raw_fd(), number) })?;
+    }
+    let (others, alive) = nix::unistd::pipe()?;
+    Own::Others.set(&others)?;
+    Own::Alive.set(&alive)?;
+    Own::Log.set(&log)
+}
+
+impl Twin {
+    /// `None` in a twin that the request has just made, which has nobody to answer yet.
+    fn handle(&mut self, message: &Message) -> nix::Result<Option<i64>> {
+        let Message { request, inputs } = message;
+        let Ok(op) = bytemuck::checked::try_cast::<i64, Op>(request.call) else {
+            return self.forward(message).map(Some);
+        };
+        let [a, b, c, d, e, _] = request.args;
+        let (file, path) = (a as RawFd, paths::received(inputs[1]));
+        let patience_ms = request.patience_ms;
+        let span = |start: i64, length: i64| start as u64..(start + length) as u64;
+        let done = |()| 0;
+        let result = match op {
+            Op::Fork => return self.fork(a != 0),
+            Op::Start => self.start(a).map(done),
+            Op::Exec => self.exec(file, path, c as i32, d as u64).map(done),
+            Op::Forked => Ok(self.adopt(a)).map(done),
+            Op::Killed => Ok(self.bury(a)).map(done),
+            Op::Exit => self.exit().map(i64::from),
+            Op::Linger => Ok(processes::linger()).map(done),
+            Op::Open => self.open((file, path), c as i32, d as u32, e as RawFd, patience_ms),
+            Op::Duplicate => self.files.duplicate(file, b as RawFd).map(done),
+            Op::Close => self.files.close(file).map(done),
+            Op::Read => self.read(file, b as usize, c, patience_ms),
+            Op::Write => self.write(file, inputs[1], c, patience_ms),
+            Op::Poll => self.poll(inputs[0]),
+            Op::Connect => self.connect(file, path, c != 0).map(done),
+            Op::Expose => self.expose(file, b != 0),
+            Op::Patches => self.patches(file, &span(b, c), d, e),
+            Op::Mapped => self.mappings.add(span(d, c), (a >= 0).then_some((file, b as u64))).map(done),
+            Op::Unmapped => Ok(self.mappings.remove(&span(a, b)) as i64),
+            Op::Sync => self.mappings.flush(&span(a, b)).map(done),
+            Op::Stop => self.stop(bytemuck::checked::cast(a)),
+        };
+        result.map(Some)
+    }
+
+    fn stop(&self, lack: Lack) -> ! {
+        let what = match lack {
+            Lack::Memory => "could not be loaded; raise --mem",
+            Lack::SharedMemory => "shares memory with a process that it forks; use threads, or a VM",
+            Lack::Listening => "could not reach the node on 127.0.0.1; use fewer processes, or a VM",
+        };
+        report::stop(format!("{} {what}", self.program.display()))
+    }
+}

@@ -1,0 +1,129 @@
+//! Following the process through `fork`, `execve` and its end.
+
+use std::os::fd::RawFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::{ForkResult, fork};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use super::Twin;
+use crate::descriptors::Own;
+use crate::link::Listener;
+use crate::mappings::Mappings;
+use crate::wire::Lack;
+use crate::{program, report};
+
+/// The shim connects before Gramine forks, so only a parent that died takes this long.
+const CONNECT_PATIENCE: Duration = Duration::from_secs(600);
+/// How long the job's first process waits for the others. What natively ends a moment after the
+/// script, as `tee` does in `exec > >(tee log)`, takes longer in an enclave.
+const LINGER_MS: u16 = 5000;
+
+impl Twin {
+    pub(super) fn start(&mut self, pid: i64) -> nix::Result<()> {
+        let mut next = self.next_program.take().ok_or(Errno::ENOEXEC)?;
+        next.start.id_offset = self.id_offset;
+        (self.pid, self.program, self.mappings) = (pid, next.path, Mappings::default());
+        report::runs(self.program.display());
+        self.response.push(bytemuck::bytes_of(&*next.start));
+        self.response.push(bytemuck::cast_slice(&self.files.numbers()));
+        Ok(())
+    }
+
+    pub(super) fn exec(
+        &mut self,
+        folder: RawFd,
+        path: &Path,
+        flags: i32,
+        signal_mask: u64,
+    ) -> nix::Result<()> {
+        let by_descriptor = PathBuf::from(format!("/dev/fd/{folder}"));
+        let name = if path.as_os_str().is_empty() && flags & libc::AT_EMPTY_PATH != 0 {
+            by_descriptor
+        } else if folder >= 0 {
+            by_descriptor.join(path)
+        } else {
+            path.into()
+        };
+        let on_node = self.on_node(self.place(&name), &name)?;
+        let (mut next, words) = program::prepare(&on_node, &name)?;
+        next.start.signal_mask = signal_mask;
+        self.next_program = Some(next);
+        for word in &words {
+            self.response.push(word);
+            self.response.push(&[0]);
+        }
+        Ok(())
+    }
+
+    pub(super) fn fork(&mut self, runs_a_program: bool) -> nix::Result<Option<i64>> {
+        if self.mappings.shares_memory() && !runs_a_program {
+            self.stop(Lack::SharedMemory);
+        }
+        let ended = || waitpid(None, Some(WaitPidFlag::WNOHANG)).ok().and_then(|status| status.pid());
+        while let Some(twin) = ended() {
+            self.children.retain(|_, child| *child != twin);
+        }
+        let listener = Listener::new().map_err(|_| Errno::EAGAIN)?;
+        // SAFETY: a twin has one thread.
+        if let ForkResult::Parent { child } = unsafe { fork() }? {
+            self.newest_child = Some(child);
+            self.response.push(bytemuck::bytes_of(&listener.invitation));
+            return Ok(Some(0));
+        }
+        self.children.clear();
+        (self.is_first, self.newest_child) = (false, None);
+        if Own::Link.clear().is_err() || listener.accept(Some(CONNECT_PATIENCE)).is_err() {
+            std::process::exit(1);
+        }
+        Ok(None)
+    }
+
+    /// Both sides of a fork say the child's id.
+    pub(super) fn adopt(&mut self, pid: i64) {
+        match self.newest_child.take() {
+            Some(twin) => drop(self.children.insert(pid, twin)),
+            None => self.pid = pid,
+        }
+    }
+
+    /// Its locks are gone when this returns, as they are when `wait` does.
+    pub(super) fn bury(&mut self, pid: i64) {
+        if let Some(twin) = self.children.remove(&pid) {
+            // It has not been reaped, so the id is still its own.
+            let _ = kill(twin, Signal::SIGKILL);
+            let _ = waitpid(twin, None);
+        }
+    }
+
+    /// Whether the process should linger.
+    pub(super) fn exit(&mut self) -> nix::Result<bool> {
+        self.files.close_all();
+        self.mappings = Mappings::default();
+        Own::Alive.clear()?;
+        Ok(self.is_first && !others_end_within(0))
+    }
+}
+
+/// A job's own offset for its process ids. It is above Gramine's ids, and leaves them eight digits.
+pub fn id_offset() -> std::io::Result<i64> {
+    const GRAMINES_IDS: u32 = 1 << 22;
+    let mut random = [0; 4];
+    getrandom(&mut random, GetRandomFlags::empty())?;
+    Ok((GRAMINES_IDS + u32::from_ne_bytes(random) % (100_000_000 - 2 * GRAMINES_IDS)).into())
+}
+
+pub fn linger() {
+    if !others_end_within(LINGER_MS) {
+        report::note("the job left processes running, and they were ended; `wait` for those it needs");
+    }
+}
+
+fn others_end_within(ms: u16) -> bool {
+    poll(&mut [PollFd::new(Own::Others.fd(), PollFlags::POLLIN)], ms) == Ok(1)
+}

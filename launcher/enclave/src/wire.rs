@@ -1,0 +1,169 @@
+//! What the shim and its twin say to each other. The build makes the shim's header from this file.
+//!
+//! The shim sends a [`Request`] and then its inputs. The twin sends a [`Reply`] and then its output.
+
+// The shim makes and reads some of these, and no Rust does.
+#![allow(dead_code)]
+
+use bytemuck::{Pod, Zeroable};
+
+/// Both sides keep their own descriptors from this number on. It is below every limit that
+/// Gramine is given, and above what programs choose for themselves.
+pub const FIRST_RESERVED: i32 = 892;
+pub const RESERVED_COUNT: i32 = 8;
+/// Where the twin holds a program, and after it the program's interpreter, while they are loaded.
+pub const PROGRAM_FD: i32 = 898;
+/// Gramine's own limit.
+pub const MAX_DESCRIPTORS: i32 = 65536;
+pub const MAX_SEGMENTS: usize = 64;
+/// The most that one request reads.
+pub const MAX_READ: usize = 262_144;
+
+/// A request that is not a plain system call. Each names its arguments; inputs are in capitals.
+#[repr(i64)]
+#[derive(Clone, Copy, bytemuck::CheckedBitPattern)]
+pub enum Op {
+    /// pid. A new shim asks what to load. The output is a [`Start`], then the twin's descriptors.
+    Start = 1000,
+    /// folder, PATH, flags, signal mask. The output is the words that replace `argv[0]`, if any.
+    Exec,
+    /// Whether the child will run a program at once. The output is an [`Invitation`].
+    Fork,
+    /// pid. Names the child of the last fork.
+    Forked,
+    /// pid. A signal has killed this child, so its twin must let go of its files.
+    Killed,
+    /// Closes every file. The result is 1 if the job's first process leaves others behind.
+    Exit,
+    /// Waits a little for those others.
+    Linger,
+    /// folder, PATH, flags, mode, descriptor. After [`Answer::Again`] the twin may hold the descriptor.
+    Open,
+    /// descriptor, new descriptor.
+    Duplicate,
+    /// descriptor.
+    Close,
+    /// descriptor, count, offset or -1.
+    Read,
+    /// descriptor, DATA, offset or -1.
+    Write,
+    /// POLLFDS. Never waits.
+    Poll,
+    /// descriptor, PATH, whether it does not block. Gramine had no socket of this name.
+    Connect,
+    /// descriptor, whether for a shared mapping. The output is a path at which Gramine can open the
+    /// file. The result is its flags.
+    Expose,
+    /// descriptor, offset, length, address, address of the trampolines or 0. The result is their
+    /// size. With an address, the output is the trampolines and then each [`Patch`].
+    Patches,
+    /// descriptor or -1, offset, length, address. A writable shared mapping was made.
+    Mapped,
+    /// address, length.
+    Unmapped,
+    /// address, length.
+    Sync,
+    /// A [`Lack`]. The job ends.
+    Stop,
+}
+
+/// What the shim found that an enclave cannot do.
+#[repr(i64)]
+#[derive(Clone, Copy, bytemuck::CheckedBitPattern)]
+pub enum Lack {
+    Memory,
+    SharedMemory,
+    Listening,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Request {
+    /// A system call's number, or an [`Op`].
+    pub call: i64,
+    /// How long the twin may wait for a lock or a pipe before it answers [`Answer::Again`].
+    pub patience_ms: i64,
+    pub args: [i64; 6],
+    /// The bytes that follow for each argument.
+    pub lengths: [u64; 6],
+}
+
+#[repr(i64)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Done,
+    /// Done, on a file that can give more without waiting.
+    More,
+    /// The call would have waited longer. A write may have made progress.
+    Again,
+    /// The path is Gramine's, under the name in the output.
+    Inside,
+    /// The path names Gramine's descriptor `detail`.
+    Descriptor,
+    /// The read has claimed `result` bytes at the offset `detail`. Gramine must fetch them.
+    Claimed,
+    /// The path in the output is a link, which Gramine must remove once it is open.
+    Link,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Reply {
+    /// An [`Answer`].
+    pub answer: i64,
+    /// As from a system call: an error is its number, negated.
+    pub result: i64,
+    pub detail: i64,
+    pub length: u64,
+}
+
+/// Where on the loopback interface a twin waits, and what its shim must send first.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Invitation {
+    pub port: u64,
+    pub secret: [u8; 32],
+}
+
+/// A loadable part of an ELF file.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Segment {
+    pub address: u64,
+    pub offset: u64,
+    pub file_size: u64,
+    pub size: u64,
+    pub protection: u64,
+}
+
+/// An ELF file. Addresses are as it was linked.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Image {
+    pub is_movable: u64,
+    pub entry: u64,
+    pub headers: u64,
+    pub header_count: u64,
+    /// 0 for the interpreter of a static program.
+    pub segment_count: u64,
+    /// In the order of their addresses.
+    pub segments: [Segment; MAX_SEGMENTS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Start {
+    pub signal_mask: u64,
+    /// What programs see added to each process id.
+    pub id_offset: i64,
+    /// The program, then its interpreter.
+    pub images: [Image; 2],
+}
+
+/// A jump to write over a program's code.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Patch {
+    pub address: u64,
+    pub target: u64,
+}
