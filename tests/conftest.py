@@ -6,6 +6,10 @@ import evidence  # noqa: E402
 from cluster import started  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gramine", action="store_true", help="run enclaves under gramine-direct")
+
+
 @pytest.fixture(scope="module")
 def module_cluster(request):
     """One cluster for a test file, which may set SITE, VM, ACCOUNTING and CONF for `started`."""

@@ -2,7 +2,7 @@
 
 WORKFLOW_TOOLS := build/workflows/installed
 
-.PHONY: test-workflows hardware-tools test-cgroups test-hardware test-sealed
+.PHONY: test-workflows hardware-tools test-cgroups test-hardware test-sealed test-enclaves
 
 # Snakemake needs older libraries than the project's, hence an environment of its own.
 $(WORKFLOW_TOOLS): tests/workflows/requirements.lock | setup
@@ -27,3 +27,7 @@ test-hardware: hardware-tools
 
 test-sealed: all
 	$(VENV)/pytest tests/sealed/slow.py
+
+# Gramine is no Debian package, so it must be on PATH already.
+test-enclaves: all
+	$(VENV)/pytest --gramine --numprocesses=2 tests/enclave/gramine.py $(wildcard tests/enclave/test_*.py)

@@ -83,24 +83,26 @@ def test_sgx2_passes_memory_faults_on_without_edmm(tmp_path):
     assert manifest(tmp_path, "--", "true")["sgx"]["use_exinfo"]
 
 
-def test_gramines_c_library_is_shown_the_hosts_locales_and_converters(tmp_path):
-    site, own = stand_in(tmp_path, ""), tmp_path / "lib/runtime/glibc"
-    own.mkdir(parents=True)
-    (own / "libc.so.6").touch()
-    mounts = manifest(tmp_path, "--", "true", site=site)["fs"]["mounts"]
-    hosts = {mount["path"]: Path(mount["uri"].removeprefix("file:")) for mount in mounts}
-    assert (hosts[f"{own}/locale"] / "C.utf8").is_dir()
-    assert (hosts[f"{own}/gconv"] / "gconv-modules").is_file()
+def test_gramine_passes_through_no_directory_of_the_node(tmp_path):
+    """Under SGX it must be able to list each one that it passes, and /home often has mode 711."""
+    (tmp_path / "tools/bin").mkdir(parents=True)
+    site = f'gramine.trusted_paths = ["{tmp_path}/tools/bin", "{tmp_path}/tools"]'
+    made = manifest(tmp_path, "--", "true", site=site)["fs"]
+    assert (made["root"]["uri"], made["start_dir"]) == ("file:.", "/")
+    launcher = str(native.find("teesched-launch").resolve())
+    assert {m["path"] for m in made["mounts"]} == {"/shared-links", f"{tmp_path}/tools", launcher}
+
+
+def test_a_site_file_that_sets_patched_libc_still_opens(tmp_path):
+    with_it = manifest(tmp_path, "--", "true", site="gramine.patched_libc = false")
+    assert with_it == manifest(tmp_path, "--", "true")
 
 
 def test_a_jobs_text_stays_text(tmp_path):
-    work = tmp_path / "".join(AWKWARD)
-    work.mkdir()
     env = {f'v."{index}" {{{{': value for index, value in enumerate(AWKWARD)}
-    made = manifest(work, "--", "true", *AWKWARD, env=env)
+    made = manifest(tmp_path, "--", "true", *AWKWARD, env=env)
     assert made["loader"]["argv"][-len(AWKWARD) :] == AWKWARD
     assert made["loader"]["env"].items() >= env.items()
-    assert made["fs"]["start_dir"] == str(work)
 
 
 def test_trusted_paths_are_hashed_and_under_no_allowed_uri(tmp_path):
@@ -159,6 +161,19 @@ def test_a_known_failure_names_the_setting_to_change(started, log, remedy, tmp_p
     run = launch(tmp_path, "--", "true", site=site)
     assert run.returncode == (1 if started else 78)
     assert remedy in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("log", "remedy"),
+    [
+        ("Emulating a raw syscall instruction.", "use an unpacked build"),
+        ("error: closing dev host fd 9 failed: Quota exceeded", "check the disk and your quota"),
+    ],
+)
+def test_what_gramine_only_logs_fails_the_job(log, remedy, tmp_path):
+    site = stand_in(tmp_path, f"touch out/quote; echo '{log}' >&2")
+    run = launch(tmp_path, "--", "true", site=site)
+    assert (run.returncode, remedy in run.stderr) == (78, True)
 
 
 def test_a_failed_launch_leaves_a_receipt(tmp_path):

@@ -59,6 +59,12 @@ static long allocate_near(long address, size_t size)
     stop(LACK_MEMORY);
 }
 
+static void protect(long address, size_t size, long protection)
+{
+    if (failed(GRAMINE(SYS_mprotect, address, size, protection)))
+        stop(LACK_MEMORY);
+}
+
 static long patch(long address, size_t length, long protection, long fd, long offset)
 {
     long size = ASK(OP_PATCHES, fd, offset, (long)length, address, 0);
@@ -69,27 +75,22 @@ static long patch(long address, size_t length, long protection, long fd, long of
         stop(LACK_MEMORY);
     take(pointer(area), size);
     *(void (**)(void))pointer(area) = system_call_entry;
-    long result = GRAMINE(SYS_mprotect, area, size, PROT_READ | PROT_EXEC);
+    protect(area, size, PROT_READ | PROT_EXEC);
 
-    /* The patches are in order. Gramine copies what was writable at each fork, so keep that small. */
-    long first = 0, end = 0;
-    for (size_t left = (reply.length - size) / sizeof(struct Patch); left; left--) {
-        struct Patch jump;
-        take(&jump, sizeof jump);
-        long at = (long)jump.address, after = at + JUMP_BYTES;
-        if (after > end && !result) {
-            long from = at & -PAGE;
-            first = first ? first : from;
-            end = (after + PAGE - 1) & -PAGE;
-            result = GRAMINE(SYS_mprotect, from, end - from, protection | PROT_WRITE);
-        }
-        if (!result) {
-            int32_t distance = (int32_t)((long)jump.target - after);
-            *(uint8_t *)pointer(at) = JUMP;
-            memcpy(pointer(at + 1), &distance, sizeof distance);
-        }
+    /* Gramine copies at each fork what was ever writable, so leave the rest of the code alone. */
+    struct Patch jump;
+    take(&jump, sizeof jump);
+    const long first = (long)jump.address & -PAGE, span = reply.detail + JUMP_BYTES - first;
+    protect(first, span, protection | PROT_WRITE);
+    for (;; take(&jump, sizeof jump)) {
+        int32_t distance = (int32_t)(jump.target - jump.address - JUMP_BYTES);
+        *(uint8_t *)pointer((long)jump.address) = JUMP;
+        memcpy(pointer((long)jump.address + 1), &distance, sizeof distance);
+        if ((long)jump.address == reply.detail)
+            break;
     }
-    return result ? result : GRAMINE(SYS_mprotect, first, end - first, protection);
+    protect(first, span, protection);
+    return 0;
 }
 
 /* Also takes the descriptors at which the twin holds a new program. */

@@ -117,6 +117,8 @@ long start(long *stack)
         else if (word[0] == AT_BASE)
             word[1] = base;
     }
+    /* Gramine keeps the last program's signal stack, whose memory is gone. */
+    GRAMINE(SYS_sigaltstack, &(const stack_t){.ss_flags = SS_DISABLE}, NULL);
     GRAMINE(SYS_rt_sigprocmask, SIG_SETMASK, &next.signal_mask, NULL, sizeof next.signal_mask);
     return interpreter->segment_count ? base + (long)interpreter->entry : entry;
 }

@@ -72,6 +72,7 @@ pub fn find(data: &[u8]) -> Vec<Site> {
             }
         }
     }
+    sites.sort_by_key(|site| site.position);
     sites
 }
 

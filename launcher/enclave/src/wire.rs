@@ -55,7 +55,8 @@ pub enum Op {
     /// file. The result is its flags.
     Expose,
     /// descriptor, offset, length, address, address of the trampolines or 0. The result is their
-    /// size. With an address, the output is the trampolines and then each [`Patch`].
+    /// size. With an address, the output is the trampolines and then each [`Patch`] in order, and
+    /// the detail is the address of the last.
     Patches,
     /// descriptor or -1, offset, length, address. A writable shared mapping was made.
     Mapped,

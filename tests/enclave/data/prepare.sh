@@ -1,5 +1,5 @@
 #!/bin/sh
-# Fills the working directory with what the cases of lines.sh expect.
+# Fills the working directory with what the cases of lines.txt expect.
 set -eu
 mkdir src work reference
 echo s >short

@@ -56,6 +56,7 @@ impl Twin {
         if area != 0 {
             let laid_out = patches::lay_out(&sites, address - offsets.start as i64, area);
             let (code, jumps) = laid_out.unwrap_or_else(|| self.stop(Lack::Memory));
+            self.response.answer(Answer::Done, jumps.last().map_or(0, |last| last.address as i64));
             self.response.push(&code);
             self.response.push(bytemuck::cast_slice(&jumps));
         }
