@@ -47,12 +47,17 @@ QUESTIONS = [
 ]
 
 
-def output(rng, depth):
-    """Commands that print to whatever they are given."""
+def output(rng, depth, is_piped=False):
+    """Commands that print to whatever they are given. Before a pipe they leave files alone, or they
+    would race with the other end even natively."""
     kind = rng.randrange(6 if depth else 1)
     if kind < 2:
         return rng.choice(PRINTERS).format(rng.randrange(1000))
-    inner = [output(rng, depth - 1) if rng.random() < 0.8 else step(rng, 0) for _ in range(2)]
+    is_piped |= kind == 5
+    inner = [
+        output(rng, depth - 1, is_piped) if is_piped or rng.random() < 0.8 else step(rng, 0)
+        for _ in range(2)
+    ]
     joined = "; ".join(inner)
     forms = [f"{{ {joined}; }}", f"( {joined} )", f"bash -c {shlex.quote(joined)}"]
     return [*forms, f"{{ {joined}; }} | {rng.choice(['cat', 'tac', 'sort'])}"][kind - 2]

@@ -99,7 +99,9 @@ def test_a_write_that_fails_at_close_fails_its_program(enclave):
     full = enclave.work / "full"
     quota = ["strace", "-fo/dev/null", f"-P{full}", "-einject=close:error=EDQUOT"]
     copy = ["cp", "/etc/passwd", "full"]
-    native, inside = (enclave.native(*quota, *way, *copy) for way in ([], enclave.launch))
+    native = enclave.native(*quota, *copy)
+    full.unlink()
+    inside = enclave.native(*quota, *enclave.launch, *copy)
     assert (inside.returncode, inside.stderr) == (native.returncode, native.stderr)
     assert b"Disk quota exceeded" in inside.stderr
 

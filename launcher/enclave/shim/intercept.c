@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/times.h>
 
 #include "shim.h"
 
@@ -240,9 +241,15 @@ long intercept(struct Call *call)
         return -ENOSYS;
     case SYS_sendfile:
         return is_twins(a[0]) || is_twins(a[1]) ? -ENOSYS : PASS;
-    /* As Linux answers for an ordinary file. */
     case SYS_epoll_ctl:
-        return is_twins(a[2]) ? -EPERM : PASS;
+        return is_twins(a[2]) ? exclusively(call, watch_file) : PASS;
+    /* Gramine measures no CPU time. Many programs print the figures without looking at the result. */
+    case SYS_getrusage:
+        memset(pointer(a[1]), 0, a[1] ? sizeof(struct rusage) : 0);
+        return -ENOSYS;
+    case SYS_times:
+        memset(pointer(a[0]), 0, a[0] ? sizeof(struct tms) : 0);
+        return -ENOSYS;
     /* Gramine must stay where the shim is. */
     case SYS_chroot:
         return -EPERM;

@@ -2,6 +2,7 @@
  * other's, so each is asked in turn until the deadline. */
 #include <limits.h>
 #include <poll.h>
+#include <sys/epoll.h>
 #include <sys/select.h>
 #include <time.h>
 
@@ -149,4 +150,12 @@ long poll_files(struct Call *call)
     if (!ready && left)
         return AGAIN;
     return is_select(call) && ready >= 0 ? look_at_sets(call, true) : ready;
+}
+
+/* epoll_ctl fails as it does for an ordinary file. Go, which asks for edges, goes on without it. */
+long watch_file(struct Call *call)
+{
+    const struct epoll_event *event = pointer(call->args[3]);
+    bool is_needed = (int)call->args[1] == EPOLL_CTL_ADD && event && !(event->events & EPOLLET);
+    return is_needed ? ASK(OP_WATCH, call->args[2]) : -EPERM;
 }

@@ -122,6 +122,7 @@ long transfer(struct Call *call);
 /* poll.c */
 bool polls_twins(const struct Call *call);
 long poll_files(struct Call *call);
+long watch_file(struct Call *call);
 
 /* sockets.c */
 bool names_socket_file(const struct Call *call);

@@ -85,7 +85,6 @@ impl View {
             }
             ["dev", "fd"]
             | ["dev", "attestation", ..]
-            | ["proc"]
             | ["proc", "cpuinfo" | "meminfo" | "stat"]
             | ["sys", "devices", "system", "cpu" | "node", ..] => Place::Inside,
             _ => Place::Node,

@@ -110,23 +110,25 @@ fn system_call(steps: &[Step], position: u64, is_known: bool) -> Option<usize> {
     }
     // The last instruction may be cut short, or lead into the next function's padding.
     let mut after = steps[index..steps.len() - 1].iter().take(NEIGHBOURS);
-    let is_numbered = before.iter().rev().take(2 * REACH).any(|s| sets_number(&s.instruction));
-    (is_numbered && before.iter().all(is_usual) && after.all(is_usual)).then_some(index)
+    let is_prepared = before.iter().rev().take(2 * REACH).any(|s| sets_argument(&s.instruction));
+    (is_prepared && before.iter().all(is_usual) && after.all(is_usual)).then_some(index)
 }
 
+/// About one random instruction in six is not.
 fn is_usual(instruction: &Instruction) -> bool {
-    use Mnemonic::{Cld, Enter, Hlt, Int1, Iretd, Lahf, Loope, Loopne, Retf, Sahf, Std, Xlatb};
+    use Mnemonic::{Enter, Hlt, Int1, Iretd, Lahf, Loope, Loopne, Retf, Sahf, Xlatb};
     let mnemonic = instruction.mnemonic();
-    let is_rare = [Cld, Enter, Int1, Iretd, Lahf, Loope, Loopne, Retf, Sahf, Std, Xlatb];
+    let is_rare = [Enter, Int1, Iretd, Lahf, Loope, Loopne, Retf, Sahf, Xlatb].contains(&mnemonic);
     let is_barred = instruction.is_privileged() && mnemonic != Hlt;
-    !(instruction.is_invalid() || is_barred || is_rare.contains(&mnemonic))
+    !(instruction.is_invalid() || is_barred || is_rare)
 }
 
-fn sets_number(instruction: &Instruction) -> bool {
-    use Mnemonic::{Mov, Movsxd, Pop, Xor};
-    [Mov, Movsxd, Pop, Xor].contains(&instruction.mnemonic())
+/// A table of small numbers reads as usual instructions, but never as one of these.
+fn sets_argument(instruction: &Instruction) -> bool {
+    use Register::{EAX, EDI, EDX, ESI, RAX, RDI, RDX, RSI};
+    [Mnemonic::Mov, Mnemonic::Lea, Mnemonic::Xor].contains(&instruction.mnemonic())
         && instruction.op0_kind() == OpKind::Register
-        && [Register::EAX, Register::RAX].contains(&instruction.op0_register())
+        && [EAX, EDI, EDX, ESI, RAX, RDI, RDX, RSI].contains(&instruction.op0_register())
 }
 
 /// The instructions to displace. Nothing may jump into the middle of them.
@@ -196,5 +198,61 @@ impl Site {
         let at = self.trampoline.len();
         self.trampoline.extend([0; 4]);
         self.references.push(Reference { at, from: at + 4, target: target.map(|n| n as i64) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::process::Command;
+
+    use super::*;
+
+    /// The sites in a library that is made of this assembly, which has no unwinding tables.
+    fn sites_in(assembly: &str, table: &[u8]) -> usize {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("a.s"), format!("{assembly}\n.incbin \"table\"\n")).unwrap();
+        fs::write(folder.path().join("table"), table).unwrap();
+        let mut compiler = Command::new("cc");
+        compiler.args(["-shared", "-nostdlib", "a.s"]).current_dir(&folder);
+        assert!(compiler.status().unwrap().success());
+        find(&fs::read(folder.path().join("a.out")).unwrap()).len()
+    }
+
+    #[test]
+    fn every_call_that_objdump_sees_in_the_c_library_is_found() {
+        for path in ["/lib/x86_64-linux-gnu/libc.so.6", "/lib64/ld-linux-x86-64.so.2"] {
+            let listing = Command::new("objdump").args(["-d", path]).output().unwrap().stdout;
+            let calls = memchr::memmem::find_iter(&listing, "\tsyscall").count();
+            assert!(calls > 0);
+            assert_eq!(find(&fs::read(path).unwrap()).len(), calls, "{path}");
+        }
+    }
+
+    #[test]
+    fn calls_are_found_without_unwinding_tables() {
+        let as_in_go = "mov %rcx, %rsi; mov %rbx, %rdi; syscall; cmp $-4095, %rax; ret";
+        let in_a_loop = "mov $1, %eax; 1: syscall; test %eax, %eax; js 1b; ret";
+        assert_eq!(sites_in(&format!("{as_in_go}; {in_a_loop}"), &[]), 2);
+    }
+
+    #[test]
+    fn a_call_with_no_room_for_a_jump_is_left_alone() {
+        assert_eq!(sites_in("mov $1, %eax; 1: syscall; 2: js 1b; jz 2b; ret", &[]), 0);
+    }
+
+    #[test]
+    fn a_table_among_the_code_is_left_alone() {
+        let mut state = 1_u64;
+        let mut random = || {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (state >> 56) as u8
+        };
+        let (mut keys, mut masks) = (Vec::new(), Vec::new());
+        for _ in 0..500 {
+            keys.extend((0..1000).map(|_| random()).chain([0xb8, 1, 0, 0, 0, 0x0f, 0x05]));
+            masks.extend((0..1000).map(|_| random() % 6).chain(SYSCALL));
+        }
+        assert_eq!([sites_in("", &keys), sites_in("", &masks)], [0, 0]);
     }
 }

@@ -49,6 +49,8 @@ pub enum Op {
     Write,
     /// POLLFDS. Never waits.
     Poll,
+    /// descriptor. It was given to epoll.
+    Watch,
     /// descriptor, PATH, whether it does not block. Gramine had no socket of this name.
     Connect,
     /// descriptor, whether for a shared mapping. The output is a path at which Gramine can open the

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, FcntlArg, OFlag, fcntl, open, openat};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 use nix::sys::stat::{Mode, fstat};
 use nix::sys::uio::{pread, pwrite};
@@ -44,13 +45,19 @@ impl Twin {
             return Ok(self.send_inside(&Place::Inside, &inside));
         }
         let is_folder = kind == libc::S_IFDIR && !flags.contains(OFlag::O_TMPFILE);
-        if !is_folder && self.view.is_shared_memory(&canonical) {
-            return Err(Errno::EACCES);
-        }
         let is_trusted = !is_folder && self.view.trusted_name(&canonical).is_some();
-        if is_trusted && flags.intersects(OFlag::O_WRONLY | OFlag::O_RDWR | OFlag::O_TRUNC) {
-            let (program, file) = (self.program.display(), canonical.display());
-            report::note(format!("{program} may not write to the trusted file {file}"));
+        let program = self.program.display();
+        let refusal = if !is_folder && self.view.is_shared_memory(&canonical) {
+            Some("use /dev/shm, which is outside the enclave; if it needs to, use threads or a VM".into())
+        } else if canonical == Path::new("/proc") && !flags.contains(OFlag::O_PATH) {
+            Some("list processes, which Gramine cannot describe; use `jobs`, or a VM".into())
+        } else if is_trusted && flags.intersects(OFlag::O_ACCMODE | OFlag::O_TRUNC) {
+            Some(format!("write to the trusted file {}; write to a copy", canonical.display()))
+        } else {
+            None
+        };
+        if let Some(refusal) = refusal {
+            report::note(format!("{program} may not {refusal}"));
             return Err(Errno::EACCES);
         }
 
@@ -122,6 +129,15 @@ impl Twin {
         let ready = unsafe { libc::syscall(libc::SYS_poll, buffer.as_mut_ptr(), count, 0) };
         self.response.keep(entries.len());
         Errno::result(ready)
+    }
+
+    /// Gramine's epoll cannot watch a file on the node, which matters only if Linux's could.
+    pub(super) fn watch(&self, file: RawFd) -> nix::Result<i64> {
+        Epoll::new(EpollCreateFlags::empty())?.add(borrow(file), EpollEvent::empty())?;
+        report::stop(format!(
+            "{} uses epoll on a stream or FIFO of the node; put `cat |` before it, or use a VM",
+            self.program.display()
+        ))
     }
 
     /// Connects to a name service. Any other socket of the node's would have served the job

@@ -14,9 +14,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
+use nix::sys::eventfd::EventFd;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
-use rustix::event::{EventfdFlags, eventfd};
 
 use crate::descriptors::{Descriptors, Kind, Own};
 use crate::link::{self, Listener, Message, Response};
@@ -85,7 +85,7 @@ pub fn serve(view: View, program: &Path, log: OwnedFd, shim: OwnedFd) -> Result<
 fn reserve(log: OwnedFd) -> nix::Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-    let filler = eventfd(0, EventfdFlags::empty()).map_err(|_| Errno::EMFILE)?;
+    let filler = EventFd::new()?;
     for number in FIRST_RESERVED..FIRST_RESERVED + RESERVED_COUNT {
         // SAFETY: this process was started with no descriptor that high.
         Errno::result(unsafe { libc::dup2(filler.as_raw_fd(), number) })?;
@@ -122,6 +122,7 @@ impl Twin {
             Op::Read => self.read(file, b as usize, c, patience_ms),
             Op::Write => self.write(file, inputs[1], c, patience_ms),
             Op::Poll => self.poll(inputs[0]),
+            Op::Watch => self.watch(file),
             Op::Connect => self.connect(file, path, c != 0).map(done),
             Op::Expose => self.expose(file, b != 0),
             Op::Patches => self.patches(file, &span(b, c), d, e),
