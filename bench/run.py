@@ -14,6 +14,7 @@ BENCHMARKS = (
     "counting",
     "launcher",
     "files",
+    "enclave",
     "sealing",
     "calibration",
 )
