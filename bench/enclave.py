@@ -40,7 +40,9 @@ def prepare(folder: Path, runner: str) -> None:
 
 def write_plain_manifest(folder: Path, dry_run: list[str], argv: list[str]) -> None:
     """teesched's own manifest, with the node's files and the program in place of the shim."""
-    manifest = tomllib.loads(subprocess.check_output(dry_run, cwd=folder, env=ENVIRONMENT, text=True))
+    manifest = tomllib.loads(
+        subprocess.check_output(dry_run, cwd=folder, env=ENVIRONMENT, text=True)
+    )
     manifest["fs"] = {"root": {"uri": "file:/"}, "start_dir": str(folder)}
     manifest["sgx"] |= {"trusted_files": [], "allowed_files": ["file:/"]}
     manifest["libos"]["entrypoint"] = argv[0]

@@ -64,7 +64,9 @@ class Enclave:
     def stand_in(self):
         loader, runner = self.base / "loader", self.base / "gramine-direct"
         source = ROOT / "tests/enclave/without_gramine.c"
-        subprocess.run(["cc", "-O2", "-Wall", "-Werror", "-static-pie", source, "-o", loader], check=True)
+        subprocess.run(
+            ["cc", "-O2", "-Wall", "-Werror", "-static-pie", source, "-o", loader], check=True
+        )
         runner.write_text(STAND_IN.format(loader))
         runner.chmod(0o755)
         return self.base

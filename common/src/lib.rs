@@ -2,6 +2,7 @@
 
 pub mod comment;
 pub mod decision;
+pub mod enclave;
 pub mod files;
 pub mod firmware;
 pub mod held;

@@ -46,7 +46,11 @@ def test_a_system_call_from_generated_code_stops_the_job(enclave):
     """
     run = enclave.run("python3", "-c", code)
     (line,) = run.stderr.decode().splitlines()
-    assert (run.returncode, "/usr/bin/python3" in line, "generated code" in line) == (78, True, True)
+    assert (run.returncode, "/usr/bin/python3" in line, "generated code" in line) == (
+        78,
+        True,
+        True,
+    )
 
 
 def test_a_pipeline_runs_through_sbatch_from_a_script_that_it_cannot_change(cluster):

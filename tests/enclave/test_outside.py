@@ -17,14 +17,20 @@ from cluster import USER, wait_for
 def stopped(run, *words):
     """The job ended with 78 and one line, which has these words."""
     (line,) = run.stderr.decode().splitlines()
-    return run.returncode == 78 and all(word in line for word in words) and b"went on" not in run.stdout
+    return (
+        run.returncode == 78
+        and all(word in line for word in words)
+        and b"went on" not in run.stdout
+    )
 
 
 def twins(enclave):
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         try:
-            if (process / "cwd").readlink() == enclave.work and "twin" in (process / "comm").read_text():
+            if (process / "cwd").readlink() == enclave.work and "twin" in (
+                process / "comm"
+            ).read_text():
                 found.append(process)
         except OSError:
             continue
@@ -133,7 +139,10 @@ def test_no_other_process_can_use_a_twin(enclave):
         (address,) = wait_for(listening)
         host, port = address.split(":")
         assert host == "127.0.0.1"
-        with socket.create_connection((host, port)), socket.create_connection((host, port)) as wrong:
+        with (
+            socket.create_connection((host, port)),
+            socket.create_connection((host, port)) as wrong,
+        ):
             wrong.send(bytes(32))
             assert wrong.recv(1) == b""
             (enclave.work / "go").touch()
@@ -153,7 +162,7 @@ def test_memory_is_not_put_in_dev_shm_but_files_may_be(enclave):
         os.chown(own, USER.pw_uid, USER.pw_gid)
         script = f"echo a > $TMPDIR/f; cat $TMPDIR/f; cd /dev; echo b > shm/{Path(own).name}.f"
         run = enclave.run("/bin/sh", "-c", script, env={"TMPDIR": own})
-    assert (run.stdout, b"Permission denied" in run.stderr) == (b"a\n", True)
+    assert (run.stdout, b"refused /dev/shm" in run.stderr) == (b"a\n", True)
     assert not Path(f"{own}.f").exists()
 
 
@@ -190,8 +199,35 @@ def test_a_socket_of_the_node_stops_the_job(enclave):
 
 def test_memory_that_a_fork_should_share_stops_the_job(enclave):
     code = "import mmap, os; memory = mmap.mmap(-1, 1); {} os.fork(); print('went on')"
-    assert stopped(enclave.run("python3", "-c", code.format("")), "python3", "shares memory", "threads")
+    assert stopped(
+        enclave.run("python3", "-c", code.format("")), "python3", "shares memory", "threads"
+    )
     assert enclave.run("python3", "-c", code.format("memory.close();")).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("pgrep sh", ["/pgrep failed", "list of processes", "`jobs`"]),
+        ("unshare -r true", ["/unshare failed", "system call unshare", "use a VM"]),
+        ("ipcmk -Q", ["/ipcmk failed", "system call msgget", "use a VM"]),
+        ("python3 -c 'import multiprocessing as m; m.Lock()'", ["/python3", "/dev/shm", "threads"]),
+    ],
+)
+def test_a_program_that_fails_for_what_an_enclave_lacks_stops_the_job(enclave, command, words):
+    assert stopped(enclave.run("sh", "-c", f"{command} 2> /dev/null; echo went on"), *words)
+
+
+def test_a_program_that_does_without_it_goes_on(enclave):
+    code = "import os\ntry: os.memfd_create('m')\nexcept OSError: print('did without')"
+    run = enclave.run("python3", "-c", code)
+    assert (run.returncode, run.stdout, run.stderr) == (0, b"did without\n", b"")
+
+
+def test_epoll_on_a_stream_stops_the_job(enclave):
+    command = "python3 -c 'import select; select.epoll().register(0, select.EPOLLIN)'"
+    assert stopped(enclave.run("sh", "-c", command), "/python3", "epoll", "`cat |`")
+    assert enclave.run("sh", "-c", f"cat | {command}").returncode == 0
 
 
 def test_a_program_that_needs_another_user_or_processor_stops_the_job(enclave):

@@ -46,16 +46,21 @@ int main(int argc, char **argv)
     static void (*table[ENTRY_SLOT + 1])(void) = {[ENTRY_SLOT] = entry};
     Elf64_Ehdr header;
     int fd = open("shim", O_RDONLY);
-    char *base = mmap(NULL, SHIM_BYTES, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *base = mmap(NULL, SHIM_BYTES, PROT_READ | PROT_WRITE | PROT_EXEC,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (argc < 0 || base == MAP_FAILED || pread(fd, &header, sizeof header, 0) != sizeof header)
         err(1, "shim");
     for (int index = 0; index < header.e_phnum; index++) {
         Elf64_Phdr part;
         if (pread(fd, &part, sizeof part, (off_t)(header.e_phoff + index * sizeof part)) < 0 ||
-            (part.p_type == PT_LOAD && pread(fd, base + part.p_vaddr, part.p_filesz, (off_t)part.p_offset) < 0))
+            (part.p_type == PT_LOAD &&
+             pread(fd, base + part.p_vaddr, part.p_filesz, (off_t)part.p_offset) < 0))
             err(1, "shim");
     }
     close(fd);
     syscall(SYS_arch_prctl, ARCH_SET_GS, table);
-    __asm__ volatile("mov %0, %%rsp; jmp *%1" : : "r"(argv - 1), "r"(base + header.e_entry) : "memory");
+    __asm__ volatile("mov %0, %%rsp; jmp *%1"
+                     :
+                     : "r"(argv - 1), "r"(base + header.e_entry)
+                     : "memory");
 }

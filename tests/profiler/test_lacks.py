@@ -100,6 +100,13 @@ def test_a_32_bit_program_is_found(profiler):
 @pytest.mark.parametrize(
     ("script", "what", "detail", "program"),
     [
+        ("pgrep bash", "process-list", None, "pgrep"),
+        (
+            python("socket.socketpair(type=socket.SOCK_DGRAM)"),
+            "system-call",
+            "socketpair",
+            "python3",
+        ),
         ("sbatch --version", "slurm", None, "sbatch"),
         ("ln -sf /usr/bin/srun alias; ./alias --version", "slurm", None, "alias"),
         ("mpirun --version", "mpi", None, "mpirun"),

@@ -35,6 +35,8 @@ pub enum Facility {
     Setuid,
     #[strum(to_string = "ptrace")]
     Ptrace,
+    #[strum(to_string = "the list of processes")]
+    ProcessList,
     #[strum(to_string = "a device")]
     Device,
     #[serde(rename = "32-bit")]

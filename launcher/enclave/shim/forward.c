@@ -3,7 +3,16 @@
 
 #include "shim.h"
 
-enum Kind { KIND_VALUE, KIND_FILE, KIND_FOLDER, KIND_PATH, KIND_TEXT, KIND_IN, KIND_BYTES, KIND_OUT };
+enum Kind {
+    KIND_VALUE,
+    KIND_FILE,
+    KIND_FOLDER,
+    KIND_PATH,
+    KIND_TEXT,
+    KIND_IN,
+    KIND_BYTES,
+    KIND_OUT
+};
 
 static const struct Form {
     bool is_forwarded;

@@ -1,4 +1,4 @@
-/* Process and user ids.
+/* The ids of processes, groups and users.
  *
  * Gramine numbers every job's processes from 1, so two jobs in one directory would both write
  * `tmp.$$`. Programs therefore see each id with the job's own offset added. The offset is above
@@ -44,8 +44,37 @@ static long with_sender(long result, long info)
     return result;
 }
 
+/* setsid or setpgid. Gramine knows only a process's own group, and the twins know them all. */
+static long join_group(struct Call *call)
+{
+    const long own = GRAMINE(SYS_getpid);
+    long pid = call->number == SYS_setpgid ? gramines_id(call->args[0]) : 0;
+    long group = call->number == SYS_setpgid ? gramines_id(call->args[1]) : 0;
+    pid = pid ? pid : own;
+    long result = pid == own ? GRAMINE(call->number, 0, group) : 0;
+    if (failed(result))
+        return result;
+    long joined = ASK(OP_JOIN, pid, group ? group : pid);
+    return failed(joined) ? joined : shown_id(result);
+}
+
+static long signal_group(struct Call *call)
+{
+    const long own = GRAMINE(SYS_getpid), signal = call->args[1];
+    long result = -ESRCH;
+    bool is_member = false;
+    for (long left = ASK(OP_MEMBERS, -gramines_id(call->args[0])); left > 0; left--) {
+        int pid = 0;
+        take(&pid, sizeof pid);
+        is_member |= pid == own;
+        if (pid != own && !GRAMINE(SYS_kill, pid, signal))
+            result = 0;
+    }
+    return is_member ? GRAMINE(SYS_kill, own, signal) : result;
+}
+
 /* PASS for a call that has no id in it. Runs on the program's stack, and open to its signals. */
-long call_with_ids(const struct Call *call)
+long call_with_ids(struct Call *call)
 {
     const long number = call->number, *a = call->args;
     switch (number) {
@@ -53,14 +82,18 @@ long call_with_ids(const struct Call *call)
     case SYS_getppid:
     case SYS_gettid:
     case SYS_getpgrp:
-    case SYS_setsid:
     case SYS_getpgid:
     case SYS_getsid:
         return shown_id(GRAMINE(number, gramines_id(a[0])));
+    case SYS_setsid:
     case SYS_setpgid:
+        return exclusively(call, join_group);
     case SYS_tgkill:
         return GRAMINE(number, gramines_id(a[0]), gramines_id(a[1]), a[2]);
     case SYS_kill:
+        if ((int)a[0] <= 0 && (int)a[0] != -1)
+            return exclusively(call, signal_group);
+        __attribute__((fallthrough));
     case SYS_tkill:
     case SYS_prlimit64:
     case SYS_sched_getaffinity:

@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/times.h>
 
 #include "shim.h"
@@ -14,6 +15,7 @@ enum { FREE, HELD, AWAITED };
 enum { FIRST_NAP_NS = 50000, MOST_DOUBLINGS = 8 };
 
 bool has_threads;
+uint8_t is_lacking[CALL_NUMBERS];
 static int lock_state;
 static _Alignas(16) char own_stack[16384];
 
@@ -224,10 +226,27 @@ static bool is_shims(const struct Call *call)
     }
 }
 
+static long refuse(struct Call *call)
+{
+    return ASK(OP_REFUSED, call->number);
+}
+
+/* Only the C library's probes ask for netlink, or for a Unix socket of datagrams on its own. */
+static long make_socket(struct Call *call)
+{
+    long result = pass_on(call), family = (int)call->args[0];
+    bool is_probe = family == AF_NETLINK || (family == AF_UNIX && call->number == SYS_socket);
+    if (result == -EPROTONOSUPPORT && !is_probe)
+        exclusively(call, refuse);
+    return result;
+}
+
 long intercept(struct Call *call)
 {
     const long *a = call->args;
     call->number = (int)call->number;
+    if ((unsigned long)call->number < CALL_NUMBERS && is_lacking[call->number])
+        return exclusively(call, refuse);
     switch (call->number) {
     /* Programs fall back on older calls. Gramine 1.9 has none of these, but a later one may. */
     case SYS_clone3:
@@ -236,23 +255,23 @@ long intercept(struct Call *call)
     case SYS_pwritev2:
     case SYS_copy_file_range:
     case SYS_splice:
-    case SYS_tee:
     case SYS_io_uring_setup:
         return -ENOSYS;
     case SYS_sendfile:
         return is_twins(a[0]) || is_twins(a[1]) ? -ENOSYS : PASS;
     case SYS_epoll_ctl:
         return is_twins(a[2]) ? exclusively(call, watch_file) : PASS;
-    /* Gramine measures no CPU time. Many programs print the figures without looking at the result. */
+    /* Gramine measures no CPU time. Many programs print the figures without looking at the result.
+     */
     case SYS_getrusage:
         memset(pointer(a[1]), 0, a[1] ? sizeof(struct rusage) : 0);
         return -ENOSYS;
     case SYS_times:
         memset(pointer(a[0]), 0, a[0] ? sizeof(struct tms) : 0);
         return -ENOSYS;
-    /* Gramine must stay where the shim is. */
-    case SYS_chroot:
-        return -EPERM;
+    case SYS_socket:
+    case SYS_socketpair:
+        return make_socket(call);
     case SYS_fchdir:
         return is_twins(a[0]) ? exclusively(call, attempt) : -EACCES;
     case SYS_write:

@@ -74,7 +74,8 @@ size_t text_size(const char *text)
 
 void begin_request(long call, const long args[6], const uint64_t lengths[6])
 {
-    struct Request request = {call, has_threads ? PATIENCE_AMONG_THREADS_MS : PATIENCE_MS, {0}, {0}};
+    struct Request request = {
+        call, has_threads ? PATIENCE_AMONG_THREADS_MS : PATIENCE_MS, {0}, {0}};
     memcpy(request.args, args, sizeof request.args);
     if (lengths)
         memcpy(request.lengths, lengths, sizeof request.lengths);

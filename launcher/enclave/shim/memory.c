@@ -101,7 +101,8 @@ long map(long address, size_t length, long protection, long flags, long fd, long
     long result = is_on_node ? expose(fd, is_shared) : 0;
     if (failed(result))
         return result;
-    address = GRAMINE(SYS_mmap, address, length, protection, flags, is_on_node ? MAPPED_FD : fd, offset);
+    address =
+        GRAMINE(SYS_mmap, address, length, protection, flags, is_on_node ? MAPPED_FD : fd, offset);
     if (failed(address))
         return address;
     if (is_shared && protection & PROT_WRITE) {
@@ -119,6 +120,7 @@ long unmap(struct Call *call)
 {
     long result = pass_on(call);
     if (!result)
-        has_shared_mappings = ASK(OP_UNMAPPED, call->args[0], (call->args[1] + PAGE - 1) & -PAGE) > 0;
+        has_shared_mappings =
+            ASK(OP_UNMAPPED, call->args[0], (call->args[1] + PAGE - 1) & -PAGE) > 0;
     return result;
 }

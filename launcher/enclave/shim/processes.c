@@ -5,6 +5,11 @@
 
 #include "shim.h"
 
+enum {
+    NEW_NAMESPACES = CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWUSER |
+                     CLONE_NEWPID | CLONE_NEWNET
+};
+
 /* posix_spawn's child shares its parent's memory, and leaves the reason for a failure on the
  * parent's stack. Here it has a copy, so it sends back the top of that stack if it fails. */
 enum { SPAWNER_WORDS = 128 };
@@ -30,6 +35,8 @@ long fork_process(struct Call *call, long flags, long stack)
 {
     if (flags & CLONE_VM && !(flags & CLONE_VFORK))
         return -EINVAL;
+    if (flags & NEW_NAMESPACES)
+        return ASK(OP_REFUSED, SYS_clone);
     struct Invitation invitation;
     long pid = ASK(OP_FORK, (flags & CLONE_VFORK) != 0);
     if (failed(pid))
@@ -73,7 +80,8 @@ long fork_process(struct Call *call, long flags, long stack)
 long run_program(struct Call *call, long folder, const long rest[3], long flags)
 {
     static const char *const none[] = {NULL};
-    long result = ask_with_path(OP_EXEC, (const long[6]){folder, rest[0], flags, (long)call->signal_mask});
+    long result =
+        ask_with_path(OP_EXEC, (const long[6]){folder, rest[0], flags, (long)call->signal_mask});
     if (result < 0)
         return result;
     const char *const *argv = rest[1] ? pointer(rest[1]) : none;
@@ -106,7 +114,7 @@ long end_process(struct Call *call)
 {
     if (spawner_stack)
         GRAMINE(SYS_write, SPAWNER_FD, spawner_stack, SPAWNER_WORDS * sizeof(long));
-    if (ASK(OP_EXIT, 0) == 1) {
+    if (ASK(OP_EXIT, call->args[0]) == 1) {
         /* Gramine's other processes need the first. They may be reading from its pipes. */
         close_files(0, ~0U, 0);
         ASK(OP_LINGER, 0);
@@ -123,7 +131,8 @@ static long bury(struct Call *call)
 long await_child(struct Call *call)
 {
     int status = 0;
-    long pid = GRAMINE(SYS_wait4, gramines_id(call->args[0]), &status, call->args[2], call->args[3]);
+    long pid =
+        GRAMINE(SYS_wait4, gramines_id(call->args[0]), &status, call->args[2], call->args[3]);
     if (pid > 0 && call->args[1])
         *(int *)pointer(call->args[1]) = status;
     if (pid > 0 && WIFSIGNALED(status)) {

@@ -24,9 +24,9 @@ enum {
 enum {
     LINK_FD = FIRST_RESERVED,
     CHILD_LINK_FD,
-    MAPPED_FD, /* the file that was mapped last */
+    MAPPED_FD,  /* the file that was mapped last */
     SPAWNER_FD, /* a pipe to the parent, until posix_spawn's child has run its program */
-    BLANK_FD,  /* a copy of it holds the number of each of the twin's descriptors */
+    BLANK_FD,   /* a copy of it holds the number of each of the twin's descriptors */
 };
 
 /* A program's system call. entry.S fills in the first four fields, and reads them back. */
@@ -80,6 +80,7 @@ static inline bool is_handled(const struct Action *action)
 
 /* intercept.c */
 extern bool has_threads;
+extern uint8_t is_lacking[CALL_NUMBERS];
 long intercept(struct Call *call);
 long exclusively(struct Call *call, long (*function)(struct Call *));
 long pass_on(const struct Call *call);
@@ -146,7 +147,7 @@ long await_child(struct Call *call);
 extern long id_offset;
 long shown_id(long id);
 long gramines_id(long shown);
-long call_with_ids(const struct Call *call);
+long call_with_ids(struct Call *call);
 
 /* signals.c */
 void show_sender(siginfo_t *info);

@@ -37,7 +37,7 @@ long set_action(unsigned number, const struct Action *new, struct Action *old, l
         return -EINVAL;
     void (*before)(int, siginfo_t *, void *) = handlers[number];
     struct Action wrapped;
-    if (new && new->flags & SA_SIGINFO && is_handled(new)) {
+    if (new &&new->flags & SA_SIGINFO &&is_handled(new)) {
         wrapped = *new;
         handlers[number] = wrapped.handler;
         wrapped.handler = on_signal;
@@ -59,7 +59,8 @@ long write_inside(const struct Call *call)
 {
     long result = pass_on(call);
     static struct stat status;
-    if (result != -ECONNRESET || GRAMINE(SYS_fstat, call->args[0], &status) || !S_ISFIFO(status.st_mode))
+    if (result != -ECONNRESET || GRAMINE(SYS_fstat, call->args[0], &status) ||
+        !S_ISFIFO(status.st_mode))
         return result;
     raise_signal(SIGPIPE);
     return -EPIPE;
@@ -68,7 +69,8 @@ long write_inside(const struct Call *call)
 /* Enough for `flock -w` and `timeout`. */
 long create_timer(long clock, const struct sigevent *event, int *id)
 {
-    bool is_alarm = !event || (event->sigev_notify == SIGEV_SIGNAL && event->sigev_signo == SIGALRM);
+    bool is_alarm =
+        !event || (event->sigev_notify == SIGEV_SIGNAL && event->sigev_signo == SIGALRM);
     if (has_timer || !is_alarm || (clock != CLOCK_MONOTONIC && clock != CLOCK_REALTIME))
         return -ENOSYS;
     has_timer = true;

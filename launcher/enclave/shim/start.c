@@ -28,7 +28,8 @@ static long checked(long result)
 static void meet_twin(void)
 {
     struct Invitation invitation;
-    long result = GRAMINE(SYS_read, 0, &invitation, sizeof invitation) == sizeof invitation ? 0 : -EIO;
+    long result =
+        GRAMINE(SYS_read, 0, &invitation, sizeof invitation) == sizeof invitation ? 0 : -EIO;
     if (!result)
         result = move_to_slot(GRAMINE(SYS_open, "/dev/null", O_PATH), BLANK_FD);
     for (int fd = 0; fd < FIRST_RESERVED + RESERVED_COUNT && !failed(result); fd++)
@@ -74,8 +75,9 @@ static long load(const struct Image *image, long fd)
     const struct Segment *first = image->segments, *last = first + image->segment_count - 1;
     const long low = page_start(first->address), size = page_end(last->address + last->size) - low;
     const long flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    long shift = image->is_movable ? GRAMINE(SYS_mmap, 0, size, PROT_NONE, flags, -1)
-                                   : GRAMINE(SYS_mmap, low, size, PROT_NONE, flags | MAP_FIXED_NOREPLACE, -1);
+    long shift = image->is_movable
+                     ? GRAMINE(SYS_mmap, 0, size, PROT_NONE, flags, -1)
+                     : GRAMINE(SYS_mmap, low, size, PROT_NONE, flags | MAP_FIXED_NOREPLACE, -1);
     shift = checked(shift) - low;
     for (const struct Segment *segment = first; segment <= last; segment++) {
         load_segment(segment, shift, fd);
@@ -94,9 +96,10 @@ long start(long *stack)
     if (failed(GRAMINE(SYS_fcntl, LINK_FD, F_GETFD)))
         meet_twin();
     struct Start next;
-    checked(ASK(OP_START, GRAMINE(SYS_getpid)));
+    checked(ASK(OP_START, 0));
     take(&next, sizeof next);
     id_offset = next.id_offset;
+    memcpy(is_lacking, next.is_lacking, sizeof is_lacking);
     inherit_descriptors((reply.length - sizeof next) / sizeof(int));
 
     const struct Image *program = &next.images[0], *interpreter = &next.images[1];

@@ -15,11 +15,16 @@ pub enum Argument {
     /// Input of this size.
     In(usize),
     /// Input whose size is the argument at `count`.
-    Bytes { count: usize },
+    Bytes {
+        count: usize,
+    },
     /// Output of this size.
     Out(usize),
     /// Output with room for as many items as the argument at `count` says. The result counts them.
-    List { count: usize, item: usize },
+    List {
+        count: usize,
+        item: usize,
+    },
     /// The last argument of `fcntl` or `ioctl`: a value, or bytes that go in and come back.
     Control,
 }

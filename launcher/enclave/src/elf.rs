@@ -46,7 +46,8 @@ pub fn program(data: &[u8]) -> Option<(Image, Option<PathBuf>)> {
     if !(1..=MAX_SEGMENTS).contains(&segments.len()) {
         return None;
     }
-    let within = |s: &Segment| header.e_phoff(Le).checked_sub(s.offset).filter(|n| *n < s.file_size);
+    let within =
+        |s: &Segment| header.e_phoff(Le).checked_sub(s.offset).filter(|n| *n < s.file_size);
     let mut image = Image {
         is_movable: (header.e_type(Le) == elf::ET_DYN).into(),
         entry: header.e_entry(Le),

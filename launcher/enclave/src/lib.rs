@@ -9,6 +9,7 @@
 mod calls;
 mod descriptors;
 mod elf;
+mod groups;
 mod link;
 mod mappings;
 mod patches;
@@ -24,5 +25,7 @@ pub use crate::twin::serve;
 
 /// The only program that Gramine runs. It starts in the launch's private directory.
 pub const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim"));
+/// The folders that twins need there.
+pub const FOLDERS: [&str; 3] = [LINKS, SHARED_LINKS, groups::GROUPS];
 /// Gramine must allow at least this many descriptors.
 pub const LEAST_DESCRIPTORS: u64 = (wire::FIRST_RESERVED + wire::RESERVED_COUNT) as u64;

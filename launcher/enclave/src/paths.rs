@@ -59,7 +59,8 @@ impl View {
         }
         let text = |part| Component::as_os_str(part).to_str().unwrap_or("?");
         let parts: Vec<&str> = path.components().skip(1).map(text).collect();
-        let is_self = |name: &str| ["self", "thread-self"].contains(&name) || name.parse() == Ok(pid);
+        let is_self =
+            |name: &str| ["self", "thread-self"].contains(&name) || name.parse() == Ok(pid);
         let descriptor = |name: &str| name.parse().map_or(Place::Inside, Place::Descriptor);
         let twins = || {
             let rest: PathBuf = path.components().skip(3).collect();
@@ -94,7 +95,8 @@ impl View {
     /// Gramine's name for a file that a link or a relative path has led to, if the file is Gramine's.
     pub fn leads_inside(&self, canonical: &Path, pid: i64) -> Option<PathBuf> {
         let twin = canonical.strip_prefix(format!("/proc/{}", std::process::id()));
-        let path = twin.map_or_else(|_| canonical.into(), |rest| Path::new("/proc/self").join(rest));
+        let path =
+            twin.map_or_else(|_| canonical.into(), |rest| Path::new("/proc/self").join(rest));
         let is_own = OWN_DEVICES.iter().any(|device| path == Path::new(device));
         (is_own || self.place(&path, pid) == Place::Inside).then_some(path)
     }
@@ -120,7 +122,9 @@ pub fn with_gramines_ids(path: &Path, offset: i64) -> Cow<'_, Path> {
     }
     let own = |part: &OsStr| {
         let shown = part.to_str().and_then(|text| text.parse::<i64>().ok());
-        shown.filter(|id| *id > offset).map_or_else(|| part.into(), |id| (id - offset).to_string().into())
+        shown
+            .filter(|id| *id > offset)
+            .map_or_else(|| part.into(), |id| (id - offset).to_string().into())
     };
     path.iter().map::<OsString, _>(own).collect::<PathBuf>().into()
 }

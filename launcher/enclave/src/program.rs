@@ -83,7 +83,8 @@ fn load(file: &OwnedFd, data: &[u8]) -> nix::Result<Program> {
     let mut start = Box::new(Start { images: [image, Image::zeroed()], ..Start::zeroed() });
     if let Some(interpreter) = interpreter {
         let file = open_executable(&interpreter)?;
-        (start.images[1], _) = elf::program(&elf::contents(file.as_raw_fd())?).ok_or(Errno::ELIBBAD)?;
+        (start.images[1], _) =
+            elf::program(&elf::contents(file.as_raw_fd())?).ok_or(Errno::ELIBBAD)?;
         Own::Interpreter.set(&file)?;
     }
     Own::Program.set(file)?;

@@ -54,7 +54,8 @@ pub fn find(data: &[u8]) -> Vec<Site> {
     for code in elf::code(data) {
         let mut stretches: BTreeMap<(u64, u64), Vec<(u64, bool)>> = BTreeMap::new();
         for index in memchr::memmem::find_iter(&data[code.offsets.clone()], &SYSCALL) {
-            let functions = functions.get_or_insert_with(|| elf::functions(data).unwrap_or_default());
+            let functions =
+                functions.get_or_insert_with(|| elf::functions(data).unwrap_or_default());
             let (stretch, is_known) = surroundings(&code, functions, code.address + index as u64);
             let position = |address| code.offsets.start as u64 + (address - code.address);
             let found = stretches.entry((position(stretch.start), position(stretch.end)));
@@ -79,7 +80,8 @@ pub fn find(data: &[u8]) -> Vec<Site> {
 /// The addresses to decode for a candidate, and whether it lies in a known function.
 fn surroundings(code: &Code, functions: &[Range<u64>], address: u64) -> (Range<u64>, bool) {
     let next = functions.partition_point(|function| function.start <= address);
-    let own = next.checked_sub(1).map(|index| &functions[index]).filter(|f| f.start >= code.address);
+    let own =
+        next.checked_sub(1).map(|index| &functions[index]).filter(|f| f.start >= code.address);
     let code_end = code.address + code.offsets.len() as u64;
     let end = functions.get(next).map_or(code_end, |function| function.start.min(code_end));
     let start = own.map_or(code.address, |function| function.start);
@@ -132,9 +134,15 @@ fn sets_argument(instruction: &Instruction) -> bool {
 }
 
 /// The instructions to displace. Nothing may jump into the middle of them.
-fn room(steps: &[Step], call: usize, targets: &HashSet<u64>, free_from: u64) -> Option<Range<usize>> {
+fn room(
+    steps: &[Step],
+    call: usize,
+    targets: &HashSet<u64>,
+    free_from: u64,
+) -> Option<Range<usize>> {
     let at = |index: usize| &steps[index].instruction;
-    let joins = |first: usize| !targets.contains(&at(first).next_ip()) && at(first).ip() >= free_from;
+    let joins =
+        |first: usize| !targets.contains(&at(first).next_ip()) && at(first).ip() >= free_from;
     let goes_on = |index| at(index).flow_control() == FlowControl::Next || is_branch(at(index));
     let earlier = (call.saturating_sub(REACH)..call).rev().take_while(|i| goes_on(*i) && joins(*i));
     let starts: Vec<usize> = [call].into_iter().chain(earlier).collect();

@@ -15,6 +15,7 @@ pub const RESERVED_COUNT: i32 = 8;
 pub const PROGRAM_FD: i32 = 898;
 /// Gramine's own limit.
 pub const MAX_DESCRIPTORS: i32 = 65536;
+pub const CALL_NUMBERS: usize = 512;
 pub const MAX_SEGMENTS: usize = 64;
 /// The most that one request reads.
 pub const MAX_READ: usize = 262_144;
@@ -23,7 +24,7 @@ pub const MAX_READ: usize = 262_144;
 #[repr(i64)]
 #[derive(Clone, Copy, bytemuck::CheckedBitPattern)]
 pub enum Op {
-    /// pid. A new shim asks what to load. The output is a [`Start`], then the twin's descriptors.
+    /// A new shim asks what to load. The output is a [`Start`], then the twin's descriptors.
     Start = 1000,
     /// folder, PATH, flags, signal mask. The output is the words that replace `argv[0]`, if any.
     Exec,
@@ -33,7 +34,13 @@ pub enum Op {
     Forked,
     /// pid. A signal has killed this child, so its twin must let go of its files.
     Killed,
-    /// Closes every file. The result is 1 if the job's first process leaves others behind.
+    /// pid, group. The process, or a child of it, joins a group.
+    Join,
+    /// group, or 0 for the process's own. The output is its members.
+    Members,
+    /// A system call's number. The process was refused it.
+    Refused,
+    /// The exit code. Closes every file. The result is 1 if the job's first process leaves others behind.
     Exit,
     /// Waits a little for those others.
     Linger,
@@ -159,6 +166,8 @@ pub struct Start {
     pub signal_mask: u64,
     /// What programs see added to each process id.
     pub id_offset: i64,
+    /// For each system call, whether to refuse it.
+    pub is_lacking: [u8; CALL_NUMBERS],
     /// The program, then its interpreter.
     pub images: [Image; 2],
 }

@@ -52,14 +52,16 @@ pub fn from_log(log: &[String], enclave: &Enclave, keep_notices: bool) -> Vec<St
     let mut lines = Vec::new();
     for line in log {
         let error = line.split_once("error: ").map(|(_, message)| message);
-        let Some(message) = error.or(keep_notices.then_some(line))
-        else {
+        let Some(message) = error.or(keep_notices.then_some(line)) else {
             continue;
         };
         let shown = format!("gramine: {}", message.trim());
         let remedy = remedy(message, enclave);
         let wanted = remedy.as_ref().map_or(lines.len() < MAX_LINES, |r| !lines.contains(r));
-        if wanted && !lines.contains(&shown) && !HARMLESS.iter().any(|words| message.contains(words)) {
+        if wanted
+            && !lines.contains(&shown)
+            && !HARMLESS.iter().any(|words| message.contains(words))
+        {
             lines.push(shown);
             lines.extend(remedy);
         }

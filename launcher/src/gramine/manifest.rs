@@ -104,7 +104,8 @@ impl Manifest<'_> {
         let own = [(SHIM, Some(teesched_enclave::SHIM)), (SCRIPT, self.job.script.as_deref())];
         let own = own.into_iter().filter_map(|(name, bytes)| Some((name, sha256_hex(bytes?))));
         let own = own.map(|(name, digest)| Ok((format!("file:{name}"), digest)));
-        let nodes = self.trusted.digests.iter().map(|(path, digest)| Ok((uri(path)?, digest.clone())));
+        let nodes =
+            self.trusted.digests.iter().map(|(path, digest)| Ok((uri(path)?, digest.clone())));
         let entry = |(uri, digest): (String, String)| table(&[("uri", &uri), ("sha256", &digest)]);
         own.chain(nodes).map(|file: Result<_>| file.map(entry)).collect()
     }

@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use nix::fcntl::{Flock, FlockArg};
 use nix::unistd::getuid;
-use teesched_enclave::{LINKS, SHARED_LINKS};
 use tempfile::TempDir;
 
 /// The host's root directory, from here.
@@ -40,7 +39,7 @@ impl Stage {
         let in_use = Flock::lock(File::open(&folder)?, FlockArg::LockShared)
             .map_err(|(_, error)| anyhow!("cannot lock {}: {error}", folder.path().display()))?;
         let stage = Self { folder, _in_use: in_use };
-        for name in [OUT, LINKS, SHARED_LINKS] {
+        for name in teesched_enclave::FOLDERS.into_iter().chain([OUT]) {
             fs::create_dir(stage.path(name))?;
         }
         Ok(stage)

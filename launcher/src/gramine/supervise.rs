@@ -96,7 +96,8 @@ impl Supervisor {
         let name = signal.map_or_else(|| format!("signal {number}"), |signal| signal.to_string());
         match signal {
             Some(Signal::SIGWINCH) => return Ok(()),
-            Some(Signal::SIGTERM) if self.first_sigterm.get_or_insert_with(Instant::now).elapsed() < ONE_SIGNAL => {}
+            Some(Signal::SIGTERM)
+                if self.first_sigterm.get_or_insert_with(Instant::now).elapsed() < ONE_SIGNAL => {}
             // From a terminal. They end Gramine, and the job's status says so.
             Some(Signal::SIGINT | Signal::SIGHUP) => {
                 warn(format_args!("{name} cannot enter an enclave, so it ends the job"));
@@ -138,10 +139,15 @@ impl Supervisor {
                 "{program}, or a program beside it, made a system call from packed or generated \
                  code, which cannot reach the node's files; use an unpacked build, or a VM"
             ),
-            None if ["file", "dev"].iter().any(|kind| line.contains(&format!("closing {kind} host fd"))) => bail!(
-                "the node could not store a file that {program}, or a program beside it, had \
+            None if ["file", "dev"]
+                .iter()
+                .any(|kind| line.contains(&format!("closing {kind} host fd"))) =>
+            {
+                bail!(
+                    "the node could not store a file that {program}, or a program beside it, had \
                  mapped; check the disk and your quota"
-            ),
+                )
+            }
             None if self.log.len() < MAX_LOG_LINES => self.log.push(line.into()),
             _ => {}
         }
@@ -185,7 +191,8 @@ fn children() -> BTreeSet<Pid> {
         let status = procfs::read(format!("/proc/{pid}/status")).unwrap_or_default();
         procfs::field(&status, "PPid") == Some(&this)
     };
-    let names = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let names =
+        fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
     let pids = names.filter_map(|name| name.to_str()?.parse().ok());
     pids.filter(is_child).map(Pid::from_raw).collect()
 }

@@ -37,7 +37,8 @@ impl Twin {
         let Self { stage, trusted, own_folder, log_fd, invitation_fd } = self;
         let view = View { stage, trusted: trusted.into_iter().collect(), own_folders: own_folder };
         // SAFETY: `start` passed these for this purpose alone.
-        let [log, invitation] = [log_fd, invitation_fd].map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
+        let [log, invitation] =
+            [log_fd, invitation_fd].map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
         teesched_enclave::serve(view, &std::env::current_exe()?, log, invitation)?;
         Ok(ExitCode::SUCCESS)
     }

@@ -7,13 +7,10 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use teesched_common::files;
+use teesched_common::{files, slurm};
 
 use crate::job::Job;
 use crate::programs::SYSTEM_PATH;
-
-const SLURM_COMMANDS: &str = "sacct sacctmgr salloc sattach sbatch sbcast scancel scontrol \
-    scrontab sdiag sinfo sprio squeue sreport srun sshare sstat strigger";
 
 /// Slurm's own programs, wherever the job would find them. A wrapper script is left alone, since it
 /// ends in one of these.
@@ -28,7 +25,7 @@ pub fn all(job: &Job) -> BTreeSet<PathBuf> {
     };
     folders
         .flat_map(|folder| {
-            SLURM_COMMANDS.split_whitespace().filter_map(move |name| {
+            slurm::COMMANDS.split_whitespace().filter_map(move |name| {
                 folder.join(name).canonicalize().ok().filter(|real| real.ends_with(name))
             })
         })

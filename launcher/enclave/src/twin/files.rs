@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, FcntlArg, OFlag, fcntl, open, openat};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 use nix::sys::stat::{Mode, fstat};
 use nix::sys::uio::{pread, pwrite};
 use nix::unistd::{Whence, lseek, read, write};
+use teesched_common::enclave;
 
 use super::{Twin, waiting};
 use crate::descriptors::{Kind, borrow};
@@ -18,10 +18,8 @@ use crate::paths::{self, Place};
 use crate::report;
 use crate::wire::{Answer, MAX_READ};
 
-/// The sockets through which the C library asks for users, groups and hosts.
-const NAME_SERVICES: [&str; 4] = ["nscd", "nslcd", "sss", "winbindd"];
-/// It tries these too, and goes on without them.
-const OPTIONAL_SERVICES: [&str; 2] = ["systemd", "dbus"];
+/// The C library asks these for names too. They need more than a socket, and it goes on without them.
+const OPTIONAL_SERVICES: [&str; 2] = ["/run/systemd", "/run/dbus"];
 
 impl Twin {
     pub(super) fn open(
@@ -36,7 +34,9 @@ impl Twin {
             return await_writer(number, patience_ms);
         }
         let path = match self.place(path) {
-            place @ (Place::Inside | Place::Descriptor(_)) => return Ok(self.send_inside(&place, path)),
+            place @ (Place::Inside | Place::Descriptor(_)) => {
+                return Ok(self.send_inside(&place, path));
+            }
             place => self.on_node(place, path)?,
         };
         let flags = OFlag::from_bits_retain(flags);
@@ -46,24 +46,12 @@ impl Twin {
         }
         let is_folder = kind == libc::S_IFDIR && !flags.contains(OFlag::O_TMPFILE);
         let is_trusted = !is_folder && self.view.trusted_name(&canonical).is_some();
-        let program = self.program.display();
-        let refusal = if !is_folder && self.view.is_shared_memory(&canonical) {
-            Some("use /dev/shm, which is outside the enclave; if it needs to, use threads or a VM".into())
-        } else if canonical == Path::new("/proc") && !flags.contains(OFlag::O_PATH) {
-            Some("list processes, which Gramine cannot describe; use `jobs`, or a VM".into())
-        } else if is_trusted && flags.intersects(OFlag::O_ACCMODE | OFlag::O_TRUNC) {
-            Some(format!("write to the trusted file {}; write to a copy", canonical.display()))
-        } else {
-            None
-        };
-        if let Some(refusal) = refusal {
-            report::note(format!("{program} may not {refusal}"));
-            return Err(Errno::EACCES);
-        }
+        self.check_open(&canonical, flags, is_folder, is_trusted)?;
 
         self.files.make_next(number)?;
         let is_fifo = kind == libc::S_IFIFO;
-        let awaits_writer = is_fifo && !flags.intersects(OFlag::O_ACCMODE | OFlag::O_NONBLOCK | OFlag::O_PATH);
+        let awaits_writer =
+            is_fifo && !flags.intersects(OFlag::O_ACCMODE | OFlag::O_NONBLOCK | OFlag::O_PATH);
         // A FIFO's reader must be there while it waits, even between two requests.
         let first = if awaits_writer { flags | OFlag::O_NONBLOCK } else { flags };
         let mode = Mode::from_bits_retain(mode);
@@ -89,7 +77,8 @@ impl Twin {
         if kind == Kind::Trusted {
             let from = if offset < 0 { lseek(file, 0, Whence::SeekCur)? } else { offset };
             let count = (fstat(file)?.st_size - from).clamp(0, count as i64);
-            let end = if offset < 0 { lseek(file, count, Whence::SeekCur)? } else { offset + count };
+            let end =
+                if offset < 0 { lseek(file, count, Whence::SeekCur)? } else { offset + count };
             self.response.answer(Answer::Claimed, end - count);
             return Ok(count);
         }
@@ -131,31 +120,23 @@ impl Twin {
         Errno::result(ready)
     }
 
-    /// Gramine's epoll cannot watch a file on the node, which matters only if Linux's could.
-    pub(super) fn watch(&self, file: RawFd) -> nix::Result<i64> {
-        Epoll::new(EpollCreateFlags::empty())?.add(borrow(file), EpollEvent::empty())?;
-        report::stop(format!(
-            "{} uses epoll on a stream or FIFO of the node; put `cat |` before it, or use a VM",
-            self.program.display()
-        ))
-    }
-
     /// Connects to a name service. Any other socket of the node's would have served the job
     /// natively, so it stops the job.
-    pub(super) fn connect(&mut self, number: RawFd, path: &Path, is_quick: bool) -> nix::Result<()> {
+    pub(super) fn connect(
+        &mut self,
+        number: RawFd,
+        path: &Path,
+        is_quick: bool,
+    ) -> nix::Result<()> {
         let (canonical, _) = look_ahead(libc::AT_FDCWD, path, OFlag::empty())?;
-        let is_system = ["/run", "/var/lib"].iter().any(|folder| canonical.starts_with(folder));
-        let is_among = |names: &[&str]| {
-            is_system && canonical.iter().any(|part| names.iter().any(|name| part == *name))
-        };
-        if is_among(&OPTIONAL_SERVICES) {
+        if OPTIONAL_SERVICES.iter().any(|service| canonical.starts_with(service)) {
             return Err(Errno::ECONNREFUSED);
         }
         self.files.make_next(number)?;
         let flags = if is_quick { SockFlag::SOCK_NONBLOCK } else { SockFlag::empty() };
         let socket = socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
         connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
-        if !is_among(&NAME_SERVICES) {
+        if !enclave::is_name_service(&canonical) {
             let (program, socket) = (self.program.display(), path.display());
             report::stop(format!(
                 "{program} needs the node's socket {socket}, which an enclave cannot reach; use a \
@@ -171,7 +152,9 @@ impl Twin {
 fn await_writer(fifo: RawFd, patience_ms: i64) -> nix::Result<i64> {
     if poll(&mut [PollFd::new(borrow(fifo), PollFlags::POLLIN)], PollTimeout::ZERO)? == 0 {
         let again = format!("/proc/self/fd/{fifo}");
-        waiting::at_most(Some(patience_ms), || open(again.as_str(), OFlag::O_RDONLY, Mode::empty()))?;
+        waiting::at_most(Some(patience_ms), || {
+            open(again.as_str(), OFlag::O_RDONLY, Mode::empty())
+        })?;
     }
     Ok(fifo.into())
 }
@@ -183,9 +166,12 @@ fn start(folder: RawFd) -> BorrowedFd<'static> {
 
 /// The canonical path and the type of what an `open` would find or make, without opening it.
 fn look_ahead(folder: RawFd, path: &Path, flags: OFlag) -> nix::Result<(PathBuf, libc::mode_t)> {
-    let find = |path: &Path, flags| openat(start(folder), path, OFlag::O_PATH | flags, Mode::empty());
+    let find =
+        |path: &Path, flags| openat(start(folder), path, OFlag::O_PATH | flags, Mode::empty());
     match find(path, flags & OFlag::O_NOFOLLOW) {
-        Ok(found) => Ok((paths::canonical(found.as_raw_fd())?, fstat(&found)?.st_mode & libc::S_IFMT)),
+        Ok(found) => {
+            Ok((paths::canonical(found.as_raw_fd())?, fstat(&found)?.st_mode & libc::S_IFMT))
+        }
         Err(Errno::ENOENT) if flags.contains(OFlag::O_CREAT) => {
             let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::ENOENT)?;
             let parent = find(&Path::new(".").join(parent), OFlag::empty())?;

@@ -34,7 +34,9 @@ impl Twin {
                     self.response.push(&name[..name.len().min(room)]);
                     return Ok(name.len().min(room) as i64);
                 }
-                place @ (Place::Inside | Place::Descriptor(_)) if LOOKUPS.contains(&request.call) => {
+                place @ (Place::Inside | Place::Descriptor(_))
+                    if LOOKUPS.contains(&request.call) =>
+                {
                     return Ok(self.send_inside(&place, path));
                 }
                 place => {
@@ -88,7 +90,11 @@ impl Twin {
         match self.view.place(&paths::with_gramines_ids(path, self.id_offset), self.pid) {
             Place::Descriptor(number) if self.files.kind(number).is_ok() => {
                 let in_proc = path.starts_with("/proc");
-                if in_proc { Place::Renamed(format!("/proc/self/fd/{number}").into()) } else { Place::Node }
+                if in_proc {
+                    Place::Renamed(format!("/proc/self/fd/{number}").into())
+                } else {
+                    Place::Node
+                }
             }
             place => place,
         }

@@ -11,9 +11,9 @@ use nix::unistd::{getuid, symlinkat, unlink};
 
 use super::Twin;
 use crate::descriptors::{Kind, Own, borrow};
+use crate::patches;
 use crate::paths::{self, LINKS, SHARED_LINKS};
 use crate::wire::{Answer, Lack};
-use crate::patches;
 
 impl Twin {
     pub(super) fn expose(&mut self, file: RawFd, is_shared: bool) -> nix::Result<i64> {

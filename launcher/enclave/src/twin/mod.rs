@@ -4,6 +4,7 @@ mod files;
 mod forward;
 mod memory;
 mod processes;
+mod refusals;
 mod waiting;
 
 use std::collections::HashMap;
@@ -19,12 +20,16 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 
 use crate::descriptors::{Descriptors, Kind, Own};
+use crate::groups::Groups;
 use crate::link::{self, Listener, Message, Response};
 use crate::mappings::Mappings;
 use crate::paths::{self, View};
 use crate::program::{self, Program};
-use crate::wire::{FIRST_RESERVED, Lack, Op, RESERVED_COUNT};
+use crate::wire::{FIRST_RESERVED, Op, RESERVED_COUNT};
 use crate::{LEAST_DESCRIPTORS, report};
+
+/// Gramine's id for a job's first process, and for its group.
+const FIRST_PID: i64 = 1;
 
 struct Twin {
     view: View,
@@ -35,6 +40,10 @@ struct Twin {
     pid: i64,
     program: PathBuf,
     next_program: Option<Program>,
+    /// What that program was last refused, with the remedy.
+    refusal: Option<String>,
+    groups: Groups,
+    group: i64,
     is_first: bool,
     id_offset: i64,
     /// The twins of its children, by those children's ids in the enclave.
@@ -61,11 +70,14 @@ pub fn serve(view: View, program: &Path, log: OwnedFd, shim: OwnedFd) -> Result<
     listener.accept(None)?;
 
     let mut twin = Twin {
+        groups: Groups::new(&view.stage),
+        group: FIRST_PID,
+        refusal: None,
         view,
         files,
         mappings: Mappings::default(),
         response: Response::new(),
-        pid: 0,
+        pid: FIRST_PID,
         program: program.into(),
         next_program: Some(first),
         is_first: true,
@@ -73,6 +85,7 @@ pub fn serve(view: View, program: &Path, log: OwnedFd, shim: OwnedFd) -> Result<
         children: HashMap::new(),
         newest_child: None,
     };
+    twin.groups.add(FIRST_PID, FIRST_PID);
     let mut buffer = Vec::new();
     while let Some(message) = link::receive(&mut buffer) {
         if let Some(result) = twin.handle(&message).transpose() {
@@ -110,36 +123,32 @@ impl Twin {
         let done = |()| 0;
         let result = match op {
             Op::Fork => return self.fork(a != 0),
-            Op::Start => self.start(a).map(done),
+            Op::Start => self.start().map(done),
             Op::Exec => self.exec(file, path, c as i32, d as u64).map(done),
-            Op::Forked => Ok(self.adopt(a)).map(done),
-            Op::Killed => Ok(self.bury(a)).map(done),
-            Op::Exit => self.exit().map(i64::from),
-            Op::Linger => Ok(processes::linger()).map(done),
+            Op::Forked => Ok(self.adopt(a)),
+            Op::Killed => Ok(self.bury(a)),
+            Op::Join => self.join(a, b).map(done),
+            Op::Members => Ok(self.members(a)),
+            Op::Refused => Err(self.refuse_call(a)),
+            Op::Exit => self.exit(a).map(i64::from),
+            Op::Linger => Ok(processes::linger().into()),
             Op::Open => self.open((file, path), c as i32, d as u32, e as RawFd, patience_ms),
             Op::Duplicate => self.files.duplicate(file, b as RawFd).map(done),
             Op::Close => self.files.close(file).map(done),
             Op::Read => self.read(file, b as usize, c, patience_ms),
             Op::Write => self.write(file, inputs[1], c, patience_ms),
             Op::Poll => self.poll(inputs[0]),
-            Op::Watch => self.watch(file),
+            Op::Watch => Err(self.watch(file)),
             Op::Connect => self.connect(file, path, c != 0).map(done),
             Op::Expose => self.expose(file, b != 0),
             Op::Patches => self.patches(file, &span(b, c), d, e),
-            Op::Mapped => self.mappings.add(span(d, c), (a >= 0).then_some((file, b as u64))).map(done),
+            Op::Mapped => {
+                self.mappings.add(span(d, c), (a >= 0).then_some((file, b as u64))).map(done)
+            }
             Op::Unmapped => Ok(self.mappings.remove(&span(a, b)) as i64),
             Op::Sync => self.mappings.flush(&span(a, b)).map(done),
             Op::Stop => self.stop(bytemuck::checked::cast(a)),
         };
         result.map(Some)
-    }
-
-    fn stop(&self, lack: Lack) -> ! {
-        let what = match lack {
-            Lack::Memory => "could not be loaded; raise --mem",
-            Lack::SharedMemory => "shares memory with a process that it forks; use threads, or a VM",
-            Lack::Listening => "could not reach the node on 127.0.0.1; use fewer processes, or a VM",
-        };
-        report::stop(format!("{} {what}", self.program.display()))
     }
 }

@@ -11,7 +11,7 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{ForkResult, fork};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::Twin;
+use super::{Twin, refusals};
 use crate::descriptors::Own;
 use crate::link::Listener;
 use crate::mappings::Mappings;
@@ -25,10 +25,11 @@ const CONNECT_PATIENCE: Duration = Duration::from_secs(600);
 const LINGER_MS: u16 = 5000;
 
 impl Twin {
-    pub(super) fn start(&mut self, pid: i64) -> nix::Result<()> {
+    pub(super) fn start(&mut self) -> nix::Result<()> {
         let mut next = self.next_program.take().ok_or(Errno::ENOEXEC)?;
         next.start.id_offset = self.id_offset;
-        (self.pid, self.program, self.mappings) = (pid, next.path, Mappings::default());
+        next.start.is_lacking = refusals::lacking_calls();
+        (self.program, self.refusal, self.mappings) = (next.path, None, Mappings::default());
         report::runs(self.program.display());
         self.response.push(bytemuck::bytes_of(&*next.start));
         self.response.push(bytemuck::cast_slice(&self.files.numbers()));
@@ -65,7 +66,8 @@ impl Twin {
         if self.mappings.shares_memory() && !runs_a_program {
             self.stop(Lack::SharedMemory);
         }
-        let ended = || waitpid(None, Some(WaitPidFlag::WNOHANG)).ok().and_then(|status| status.pid());
+        let ended =
+            || waitpid(None, Some(WaitPidFlag::WNOHANG)).ok().and_then(|status| status.pid());
         while let Some(twin) = ended() {
             self.children.retain(|_, child| *child != twin);
         }
@@ -77,34 +79,57 @@ impl Twin {
             return Ok(Some(0));
         }
         self.children.clear();
-        (self.is_first, self.newest_child) = (false, None);
+        (self.is_first, self.newest_child, self.refusal) = (false, None, None);
         if Own::Link.clear().is_err() || listener.accept(Some(CONNECT_PATIENCE)).is_err() {
             std::process::exit(1);
         }
         Ok(None)
     }
 
-    /// Both sides of a fork say the child's id.
-    pub(super) fn adopt(&mut self, pid: i64) {
+    /// Both sides of a fork say the child's id, and either may be first.
+    pub(super) fn adopt(&mut self, pid: i64) -> i64 {
         match self.newest_child.take() {
             Some(twin) => drop(self.children.insert(pid, twin)),
             None => self.pid = pid,
         }
+        self.groups.add(pid, self.group);
+        pid
     }
 
     /// Its locks are gone when this returns, as they are when `wait` does.
-    pub(super) fn bury(&mut self, pid: i64) {
+    pub(super) fn bury(&mut self, pid: i64) -> i64 {
         if let Some(twin) = self.children.remove(&pid) {
             // It has not been reaped, so the id is still its own.
             let _ = kill(twin, Signal::SIGKILL);
             let _ = waitpid(twin, None);
         }
+        self.groups.remove(pid);
+        pid
+    }
+
+    pub(super) fn join(&mut self, pid: i64, group: i64) -> nix::Result<()> {
+        if pid == self.pid {
+            self.group = group;
+        } else if !self.children.contains_key(&pid) {
+            return Err(Errno::ESRCH);
+        }
+        self.groups.change(pid, group);
+        Ok(())
+    }
+
+    /// Returns how many there are.
+    pub(super) fn members(&mut self, group: i64) -> i64 {
+        let members = self.groups.members(if group == 0 { self.group } else { group });
+        self.response.push(bytemuck::cast_slice(&members));
+        members.len() as i64
     }
 
     /// Whether the process should linger.
-    pub(super) fn exit(&mut self) -> nix::Result<bool> {
+    pub(super) fn exit(&mut self, code: i64) -> nix::Result<bool> {
+        self.check_exit(code);
         self.files.close_all();
         self.mappings = Mappings::default();
+        self.groups.remove(self.pid);
         Own::Alive.clear()?;
         Ok(self.is_first && !others_end_within(0))
     }
@@ -118,10 +143,15 @@ pub fn id_offset() -> std::io::Result<i64> {
     Ok((GRAMINES_IDS + u32::from_ne_bytes(random) % (100_000_000 - 2 * GRAMINES_IDS)).into())
 }
 
-pub fn linger() {
-    if !others_end_within(LINGER_MS) {
-        report::note("the job left processes running, and they were ended; `wait` for those it needs");
+/// Whether the others have ended.
+pub fn linger() -> bool {
+    let have_ended = others_end_within(LINGER_MS);
+    if !have_ended {
+        report::note(
+            "the job left processes running, and they were ended; `wait` for those it needs",
+        );
     }
+    have_ended
 }
 
 fn others_end_within(ms: u16) -> bool {

@@ -1,4 +1,4 @@
-//! The files that an enclave cannot open: most devices, and the node's shared memory.
+//! The files that an enclave cannot open: most devices, the list of processes, and shared memory.
 
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -32,6 +32,9 @@ impl Files {
         let kind = file.file_type();
         if kind.is_block_device() || (kind.is_char_device() && !enclave_has(file.rdev())) {
             return Ok(Some(Use::of(Facility::Device, base_name(&tracee.name_of_file(fd)?))));
+        }
+        if kind.is_dir() && tracee.name_of_file(fd)? == Path::new("/proc") {
+            return Ok(Some(Facility::ProcessList.into()));
         }
         let writes = flags & (libc::O_ACCMODE | libc::O_CREAT) != libc::O_RDONLY;
         let is_shared = writes && self.is_shared_memory(&tracee.name_of_file(fd)?);

@@ -3,7 +3,6 @@
 //! A call's arguments are read as it starts, and it counts only if it then succeeds: what fails
 //! natively is nothing that the job relies on.
 
-mod calls;
 mod files;
 mod programs;
 mod sockets;
@@ -14,6 +13,7 @@ use std::io;
 
 use libc::c_long;
 use rustc_hash::{FxHashMap, FxHashSet};
+use teesched_common::enclave;
 use teesched_common::profile::{Facility, Lack};
 
 use self::files::Files;
@@ -162,6 +162,9 @@ impl Watch {
             libc::SYS_socket if !sockets::is_ordinary(first as i32, second as i32) => {
                 Some(Use::of(Facility::SystemCall, "socket"))
             }
+            libc::SYS_socketpair if !sockets::is_stream(second as i32) => {
+                Some(Use::of(Facility::SystemCall, "socketpair"))
+            }
             libc::SYS_unshare if first as i32 & NEW_NAMESPACES != 0 => {
                 Some(Facility::Namespaces.into())
             }
@@ -179,7 +182,7 @@ impl Watch {
             libc::SYS_personality if first as u32 != u32::MAX => {
                 Some(Use::of(Facility::SystemCall, "personality"))
             }
-            number => calls::lacking(number).map(|(what, name)| match what {
+            number => enclave::lacking_call(number).map(|(what, name)| match what {
                 Facility::SystemCall => Use::of(what, name),
                 _ => what.into(),
             }),
@@ -218,8 +221,13 @@ impl Watch {
 
     fn note(&mut self, tracee: Tracee, found: &Use) {
         let (detail, program) = (found.detail.as_deref(), tracee.program());
-        if !program.as_ref().zip(detail).is_some_and(|(by, call)| calls::does_without(by, call)) {
+        if !program.as_ref().zip(detail).is_some_and(|(by, call)| does_without(by, call)) {
             Lack::new(found.what, detail, program.as_deref()).add_to(&mut self.lacks);
         }
     }
+}
+
+/// Whether this program is known to go on without a call that others need: `tail -f` polls.
+fn does_without(program: &str, call: &str) -> bool {
+    (program, call) == ("tail", "inotify_add_watch")
 }

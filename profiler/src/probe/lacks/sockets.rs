@@ -3,22 +3,12 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use teesched_common::enclave;
 use teesched_common::profile::Facility;
 
 use super::Pending;
 use super::tracee::{Tracee, base_name};
 
-/// Where nscd, sssd, nslcd, winbind and systemd's userdb answer look-ups of names. An enclave
-/// reaches these.
-const NAME_SERVICES: [&str; 7] = [
-    "/run/nscd",
-    "/var/lib/sss/pipes/nss",
-    "/run/nslcd",
-    "/run/samba/winbindd",
-    "/run/winbindd",
-    "/tmp/.winbindd",
-    "/run/systemd/userdb",
-];
 /// Linux takes no more messages in one `sendmmsg`.
 const MAX_MESSAGES: u64 = 1024;
 /// More than `net.core.optmem_max` lets through by default.
@@ -47,8 +37,7 @@ impl Address {
     }
 
     pub fn is_a_name_service(&self) -> bool {
-        let Self::Path(path) = self else { return false };
-        NAME_SERVICES.iter().any(|service| path.starts_with(service))
+        matches!(self, Self::Path(path) if enclave::is_name_service(path))
     }
 
     /// Without its directory, which may be sensitive.
@@ -99,7 +88,7 @@ fn passes_descriptors(tracee: Tracee, control: u64, length: u64) -> io::Result<b
 /// Whether an enclave can do without, or has, a socket of this family and type. Netlink is only
 /// ever a probe, as in `getaddrinfo`.
 pub fn is_ordinary(family: i32, kind: i32) -> bool {
-    let kind = kind & !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
+    let kind = without_flags(kind);
     match family {
         libc::AF_UNIX | libc::AF_NETLINK => true,
         libc::AF_INET | libc::AF_INET6 => matches!(kind, libc::SOCK_STREAM | libc::SOCK_DGRAM),
@@ -107,24 +96,11 @@ pub fn is_ordinary(family: i32, kind: i32) -> bool {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// Gramine has no other kind of Unix socket.
+pub fn is_stream(kind: i32) -> bool {
+    without_flags(kind) == libc::SOCK_STREAM
+}
 
-    #[test]
-    fn the_name_services_are_told_from_their_neighbours() {
-        let is_one = |path: &str| Address::Path(path.into()).is_a_name_service();
-        for path in [
-            "/run/nscd/socket",
-            "/var/lib/sss/pipes/nss",
-            "/run/nslcd/socket",
-            "/run/samba/winbindd/pipe",
-            "/run/systemd/userdb/io.systemd.DynamicUser",
-        ] {
-            assert!(is_one(path), "{path}");
-        }
-        for path in ["/var/lib/sss/pipes/pam", "/run/systemd/journal/socket", "/run/nscd2/socket"] {
-            assert!(!is_one(path), "{path}");
-        }
-    }
+fn without_flags(kind: i32) -> i32 {
+    kind & !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)
 }

@@ -1,0 +1,40 @@
+//! The job's process groups. Gramine lets a process join one, but signals only the sender.
+//!
+//! Each process has a link in a folder that all twins share. Its target is the process's group.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+/// The folder, in the launch's directory.
+pub const GROUPS: &str = "groups";
+
+pub struct Groups(PathBuf);
+
+impl Groups {
+    pub fn new(stage: &Path) -> Self {
+        Self(stage.join(GROUPS))
+    }
+
+    /// Does nothing if the process has a group already.
+    pub fn add(&self, pid: i64, group: i64) {
+        let _ = symlink(group.to_string(), self.0.join(pid.to_string()));
+    }
+
+    pub fn change(&self, pid: i64, group: i64) {
+        let draft = self.0.join(format!("draft{}", std::process::id()));
+        let _ = symlink(group.to_string(), &draft)
+            .and_then(|()| fs::rename(draft, self.0.join(pid.to_string())));
+    }
+
+    pub fn remove(&self, pid: i64) {
+        let _ = fs::remove_file(self.0.join(pid.to_string()));
+    }
+
+    pub fn members(&self, group: i64) -> Vec<i32> {
+        let group = PathBuf::from(group.to_string());
+        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        let own = entries.filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == group));
+        own.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    }
+}

@@ -1,0 +1,96 @@
+//! What a process may not do in an enclave.
+//!
+//! Many programs try something and go on without it. So where a program might, it only gets an
+//! error, and the job is stopped if the program then fails.
+
+use std::os::fd::RawFd;
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent};
+use teesched_common::enclave;
+
+use super::Twin;
+use crate::descriptors::borrow;
+use crate::report;
+use crate::wire::{CALL_NUMBERS, Lack};
+
+/// The name of a call that the shim refuses whatever its arguments. The probe looks at those of the
+/// last two.
+fn lacking(number: libc::c_long) -> Option<&'static str> {
+    let others = [(libc::SYS_ptrace, "ptrace"), (libc::SYS_unshare, "unshare")];
+    let other = || others.iter().find(|other| other.0 == number).map(|other| other.1);
+    enclave::lacking_call(number).map(|(_, name)| name).or_else(other)
+}
+
+pub fn lacking_calls() -> [u8; CALL_NUMBERS] {
+    std::array::from_fn(|number| lacking(number as libc::c_long).is_some().into())
+}
+
+impl Twin {
+    pub(super) fn refuse_call(&mut self, number: libc::c_long) -> Errno {
+        let what = match number {
+            libc::SYS_clone => "new namespaces".into(),
+            libc::SYS_socket | libc::SYS_socketpair => "a kind of socket".into(),
+            _ => format!("the system call {}", lacking(number).unwrap_or_default()),
+        };
+        self.refusal = Some(format!("{what}, which an enclave lacks; use a VM"));
+        Errno::ENOSYS
+    }
+
+    pub(super) fn check_open(
+        &mut self,
+        canonical: &Path,
+        flags: OFlag,
+        is_folder: bool,
+        is_trusted: bool,
+    ) -> nix::Result<()> {
+        if !is_folder && self.view.is_shared_memory(canonical) {
+            self.refusal =
+                Some("/dev/shm, which is outside the enclave; use threads, or a VM".into());
+        } else if canonical == Path::new("/proc") && !flags.contains(OFlag::O_PATH) {
+            self.refusal = Some("the list of processes; use `jobs` and `wait`, or a VM".into());
+        } else if is_trusted && flags.intersects(OFlag::O_ACCMODE | OFlag::O_TRUNC) {
+            let (program, file) = (self.program.display(), canonical.display());
+            report::note(format!("{program} may not write to the trusted file {file}"));
+        } else {
+            return Ok(());
+        }
+        Err(Errno::EACCES)
+    }
+
+    pub(super) fn check_exit(&self, code: i64) {
+        if let Some(refusal) = self.refusal.as_ref().filter(|_| code as u8 != 0) {
+            report::stop(format!(
+                "{} failed after it was refused {refusal}",
+                self.program.display()
+            ));
+        }
+    }
+
+    /// Gramine's epoll cannot watch a file on the node, which matters only if Linux's could.
+    pub(super) fn watch(&self, file: RawFd) -> Errno {
+        let epoll = Epoll::new(EpollCreateFlags::empty());
+        if let Err(error) = epoll.and_then(|epoll| epoll.add(borrow(file), EpollEvent::empty())) {
+            return error;
+        }
+        report::stop(format!(
+            "{} uses epoll on a stream or FIFO of the node; put `cat |` before it, or use a VM",
+            self.program.display()
+        ))
+    }
+
+    pub(super) fn stop(&self, lack: Lack) -> ! {
+        let what = match lack {
+            Lack::Memory => "could not be loaded; raise --mem",
+            Lack::SharedMemory => {
+                "shares memory with a process that it forks; use threads, or a VM"
+            }
+            Lack::Listening => {
+                "could not reach the node on 127.0.0.1; use fewer processes, or a VM"
+            }
+        };
+        report::stop(format!("{} {what}", self.program.display()))
+    }
+}
