@@ -21,7 +21,7 @@ struct Transfer {
 static long each_part(const struct Transfer *t, size_t skip, size_t size,
                       long (*move)(char *bytes, size_t size))
 {
-    for (const struct iovec *part = t->parts; size; part++) {
+    for (const struct iovec *part = t->parts; size && part < t->parts + t->count; part++) {
         size_t skipped = smaller(skip, part->iov_len);
         size_t count = smaller(size, part->iov_len - skipped);
         long result = move((char *)part->iov_base + skipped, count);

@@ -71,10 +71,11 @@ impl Supervisor {
                 self.read_lines()?;
             }
             match has_signal.then(|| signals.wait()).transpose()? {
-                Some(Event::Child) => match reap(runner) {
-                    Some(status) => break status,
-                    None => continue,
-                },
+                Some(Event::Child) => {
+                    if let Some(status) = reap(runner) {
+                        break status;
+                    }
+                }
                 Some(Event::ForLeader(signal)) => self.deliver(signal, Some(runner))?,
                 Some(Event::ForAll(signal)) => self.deliver(signal, None)?,
                 None => {}

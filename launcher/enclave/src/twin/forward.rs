@@ -71,10 +71,12 @@ impl Twin {
         }
 
         let may_wait = [libc::SYS_fcntl, libc::SYS_flock].contains(&request.call);
-        let [a, b, c, d, e, f] = args;
+        let [first, second, third, fourth, fifth, _] = args;
         let result = waiting::at_most(may_wait.then_some(request.patience_ms), || {
             // SAFETY: each pointer is to a live buffer of the size that the table gives.
-            Errno::result(unsafe { libc::syscall(request.call, a, b, c, d, e, f) })
+            Errno::result(unsafe {
+                libc::syscall(request.call, first, second, third, fourth, fifth)
+            })
         })?;
         self.response.keep(match output {
             Some((Argument::List { item, .. }, room, _)) => room.min(result as usize * item),

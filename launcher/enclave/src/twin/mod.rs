@@ -54,9 +54,11 @@ struct Twin {
 /// Becomes the twin of a job's first process, which runs `program` with this process's streams.
 /// Reports go to `log`, and `shim` leads to the standard input of Gramine.
 pub fn serve(view: View, program: &Path, log: OwnedFd, shim: OwnedFd) -> Result<()> {
-    reserve(log).with_context(|| {
+    reserve().with_context(|| {
         format!("an enclave needs {LEAST_DESCRIPTORS} descriptors; raise `ulimit -n`")
     })?;
+    Own::Log.set(&log)?;
+    drop(log);
     // From here on, the error stream is whatever the job makes it.
     std::panic::set_hook(Box::new(|panic| report::stop(format!("a twin failed: {panic}"))));
     waiting::take_signals()?;
@@ -95,7 +97,7 @@ pub fn serve(view: View, program: &Path, log: OwnedFd, shim: OwnedFd) -> Result<
     Ok(())
 }
 
-fn reserve(log: OwnedFd) -> nix::Result<()> {
+fn reserve() -> nix::Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     let filler = EventFd::new()?;
@@ -105,8 +107,7 @@ fn reserve(log: OwnedFd) -> nix::Result<()> {
     }
     let (others, alive) = nix::unistd::pipe()?;
     Own::Others.set(&others)?;
-    Own::Alive.set(&alive)?;
-    Own::Log.set(&log)
+    Own::Alive.set(&alive)
 }
 
 impl Twin {
@@ -116,38 +117,41 @@ impl Twin {
         let Ok(op) = bytemuck::checked::try_cast::<i64, Op>(request.call) else {
             return self.forward(message).map(Some);
         };
-        let [a, b, c, d, e, _] = request.args;
-        let (file, path) = (a as RawFd, paths::received(inputs[1]));
+        let [first, second, third, fourth, fifth, _] = request.args;
+        let (file, path) = (first as RawFd, paths::received(inputs[1]));
         let patience_ms = request.patience_ms;
         let span = |start: i64, length: i64| start as u64..(start + length) as u64;
         let done = |()| 0;
         let result = match op {
-            Op::Fork => return self.fork(a != 0),
+            Op::Fork => return self.fork(first != 0),
             Op::Start => self.start().map(done),
-            Op::Exec => self.exec(file, path, c as i32, d as u64).map(done),
-            Op::Forked => Ok(self.adopt(a)),
-            Op::Killed => Ok(self.bury(a)),
-            Op::Join => self.join(a, b).map(done),
-            Op::Members => Ok(self.members(a)),
-            Op::Refused => Err(self.refuse_call(a)),
-            Op::Exit => self.exit(a).map(i64::from),
+            Op::Exec => self.exec(file, path, third as i32, fourth as u64).map(done),
+            Op::Forked => Ok(self.adopt(first)),
+            Op::Killed => Ok(self.bury(first)),
+            Op::Join => self.join(first, second).map(done),
+            Op::Members => Ok(self.members(first)),
+            Op::Refused => Err(self.refuse_call(first)),
+            Op::Exit => self.exit(first).map(i64::from),
             Op::Linger => Ok(processes::linger().into()),
-            Op::Open => self.open((file, path), c as i32, d as u32, e as RawFd, patience_ms),
-            Op::Duplicate => self.files.duplicate(file, b as RawFd).map(done),
+            Op::Open => {
+                self.open((file, path), third as i32, fourth as u32, fifth as RawFd, patience_ms)
+            }
+            Op::Duplicate => self.files.duplicate(file, second as RawFd).map(done),
             Op::Close => self.files.close(file).map(done),
-            Op::Read => self.read(file, b as usize, c, patience_ms),
-            Op::Write => self.write(file, inputs[1], c, patience_ms),
+            Op::Read => self.read(file, second as usize, third, patience_ms),
+            Op::Write => self.write(file, inputs[1], third, patience_ms),
             Op::Poll => self.poll(inputs[0]),
             Op::Watch => Err(self.watch(file)),
-            Op::Connect => self.connect(file, path, c != 0).map(done),
-            Op::Expose => self.expose(file, b != 0),
-            Op::Patches => self.patches(file, &span(b, c), d, e),
-            Op::Mapped => {
-                self.mappings.add(span(d, c), (a >= 0).then_some((file, b as u64))).map(done)
-            }
-            Op::Unmapped => Ok(self.mappings.remove(&span(a, b)) as i64),
-            Op::Sync => self.mappings.flush(&span(a, b)).map(done),
-            Op::Stop => self.stop(bytemuck::checked::cast(a)),
+            Op::Connect => self.connect(file, path, third != 0).map(done),
+            Op::Expose => self.expose(file, second != 0),
+            Op::Patches => self.patches(file, &span(second, third), fourth, fifth),
+            Op::Mapped => self
+                .mappings
+                .add(span(fourth, third), (first >= 0).then_some((file, second as u64)))
+                .map(done),
+            Op::Unmapped => Ok(self.mappings.remove(&span(first, second)) as i64),
+            Op::Sync => self.mappings.flush(&span(first, second)).map(done),
+            Op::Stop => self.stop(bytemuck::checked::cast(first)),
         };
         result.map(Some)
     }
