@@ -59,7 +59,8 @@ class Enclave:
         self.program = shutil.copy(ROOT / "build/teesched-launch", base)
         self.data = Path(shutil.copytree(DATA, base / "data"))
         self.config = base / "site.toml"
-        self.site = SITE.format(gramine_folder() if with_gramine else self.stand_in())
+        self.runner = (gramine_folder() if with_gramine else self.stand_in()) / "gramine-direct"
+        self.site = SITE.format(self.runner.parent)
 
     def stand_in(self):
         loader, runner = self.base / "loader", self.base / "gramine-direct"

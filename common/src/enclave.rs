@@ -54,6 +54,26 @@ pub fn is_name_service(socket: &Path) -> bool {
     NAME_SERVICES.iter().any(|service| socket.starts_with(service))
 }
 
+/// Whether a file is a device other than null, zero, full, random, urandom or a terminal. The
+/// numbers are from Linux's `devices.txt`.
+pub fn lacks_device(mode: libc::mode_t, device: u64) -> bool {
+    let number = (libc::major(device), libc::minor(device));
+    match mode & libc::S_IFMT {
+        libc::S_IFCHR => {
+            !matches!(number, (1, 3 | 5 | 7 | 8 | 9) | (4 | 136..=143, _) | (5, 0..=2))
+        }
+        kind => kind == libc::S_IFBLK,
+    }
+}
+
+/// Whether a shared mapping of this canonical path would be memory rather than a file's content, as
+/// those of `shm_open` and `sem_open` are. LLVM's OpenMP keeps only its own name in one.
+pub fn is_shared_memory(path: &Path) -> bool {
+    let is_harmless =
+        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"__KMP_"));
+    path.parent() == Some(Path::new("/dev/shm")) && !is_harmless
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -53,6 +53,12 @@ def test_a_system_call_from_generated_code_stops_the_job(enclave):
     )
 
 
+def test_a_fork_that_gramine_cannot_make_stops_the_job(enclave):
+    code = "import mmap, os; kept = mmap.mmap(-1, 1 << 30, mmap.MAP_PRIVATE, 0); os.system('true')"
+    run = enclave.run("python3", "-c", code)
+    assert (run.returncode, b"could not fork" in run.stderr) == (78, True)
+
+
 def test_a_pipeline_runs_through_sbatch_from_a_script_that_it_cannot_change(cluster):
     script = """#!/bin/bash
         seq 12 | sort -rn | head -2 | awk -v name="$1" '{ print name, $1 }'

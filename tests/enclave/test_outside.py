@@ -6,12 +6,12 @@ import re
 import signal
 import socket
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from cluster import USER, wait_for
+import enclaves
+from cluster import wait_for
 
 
 def stopped(run, *words):
@@ -123,7 +123,7 @@ def test_no_other_process_can_use_a_twin(enclave):
     """A runner that is slow to start leaves the first twin listening."""
     slow = enclave.base / "slow"
     slow.mkdir(exist_ok=True)
-    runner = Path(re.search('bin_dir = "(.*)"', enclave.site)[1], "gramine-direct")
+    runner = enclave.runner
     pal = re.search("HOST_PAL_PATH=.*", runner.read_text())[0]
     wait = f"until [ -e {enclave.work}/go ]; do sleep 0.05; done"
     (slow / runner.name).write_text(f'#!/bin/sh\n{pal}\n{wait}\nexec {runner} "$@"\n')
@@ -155,15 +155,6 @@ def test_a_parent_directory_need_not_be_readable(enclave):
     enclave.native("sh", "-c", "mkdir -p home/me; cp /bin/echo home/me; chmod 111 home")
     run = enclave.run("sh", "-c", "./echo hello > f; cat $PWD/f", cwd=enclave.work / "home/me")
     assert (run.returncode, run.stdout) == (0, b"hello\n")
-
-
-def test_memory_is_not_put_in_dev_shm_but_files_may_be(enclave):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as own:
-        os.chown(own, USER.pw_uid, USER.pw_gid)
-        script = f"echo a > $TMPDIR/f; cat $TMPDIR/f; cd /dev; echo b > shm/{Path(own).name}.f"
-        run = enclave.run("/bin/sh", "-c", script, env={"TMPDIR": own})
-    assert (run.stdout, b"refused /dev/shm" in run.stderr) == (b"a\n", True)
-    assert not Path(f"{own}.f").exists()
 
 
 def test_a_name_service_answers(enclave):
@@ -210,12 +201,41 @@ def test_memory_that_a_fork_should_share_stops_the_job(enclave):
     [
         ("pgrep sh", ["/pgrep failed", "list of processes", "`jobs`"]),
         ("unshare -r true", ["/unshare failed", "system call unshare", "use a VM"]),
+        ("cat /dev/fuse", ["/cat failed", "device /dev/fuse", "use a VM"]),
+        ("bash -c 'ulimit -t 9'", ["/bash limits CPU time", "`timeout`"]),
+        ("bash -c 'kill -STOP $$'", ["/bash suspends", "use a VM"]),
+        ("cp /bin/true t; chmod 111 t; ./t", ["./t may be run but not read", "readable copy"]),
         ("ipcmk -Q", ["/ipcmk failed", "system call msgget", "use a VM"]),
         ("python3 -c 'import multiprocessing as m; m.Lock()'", ["/python3", "/dev/shm", "threads"]),
     ],
 )
-def test_a_program_that_fails_for_what_an_enclave_lacks_stops_the_job(enclave, command, words):
+def test_what_an_enclave_lacks_stops_the_job(enclave, command, words):
     assert stopped(enclave.run("sh", "-c", f"{command} 2> /dev/null; echo went on"), *words)
+
+
+@pytest.mark.parametrize(
+    ("script", "program"),
+    [
+        ("seq 3 | tac | cat; x=$(seq 2); { echo head; seq 2; } | sort", None),
+        ("{ /bin/echo a; /bin/echo b; } | cat", "/echo"),
+        ("{ seq 2; echo last; } | cat", "/bash"),
+        ("seq 3 | { head -c1; cat; }", "/cat"),
+    ],
+)
+def test_under_sgx_an_end_of_a_pipe_serves_one_process_at_a_time(enclave, script, program):
+    """The emulated runner stands in for gramine-sgx, whose pipes would fail or lose data here."""
+    tools = enclave.work / "tools"
+    tools.mkdir()
+    (tools / "gramine-sgx").symlink_to(enclave.runner)
+    for name, body in ("gen-private-key", 'touch "$1"'), ("sign", "printf %01808d 0 > job.sig"):
+        (tools / f"gramine-sgx-{name}").write_text(f"#!/bin/sh\n{body}\n")
+        (tools / f"gramine-sgx-{name}").chmod(0o755)
+    enclave.config.write_text(enclaves.SITE.format(tools).replace("emulated = true", ""))
+    run = enclave.run("bash", "-c", script)
+    if program:
+        assert stopped(run, f"{program} uses a pipe's end", "temporary file")
+    else:
+        assert (run.stdout, run.stderr) == (enclave.native("bash", "-c", script).stdout, b"")
 
 
 def test_a_program_that_does_without_it_goes_on(enclave):
@@ -226,7 +246,7 @@ def test_a_program_that_does_without_it_goes_on(enclave):
 
 def test_epoll_on_a_stream_stops_the_job(enclave):
     command = "python3 -c 'import select; select.epoll().register(0, select.EPOLLIN)'"
-    assert stopped(enclave.run("sh", "-c", command), "/python3", "epoll", "`cat |`")
+    assert stopped(enclave.run("sh", "-c", command), "/python3", "epoll", "through `cat`")
     assert enclave.run("sh", "-c", f"cat | {command}").returncode == 0
 
 

@@ -6,8 +6,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -100,6 +98,8 @@ def test_a_32_bit_program_is_found(profiler):
 @pytest.mark.parametrize(
     ("script", "what", "detail", "program"),
     [
+        ("ulimit -t 99", "system-call", "setrlimit", "bash"),
+        ("sleep 9 & kill -STOP $!; kill -KILL $!", "system-call", "kill", "bash"),
         ("pgrep bash", "process-list", None, "pgrep"),
         (
             python("socket.socketpair(type=socket.SOCK_DGRAM)"),
@@ -178,12 +178,22 @@ def test_a_socket_that_the_job_did_not_bind_is_the_nodes(profiler, kind, call):
     assert found == [{"what": "node-socket", "detail": "daemon", "program": "python3"}]
 
 
-def test_files_in_dev_shm_are_ordinary_only_in_the_jobs_own_directories(profiler):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        Path(folder).chmod(0o777)
-        script = f"echo >{folder}/f"
-        assert lacks(profiler, script, env={"TMPDIR": folder}) == []
-        assert [lack["what"] for lack in lacks(profiler, script)] == ["shared-memory"]
+def test_a_file_in_dev_shm_is_no_lack(profiler):
+    assert lacks(profiler, "f=$(mktemp -p /dev/shm); echo >$f; rm $f") == []
+
+
+@pytest.mark.parametrize(
+    ("script", "shares"),
+    [
+        ("seq 99999 | sort --parallel=2 | tail -n1; x=$(seq 3); seq 3 | xargs true", False),
+        ("for i in 1 2; do /bin/echo $i; done | sort", True),
+        ("seq 3 | { head -c1; cat; }", True),
+        ("seq 3 | while read -r x; do /bin/true; done", True),
+    ],
+)
+def test_processes_that_share_an_end_of_a_pipe_are_found(profiler, script, shares):
+    profile = profiler.measure("bash", "-ec", script, options=TRACE, user=True)
+    assert (profile.get("shares_pipes", False), profile["enclave_lacks"]) == (shares, [])
 
 
 def test_a_programs_name_is_made_harmless(profiler):

@@ -172,3 +172,15 @@ def test_a_site_without_guests_needs_no_profile(tmp_path):
     assert teesched.predict(config=site, signal=10).decision.platform is None
     with pytest.raises(teesched.TeeschedError, match="'USR9' is not a signal"):
         teesched.predict(config=site, signal="USR9")
+
+
+def test_a_shared_pipe_keeps_a_job_from_sgx_hardware_only(tmp_path):
+    site = "[platform.real]\ntee = 'sgx2'\n[platform.trial]\ntee = 'sgx2'\nemulated = true\n"
+    (tmp_path / "site.toml").write_text(site)
+    profile = {"format": 1, "cpu_s": 9, "enclave_lacks": [], "shares_pipes": True}
+    (tmp_path / "p.json").write_text(json.dumps(profile))
+    forecast = teesched.predict(tmp_path / "p.json", level="enclave", config=tmp_path / "site.toml")
+    assert {platform.name: platform.reasons for platform in forecast.platforms} == {
+        "real": ["the job's processes share an end of a pipe, which SGX does not allow"],
+        "trial": [],
+    }

@@ -108,6 +108,7 @@ impl Profile {
 
     /// Takes on what another run of the same command lacked. That it lacked nothing adds nothing.
     pub fn add_lacks_of(&mut self, other: &Self) {
+        self.shares_pipes |= other.shares_pipes;
         for lack in other.lacks() {
             lack.clone().add_to(self.enclave_lacks.get_or_insert_default());
         }

@@ -79,6 +79,9 @@ pub struct Profile {
     /// What the probe saw the run use that an enclave lacks. `None` if that is not known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub enclave_lacks: Option<Vec<Lack>>,
+    /// Whether the probe saw processes share an end of a pipe, which only SGX hardware lacks.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub shares_pipes: bool,
     pub footprint: Option<Footprint>,
     pub probe: Option<Probe>,
     pub machine: Machine,

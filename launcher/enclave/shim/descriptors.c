@@ -3,7 +3,6 @@
 #include <asm/ioctls.h>
 #include <asm/termbits.h>
 #include <linux/close_range.h>
-#include <sys/resource.h>
 
 #include "shim.h"
 
@@ -27,6 +26,7 @@ void set_twins(long fd, bool value)
     uint64_t bit = 1UL << fd % WORD_BITS, *word = &twins[fd / WORD_BITS];
     *word = value ? *word | bit : *word & ~bit;
     forget_exposed(fd);
+    forget_pipe(fd);
 }
 
 /* Takes the result of a call that makes a descriptor. */
@@ -59,6 +59,8 @@ long open_file(struct Call *call, long folder, const char *path, long flags, lon
     if (reply.answer == ANSWER_INSIDE)
         return GRAMINE(SYS_open, inside, flags, mode);
     result = is_reserved(reply.detail) ? -EBADF : GRAMINE(SYS_fcntl, reply.detail, copy, 0);
+    if (!failed(result))
+        copy_pipe(reply.detail, result);
     return result == -EBADF ? -ENOENT : result;
 }
 
@@ -78,8 +80,10 @@ long close_files(unsigned first, unsigned last, long flags)
     const unsigned after = FIRST_RESERVED + RESERVED_COUNT;
     if (first > last || flags & ~CLOSE_RANGE_CLOEXEC)
         return -EINVAL;
-    for (unsigned fd = first; !flags && fd <= last && fd < MAX_DESCRIPTORS; fd++)
+    for (unsigned fd = first; !flags && fd <= last && fd < MAX_DESCRIPTORS; fd++) {
         close_file(fd);
+        forget_pipe(fd);
+    }
     long result = 0;
     if (first < FIRST_RESERVED)
         result = GRAMINE(SYS_close_range, first, smaller(last, FIRST_RESERVED - 1), flags);
@@ -107,22 +111,28 @@ long duplicate(struct Call *call, long new)
         ASK(OP_CLOSE, fd);
     }
     set_twins(fd, is_twins(old));
+    copy_pipe(old, fd);
     return fd;
 }
 
 long control_file(struct Call *call)
 {
-    if (!is_twins(call->args[0]))
+    const long fd = (int)call->args[0], command = (int)call->args[1];
+    if (is_reserved(fd))
         return -EBADF;
-    switch ((int)call->args[1]) {
-    case F_GETFD:
-    case F_SETFD:
-        return PASS;
-    case F_DUPFD:
-    case F_DUPFD_CLOEXEC:
+    if (command == F_DUPFD || command == F_DUPFD_CLOEXEC)
         return duplicate(call, -1);
-    case F_GETFL:
+    /* Linux takes the other flags on a pipe too, to no effect. */
+    if (command == F_SETFL && pipe_number(fd))
+        return GRAMINE(SYS_fcntl, fd, F_SETFL, call->args[2] & O_NONBLOCK);
+    if (!is_twins(fd) || command == F_GETFD || command == F_SETFD)
+        return PASS;
+    switch (command) {
     case F_SETFL:
+        return forward(&(const struct Call){.number = SYS_fcntl,
+                                            .args = {fd, F_SETFL, call->args[2] & ~O_DIRECT}},
+                       0);
+    case F_GETFL:
     case F_GETPIPE_SZ:
     case F_SETPIPE_SZ:
         return forward(call, 0);
@@ -165,27 +175,4 @@ long control_device(struct Call *call)
     default:
         return -ENOTTY;
     }
-}
-
-/* The twin enforces the size of files. Gramine's limit on descriptors must cover the shim's. */
-long set_limit(struct Call *call)
-{
-    const long *a = call->args;
-    struct Call limit = {.number = SYS_prlimit64, .args = {0, a[1], a[2], a[3]}};
-    if (call->number != SYS_prlimit64) {
-        limit.args[1] = a[0];
-        limit.args[2] = call->number == SYS_setrlimit ? a[1] : 0;
-        limit.args[3] = call->number == SYS_getrlimit ? a[1] : 0;
-    }
-    if ((int)limit.args[1] == RLIMIT_FSIZE)
-        return forward(&limit, 0);
-    const rlim_t least = FIRST_RESERVED + RESERVED_COUNT;
-    struct rlimit wanted;
-    if (limit.args[2]) {
-        wanted = *(const struct rlimit *)pointer(limit.args[2]);
-        wanted.rlim_cur = wanted.rlim_cur < least ? least : wanted.rlim_cur;
-        wanted.rlim_max = wanted.rlim_max < least ? least : wanted.rlim_max;
-        limit.args[2] = (long)&wanted;
-    }
-    return pass_on(&limit);
 }

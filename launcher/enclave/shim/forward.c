@@ -23,6 +23,8 @@ static const struct Form {
 
 /* Linux stores no larger value of an extended attribute. */
 enum { MOST_BYTES = 65536 };
+/* The number of the first device of major 1. */
+enum { MEMORY_DEVICES = 0x100 };
 
 /* Whether the file at argument `index` is the node's. */
 static bool is_on_node(const struct Call *call, int index)
@@ -46,7 +48,7 @@ static bool is_own_fstat(const struct Call *call)
 bool is_forwarded(const struct Call *call)
 {
     if ((unsigned long)call->number >= sizeof forms / sizeof *forms ||
-        !forms[call->number].is_forwarded || call->number == SYS_prlimit64)
+        !forms[call->number].is_forwarded)
         return false;
     for (int index = 0; index < 5; index++)
         if (!is_on_node(call, index))
@@ -54,14 +56,24 @@ bool is_forwarded(const struct Call *call)
     return true;
 }
 
-/* Gramine gives all pipes one inode number, so `diff <(a) <(b)` would take them for one file. */
+/* `diff <(a) <(b)` and `cp /dev/null f` tell files apart by their inode numbers. Gramine has none
+ * for a pipe, and for a device it has another than `stat` gives. */
 long describe_own(long fd, void *status)
 {
+    static const char devices[][16] = {
+        [3] = "/dev/null", [5] = "/dev/zero", [8] = "/dev/random", [9] = "/dev/urandom"};
     long result = is_reserved(fd) ? -EBADF : GRAMINE(SYS_fstat, fd, status);
     struct stat *found = status;
-    if (!result && !found->st_ino)
-        found->st_ino = GRAMINE(SYS_getpid) * MAX_DESCRIPTORS + (int)fd;
-    return result;
+    if (result)
+        return result;
+    const size_t minor = found->st_rdev - MEMORY_DEVICES;
+    if (S_ISCHR(found->st_mode) && minor < sizeof devices / sizeof *devices && *devices[minor])
+        return forward(
+            &(const struct Call){.number = SYS_stat, .args = {(long)devices[minor], (long)status}},
+            0);
+    if (!found->st_ino)
+        found->st_ino = pipe_number(fd) ? pipe_number(fd) : (GRAMINE(SYS_getpid) << 32) + (int)fd;
+    return 0;
 }
 
 /* Looks up a name that is Gramine's. `at` is the index of the path. */

@@ -3,8 +3,6 @@
  * Gramine numbers every job's processes from 1, so two jobs in one directory would both write
  * `tmp.$$`. Programs therefore see each id with the job's own offset added. The offset is above
  * all of Gramine's ids, so one that a program got without it is still understood. */
-#include <sys/resource.h>
-
 #include "shim.h"
 
 long id_offset;
@@ -73,18 +71,39 @@ static long signal_group(struct Call *call)
     return is_member ? GRAMINE(SYS_kill, own, signal) : result;
 }
 
+/* An orphan's parent is init. */
+static long parent_id(void)
+{
+    long parent = GRAMINE(SYS_getppid);
+    return parent && GRAMINE(SYS_kill, parent, 0) ? 1 : shown_id(parent);
+}
+
+static bool suspends(long signal)
+{
+    return (int)signal >= SIGSTOP && (int)signal <= SIGTTOU;
+}
+
+static long refuse_to_suspend(struct Call *call __attribute__((unused)))
+{
+    stop(LACK_SUSPENDING);
+}
+
 /* PASS for a call that has no id in it. Runs on the program's stack, and open to its signals. */
 long call_with_ids(struct Call *call)
 {
     const long number = call->number, *a = call->args;
+    if (((number == SYS_kill || number == SYS_tkill) && suspends(a[1])) ||
+        (number == SYS_tgkill && suspends(a[2])))
+        return exclusively(call, refuse_to_suspend);
     switch (number) {
     case SYS_getpid:
-    case SYS_getppid:
     case SYS_gettid:
     case SYS_getpgrp:
     case SYS_getpgid:
     case SYS_getsid:
         return shown_id(GRAMINE(number, gramines_id(a[0])));
+    case SYS_getppid:
+        return parent_id();
     case SYS_setsid:
     case SYS_setpgid:
         return exclusively(call, join_group);
@@ -103,9 +122,6 @@ long call_with_ids(struct Call *call)
     case SYS_sched_getscheduler:
     case SYS_sched_setscheduler:
         return GRAMINE(number, gramines_id(a[0]), a[1], a[2], a[3]);
-    case SYS_getpriority:
-    case SYS_setpriority:
-        return (int)a[0] == PRIO_USER ? PASS : GRAMINE(number, a[0], gramines_id(a[1]), a[2]);
     case SYS_waitid:
         return with_sender(GRAMINE(number, a[0], gramines_id(a[1]), a[2], a[3], a[4]), a[2]);
     case SYS_rt_sigtimedwait:

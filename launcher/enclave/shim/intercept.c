@@ -101,7 +101,16 @@ static long dispatch(struct Call *call)
     case SYS_getrlimit:
     case SYS_setrlimit:
     case SYS_prlimit64:
-        return set_limit(call);
+        return limit_resource(call);
+    case SYS_getpriority:
+    case SYS_setpriority:
+        /* The twin keeps the value. */
+        return forward(
+            &(const struct Call){.number = call->number, .args = {PRIO_PROCESS, 0, a[2]}}, 0);
+    case SYS_pipe:
+    case SYS_pipe2:
+    case SYS_socketpair:
+        return make_pipe(call);
     case SYS_bind:
         return bind_socket(call);
     case SYS_connect:
@@ -164,41 +173,30 @@ long exclusively(struct Call *call, long (*function)(struct Call *))
     return result;
 }
 
-static bool is_limit_of_files(long resource)
+static bool is_own_id(long id)
 {
-    return (int)resource == RLIMIT_NOFILE || (int)resource == RLIMIT_FSIZE;
+    return !(int)id || gramines_id(id) == GRAMINE(SYS_getpid);
 }
 
 static bool is_shims(const struct Call *call)
 {
     const long *a = call->args;
     switch (call->number) {
-    case SYS_read:
     case SYS_pread64:
     case SYS_pwrite64:
-    case SYS_readv:
     case SYS_preadv:
     case SYS_pwritev:
-    case SYS_sendto:
-    case SYS_recvfrom:
-    case SYS_sendmsg:
-    case SYS_recvmsg:
         return is_twins(a[0]);
-    case SYS_dup2:
-    case SYS_dup3:
-        if (is_twins(a[1]) || is_reserved(a[1]))
-            return true;
-        __attribute__((fallthrough));
     case SYS_close:
-    case SYS_dup:
-    case SYS_fcntl:
+        forget_pipe(a[0]);
+        __attribute__((fallthrough));
     case SYS_ioctl:
         return is_twins(a[0]) || is_reserved(a[0]);
-    case SYS_getrlimit:
-    case SYS_setrlimit:
-        return is_limit_of_files(a[0]);
     case SYS_prlimit64:
-        return is_limit_of_files(a[1]) && !(int)a[0];
+        return is_own_id(a[0]);
+    case SYS_getpriority:
+    case SYS_setpriority:
+        return (int)a[0] == PRIO_PROCESS && is_own_id(a[1]);
     case SYS_bind:
     case SYS_connect:
         return names_socket_file(call);
@@ -214,6 +212,15 @@ static bool is_shims(const struct Call *call)
     case SYS_creat:
     case SYS_openat:
     case SYS_close_range:
+    case SYS_dup:
+    case SYS_dup2:
+    case SYS_dup3:
+    case SYS_fcntl:
+    case SYS_pipe:
+    case SYS_pipe2:
+    case SYS_socketpair:
+    case SYS_getrlimit:
+    case SYS_setrlimit:
     case SYS_fstat:
     case SYS_fork:
     case SYS_vfork:
@@ -231,14 +238,19 @@ static long refuse(struct Call *call)
     return ASK(OP_REFUSED, call->number);
 }
 
-/* Only the C library's probes ask for netlink, or for a Unix socket of datagrams on its own. */
+/* Only the C library's probes ask for netlink, or for a Unix socket of datagrams. */
 static long make_socket(struct Call *call)
 {
     long result = pass_on(call), family = (int)call->args[0];
-    bool is_probe = family == AF_NETLINK || (family == AF_UNIX && call->number == SYS_socket);
-    if (result == -EPROTONOSUPPORT && !is_probe)
+    if (result == -EPROTONOSUPPORT && family != AF_NETLINK && family != AF_UNIX)
         exclusively(call, refuse);
     return result;
+}
+
+static bool passes_descriptors(const struct msghdr *message)
+{
+    const struct cmsghdr *first = message ? CMSG_FIRSTHDR(message) : NULL;
+    return first && first->cmsg_level == SOL_SOCKET && first->cmsg_type == SCM_RIGHTS;
 }
 
 long intercept(struct Call *call)
@@ -248,7 +260,7 @@ long intercept(struct Call *call)
     if ((unsigned long)call->number < CALL_NUMBERS && is_lacking[call->number])
         return exclusively(call, refuse);
     switch (call->number) {
-    /* Programs fall back on older calls. Gramine 1.9 has none of these, but a later one may. */
+    /* Programs fall back on plainer calls. */
     case SYS_clone3:
     case SYS_openat2:
     case SYS_preadv2:
@@ -256,13 +268,11 @@ long intercept(struct Call *call)
     case SYS_copy_file_range:
     case SYS_splice:
     case SYS_io_uring_setup:
-        return -ENOSYS;
     case SYS_sendfile:
-        return is_twins(a[0]) || is_twins(a[1]) ? -ENOSYS : PASS;
+        return -ENOSYS;
     case SYS_epoll_ctl:
         return is_twins(a[2]) ? exclusively(call, watch_file) : PASS;
-    /* Gramine measures no CPU time. Many programs print the figures without looking at the result.
-     */
+    /* Gramine measures no CPU time. Many programs print the figures all the same. */
     case SYS_getrusage:
         memset(pointer(a[1]), 0, a[1] ? sizeof(struct rusage) : 0);
         return -ENOSYS;
@@ -270,13 +280,21 @@ long intercept(struct Call *call)
         memset(pointer(a[0]), 0, a[0] ? sizeof(struct tms) : 0);
         return -ENOSYS;
     case SYS_socket:
-    case SYS_socketpair:
         return make_socket(call);
     case SYS_fchdir:
         return is_twins(a[0]) ? exclusively(call, attempt) : -EACCES;
+    case SYS_sendmsg:
+        if (passes_descriptors(pointer(a[1])))
+            return exclusively(call, refuse);
+        __attribute__((fallthrough));
+    case SYS_read:
+    case SYS_readv:
+    case SYS_recvfrom:
+    case SYS_recvmsg:
+    case SYS_sendto:
     case SYS_write:
     case SYS_writev:
-        return is_twins(a[0]) ? exclusively(call, attempt) : write_inside(call);
+        return is_twins(a[0]) ? exclusively(call, attempt) : transfer_inside(call);
     case SYS_rt_sigaction:
         return set_action(a[0], pointer(a[1]), pointer(a[2]), a[3]);
     case SYS_timer_create:

@@ -105,7 +105,7 @@ long map(long address, size_t length, long protection, long flags, long fd, long
         GRAMINE(SYS_mmap, address, length, protection, flags, is_on_node ? MAPPED_FD : fd, offset);
     if (failed(address))
         return address;
-    if (is_shared && protection & PROT_WRITE) {
+    if (is_shared && (!is_on_node || protection & PROT_WRITE)) {
         has_shared_mappings = true;
         result = ASK(OP_MAPPED, is_on_node ? fd : -1, offset, (long)length, address);
     } else if (!is_shared && protection & PROT_EXEC) {

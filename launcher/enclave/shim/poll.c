@@ -130,19 +130,19 @@ long poll_files(struct Call *call)
     long *timeout = number == SYS_poll ? NULL : pointer(a[is_select(call) ? 4 : 2]);
     const long unit = number == SYS_select ? THOUSAND : 1;
     if (!call->tries) {
-        call->done = LONG_MAX;
+        call->deadline = LONG_MAX;
         if (number == SYS_poll && (int)a[2] >= 0)
-            call->done = now_ns() + (int)a[2] * MILLION;
+            call->deadline = now_ns() + (int)a[2] * MILLION;
         else if (timeout && timeout[0] < INT_MAX)
-            call->done = now_ns() + timeout[0] * BILLION + timeout[1] * unit;
+            call->deadline = now_ns() + timeout[0] * BILLION + timeout[1] * unit;
         const uint64_t *mask = number == SYS_ppoll ? pointer(a[3]) : NULL;
         if (number == SYS_pselect6 && a[5])
             mask = *(const uint64_t **)pointer(a[5]);
         call->waiting_mask = mask ? *mask : call->signal_mask;
     }
-    long left = call->done - now_ns();
+    long left = call->deadline - now_ns();
     left = left < 0 ? 0 : left;
-    if (timeout && call->done != LONG_MAX) {
+    if (timeout && call->deadline != LONG_MAX) {
         timeout[0] = left / BILLION;
         timeout[1] = left % BILLION / unit;
     }

@@ -10,7 +10,7 @@ enum {
                      CLONE_NEWPID | CLONE_NEWNET
 };
 
-/* posix_spawn's child shares its parent's memory, and leaves the reason for a failure on the
+/* vfork's child shares its parent's memory, and often leaves the reason for a failure on the
  * parent's stack. Here it has a copy, so it sends back the top of that stack if it fails. */
 enum { SPAWNER_WORDS = 128 };
 static long *spawner_stack;
@@ -37,15 +37,15 @@ long fork_process(struct Call *call, long flags, long stack)
         return -EINVAL;
     if (flags & NEW_NAMESPACES)
         return ASK(OP_REFUSED, SYS_clone);
+    const bool is_spawn = flags & CLONE_VFORK;
     struct Invitation invitation;
-    long pid = ASK(OP_FORK, (flags & CLONE_VFORK) != 0);
+    long pid = ASK(OP_FORK, is_spawn);
     if (failed(pid))
         return pid;
     take(&invitation, sizeof invitation);
     if (failed(connect_twin(&invitation, CHILD_LINK_FD)))
         stop(LACK_LISTENING);
 
-    const bool is_spawn = flags & CLONE_VM && stack;
     long *own_stack = pointer(call->stack), before[SPAWNER_WORDS];
     int ends[2] = {-1, -1};
     if (is_spawn) {
@@ -56,6 +56,9 @@ long fork_process(struct Call *call, long flags, long stack)
     const long *a = call->args;
     if (!failed(pid))
         pid = GRAMINE(SYS_clone, flags & ~(CLONE_VM | CLONE_VFORK), 0, a[2], a[3], a[4]);
+    if (failed(pid))
+        stop(LACK_FORK);
+    end_turns();
     if (!pid) {
         GRAMINE(SYS_dup2, CHILD_LINK_FD, LINK_FD);
         has_threads = false;
@@ -64,14 +67,13 @@ long fork_process(struct Call *call, long flags, long stack)
         call->stack = stack ? stack : call->stack;
     }
     GRAMINE(SYS_dup2, BLANK_FD, CHILD_LINK_FD);
-    if (is_spawn && pid) {
+    if (is_spawn == (pid != 0))
         GRAMINE(SYS_dup2, BLANK_FD, SPAWNER_FD);
+    if (is_spawn && pid)
         await_spawn(ends[0], own_stack, before);
-    }
     if (is_spawn)
         GRAMINE(SYS_close, ends[0]);
-    if (!failed(pid))
-        ASK(OP_FORKED, pid ? pid : GRAMINE(SYS_getpid));
+    ASK(OP_FORKED, pid ? pid : GRAMINE(SYS_getpid));
     return shown_id(pid);
 }
 
@@ -80,8 +82,14 @@ long fork_process(struct Call *call, long flags, long stack)
 long run_program(struct Call *call, long folder, const long rest[3], long flags)
 {
     static const char *const none[] = {NULL};
-    long result =
-        ask_with_path(OP_EXEC, (const long[6]){folder, rest[0], flags, (long)call->signal_mask});
+    if (!rest[0])
+        return -EFAULT;
+    const uint64_t lengths[6] = {0, text_size(pointer(rest[0])), 0, sizeof carried};
+    carried.signal_mask = call->signal_mask;
+    begin_request(OP_EXEC, (const long[6]){folder, 0, flags}, lengths);
+    put(pointer(rest[0]), lengths[1]);
+    put(&carried, sizeof carried);
+    long result = await_reply();
     if (result < 0)
         return result;
     const char *const *argv = rest[1] ? pointer(rest[1]) : none;
@@ -124,20 +132,31 @@ long end_process(struct Call *call)
 
 static long bury(struct Call *call)
 {
-    return ASK(OP_KILLED, call->number);
+    return ASK(OP_KILLED, call->args[0]);
+}
+
+static bool ignores_children(void)
+{
+    struct Action action = {0};
+    GRAMINE(SYS_rt_sigaction, SIGCHLD, NULL, &action, sizeof action.mask);
+    return (uintptr_t)action.handler == (uintptr_t)SIG_IGN || action.flags & SA_NOCLDWAIT;
 }
 
 /* Runs on the program's stack, and open to its signals. */
 long await_child(struct Call *call)
 {
+    const long wanted = call->args[0];
     int status = 0;
-    long pid =
-        GRAMINE(SYS_wait4, gramines_id(call->args[0]), &status, call->args[2], call->args[3]);
+    long pid = 0;
+    do {
+        pid = GRAMINE(SYS_wait4, gramines_id(wanted), &status, call->args[2], call->args[3]);
+        if (pid > 0 && WIFSIGNALED(status)) {
+            call->args[0] = pid;
+            exclusively(call, bury);
+            call->args[0] = wanted;
+        }
+    } while (pid > 0 && ignores_children());
     if (pid > 0 && call->args[1])
         *(int *)pointer(call->args[1]) = status;
-    if (pid > 0 && WIFSIGNALED(status)) {
-        call->number = pid;
-        exclusively(call, bury);
-    }
     return shown_id(pid);
 }

@@ -25,7 +25,7 @@ enum {
     LINK_FD = FIRST_RESERVED,
     CHILD_LINK_FD,
     MAPPED_FD,  /* the file that was mapped last */
-    SPAWNER_FD, /* a pipe to the parent, until posix_spawn's child has run its program */
+    SPAWNER_FD, /* a pipe to the parent, until vfork's child has run its program */
     BLANK_FD,   /* a copy of it holds the number of each of the twin's descriptors */
 };
 
@@ -37,7 +37,10 @@ struct Call {
     long return_address;
     uint64_t signal_mask;
     uint64_t waiting_mask; /* which signals do not interrupt it */
-    long done;             /* bytes so far, or a deadline */
+    union {
+        long done;     /* a write's bytes so far */
+        long deadline; /* a poll's */
+    };
     long tries;
     long opening; /* the number that an open has taken while it waits, or -1 */
 };
@@ -110,7 +113,18 @@ long close_files(unsigned first, unsigned last, long flags);
 long duplicate(struct Call *call, long new);
 long control_file(struct Call *call);
 long control_device(struct Call *call);
-long set_limit(struct Call *call);
+
+/* limits.c */
+long limit_resource(struct Call *call);
+
+/* pipes.c */
+extern bool takes_turns;
+void forget_pipe(long fd);
+void copy_pipe(long from, long to);
+long pipe_number(long fd);
+long make_pipe(struct Call *call);
+void end_turns(void);
+long transfer_inside(struct Call *call);
 
 /* forward.c */
 bool is_forwarded(const struct Call *call);
@@ -153,10 +167,10 @@ long call_with_ids(struct Call *call);
 void show_sender(siginfo_t *info);
 long set_action(unsigned number, const struct Action *new, struct Action *old, long mask_size);
 void raise_signal(int number);
-long write_inside(const struct Call *call);
 long create_timer(long clock, const struct sigevent *event, int *id);
 long set_timer(long flags, const struct itimerspec *new, const struct itimerspec *old);
 long delete_timer(void);
 
 /* start.c */
+extern struct Carried carried;
 long start(long *stack);

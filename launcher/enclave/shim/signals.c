@@ -1,6 +1,5 @@
 /* Signals that Gramine would give otherwise than Linux, or not at all. Everything here runs on the
  * program's stack, and open to its signals. */
-#include <sys/stat.h>
 #include <sys/time.h>
 #include <time.h>
 
@@ -52,18 +51,6 @@ long set_action(unsigned number, const struct Action *new, struct Action *old, l
 void raise_signal(int number)
 {
     GRAMINE(SYS_tkill, GRAMINE(SYS_gettid), number);
-}
-
-/* Gramine's pipes are sockets, which give another error if the reader left data behind. */
-long write_inside(const struct Call *call)
-{
-    long result = pass_on(call);
-    static struct stat status;
-    if (result != -ECONNRESET || GRAMINE(SYS_fstat, call->args[0], &status) ||
-        !S_ISFIFO(status.st_mode))
-        return result;
-    raise_signal(SIGPIPE);
-    return -EPIPE;
 }
 
 /* Enough for `flock -w` and `timeout`. */

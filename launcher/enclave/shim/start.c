@@ -7,6 +7,8 @@
 
 enum { PAGE = 4096, EXIT_REFUSED = 78 };
 
+struct Carried carried;
+
 static long page_start(uint64_t address)
 {
     return (long)address & -PAGE;
@@ -47,9 +49,12 @@ static void inherit_descriptors(size_t count)
         take(&highest, sizeof highest);
         set_twins(highest, true);
     }
-    for (int fd = 0; fd <= highest; fd++)
-        if (is_twins(fd) && failed(GRAMINE(SYS_fcntl, fd, F_GETFD)))
+    for (int fd = 0; fd <= highest || fd < PIPE_DESCRIPTORS; fd++) {
+        if ((is_twins(fd) || pipe_number(fd)) && failed(GRAMINE(SYS_fcntl, fd, F_GETFD))) {
             close_file(fd);
+            forget_pipe(fd);
+        }
+    }
     GRAMINE(SYS_dup2, BLANK_FD, MAPPED_FD);
     GRAMINE(SYS_dup2, BLANK_FD, SPAWNER_FD);
 }
@@ -96,8 +101,10 @@ long start(long *stack)
     if (failed(GRAMINE(SYS_fcntl, LINK_FD, F_GETFD)))
         meet_twin();
     struct Start next;
-    checked(ASK(OP_START, 0));
+    checked(ASK(OP_START, GRAMINE(SYS_getpid)));
     take(&next, sizeof next);
+    carried = next.carried;
+    takes_turns = next.takes_turns;
     id_offset = next.id_offset;
     memcpy(is_lacking, next.is_lacking, sizeof is_lacking);
     inherit_descriptors((reply.length - sizeof next) / sizeof(int));
@@ -122,6 +129,7 @@ long start(long *stack)
     }
     /* Gramine keeps the last program's signal stack, whose memory is gone. */
     GRAMINE(SYS_sigaltstack, &(const stack_t){.ss_flags = SS_DISABLE}, NULL);
-    GRAMINE(SYS_rt_sigprocmask, SIG_SETMASK, &next.signal_mask, NULL, sizeof next.signal_mask);
+    GRAMINE(SYS_rt_sigprocmask, SIG_SETMASK, &carried.signal_mask, NULL,
+            sizeof carried.signal_mask);
     return interpreter->segment_count ? base + (long)interpreter->entry : entry;
 }

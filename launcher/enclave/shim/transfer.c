@@ -124,8 +124,6 @@ long transfer(struct Call *call)
         /* nscd then answers over the socket, instead of handing over its cache. */
         if (number == SYS_recvmsg)
             message->msg_controllen = message->msg_flags = 0;
-        else if (message->msg_controllen)
-            return -EOPNOTSUPP;
     }
     if (socket_flags & (MSG_PEEK | MSG_OOB))
         return -EOPNOTSUPP;

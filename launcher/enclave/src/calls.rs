@@ -67,6 +67,7 @@ pub const FORWARDED: &[(libc::c_long, &[Argument])] = &[
     (libc::SYS_getdents, &[File, bytes_out(2), Value]),
     (libc::SYS_getdents64, &[File, bytes_out(2), Value]),
     (libc::SYS_getgroups, &[Value, List { count: 0, item: size_of::<libc::gid_t>() }]),
+    (libc::SYS_getpriority, &[Value, Value]),
     (libc::SYS_getxattr, &[Path, Text, bytes_out(3), Value]),
     (libc::SYS_ioctl, &[File, Value, Control]),
     (libc::SYS_lchown, &[Path, Value, Value]),
@@ -93,6 +94,7 @@ pub const FORWARDED: &[(libc::c_long, &[Argument])] = &[
     (libc::SYS_renameat, &[Folder, Path, Folder, Path]),
     (libc::SYS_renameat2, &[Folder, Path, Folder, Path, Value]),
     (libc::SYS_rmdir, &[Path]),
+    (libc::SYS_setpriority, &[Value, Value, Value]),
     (libc::SYS_setxattr, &[Path, Text, Bytes { count: 3 }, Value, Value]),
     (libc::SYS_stat, &[Path, STAT]),
     (libc::SYS_statfs, &[Path, STATFS]),
@@ -112,15 +114,15 @@ pub const FORWARDED: &[(libc::c_long, &[Argument])] = &[
     (libc::SYS_utimes, &[Path, TWO_TIMES]),
 ];
 
-/// These only look at a name, so Gramine may answer for one of its own.
-pub const LOOKUPS: [libc::c_long; 9] = [
-    libc::SYS_access,
-    libc::SYS_faccessat,
-    libc::SYS_faccessat2,
-    libc::SYS_lstat,
-    libc::SYS_newfstatat,
-    libc::SYS_readlink,
-    libc::SYS_readlinkat,
-    libc::SYS_stat,
-    libc::SYS_statx,
-];
+/// Whether a call only looks at a name, so that Gramine may answer for one of its own. If so,
+/// whether it follows a link at the end.
+pub fn lookup_follows(number: libc::c_long, args: &[i64; 6]) -> Option<bool> {
+    let by_flags = |index: usize| Some(args[index] as i32 & libc::AT_SYMLINK_NOFOLLOW == 0);
+    match number {
+        libc::SYS_access | libc::SYS_faccessat | libc::SYS_stat => Some(true),
+        libc::SYS_lstat | libc::SYS_readlink | libc::SYS_readlinkat => Some(false),
+        libc::SYS_faccessat2 | libc::SYS_newfstatat => by_flags(3),
+        libc::SYS_statx => by_flags(2),
+        _ => None,
+    }
+}

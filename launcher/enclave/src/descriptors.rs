@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
+use nix::fcntl::{AT_FDCWD, FcntlArg, fcntl};
 use nix::sys::stat::fstat;
 
 use crate::wire::{FIRST_RESERVED, PROGRAM_FD};
@@ -46,6 +46,11 @@ impl Own {
 pub fn borrow(number: RawFd) -> BorrowedFd<'static> {
     // SAFETY: a twin has one thread, and uses the value at once. The kernel refuses a closed number.
     unsafe { BorrowedFd::borrow_raw(number) }
+}
+
+/// Where a relative path starts. An absolute one may come with any number.
+pub fn folder_at(number: RawFd) -> BorrowedFd<'static> {
+    if number < 0 { AT_FDCWD } else { borrow(number) }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

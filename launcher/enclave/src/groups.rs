@@ -31,6 +31,11 @@ impl Groups {
         let _ = fs::remove_file(self.0.join(pid.to_string()));
     }
 
+    /// Whether the process is still there.
+    pub fn has(&self, pid: i64) -> bool {
+        self.0.join(pid.to_string()).is_symlink()
+    }
+
     pub fn members(&self, group: i64) -> Vec<i32> {
         let group = PathBuf::from(group.to_string());
         let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();

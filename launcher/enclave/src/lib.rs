@@ -17,6 +17,7 @@ mod paths;
 mod program;
 pub mod report;
 mod sites;
+mod turns;
 mod twin;
 mod wire;
 

@@ -20,7 +20,6 @@ pub const SHARED_LINKS: &str = "shared-links";
 const OWN_DEVICES: [&str; 4] = ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"];
 /// What a twin has in common with its process, of all in `/proc/self`.
 const TWINS_ENTRIES: [&str; 5] = ["cwd", "root", "mounts", "mountinfo", "cgroup"];
-const SHARED_MEMORY: &str = "/dev/shm";
 
 /// What a job sees of the node. All paths are canonical.
 pub struct View {
@@ -28,8 +27,6 @@ pub struct View {
     pub stage: PathBuf,
     /// Files and directories that Gramine has under the same names, and checks.
     pub trusted: BTreeSet<PathBuf>,
-    /// Where the job keeps files, even in `/dev/shm`. The rest of that would hold its memory.
-    pub own_folders: Vec<PathBuf>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -44,6 +41,8 @@ pub enum Place {
     Descriptor(RawFd),
     /// The process's program.
     Program,
+    /// Gramine's, about the process with this id.
+    Process(i64),
     /// Another process's directory or program, which Gramine would give wrongly.
     Hidden,
 }
@@ -81,8 +80,9 @@ impl View {
             ["proc", process, "cwd" | "root" | "exe", ..] if process.parse::<u32>().is_ok() => {
                 Place::Hidden
             }
-            ["proc", process, ..] if is_self(process) || process.parse::<u32>().is_ok() => {
-                Place::Inside
+            ["proc", process, ..] if is_self(process) => Place::Inside,
+            ["proc", process, ..] if process.parse::<u32>().is_ok() => {
+                process.parse().map_or(Place::Inside, Place::Process)
             }
             ["dev", "fd"]
             | ["dev", "attestation", ..]
@@ -98,7 +98,8 @@ impl View {
         let path =
             twin.map_or_else(|_| canonical.into(), |rest| Path::new("/proc/self").join(rest));
         let is_own = OWN_DEVICES.iter().any(|device| path == Path::new(device));
-        (is_own || self.place(&path, pid) == Place::Inside).then_some(path)
+        (is_own || matches!(self.place(&path, pid), Place::Inside | Place::Process(_)))
+            .then_some(path)
     }
 
     /// Gramine's name for a file whose content it checks.
@@ -107,11 +108,6 @@ impl View {
             return Some(SCRIPT.into());
         }
         canonical.ancestors().any(|path| self.trusted.contains(path)).then(|| canonical.into())
-    }
-
-    pub fn is_shared_memory(&self, canonical: &Path) -> bool {
-        let mut allowed = self.own_folders.iter().chain([&self.stage]);
-        canonical.starts_with(SHARED_MEMORY) && !allowed.any(|folder| canonical.starts_with(folder))
     }
 }
 

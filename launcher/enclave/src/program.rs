@@ -52,6 +52,12 @@ fn open_executable(path: &Path) -> nix::Result<OwnedFd> {
         return Err(Errno::EACCES);
     }
     access(again.as_str(), AccessFlags::X_OK)?;
+    if access(again.as_str(), AccessFlags::R_OK).is_err() {
+        report::stop(format!(
+            "{} may be run but not read; use a readable copy, or a VM",
+            path.display()
+        ));
+    }
     open(again.as_str(), OFlag::O_RDONLY, Mode::empty())
 }
 

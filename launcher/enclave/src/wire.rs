@@ -16,6 +16,8 @@ pub const PROGRAM_FD: i32 = 898;
 /// Gramine's own limit.
 pub const MAX_DESCRIPTORS: i32 = 65536;
 pub const CALL_NUMBERS: usize = 512;
+/// The shim follows the pipes on descriptors below this.
+pub const PIPE_DESCRIPTORS: usize = 1024;
 pub const MAX_SEGMENTS: usize = 64;
 /// The most that one request reads.
 pub const MAX_READ: usize = 262_144;
@@ -24,9 +26,9 @@ pub const MAX_READ: usize = 262_144;
 #[repr(i64)]
 #[derive(Clone, Copy, bytemuck::CheckedBitPattern)]
 pub enum Op {
-    /// A new shim asks what to load. The output is a [`Start`], then the twin's descriptors.
+    /// pid. A new shim asks what to load. The output is a [`Start`], then the twin's descriptors.
     Start = 1000,
-    /// folder, PATH, flags, signal mask. The output is the words that replace `argv[0]`, if any.
+    /// folder, PATH, flags, [`Carried`]. The output is the words that replace `argv[0]`, if any.
     Exec,
     /// Whether the child will run a program at once. The output is an [`Invitation`].
     Fork,
@@ -50,6 +52,10 @@ pub enum Op {
     Duplicate,
     /// descriptor.
     Close,
+    /// The result is the id of a new pipe's first end. The second has the next.
+    Pipe,
+    /// id, turn. The process is about to use a pipe's end for the first time since a fork.
+    Turn,
     /// descriptor, count, offset or -1.
     Read,
     /// descriptor, DATA, offset or -1.
@@ -84,6 +90,10 @@ pub enum Lack {
     Memory,
     SharedMemory,
     Listening,
+    Fork,
+    Suspending,
+    Limit,
+    Descriptors,
 }
 
 #[repr(C)]
@@ -162,8 +172,29 @@ pub struct Image {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Start {
+pub struct PipeEnd {
+    /// 0 where there is none.
+    pub id: u32,
+    pub turn: u16,
+    pub has_turn: u16,
+}
+
+/// What a shim hands to the next one, across `execve`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Carried {
     pub signal_mask: u64,
+    /// Soft and hard, as the program set it. Zeros if it has not.
+    pub descriptor_limit: [u64; 2],
+    pub pipes: [PipeEnd; PIPE_DESCRIPTORS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Start {
+    pub carried: Carried,
+    /// Whether Gramine encrypts its pipes.
+    pub takes_turns: u64,
     /// What programs see added to each process id.
     pub id_offset: i64,
     /// For each system call, whether to refuse it.

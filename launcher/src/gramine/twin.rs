@@ -24,7 +24,7 @@ pub struct Twin {
     #[arg(long)]
     trusted: Vec<PathBuf>,
     #[arg(long)]
-    own_folder: Vec<PathBuf>,
+    sgx: bool,
     #[arg(long)]
     log_fd: RawFd,
     #[arg(long)]
@@ -34,12 +34,12 @@ pub struct Twin {
 impl Twin {
     pub fn run(self) -> Result<ExitCode> {
         nix::sys::prctl::set_name(c"teesched-twin")?;
-        let Self { stage, trusted, own_folder, log_fd, invitation_fd } = self;
-        let view = View { stage, trusted: trusted.into_iter().collect(), own_folders: own_folder };
+        let Self { stage, trusted, sgx, log_fd, invitation_fd } = self;
+        let view = View { stage, trusted: trusted.into_iter().collect() };
         // SAFETY: `start` passed these for this purpose alone.
         let [log, invitation] =
             [log_fd, invitation_fd].map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
-        teesched_enclave::serve(view, &std::env::current_exe()?, log, invitation)?;
+        teesched_enclave::serve(view, &std::env::current_exe()?, sgx, log, invitation)?;
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -53,11 +53,7 @@ pub fn start(job: &Job, stage: &Stage, trusted: &Trusted, log: &PipeWriter) -> R
     for root in &trusted.roots {
         command.arg("--trusted").arg(root);
     }
-    let tmpdir = job.variable("TMPDIR").map(PathBuf::from);
-    let own = [&job.cwd].into_iter().chain(&tmpdir).chain(&job.platform.shared_paths);
-    for folder in own.filter_map(|folder| folder.canonicalize().ok()) {
-        command.arg("--own-folder").arg(folder);
-    }
+    command.args((!job.platform.emulated).then_some("--sgx"));
     let [log_fd, invitation_fd] = [log.as_raw_fd(), inviter.as_raw_fd()];
     command.args([format!("--log-fd={log_fd}"), format!("--invitation-fd={invitation_fd}")]);
     process::inherit(&mut command, vec![log_fd, invitation_fd]);

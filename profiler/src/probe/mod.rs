@@ -128,6 +128,7 @@ impl Plan {
                 add_calls(profile, trace.calls, "ptrace");
             }
         }
+        profile.shares_pipes = trace.watch.pipes.are_shared;
         // What was seen stands however the run ended. That nothing was seen counts only if all was.
         match repeated.err().or_else(|| doubt(&trace, &first)) {
             Some(why) if trace.watch.lacks.is_empty() => losses.enclave_lacks = Some(why),

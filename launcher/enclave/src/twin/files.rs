@@ -1,20 +1,21 @@
 //! Opening, reading and writing.
 
-use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, RawFd};
+use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, FcntlArg, OFlag, fcntl, open, openat};
+use nix::fcntl::{FcntlArg, OFlag, fcntl, open, openat};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
-use nix::sys::stat::{Mode, fstat};
+use nix::sys::stat::{FileStat, Mode, fstat};
 use nix::sys::uio::{pread, pwrite};
 use nix::unistd::{Whence, lseek, read, write};
 use teesched_common::enclave;
 
+use super::names::Name;
 use super::{Twin, waiting};
-use crate::descriptors::{Kind, borrow};
-use crate::paths::{self, Place};
+use crate::descriptors::{Kind, borrow, folder_at};
+use crate::paths;
 use crate::report;
 use crate::wire::{Answer, MAX_READ};
 
@@ -33,20 +34,22 @@ impl Twin {
         if self.files.kind(number).is_ok() {
             return await_writer(number, patience_ms);
         }
-        let path = match self.place(path) {
-            place @ (Place::Inside | Place::Descriptor(_)) => {
-                return Ok(self.send_inside(&place, path));
-            }
-            place => self.on_node(place, path)?,
+        // The twin's buffers are not aligned, and the result is the same through the page cache.
+        let flags = OFlag::from_bits_retain(flags) - OFlag::O_DIRECT;
+        let follows =
+            !flags.contains(OFlag::O_NOFOLLOW) && !flags.contains(OFlag::O_CREAT | OFlag::O_EXCL);
+        let path = match self.name(folder, path, follows)? {
+            Name::Inside(name, descriptor) => return Ok(self.send_inside(&name, descriptor)),
+            Name::Node(name) => name,
         };
-        let flags = OFlag::from_bits_retain(flags);
-        let (canonical, kind) = look_ahead(folder, &path, flags)?;
+        let (canonical, found) = look_ahead(folder, &path, flags)?;
         if let Some(inside) = self.view.leads_inside(&canonical, self.pid) {
-            return Ok(self.send_inside(&Place::Inside, &inside));
+            return Ok(self.send_inside(&inside, None));
         }
+        let kind = found.map_or(libc::S_IFREG, |found| found.st_mode & libc::S_IFMT);
         let is_folder = kind == libc::S_IFDIR && !flags.contains(OFlag::O_TMPFILE);
         let is_trusted = !is_folder && self.view.trusted_name(&canonical).is_some();
-        self.check_open(&canonical, flags, is_folder, is_trusted)?;
+        self.check_open(&canonical, flags, found.as_ref(), is_trusted)?;
 
         self.files.make_next(number)?;
         let is_fifo = kind == libc::S_IFIFO;
@@ -55,7 +58,7 @@ impl Twin {
         // A FIFO's reader must be there while it waits, even between two requests.
         let first = if awaits_writer { flags | OFlag::O_NONBLOCK } else { flags };
         let mode = Mode::from_bits_retain(mode);
-        let open = || openat(start(folder), &path, first, mode);
+        let open = || openat(folder_at(folder), &path, first, mode);
         let opened = waiting::at_most(is_fifo.then_some(patience_ms), open)?.into_raw_fd();
         assert_eq!(opened, number, "it was the lowest free number");
         self.files.insert(number, if is_trusted { Kind::Trusted } else { Kind::of(number)? });
@@ -159,23 +162,20 @@ fn await_writer(fifo: RawFd, patience_ms: i64) -> nix::Result<i64> {
     Ok(fifo.into())
 }
 
-/// Where a relative path starts. An absolute one may come with any number.
-fn start(folder: RawFd) -> BorrowedFd<'static> {
-    if folder < 0 { AT_FDCWD } else { borrow(folder) }
-}
-
-/// The canonical path and the type of what an `open` would find or make, without opening it.
-fn look_ahead(folder: RawFd, path: &Path, flags: OFlag) -> nix::Result<(PathBuf, libc::mode_t)> {
+/// The canonical path of what an `open` would find or make, and its status if it is there.
+fn look_ahead(
+    folder: RawFd,
+    path: &Path,
+    flags: OFlag,
+) -> nix::Result<(PathBuf, Option<FileStat>)> {
     let find =
-        |path: &Path, flags| openat(start(folder), path, OFlag::O_PATH | flags, Mode::empty());
+        |path: &Path, flags| openat(folder_at(folder), path, OFlag::O_PATH | flags, Mode::empty());
     match find(path, flags & OFlag::O_NOFOLLOW) {
-        Ok(found) => {
-            Ok((paths::canonical(found.as_raw_fd())?, fstat(&found)?.st_mode & libc::S_IFMT))
-        }
+        Ok(found) => Ok((paths::canonical(found.as_raw_fd())?, Some(fstat(&found)?))),
         Err(Errno::ENOENT) if flags.contains(OFlag::O_CREAT) => {
             let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::ENOENT)?;
             let parent = find(&Path::new(".").join(parent), OFlag::empty())?;
-            Ok((paths::canonical(parent.as_raw_fd())?.join(name), libc::S_IFREG))
+            Ok((paths::canonical(parent.as_raw_fd())?.join(name), None))
         }
         Err(error) => Err(error),
     }

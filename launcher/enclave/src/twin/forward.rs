@@ -1,16 +1,17 @@
 //! Making one of the [`FORWARDED`] system calls.
 
 use std::borrow::Cow;
+use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 
+use super::names::Name;
 use super::{Twin, waiting};
-use crate::calls::{Argument, FORWARDED, LOOKUPS};
+use crate::calls::{self, Argument, FORWARDED};
 use crate::link::Message;
-use crate::paths::{self, Place};
-use crate::wire::{Answer, MAX_READ};
+use crate::paths;
+use crate::wire::MAX_READ;
 
 /// More than any `fcntl` or `ioctl` that the shim passes on will touch.
 const CONTROL_BYTES: usize = 256;
@@ -21,29 +22,30 @@ impl Twin {
         let (_, arguments) =
             FORWARDED.iter().find(|(number, _)| *number == request.call).ok_or(Errno::ENOSYS)?;
         let mut inputs = inputs.map(Cow::Borrowed);
-        for (argument, input) in arguments.iter().zip(&mut inputs) {
-            if *argument != Argument::Path {
+        let lookup = calls::lookup_follows(request.call, &request.args);
+        let is_readlink = [libc::SYS_readlink, libc::SYS_readlinkat].contains(&request.call);
+        for (index, input) in inputs.iter_mut().enumerate() {
+            if arguments.get(index) != Some(&Argument::Path) {
                 continue;
             }
             let path = paths::received(input);
-            let is_readlink = [libc::SYS_readlink, libc::SYS_readlinkat].contains(&request.call);
-            match self.place(path) {
-                Place::Program if is_readlink => {
-                    let room = request.args[arguments.len() - 1].max(0) as usize;
-                    let name = self.program.as_os_str().as_bytes();
-                    self.response.push(&name[..name.len().min(room)]);
-                    return Ok(name.len().min(room) as i64);
-                }
-                place @ (Place::Inside | Place::Descriptor(_))
-                    if LOOKUPS.contains(&request.call) =>
-                {
-                    return Ok(self.send_inside(&place, path));
-                }
-                place => {
-                    let name = self.on_node(place, path)?;
-                    *input = [name.as_os_str().as_bytes(), &[0]].concat().into();
-                }
+            if is_readlink && self.names_program(path) {
+                let room = request.args[arguments.len() - 1].max(0) as usize;
+                let name = self.program.as_os_str().as_bytes();
+                self.response.push(&name[..name.len().min(room)]);
+                return Ok(name.len().min(room) as i64);
             }
+            let has_folder = arguments[..index].last() == Some(&Argument::Folder);
+            let folder = if has_folder { request.args[index - 1] as RawFd } else { libc::AT_FDCWD };
+            let name = match self.name(folder, path, lookup == Some(true))? {
+                Name::Inside(name, descriptor) if lookup.is_some() => {
+                    return Ok(self.send_inside(&name, descriptor));
+                }
+                Name::Node(name) if !self.names_program(path) || lookup.is_some() => name,
+                // As Linux answers for its own files in /proc.
+                _ => return Err(Errno::EPERM),
+            };
+            *input = [name.as_os_str().as_bytes(), &[0]].concat().into();
         }
 
         let mut args = request.args;
@@ -85,45 +87,5 @@ impl Twin {
             None => 0,
         });
         Ok(result)
-    }
-
-    /// A descriptor that the twin holds is the node's.
-    pub(super) fn place(&self, path: &Path) -> Place {
-        match self.view.place(&paths::with_gramines_ids(path, self.id_offset), self.pid) {
-            Place::Descriptor(number) if self.files.kind(number).is_ok() => {
-                let in_proc = path.starts_with("/proc");
-                if in_proc {
-                    Place::Renamed(format!("/proc/self/fd/{number}").into())
-                } else {
-                    Place::Node
-                }
-            }
-            place => place,
-        }
-    }
-
-    /// The node's name for a path, where nothing else will do.
-    pub(super) fn on_node(&self, place: Place, path: &Path) -> nix::Result<PathBuf> {
-        match place {
-            Place::Node => Ok(path.into()),
-            Place::Renamed(name) => Ok(name),
-            Place::Program => Ok(self.program.clone()),
-            Place::Inside | Place::Descriptor(_) | Place::Hidden => Err(Errno::EACCES),
-        }
-    }
-
-    /// Answers that Gramine has the file.
-    pub(super) fn send_inside(&mut self, place: &Place, path: &Path) -> i64 {
-        match place {
-            Place::Descriptor(number) => self.response.answer(Answer::Descriptor, (*number).into()),
-            _ => self.response.answer(Answer::Inside, 0),
-        }
-        self.send_path(&paths::with_gramines_ids(path, self.id_offset));
-        0
-    }
-
-    pub(super) fn send_path(&mut self, path: &Path) {
-        self.response.push(path.as_os_str().as_bytes());
-        self.response.push(&[0]);
     }
 }

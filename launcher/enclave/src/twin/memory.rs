@@ -35,6 +35,9 @@ impl Twin {
         // The system's own files do not change under a job, so a copy in the enclave will do.
         let is_fixed = access == libc::O_RDONLY && status.st_uid == 0 && !getuid().is_root();
         let is_shared = is_shared && !is_fixed;
+        if is_shared && access == libc::O_RDWR {
+            self.check_mapping(&paths::canonical(file)?)?;
+        }
         let twin = std::process::id().to_string();
         let name = Path::new(if is_shared { SHARED_LINKS } else { LINKS }).join(&twin);
         let link = self.view.stage.join(&name);

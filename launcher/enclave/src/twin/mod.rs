@@ -3,6 +3,7 @@
 mod files;
 mod forward;
 mod memory;
+mod names;
 mod processes;
 mod refusals;
 mod waiting;
@@ -25,11 +26,9 @@ use crate::link::{self, Listener, Message, Response};
 use crate::mappings::Mappings;
 use crate::paths::{self, View};
 use crate::program::{self, Program};
+use crate::turns::Turns;
 use crate::wire::{FIRST_RESERVED, Op, RESERVED_COUNT};
 use crate::{LEAST_DESCRIPTORS, report};
-
-/// Gramine's id for a job's first process, and for its group.
-const FIRST_PID: i64 = 1;
 
 struct Twin {
     view: View,
@@ -43,6 +42,8 @@ struct Twin {
     /// What that program was last refused, with the remedy.
     refusal: Option<String>,
     groups: Groups,
+    turns: Turns,
+    encrypts_pipes: bool,
     group: i64,
     is_first: bool,
     id_offset: i64,
@@ -53,7 +54,7 @@ struct Twin {
 
 /// Becomes the twin of a job's first process, which runs `program` with this process's streams.
 /// Reports go to `log`, and `shim` leads to the standard input of Gramine.
-pub fn serve(view: View, program: &Path, log: OwnedFd, shim: OwnedFd) -> Result<()> {
+pub fn serve(view: View, program: &Path, is_sgx: bool, log: OwnedFd, shim: OwnedFd) -> Result<()> {
     reserve().with_context(|| {
         format!("an enclave needs {LEAST_DESCRIPTORS} descriptors; raise `ulimit -n`")
     })?;
@@ -73,13 +74,15 @@ pub fn serve(view: View, program: &Path, log: OwnedFd, shim: OwnedFd) -> Result<
 
     let mut twin = Twin {
         groups: Groups::new(&view.stage),
-        group: FIRST_PID,
+        group: 0,
+        turns: Turns::new()?,
+        encrypts_pipes: is_sgx,
         refusal: None,
         view,
         files,
         mappings: Mappings::default(),
         response: Response::new(),
-        pid: FIRST_PID,
+        pid: 0,
         program: program.into(),
         next_program: Some(first),
         is_first: true,
@@ -87,13 +90,14 @@ pub fn serve(view: View, program: &Path, log: OwnedFd, shim: OwnedFd) -> Result<
         children: HashMap::new(),
         newest_child: None,
     };
-    twin.groups.add(FIRST_PID, FIRST_PID);
     let mut buffer = Vec::new();
     while let Some(message) = link::receive(&mut buffer) {
         if let Some(result) = twin.handle(&message).transpose() {
             twin.response.send(result);
         }
     }
+    twin.groups.remove(twin.pid);
+    twin.tell_refusal();
     Ok(())
 }
 
@@ -124,8 +128,8 @@ impl Twin {
         let done = |()| 0;
         let result = match op {
             Op::Fork => return self.fork(first != 0),
-            Op::Start => self.start().map(done),
-            Op::Exec => self.exec(file, path, third as i32, fourth as u64).map(done),
+            Op::Start => self.start(first).map(done),
+            Op::Exec => self.exec(file, path, third as i32, inputs[3]).map(done),
             Op::Forked => Ok(self.adopt(first)),
             Op::Killed => Ok(self.bury(first)),
             Op::Join => self.join(first, second).map(done),
@@ -138,6 +142,8 @@ impl Twin {
             }
             Op::Duplicate => self.files.duplicate(file, second as RawFd).map(done),
             Op::Close => self.files.close(file).map(done),
+            Op::Pipe => Ok(self.turns.add_pipe() as i64),
+            Op::Turn => Ok(self.take_turn(first as usize, second as u16)),
             Op::Read => self.read(file, second as usize, third, patience_ms),
             Op::Write => self.write(file, inputs[1], third, patience_ms),
             Op::Poll => self.poll(inputs[0]),

@@ -11,6 +11,7 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{ForkResult, fork};
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use super::names::Name;
 use super::{Twin, refusals};
 use crate::descriptors::Own;
 use crate::link::Listener;
@@ -25,8 +26,14 @@ const CONNECT_PATIENCE: Duration = Duration::from_secs(600);
 const LINGER_MS: u16 = 5000;
 
 impl Twin {
-    pub(super) fn start(&mut self) -> nix::Result<()> {
+    pub(super) fn start(&mut self, pid: i64) -> nix::Result<()> {
+        if self.pid == 0 {
+            // The job's first process leads a group.
+            self.group = pid;
+            self.adopt(pid);
+        }
         let mut next = self.next_program.take().ok_or(Errno::ENOEXEC)?;
+        next.start.takes_turns = self.encrypts_pipes.into();
         next.start.id_offset = self.id_offset;
         next.start.is_lacking = refusals::lacking_calls();
         (self.program, self.refusal, self.mappings) = (next.path, None, Mappings::default());
@@ -41,7 +48,7 @@ impl Twin {
         folder: RawFd,
         path: &Path,
         flags: i32,
-        signal_mask: u64,
+        carried: &[u8],
     ) -> nix::Result<()> {
         let by_descriptor = PathBuf::from(format!("/dev/fd/{folder}"));
         let name = if path.as_os_str().is_empty() && flags & libc::AT_EMPTY_PATH != 0 {
@@ -51,9 +58,11 @@ impl Twin {
         } else {
             path.into()
         };
-        let on_node = self.on_node(self.place(&name), &name)?;
+        let Name::Node(on_node) = self.name(libc::AT_FDCWD, &name, true)? else {
+            return Err(Errno::EACCES);
+        };
         let (mut next, words) = program::prepare(&on_node, &name)?;
-        next.start.signal_mask = signal_mask;
+        next.start.carried = bytemuck::pod_read_unaligned(carried);
         self.next_program = Some(next);
         for word in &words {
             self.response.push(word);
@@ -79,6 +88,8 @@ impl Twin {
             return Ok(Some(0));
         }
         self.children.clear();
+        // Until the child says its id.
+        self.pid = 0;
         (self.is_first, self.newest_child, self.refusal) = (false, None, None);
         if Own::Link.clear().is_err() || listener.accept(Some(CONNECT_PATIENCE)).is_err() {
             std::process::exit(1);

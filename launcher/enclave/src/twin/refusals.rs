@@ -9,6 +9,7 @@ use std::path::Path;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent};
+use nix::sys::stat::FileStat;
 use teesched_common::enclave;
 
 use super::Twin;
@@ -32,6 +33,7 @@ impl Twin {
     pub(super) fn refuse_call(&mut self, number: libc::c_long) -> Errno {
         let what = match number {
             libc::SYS_clone => "new namespaces".into(),
+            libc::SYS_sendmsg => "passing a descriptor".into(),
             libc::SYS_socket | libc::SYS_socketpair => "a kind of socket".into(),
             _ => format!("the system call {}", lacking(number).unwrap_or_default()),
         };
@@ -43,15 +45,19 @@ impl Twin {
         &mut self,
         canonical: &Path,
         flags: OFlag,
-        is_folder: bool,
+        found: Option<&FileStat>,
         is_trusted: bool,
     ) -> nix::Result<()> {
-        if !is_folder && self.view.is_shared_memory(canonical) {
-            self.refusal =
-                Some("/dev/shm, which is outside the enclave; use threads, or a VM".into());
-        } else if canonical == Path::new("/proc") && !flags.contains(OFlag::O_PATH) {
+        let writes = flags.intersects(OFlag::O_ACCMODE | OFlag::O_TRUNC);
+        if flags.contains(OFlag::O_PATH) {
+            return Ok(());
+        } else if writes && canonical == self.program {
+            return Err(Errno::ETXTBSY);
+        } else if found.is_some_and(|file| enclave::lacks_device(file.st_mode, file.st_rdev)) {
+            self.refusal = Some(format!("the device {}; use a VM", canonical.display()));
+        } else if canonical == Path::new("/proc") {
             self.refusal = Some("the list of processes; use `jobs` and `wait`, or a VM".into());
-        } else if is_trusted && flags.intersects(OFlag::O_ACCMODE | OFlag::O_TRUNC) {
+        } else if is_trusted && writes {
             let (program, file) = (self.program.display(), canonical.display());
             report::note(format!("{program} may not write to the trusted file {file}"));
         } else {
@@ -60,8 +66,38 @@ impl Twin {
         Err(Errno::EACCES)
     }
 
-    pub(super) fn check_exit(&self, code: i64) {
-        if let Some(refusal) = self.refusal.as_ref().filter(|_| code as u8 != 0) {
+    /// Before a file is mapped for writing, shared.
+    pub(super) fn check_mapping(&mut self, canonical: &Path) -> nix::Result<()> {
+        if !enclave::is_shared_memory(canonical) {
+            return Ok(());
+        }
+        self.refusal = Some("memory in /dev/shm, outside the enclave; use threads, or a VM".into());
+        Err(Errno::EACCES)
+    }
+
+    pub(super) fn take_turn(&self, id: usize, turn: u16) -> i64 {
+        if !self.turns.take(id, turn) {
+            report::stop(format!(
+                "{} uses a pipe's end that another process has used, which SGX's encrypted pipes do \
+                 not allow; use a temporary file or a FIFO, or a VM",
+                self.program.display()
+            ));
+        }
+        0
+    }
+
+    /// When a signal has ended the process.
+    pub(super) fn tell_refusal(&self) {
+        if let Some(refusal) = &self.refusal {
+            report::note(format!(
+                "{} was killed after it was refused {refusal}",
+                self.program.display()
+            ));
+        }
+    }
+
+    pub(super) fn check_exit(&mut self, code: i64) {
+        if let Some(refusal) = self.refusal.take().filter(|_| code as u8 != 0) {
             report::stop(format!(
                 "{} failed after it was refused {refusal}",
                 self.program.display()
@@ -76,7 +112,7 @@ impl Twin {
             return error;
         }
         report::stop(format!(
-            "{} uses epoll on a stream or FIFO of the node; put `cat |` before it, or use a VM",
+            "{} uses epoll on a stream or FIFO of the node; pipe that through `cat`, or use a VM",
             self.program.display()
         ))
     }
@@ -86,6 +122,17 @@ impl Twin {
             Lack::Memory => "could not be loaded; raise --mem",
             Lack::SharedMemory => {
                 "shares memory with a process that it forks; use threads, or a VM"
+            }
+            Lack::Fork => {
+                "could not fork, since Gramine must copy all the memory that it has reserved, and no \
+                 pipe that it has half read; set MALLOC_ARENA_MAX=1, read from a file, or use a VM"
+            }
+            Lack::Suspending => "suspends a process, which Gramine cannot do; use a VM",
+            Lack::Limit => {
+                "limits CPU time or address space, which Gramine ignores; use `timeout` and --mem"
+            }
+            Lack::Descriptors => {
+                "has a pipe on a descriptor over 1023; keep fewer open, or use a VM"
             }
             Lack::Listening => {
                 "could not reach the node on 127.0.0.1; use fewer processes, or a VM"

@@ -6,7 +6,7 @@ use nix::libc::{SIGKILL, SIGTERM};
 use nix::sys::signal::Signal;
 use serde::Serialize;
 use teesched_common::profile::{Lack, Profile};
-use teesched_common::site::{Platform, Requirement, Site};
+use teesched_common::site::{Launcher, Platform, Requirement, Site};
 
 use super::{Reason, Request};
 
@@ -32,6 +32,8 @@ pub enum Evidence {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub enum Need {
     Used(Vec<Lack>),
+    /// Gramine encrypts its pipes on SGX hardware, and an end then serves one process.
+    SharedPipe,
     /// The number of `--signal`.
     Signal(i32),
 }
@@ -50,8 +52,11 @@ impl Evidence {
         }
         let lacks = request.profile.map(Profile::lacks).unwrap_or_default();
         let signal = request.signal.filter(|number| ![SIGTERM, SIGKILL].contains(number));
+        let encrypts_pipes = platform.launcher() == Launcher::Gramine && !platform.emulated;
         Some(if !lacks.is_empty() {
             Self::Lacks(Need::Used(lacks.into()))
+        } else if encrypts_pipes && request.profile.is_some_and(|profile| profile.shares_pipes) {
+            Self::Lacks(Need::SharedPipe)
         } else if let Some(number) = signal {
             Self::Lacks(Need::Signal(number))
         } else if request.profile.is_some_and(Profile::works_in_an_enclave) {
@@ -91,6 +96,7 @@ impl Need {
     pub(super) fn remedy(&self) -> &'static str {
         match self {
             Self::Used(_) => "change the job to do without that, and profile it again",
+            Self::SharedPipe => "put a temporary file in its place, and profile the job again",
             Self::Signal(_) => "use TERM in --signal, or leave the option out",
         }
     }
@@ -106,6 +112,9 @@ impl fmt::Display for Need {
                     0 => Ok(()),
                     more => write!(f, " and {more} more"),
                 }
+            }
+            Self::SharedPipe => {
+                write!(f, "the job's processes share an end of a pipe, which SGX does not allow")
             }
             Self::Signal(number) => {
                 let name = Signal::try_from(*number)

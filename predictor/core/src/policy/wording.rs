@@ -20,7 +20,8 @@ impl Candidate<'_> {
 
     /// How far it is from taking the job. A request is easier to change than what a job does.
     fn distance(&self) -> (bool, usize, bool) {
-        let needs_another_job = |reason: &Reason| matches!(reason, Reason::Lacks(Need::Used(_)));
+        let needs_another_job =
+            |reason: &Reason| matches!(reason, Reason::Lacks(Need::Used(_) | Need::SharedPipe));
         let is_unproven = self.reasons.contains(&Reason::Unproven);
         (self.reasons.iter().any(needs_another_job), self.reasons.len(), is_unproven)
     }

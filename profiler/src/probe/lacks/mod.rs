@@ -4,6 +4,7 @@
 //! natively is nothing that the job relies on.
 
 mod files;
+mod pipes;
 mod programs;
 mod sockets;
 mod tracee;
@@ -16,7 +17,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use teesched_common::enclave;
 use teesched_common::profile::{Facility, Lack};
 
-use self::files::Files;
+use self::pipes::Pipes;
 use self::sockets::Address;
 pub use self::tracee::Tracee;
 
@@ -66,6 +67,13 @@ enum Pending {
         flags: i32,
     },
     Exec(Metadata),
+    /// Where the two descriptors go.
+    Pipe(u64),
+    Transfer {
+        fd: u64,
+        writes: bool,
+        size: u64,
+    },
 }
 
 pub struct Watch {
@@ -74,7 +82,7 @@ pub struct Watch {
     pub unseen: Option<String>,
     /// By thread.
     pending: FxHashMap<i32, Pending>,
-    files: Files,
+    pub pipes: Pipes,
     /// The Unix sockets that the job has bound.
     bound: FxHashSet<Address>,
     /// Until a process has mapped shared memory, a fork needs no look at its mappings.
@@ -87,7 +95,7 @@ impl Watch {
             lacks: Vec::new(),
             unseen: None,
             pending: FxHashMap::default(),
-            files: Files::new(),
+            pipes: Pipes::default(),
             bound: FxHashSet::default(),
             has_shared_mappings: false,
         }
@@ -120,10 +128,18 @@ impl Watch {
                 }
             }
             Pending::Open { flags } => {
-                let opened = self.files.opened(tracee, result, flags);
+                let opened = files::opened(tracee, result, flags);
                 if let Some(found) = self.seen(tracee, opened) {
                     self.note(tracee, &found);
                 }
+            }
+            Pending::Pipe(fds) => {
+                let made = self.pipes.made(tracee, fds);
+                self.seen(tracee, made.map(Some));
+            }
+            Pending::Transfer { fd, writes, size } => {
+                let used = self.pipes.used(tracee, fd, writes, result == size);
+                self.seen(tracee, used.map(Some));
             }
             Pending::Exec(_) => {}
         }
@@ -147,6 +163,12 @@ impl Watch {
             Ok(Address::read(tracee, address, length)?.map(|to| Pending::Reach(vec![to])))
         };
         let found = match call.number {
+            libc::SYS_read | libc::SYS_write | libc::SYS_readv | libc::SYS_writev => {
+                let writes = [libc::SYS_write, libc::SYS_writev].contains(&call.number);
+                let transfer = Pending::Transfer { fd: first, writes, size: third };
+                return Ok(self.pipes.are_of_interest().then_some(transfer));
+            }
+            libc::SYS_pipe | libc::SYS_pipe2 => return Ok(Some(Pending::Pipe(first))),
             libc::SYS_open => return open(second),
             libc::SYS_creat => return open(libc::O_CREAT as u64),
             libc::SYS_openat => return open(third),
@@ -169,14 +191,25 @@ impl Watch {
                 Some(Facility::Namespaces.into())
             }
             libc::SYS_fork => self.cloning(tracee, 0)?,
+            libc::SYS_vfork => self.cloning(tracee, libc::CLONE_VFORK)?,
             // The lowest byte is the signal for the parent.
             libc::SYS_clone => self.cloning(tracee, first as i32 & !libc::CSIGNAL)?,
             libc::SYS_clone3 => self.cloning(tracee, tracee.words::<1>(first)?[0] as i32)?,
             libc::SYS_mmap if fourth as i32 & libc::MAP_SHARED != 0 => {
                 // A mapping of /dev/zero is anonymous too.
-                self.has_shared_mappings |=
+                let is_anonymous =
                     fourth as i32 & libc::MAP_ANONYMOUS != 0 || !tracee.file(fifth)?.is_file();
-                None
+                self.has_shared_mappings |= is_anonymous;
+                let writes_a_file = !is_anonymous && third as i32 & libc::PROT_WRITE != 0;
+                if writes_a_file { files::mapped(tracee, fifth)? } else { None }
+            }
+            libc::SYS_kill if (libc::SIGSTOP..=libc::SIGTTOU).contains(&(second as i32)) => {
+                Some(Use::of(Facility::SystemCall, "kill"))
+            }
+            libc::SYS_prlimit64 if third != 0 => {
+                let is_ignored = [libc::RLIMIT_CPU, libc::RLIMIT_AS].contains(&(second as u32));
+                let limits = is_ignored && tracee.words::<1>(third)?[0] != libc::RLIM_INFINITY;
+                limits.then(|| Use::of(Facility::SystemCall, "setrlimit"))
             }
             // All ones only asks.
             libc::SYS_personality if first as u32 != u32::MAX => {
@@ -197,9 +230,12 @@ impl Watch {
         !is_own && !address.is_a_name_service()
     }
 
-    fn cloning(&self, tracee: Tracee, flags: i32) -> io::Result<Option<Use>> {
+    fn cloning(&mut self, tracee: Tracee, flags: i32) -> io::Result<Option<Use>> {
         if flags & NEW_NAMESPACES != 0 {
             return Ok(Some(Facility::Namespaces.into()));
+        }
+        if flags & libc::CLONE_THREAD == 0 {
+            self.pipes.forks(tracee);
         }
         let forks = flags & (libc::CLONE_VM | libc::CLONE_VFORK) == 0;
         let shares = forks && self.has_shared_mappings && tracee.shares_anonymous_memory()?;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
+use teesched_common::procfs;
 
 /// The kernel keeps this many bytes of a program's name.
 const COMM_BYTES: usize = 15;
@@ -55,6 +56,19 @@ impl Tracee {
 
     pub fn name_of_file(self, fd: u64) -> io::Result<PathBuf> {
         fs::read_link(self.proc(&format!("fd/{}", fd as i32)))
+    }
+
+    /// The inode number of the unnamed pipe that it has open as `fd`.
+    pub fn pipe(self, fd: u64) -> io::Result<Option<u64>> {
+        let name = self.name_of_file(fd)?;
+        Ok(name
+            .to_str()
+            .and_then(|name| name.strip_prefix("pipe:[")?.strip_suffix(']')?.parse().ok()))
+    }
+
+    /// The id of the thread's process.
+    pub fn process(self) -> Option<i32> {
+        procfs::field(&procfs::read(self.proc("status"))?, "Tgid")?.parse().ok()
     }
 
     /// The binary that it runs: for a script, the interpreter.
