@@ -1,6 +1,7 @@
 """What the shim and the twins cost, against plain gramine-direct with the node's files mounted.
 
-The ways take turns, and each is given its shortest time, since other load only ever adds.
+A shared machine's speed drifts over minutes. So the two ways take turns, and the cost is the median
+of the ratios of neighbouring runs.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import tempfile
 import time
 import tomllib
 from pathlib import Path
+from statistics import median
 
 import tomli_w
 
@@ -58,7 +60,7 @@ def seconds(command: list[str], folder: Path) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     rounds = parser.parse_args().rounds
     if not (runner := shutil.which("gramine-direct")):
         print("gramine-direct is not on PATH; install Gramine 1.9")
@@ -71,11 +73,10 @@ def main() -> int:
         for meaning, (script, target) in CASES.items():
             argv = ["/bin/bash", "-ec", script]
             write_plain_manifest(folder, [*launch, "--dry-run", "--", *argv], argv)
-            ways = {"native": argv, "plain": [runner, "plain"], "teesched": [*launch, "--", *argv]}
+            ways = {"plain": [runner, "plain"], "teesched": [*launch, "--", *argv]}
             runs = [{way: seconds(ways[way], folder) for way in ways} for _ in range(rounds)]
-            best = {way: min(run[way] for run in runs) for way in ways}
-            cost = best["teesched"] / best["plain"]
-            times = ", ".join(f"{way} {value:.2f} s" for way, value in best.items())
+            cost = median(run["teesched"] / run["plain"] for run in runs)
+            times = ", ".join(f"{way} {median(run[way] for run in runs):.2f} s" for way in ways)
             wanted = f" (target: at most {target})" if target else ""
             print(f"{meaning}: {times}; teesched / plain {cost:.3f}{wanted}", flush=True)
             missed |= cost > (target or cost)
