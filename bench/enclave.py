@@ -26,6 +26,7 @@ CASES = {
     "Bowtie2 on 200,000 reads": ("bowtie2 --quiet -x ref -U reads.fq -S out.sam", 1.05),
     "200 short commands": ("for i in {1..100}; do /bin/echo $i > $i; cat $i; done", 1.3),
     "write 256 MiB in blocks of 4 KiB": ("dd if=/dev/zero of=f bs=4K count=64K status=none", None),
+    "the same, as appends": ("dd if=/dev/zero bs=4K count=64K status=none >> g; : > g", None),
     "read 256 MiB in blocks of 1 MiB": ("dd if=f of=/dev/null bs=1M status=none", None),
 }
 

@@ -26,7 +26,14 @@ void set_twins(long fd, bool value)
     uint64_t bit = 1UL << fd % WORD_BITS, *word = &twins[fd / WORD_BITS];
     *word = value ? *word | bit : *word & ~bit;
     forget_exposed(fd);
+    forget_lease(fd);
     forget_pipe(fd);
+}
+
+/* Changes what Gramine has behind one of the program's numbers. */
+long put_at(long fd, long handle)
+{
+    return GRAMINE(SYS_dup3, handle, fd, GRAMINE(SYS_fcntl, fd, F_GETFD) ? O_CLOEXEC : 0);
 }
 
 /* Takes the result of a call that makes a descriptor. */
@@ -98,6 +105,7 @@ long duplicate(struct Call *call, long new)
     long old = (int)call->args[0];
     if (is_reserved(old) || is_reserved(new))
         return -EBADF;
+    end_lease(old);
     long fd = pass_on(call);
     if (failed(fd) || fd == old)
         return fd;
@@ -129,6 +137,7 @@ long control_file(struct Call *call)
         return PASS;
     switch (command) {
     case F_SETFL:
+        end_lease(fd);
         return forward(&(const struct Call){.number = SYS_fcntl,
                                             .args = {fd, F_SETFL, call->args[2] & ~O_DIRECT}},
                        0);
@@ -142,6 +151,8 @@ long control_file(struct Call *call)
     case F_OFD_GETLK:
     case F_OFD_SETLK:
     case F_OFD_SETLKW:
+        if (call->args[2] && ((const struct flock *)pointer(call->args[2]))->l_whence == SEEK_CUR)
+            tell_position(fd);
         return forward(call, sizeof(struct flock));
     default:
         return -EINVAL;
@@ -159,6 +170,7 @@ long control_device(struct Call *call)
         return GRAMINE(SYS_fcntl, call->args[0], F_SETFD, 0);
     case FIONBIO:
     case FIONREAD:
+        tell_position((int)call->args[0]);
         return forward(call, sizeof(int));
     case TCGETS:
     case TCSETS:

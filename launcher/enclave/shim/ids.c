@@ -61,7 +61,7 @@ static long signal_group(struct Call *call)
     const long own = GRAMINE(SYS_getpid), signal = call->args[1];
     long result = -ESRCH;
     bool is_member = false;
-    for (long left = ASK(OP_MEMBERS, -gramines_id(call->args[0])); left > 0; left--) {
+    for (long left = ASK(OP_MEMBERS, -gramines_id(call->args[0]), (int)signal); left > 0; left--) {
         int pid = 0;
         take(&pid, sizeof pid);
         is_member |= pid == own;

@@ -96,6 +96,8 @@ static long dispatch(struct Call *call)
         return control_file(call);
     case SYS_ioctl:
         return control_device(call);
+    case SYS_lseek:
+        return seek(call);
     case SYS_fstat:
         return is_twins(a[0]) ? forward(call, 0) : describe_own(a[0], pointer(a[1]));
     case SYS_getrlimit:

@@ -38,6 +38,7 @@ long limit_resource(struct Call *call)
     const struct rlimit *new = pointer(limit.args[2]);
     switch ((int)limit.args[1]) {
     case RLIMIT_FSIZE:
+        end_leases();
         return forward(&limit, 0);
     case RLIMIT_NOFILE:
         return limit_descriptors(new, pointer(limit.args[3]));

@@ -20,6 +20,17 @@ void forget_exposed(long fd)
     }
 }
 
+/* Opens in Gramine the file that the twin's reply names. */
+long open_exposed(long flags)
+{
+    const char *path = take_path();
+    long fd = GRAMINE(SYS_open, path, flags);
+    /* Only then does Gramine forget what the name stood for. */
+    if (reply.answer == ANSWER_LINK)
+        GRAMINE(SYS_unlink, path);
+    return fd;
+}
+
 /* Opens one of the twin's files in Gramine too, at MAPPED_FD. */
 long expose(long fd, bool is_shared)
 {
@@ -29,11 +40,7 @@ long expose(long fd, bool is_shared)
     long flags = ASK(OP_EXPOSE, fd, is_shared);
     if (failed(flags))
         return flags;
-    const char *path = take_path();
-    long result = move_to_slot(GRAMINE(SYS_open, path, flags), MAPPED_FD);
-    /* Only then does Gramine forget what the name stood for. */
-    if (reply.answer == ANSWER_LINK)
-        GRAMINE(SYS_unlink, path);
+    long result = move_to_slot(open_exposed(flags), MAPPED_FD);
     if (failed(result))
         return result;
     exposed = fd;

@@ -38,6 +38,7 @@ long fork_process(struct Call *call, long flags, long stack)
     if (flags & NEW_NAMESPACES)
         return ASK(OP_REFUSED, SYS_clone);
     const bool is_spawn = flags & CLONE_VFORK;
+    end_leases();
     struct Invitation invitation;
     long pid = ASK(OP_FORK, is_spawn);
     if (failed(pid))
@@ -73,7 +74,9 @@ long fork_process(struct Call *call, long flags, long stack)
         await_spawn(ends[0], own_stack, before);
     if (is_spawn)
         GRAMINE(SYS_close, ends[0]);
-    ASK(OP_FORKED, pid ? pid : GRAMINE(SYS_getpid));
+    long missed = ASK(OP_FORKED, pid ? pid : GRAMINE(SYS_getpid));
+    if (missed && !pid)
+        raise_signal((int)missed);
     return shown_id(pid);
 }
 
@@ -84,6 +87,7 @@ long run_program(struct Call *call, long folder, const long rest[3], long flags)
     static const char *const none[] = {NULL};
     if (!rest[0])
         return -EFAULT;
+    end_leases();
     const uint64_t lengths[6] = {0, text_size(pointer(rest[0])), 0, sizeof carried};
     carried.signal_mask = call->signal_mask;
     begin_request(OP_EXEC, (const long[6]){folder, 0, flags}, lengths);

@@ -106,6 +106,7 @@ _Noreturn void stop(enum Lack lack);
 bool is_twins(long fd);
 bool is_reserved(long fd);
 void set_twins(long fd, bool value);
+long put_at(long fd, long handle);
 long move_to_slot(long fd, int slot);
 long open_file(struct Call *call, long folder, const char *path, long flags, long mode);
 long close_file(long fd);
@@ -113,6 +114,14 @@ long close_files(unsigned first, unsigned last, long flags);
 long duplicate(struct Call *call, long new);
 long control_file(struct Call *call);
 long control_device(struct Call *call);
+
+/* leases.c */
+void forget_lease(long fd);
+void tell_position(long fd);
+void end_lease(long fd);
+void end_leases(void);
+long transfer_leased(const struct Call *call);
+long seek(const struct Call *call);
 
 /* limits.c */
 long limit_resource(struct Call *call);
@@ -146,6 +155,7 @@ long connect_socket(struct Call *call);
 
 /* memory.c */
 extern bool has_shared_mappings;
+long open_exposed(long flags);
 long expose(long fd, bool is_shared);
 void forget_exposed(long fd);
 long map(long address, size_t length, long protection, long flags, long fd, long offset);

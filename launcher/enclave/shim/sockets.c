@@ -45,7 +45,7 @@ long connect_socket(struct Call *call)
     long is_quick = GRAMINE(SYS_fcntl, fd, F_GETFL) & O_NONBLOCK;
     result = ask_with_path(OP_CONNECT, (const long[6]){fd, path_of(call), is_quick});
     if (!result) {
-        GRAMINE(SYS_dup3, BLANK_FD, fd, GRAMINE(SYS_fcntl, fd, F_GETFD) ? O_CLOEXEC : 0);
+        put_at(fd, BLANK_FD);
         set_twins(fd, true);
     }
     return result;

@@ -109,6 +109,9 @@ static long write_parts(const struct Transfer *t, struct Call *call, bool may_si
 long transfer(struct Call *call)
 {
     const long number = call->number, *a = call->args;
+    long result = transfer_leased(call);
+    if (result != PASS)
+        return result;
     const struct iovec single = {pointer(a[1]), a[2]};
     struct Transfer t = {(int)a[0], &single, 1, -1, 0};
     long socket_flags = number == SYS_sendto || number == SYS_recvfrom ? a[3] : 0;

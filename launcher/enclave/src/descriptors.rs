@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::rc::Rc;
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, FcntlArg, fcntl};
@@ -72,12 +73,29 @@ impl Kind {
     }
 }
 
+#[derive(Clone)]
+struct Descriptor {
+    kind: Kind,
+    /// Held by it and its copies, until another process may have one too.
+    unshared: Option<Rc<()>>,
+}
+
 #[derive(Default)]
-pub struct Descriptors(BTreeMap<RawFd, Kind>);
+pub struct Descriptors(BTreeMap<RawFd, Descriptor>);
 
 impl Descriptors {
     pub fn kind(&self, number: RawFd) -> nix::Result<Kind> {
-        self.0.get(&number).copied().ok_or(Errno::EBADF)
+        self.0.get(&number).map(|descriptor| descriptor.kind).ok_or(Errno::EBADF)
+    }
+
+    /// Whether no other descriptor, here or elsewhere, has the same position.
+    pub fn is_private(&self, number: RawFd) -> bool {
+        let unshared = self.0.get(&number).and_then(|descriptor| descriptor.unshared.as_ref());
+        unshared.is_some_and(|holders| Rc::strong_count(holders) == 1)
+    }
+
+    pub fn share_all(&mut self) {
+        self.0.values_mut().for_each(|descriptor| descriptor.unshared = None);
     }
 
     pub fn numbers(&self) -> Vec<RawFd> {
@@ -85,7 +103,7 @@ impl Descriptors {
     }
 
     pub fn insert(&mut self, number: RawFd, kind: Kind) {
-        self.0.insert(number, kind);
+        self.0.insert(number, Descriptor { kind, unshared: Some(Rc::default()) });
     }
 
     /// Makes `number` the lowest free one, so that the next file gets it. Opening a file elsewhere
@@ -97,10 +115,10 @@ impl Descriptors {
     }
 
     pub fn duplicate(&mut self, number: RawFd, new: RawFd) -> nix::Result<()> {
-        let kind = self.kind(number)?;
+        let copy = self.0.get(&number).ok_or(Errno::EBADF)?.clone();
         // SAFETY: the shim never names a reserved number.
         Errno::result(unsafe { libc::dup2(number, new) })?;
-        self.insert(new, kind);
+        self.0.insert(new, copy);
         Ok(())
     }
 

@@ -2,9 +2,11 @@
 //!
 //! Each process has a link in a folder that all twins share. Its target is the process's group.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 /// The folder, in the launch's directory.
 pub const GROUPS: &str = "groups";
@@ -22,9 +24,24 @@ impl Groups {
     }
 
     pub fn change(&self, pid: i64, group: i64) {
+        self.set(&pid.to_string(), &group.to_string());
+    }
+
+    /// For a process that is being forked meanwhile, and so is no member yet.
+    pub fn record_signal(&self, group: i64, signal: i64) {
+        self.set(&format!("signal{group}"), &format!("{signal} {:?}", Instant::now()));
+    }
+
+    /// The group's last signal, and what tells it from an earlier one.
+    pub fn last_signal(&self, group: i64) -> Option<(i64, String)> {
+        let record = fs::read_link(self.0.join(format!("signal{group}"))).ok()?;
+        let (signal, time) = record.to_str()?.split_once(' ')?;
+        Some((signal.parse().ok()?, time.into()))
+    }
+
+    fn set(&self, name: &str, target: &str) {
         let draft = self.0.join(format!("draft{}", std::process::id()));
-        let _ = symlink(group.to_string(), &draft)
-            .and_then(|()| fs::rename(draft, self.0.join(pid.to_string())));
+        let _ = symlink(target, &draft).and_then(|()| fs::rename(draft, self.0.join(name)));
     }
 
     pub fn remove(&self, pid: i64) {
@@ -36,7 +53,8 @@ impl Groups {
         self.0.join(pid.to_string()).is_symlink()
     }
 
-    pub fn members(&self, group: i64) -> Vec<i32> {
+    /// Parents come first, so that none goes on because its child has died.
+    pub fn members(&self, group: i64) -> BTreeSet<i32> {
         let group = PathBuf::from(group.to_string());
         let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
         let own = entries.filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == group));

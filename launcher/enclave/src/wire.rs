@@ -32,13 +32,13 @@ pub enum Op {
     Exec,
     /// Whether the child will run a program at once. The output is an [`Invitation`].
     Fork,
-    /// pid. Names the child of the last fork.
+    /// pid. Names the child of the last fork. The result is a signal that the child has missed, or 0.
     Forked,
     /// pid. A signal has killed this child, so its twin must let go of its files.
     Killed,
     /// pid, group. The process, or a child of it, joins a group.
     Join,
-    /// group, or 0 for the process's own. The output is its members.
+    /// group or 0 for the process's own, signal. The output is the members to send it to.
     Members,
     /// A system call's number. The process was refused it.
     Refused,
@@ -69,6 +69,8 @@ pub enum Op {
     /// descriptor, whether for a shared mapping. The output is a path at which Gramine can open the
     /// file. The result is its flags.
     Expose,
+    /// descriptor. As [`Op::Expose`], if the file may be leased. The detail is its position.
+    Lease,
     /// descriptor, offset, length, address, address of the trampolines or 0. The result is their
     /// size. With an address, the output is the trampolines and then each [`Patch`] in order, and
     /// the detail is the address of the last.

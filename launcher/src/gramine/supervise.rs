@@ -146,7 +146,7 @@ impl Supervisor {
             {
                 bail!(
                     "the node could not store a file that {program}, or a program beside it, had \
-                 mapped; check the disk and your quota"
+                 written; check the disk and your quota"
                 )
             }
             None if self.log.len() < MAX_LOG_LINES => self.log.push(line.into()),

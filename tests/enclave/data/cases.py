@@ -8,6 +8,7 @@ import select
 import signal
 import socket
 import sqlite3
+import termios
 import threading
 from pathlib import Path
 
@@ -106,6 +107,43 @@ def vectors():
     return os.preadv(fd, parts, 1), bytes(parts[0] + parts[2]), os.lseek(fd, 0, os.SEEK_CUR)
 
 
+def positions_after_steady_use():
+    """Each way to share or ask for the position follows enough calls to earn a lease."""
+
+    def append_mode(fd):
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
+        os.lseek(fd, 0, os.SEEK_SET)
+
+    def run_another(fd):
+        def write_and_run():
+            own = os.open(f"run{fd}", os.O_WRONLY | os.O_CREAT)
+            os.set_inheritable(own, True)
+            for _ in range(9):
+                os.write(own, b"a")
+            os.execlp("bash", "bash", "-c", f"echo b >&{own}")
+
+        return in_child(write_and_run)
+
+    results = []
+    for index, between in enumerate(
+        [
+            lambda fd: os.write(os.dup(fd), b"dup"),
+            lambda fd: in_child(lambda: os.write(fd, b"fork")),
+            lambda fd: os.lseek(fd, -3, os.SEEK_CUR),
+            lambda fd: os.truncate(fd, 4) or os.lseek(fd, -1, os.SEEK_END),
+            lambda fd: os.lseek(fd, 2, os.SEEK_SET) and fcntl.ioctl(fd, termios.FIONREAD, bytes(4)),
+            lambda fd: os.lseek(fd, 2, os.SEEK_SET) and os.preadv(fd, [bytearray(3)], 0),
+            append_mode,
+            run_another,
+        ]
+    ):
+        fd = os.open(f"steady{index}", os.O_RDWR | os.O_CREAT)
+        for digit in b"012345678":
+            os.write(fd, bytes([digit]))
+        results.append((between(fd), os.write(fd, b"end"), os.lseek(fd, 0, os.SEEK_CUR)))
+    return results
+
+
 def spawning_a_missing_program():
     try:
         os.posix_spawn("missing", ["missing"], {})
@@ -138,6 +176,7 @@ for case in (
     signal_interrupts_a_wait,
     polling,
     vectors,
+    positions_after_steady_use,
     spawning_a_missing_program,
     sender_of_a_signal,
     own_socket,

@@ -1,4 +1,4 @@
-//! What the shim needs in order to map a file.
+//! Letting Gramine open one of the twin's files: to map it and patch its code, or on a lease.
 
 use std::ops::Range;
 use std::os::fd::RawFd;
@@ -6,8 +6,9 @@ use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, FcntlArg, fcntl};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::fstat;
-use nix::unistd::{getuid, symlinkat, unlink};
+use nix::unistd::{Whence, getuid, lseek, symlinkat, unlink};
 
 use super::Twin;
 use crate::descriptors::{Kind, Own, borrow};
@@ -38,14 +39,33 @@ impl Twin {
         if is_shared && access == libc::O_RDWR {
             self.check_mapping(&paths::canonical(file)?)?;
         }
+        self.send_link(file, if is_shared { SHARED_LINKS } else { LINKS }, 0)?;
+        Ok(if is_shared { access } else { libc::O_RDONLY }.into())
+    }
+
+    /// Gramine can neither append nor write through, and would die at a limit on the file's size.
+    pub(super) fn lease(&mut self, file: RawFd) -> nix::Result<i64> {
+        let flags = fcntl(borrow(file), FcntlArg::F_GETFL)?;
+        let is_plain = flags & (libc::O_APPEND | libc::O_DSYNC | libc::O_NOATIME | libc::O_PATH)
+            == 0
+            && fstat(borrow(file))?.st_mode & libc::S_IFMT == libc::S_IFREG
+            && getrlimit(Resource::RLIMIT_FSIZE)?.0 == libc::RLIM_INFINITY;
+        if !is_plain || self.files.kind(file)? != Kind::Stored || !self.files.is_private(file) {
+            return Err(Errno::EBUSY);
+        }
+        self.send_link(file, LINKS, lseek(borrow(file), 0, Whence::SeekCur)?)?;
+        Ok((flags & libc::O_ACCMODE).into())
+    }
+
+    fn send_link(&mut self, file: RawFd, folder: &str, detail: i64) -> nix::Result<()> {
         let twin = std::process::id().to_string();
-        let name = Path::new(if is_shared { SHARED_LINKS } else { LINKS }).join(&twin);
+        let name = Path::new(folder).join(&twin);
         let link = self.view.stage.join(&name);
         let make = || symlinkat(format!("/proc/{twin}/fd/{file}").as_str(), AT_FDCWD, &link);
         make().or_else(|_| unlink(&link).and_then(|()| make()))?;
-        self.response.answer(Answer::Link, 0);
+        self.response.answer(Answer::Link, detail);
         self.send_path(&name);
-        Ok(if is_shared { access } else { libc::O_RDONLY }.into())
+        Ok(())
     }
 
     pub(super) fn patches(

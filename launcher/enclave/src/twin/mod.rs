@@ -45,6 +45,7 @@ struct Twin {
     turns: Turns,
     encrypts_pipes: bool,
     group: i64,
+    signal_at_fork: Option<(i64, String)>,
     is_first: bool,
     id_offset: i64,
     /// The twins of its children, by those children's ids in the enclave.
@@ -67,6 +68,7 @@ pub fn serve(view: View, program: &Path, is_sgx: bool, log: OwnedFd, shim: Owned
     for stream in 0..=libc::STDERR_FILENO {
         files.insert(stream, Kind::of(stream)?);
     }
+    files.share_all();
     let (first, _) = program::prepare(program, program)?;
     let listener = Listener::new().context("cannot listen on 127.0.0.1; bring `lo` up")?;
     File::from(shim).write_all(bytemuck::bytes_of(&listener.invitation))?;
@@ -75,6 +77,7 @@ pub fn serve(view: View, program: &Path, is_sgx: bool, log: OwnedFd, shim: Owned
     let mut twin = Twin {
         groups: Groups::new(&view.stage),
         group: 0,
+        signal_at_fork: None,
         turns: Turns::new()?,
         encrypts_pipes: is_sgx,
         refusal: None,
@@ -133,7 +136,7 @@ impl Twin {
             Op::Forked => Ok(self.adopt(first)),
             Op::Killed => Ok(self.bury(first)),
             Op::Join => self.join(first, second).map(done),
-            Op::Members => Ok(self.members(first)),
+            Op::Members => Ok(self.members(first, second)),
             Op::Refused => Err(self.refuse_call(first)),
             Op::Exit => self.exit(first).map(i64::from),
             Op::Linger => Ok(processes::linger().into()),
@@ -150,6 +153,7 @@ impl Twin {
             Op::Watch => Err(self.watch(file)),
             Op::Connect => self.connect(file, path, third != 0).map(done),
             Op::Expose => self.expose(file, second != 0),
+            Op::Lease => self.lease(file),
             Op::Patches => self.patches(file, &span(second, third), fourth, fifth),
             Op::Mapped => self
                 .mappings

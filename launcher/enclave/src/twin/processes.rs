@@ -81,6 +81,8 @@ impl Twin {
             self.children.retain(|_, child| *child != twin);
         }
         let listener = Listener::new().map_err(|_| Errno::EAGAIN)?;
+        self.files.share_all();
+        self.signal_at_fork = self.groups.last_signal(self.group);
         // SAFETY: a twin has one thread.
         if let ForkResult::Parent { child } = unsafe { fork() }? {
             self.newest_child = Some(child);
@@ -97,14 +99,16 @@ impl Twin {
         Ok(None)
     }
 
-    /// Both sides of a fork say the child's id, and either may be first.
+    /// Both sides of a fork say the child's id, and either may be first. Returns the signal that its
+    /// group was sent during the fork, or 0.
     pub(super) fn adopt(&mut self, pid: i64) -> i64 {
         match self.newest_child.take() {
             Some(twin) => drop(self.children.insert(pid, twin)),
             None => self.pid = pid,
         }
         self.groups.add(pid, self.group);
-        pid
+        let last = self.groups.last_signal(self.group);
+        last.filter(|last| self.signal_at_fork.as_ref() != Some(last)).map_or(0, |last| last.0)
     }
 
     /// Its locks are gone when this returns, as they are when `wait` does.
@@ -129,8 +133,12 @@ impl Twin {
     }
 
     /// Returns how many there are.
-    pub(super) fn members(&mut self, group: i64) -> i64 {
-        let members = self.groups.members(if group == 0 { self.group } else { group });
+    pub(super) fn members(&mut self, group: i64, signal: i64) -> i64 {
+        let group = if group == 0 { self.group } else { group };
+        if signal != 0 {
+            self.groups.record_signal(group, signal);
+        }
+        let members = Vec::from_iter(self.groups.members(group));
         self.response.push(bytemuck::cast_slice(&members));
         members.len() as i64
     }
