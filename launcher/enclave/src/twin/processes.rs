@@ -135,7 +135,8 @@ impl Twin {
     /// Returns how many there are.
     pub(super) fn members(&mut self, group: i64, signal: i64) -> i64 {
         let group = if group == 0 { self.group } else { group };
-        if signal != 0 {
+        // `timeout` follows its signal with SIGCONT, which nothing here needs.
+        if ![0, libc::SIGCONT].contains(&(signal as i32)) {
             self.groups.record_signal(group, signal);
         }
         let members = Vec::from_iter(self.groups.members(group));
