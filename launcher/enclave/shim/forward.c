@@ -23,8 +23,8 @@ static const struct Form {
 
 /* Linux stores no larger value of an extended attribute. */
 enum { MOST_BYTES = 65536 };
-/* The number of the first device of major 1. */
-enum { MEMORY_DEVICES = 0x100 };
+/* A small device number is its major times this, plus its minor. */
+enum { MINORS = 256 };
 
 /* Whether the file at argument `index` is the node's. */
 static bool is_on_node(const struct Call *call, int index)
@@ -66,7 +66,7 @@ long describe_own(long fd, void *status)
     struct stat *found = status;
     if (result)
         return result;
-    const size_t minor = found->st_rdev - MEMORY_DEVICES;
+    const size_t minor = found->st_rdev - MINORS; /* their major is 1 */
     if (S_ISCHR(found->st_mode) && minor < sizeof devices / sizeof *devices && *devices[minor])
         return forward(
             &(const struct Call){.number = SYS_stat, .args = {(long)devices[minor], (long)status}},
@@ -123,4 +123,35 @@ long forward(const struct Call *call, size_t control_size)
         return look_inside(call, path);
     take(pointer(call->args[output]), reply.length);
     return result;
+}
+
+/* Gramine lacks statx, and a program that has seen it work on the node's files does not fall back.
+ */
+long describe_fully(const struct Call *call)
+{
+    const long *a = call->args;
+    long result = is_forwarded(call) ? forward(call, 0) : -ENOSYS;
+    if (result != -ENOSYS)
+        return result;
+    struct stat plain = {0};
+    const long flags = a[2] & (AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW);
+    const struct Call older = {.number = SYS_newfstatat, .args = {a[0], a[1], (long)&plain, flags}};
+    result = is_forwarded(&older) ? forward(&older, 0) : pass_on(&older);
+    if (result)
+        return result;
+    *(struct statx *)pointer(a[4]) = (struct statx){
+        .stx_mask = STATX_BASIC_STATS,
+        .stx_blksize = plain.st_blksize,
+        .stx_nlink = plain.st_nlink,
+        .stx_uid = plain.st_uid,
+        .stx_gid = plain.st_gid,
+        .stx_mode = plain.st_mode,
+        .stx_ino = plain.st_ino,
+        .stx_size = plain.st_size,
+        .stx_rdev_major = plain.st_rdev / MINORS,
+        .stx_rdev_minor = plain.st_rdev % MINORS,
+        .stx_dev_major = plain.st_dev / MINORS,
+        .stx_dev_minor = plain.st_dev % MINORS,
+    };
+    return 0;
 }

@@ -96,6 +96,8 @@ static long dispatch(struct Call *call)
         return control_file(call);
     case SYS_ioctl:
         return control_device(call);
+    case SYS_statx:
+        return describe_fully(call);
     case SYS_lseek:
         return seek(call);
     case SYS_fstat:
@@ -223,6 +225,7 @@ static bool is_shims(const struct Call *call)
     case SYS_socketpair:
     case SYS_getrlimit:
     case SYS_setrlimit:
+    case SYS_statx:
     case SYS_fstat:
     case SYS_fork:
     case SYS_vfork:

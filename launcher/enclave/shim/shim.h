@@ -138,6 +138,7 @@ long transfer_inside(struct Call *call);
 /* forward.c */
 bool is_forwarded(const struct Call *call);
 long forward(const struct Call *call, size_t control_size);
+long describe_fully(const struct Call *call);
 long describe_own(long fd, void *status);
 
 /* transfer.c */

@@ -1,5 +1,6 @@
 """What a shell cannot reach: mappings, record locks, threads, signals, polling and sockets."""
 
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -116,7 +117,7 @@ def positions_after_steady_use():
 
     def run_another(fd):
         def write_and_run():
-            own = os.open(f"run{fd}", os.O_WRONLY | os.O_CREAT)
+            own = os.open("run", os.O_WRONLY | os.O_CREAT)
             os.set_inheritable(own, True)
             for _ in range(9):
                 os.write(own, b"a")
@@ -142,6 +143,17 @@ def positions_after_steady_use():
             os.write(fd, bytes([digit]))
         results.append((between(fd), os.write(fd, b"end"), os.lseek(fd, 0, os.SEEK_CUR)))
     return results
+
+
+def statx_as_rust_calls_it():
+    """The type of a pipe, and of Gramine's own files, with no library to fall back for it."""
+    statx, empty_path, found = 332, 0x1000, ctypes.create_string_buffer(256)
+    pipe = os.pipe()[0]
+    places = [(pipe, b""), (-100, b"/dev/fd/%d" % pipe), (-100, b"/proc/cpuinfo")]
+    return [
+        (ctypes.CDLL(None).syscall(statx, fd, path, empty_path, 0x7FF, found), found.raw[29] >> 4)
+        for fd, path in [*places, (os.open("/dev/null", os.O_RDONLY), b"")]
+    ]
 
 
 def spawning_a_missing_program():
@@ -176,6 +188,7 @@ for case in (
     signal_interrupts_a_wait,
     polling,
     vectors,
+    statx_as_rust_calls_it,
     positions_after_steady_use,
     spawning_a_missing_program,
     sender_of_a_signal,
