@@ -10,30 +10,39 @@ use parking_lot::Mutex;
 use rustix::fs::{OFlags, fcntl_setfl};
 use virtiofsd::filesystem::OpenOptions;
 
+use crate::appends::Unfinished;
+use crate::descriptors::Kept;
 use crate::fail;
-use crate::nodes::Node;
+use crate::node::Node;
 
 pub struct Handle {
     pub id: u64,
     pub node: Arc<Node>,
-    pub file: File,
+    pub file: Kept,
     pub flags: OFlags,
     /// Whether some owner's record locks are held by this very open file.
     pub holds_locks: AtomicBool,
+    pub has_used_flock: AtomicBool,
+    /// Whether pages of a mapping were stored through it, and the node may yet refuse them.
+    pub is_unsettled: Mutex<bool>,
+    pub long_append: Mutex<Option<Unfinished>>,
     appends: Mutex<bool>,
 }
 
 impl Handle {
-    /// Runs `write` with `O_APPEND` on or off. The guest's `fcntl` changes it without telling, and
-    /// pages of a shared mapping are written through any open file.
-    pub fn appending<T>(&self, on: bool, write: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let mut appends = self.appends.lock();
+    /// Runs `write` with `O_APPEND` on or off. The guest's `fcntl` changes it without telling.
+    pub fn appending<T>(
+        &self,
+        on: bool,
+        write: impl FnOnce(&File) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let (mut appends, file) = (self.appends.lock(), self.file.lend());
         if *appends != on {
             let others = self.flags - OFlags::APPEND;
-            fcntl_setfl(&self.file, if on { others | OFlags::APPEND } else { others })?;
+            fcntl_setfl(&file, if on { others | OFlags::APPEND } else { others })?;
             *appends = on;
         }
-        write()
+        write(&file)
     }
 }
 
@@ -51,9 +60,19 @@ impl Handles {
         } else {
             OpenOptions::DIRECT_IO
         };
+        node.opened(&file, flags);
         let id = self.last_id.fetch_add(1, Relaxed) + 1;
-        let appends = flags.contains(OFlags::APPEND).into();
-        let handle = Handle { id, node, file, flags, holds_locks: false.into(), appends };
+        let handle = Handle {
+            id,
+            node,
+            file: Kept::new(file),
+            flags,
+            holds_locks: false.into(),
+            has_used_flock: false.into(),
+            is_unsettled: false.into(),
+            long_append: None.into(),
+            appends: flags.contains(OFlags::APPEND).into(),
+        };
         self.open.lock().insert(id, Arc::new(handle));
         (Some(id), options)
     }
@@ -62,8 +81,19 @@ impl Handles {
         self.open.lock().get(&id).cloned().map_or_else(|| fail(libc::EBADF), Ok)
     }
 
-    pub fn remove(&self, id: u64) -> io::Result<Arc<Handle>> {
-        self.open.lock().remove(&id).map_or_else(|| fail(libc::EBADF), Ok)
+    pub fn remove(&self, handle: &Handle) {
+        let removed = self.open.lock().remove(&handle.id);
+        removed.inspect(|handle| handle.node.closed(handle.flags));
+    }
+
+    pub fn those(&self, wanted: impl Fn(&Handle) -> bool) -> Vec<Arc<Handle>> {
+        self.open.lock().values().filter(|handle| wanted(handle)).cloned().collect()
+    }
+
+    /// Their nodes. Holding a handle would keep its file open after the guest has closed it.
+    pub fn nodes(&self, wanted: impl Fn(&Node) -> bool) -> Vec<Arc<Node>> {
+        let open = self.open.lock();
+        open.values().map(|handle| &handle.node).filter(|node| wanted(node)).cloned().collect()
     }
 }
 

@@ -4,11 +4,12 @@
 //! own, and its locks are that file's OFD locks.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io;
-use std::os::fd::AsRawFd;
+use std::collections::hash_map::Entry;
+use std::ffi::CStr;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
@@ -16,6 +17,7 @@ use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use virtiofsd::fuse::FileLock;
 
+use crate::descriptors::{Kept, made};
 use crate::fail;
 use crate::handles::Handle;
 
@@ -24,111 +26,165 @@ const WRITE: u32 = libc::F_WRLCK as u32;
 const UNLOCK: u32 = libc::F_UNLCK as u32;
 /// The end of a lock that has none.
 const EOF: u64 = i64::MAX as u64;
-/// Each user of a write-ahead log holds a read lock on this byte of its index
-/// (`UNIX_SHM_DMS` in SQLite's os_unix.c). They share the index as memory, which two kernels
-/// cannot do. So the guest holds that byte exclusively, and its processes lock another instead.
-const WAL_BYTE: u64 = 128;
-const WAL_BYTE_IN_GUEST: u64 = 1 << 40;
+/// The endings of the names of files that a database's users share as memory, which two kernels
+/// cannot do. Each user holds a read lock on the given byte. So the guest holds that byte
+/// exclusively, and its processes lock another instead. These are SQLite's index of a write-ahead
+/// log (`UNIX_SHM_DMS` in os_unix.c), and LMDB's lock file (`mdb_env_excl_lock` in mdb.c).
+const SHARED_MEMORY: [(&[u8], u64); 3] = [(b"-shm", 128), (b"lock.mdb", 0), (b"-lock", 0)];
+const BYTE_IN_GUEST: u64 = 1 << 40;
 
 /// One process's, or for OFD locks one open file's, locks on one file.
 struct Holder {
-    file: File,
+    file: Kept,
     /// The handle through which it first locked.
     handle: u64,
     pid: u32,
-    wal_guard: Option<Arc<File>>,
+    guard: Option<Kept>,
 }
 
-#[derive(Default)]
+/// One file's locks.
 pub struct Locks {
-    /// By node, then by owner.
-    holders: Mutex<HashMap<u64, HashMap<u64, Holder>>>,
+    /// By owner.
+    holders: Mutex<HashMap<u64, Holder>>,
+    guarded_byte: Option<u64>,
+    is_guarded: AtomicBool,
 }
 
 impl Locks {
+    pub fn for_file(name: &CStr) -> Self {
+        let known = SHARED_MEMORY.iter().find(|(ending, _)| name.to_bytes().ends_with(ending));
+        let guarded_byte = known.map(|(_, byte)| *byte);
+        Self { holders: Mutex::default(), guarded_byte, is_guarded: false.into() }
+    }
+
+    /// Whether the file is a database's shared memory, which nobody outside the guest can be using.
+    pub fn keep_others_out(&self) -> bool {
+        self.is_guarded.load(Relaxed)
+    }
+
+    pub fn has_holder(&self, wanted: impl Fn(u64, u64) -> bool) -> bool {
+        self.holders.lock().iter().any(|(owner, holder)| wanted(*owner, holder.handle))
+    }
+
+    /// Ends the locks of each owner that is `unwanted`, given the handle that it first used.
+    pub fn end(&self, unwanted: impl Fn(u64, u64) -> bool) {
+        let mut holders = self.holders.lock();
+        holders.retain(|owner, holder| !unwanted(*owner, holder.handle));
+        self.note_guard(&holders);
+    }
+
+    fn note_guard(&self, holders: &HashMap<u64, Holder>) {
+        self.is_guarded.store(holders.values().any(|holder| holder.guard.is_some()), Relaxed);
+    }
+}
+
+/// A request to lock, to unlock or to test.
+#[derive(Clone)]
+pub struct Wish {
+    pub handle: Arc<Handle>,
+    pub owner: u64,
+    pub lock: FileLock,
+    pub blocks: bool,
+}
+
+impl Wish {
+    /// Whether it may let others in.
+    pub fn may_release(&self) -> bool {
+        self.lock.type_ != WRITE && self.locks().has_holder(|owner, _| owner == self.owner)
+    }
+
+    pub fn acquires(&self) -> bool {
+        self.lock.type_ != UNLOCK
+    }
+
+    fn locks(&self) -> &Locks {
+        &self.handle.node.locks
+    }
+
     /// `F_SETLK`.
-    pub fn set(&self, handle: &Handle, owner: u64, lock: FileLock) -> io::Result<()> {
-        let mut all = self.holders.lock();
-        let known = all.get(&handle.node.id).is_some_and(|holders| holders.contains_key(&owner));
-        if !known && lock.type_ == UNLOCK {
+    pub fn grant(&self) -> io::Result<()> {
+        let (lock, mut holders) = (self.lock, self.locks().holders.lock());
+        if !self.acquires() && !holders.contains_key(&self.owner) {
             return Ok(());
         }
-        let holders = all.entry(handle.node.id).or_default();
-        let wal_guard = if is_wal_byte(handle, lock) && lock.type_ != UNLOCK {
-            let held = holders.values().find_map(|holder| holder.wal_guard.clone());
-            Some(held.map_or_else(|| guard_wal(handle), Ok)?)
+        let guard = if self.is_guarded_byte() && self.acquires() {
+            let held = holders.values().find_map(|holder| holder.guard.clone());
+            Some(held.map_or_else(|| self.guard(), Ok)?)
         } else {
             None
         };
-        let holder = match holders.entry(owner) {
-            std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
-            std::collections::hash_map::Entry::Vacant(new) => {
-                let file = own_file(handle)?;
-                new.insert(Holder { file, handle: handle.id, pid: lock.pid, wal_guard: None })
+        let holder = match holders.entry(self.owner) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let file = own_file(&self.handle)?;
+                new.insert(Holder { file, handle: self.handle.id, pid: lock.pid, guard: None })
             }
         };
-        holder.wal_guard = wal_guard.or(holder.wal_guard.take());
-        set(&holder.file, on_node(handle, lock))
+        set(holder.file.lend(), self.on_node())?;
+        let moved = self.on_node();
+        if guard.is_some() || (moved.start..=moved.end).contains(&BYTE_IN_GUEST) && !self.acquires()
+        {
+            holder.guard = guard;
+            self.locks().note_guard(&holders);
+        }
+        Ok(())
     }
 
     /// `F_GETLK`. A holder outside the guest has process id 0.
-    pub fn get(&self, handle: &Handle, owner: u64, lock: FileLock) -> io::Result<FileLock> {
-        let all = self.holders.lock();
-        let holders = all.get(&handle.node.id);
-        let mut asked = flock(on_node(handle, lock));
-        match holders.and_then(|holders| holders.get(&owner)) {
-            Some(own) => fcntl(&own.file, FcntlArg::F_OFD_GETLK(&mut asked))?,
+    pub fn test(&self) -> io::Result<FileLock> {
+        let (holders, mut asked) = (self.locks().holders.lock(), flock(self.on_node()));
+        match holders.get(&self.owner) {
+            Some(own) => fcntl(own.file.lend(), FcntlArg::F_OFD_GETLK(&mut asked))?,
             // As a process, this server owns no lock, and so it is told of all.
-            None => fcntl(&handle.file, FcntlArg::F_GETLK(&mut asked))?,
+            None => fcntl(self.handle.file.lend(), FcntlArg::F_GETLK(&mut asked))?,
         };
         let start = asked.l_start as u64;
         let end = if asked.l_len == 0 { EOF } else { start + asked.l_len as u64 - 1 };
         let mut found = FileLock { start, end, type_: asked.l_type as u32, pid: 0 };
         let is_it =
             |held: &FileLock| (held.start, held.end, held.type_) == (start, end, found.type_);
-        let mut others = holders.into_iter().flatten().filter(|(other, _)| **other != owner);
+        let mut others = holders.iter().filter(|(other, _)| **other != self.owner);
         if found.type_ != UNLOCK {
             let holder = others.find(|(_, holder)| holder.held().iter().any(is_it));
             found.pid = holder.map_or(0, |(_, holder)| holder.pid);
         }
-        if is_wal_byte(handle, lock) {
-            (found.start, found.end) = (WAL_BYTE, WAL_BYTE);
+        if self.is_guarded_byte() {
+            (found.start, found.end) = (self.lock.start, self.lock.end);
         }
         Ok(found)
     }
 
-    /// The other owners in the guest that are in the way of a lock.
-    pub fn blockers(&self, handle: &Handle, owner: u64, lock: FileLock) -> Vec<u64> {
+    /// The other owners in the guest that are in its way.
+    pub fn blockers(&self) -> Vec<u64> {
+        let lock = self.lock;
         let conflicts = |held: &FileLock| {
             held.start <= lock.end
                 && lock.start <= held.end
                 && (held.type_, lock.type_) != (READ, READ)
         };
-        let all = self.holders.lock();
-        let holders = all.get(&handle.node.id).into_iter().flatten();
+        let holders = self.locks().holders.lock();
         holders
-            .filter(|(other, holder)| **other != owner && holder.held().iter().any(conflicts))
+            .iter()
+            .filter(|(other, holder)| **other != self.owner && holder.held().iter().any(conflicts))
             .map(|(other, _)| *other)
             .collect()
     }
 
-    /// A process loses its locks on a file when it closes any descriptor of it.
-    pub fn closed_by(&self, handle: &Handle, owner: u64) {
-        self.keep(handle, |other, _| other != owner);
+    fn is_guarded_byte(&self) -> bool {
+        self.locks().guarded_byte == Some(self.lock.start) && self.lock.start == self.lock.end
     }
 
-    /// An OFD lock lasts until its file's last close.
-    pub fn released(&self, handle: &Handle) {
-        self.keep(handle, |_, holder| holder.handle != handle.id);
+    fn on_node(&self) -> FileLock {
+        let moved = FileLock { start: BYTE_IN_GUEST, end: BYTE_IN_GUEST, ..self.lock };
+        if self.is_guarded_byte() { moved } else { self.lock }
     }
 
-    fn keep(&self, handle: &Handle, wanted: impl Fn(u64, &Holder) -> bool) {
-        let mut all = self.holders.lock();
-        if let Some(holders) = all.get_mut(&handle.node.id) {
-            holders.retain(|owner, holder| wanted(*owner, holder));
-            if holders.is_empty() {
-                all.remove(&handle.node.id);
-            }
+    fn guard(&self) -> io::Result<Kept> {
+        let file = self.handle.node.open(OFlags::RDWR).or_else(|_| fail(libc::ENOLCK))?;
+        match set(&file, FileLock { type_: WRITE, ..self.lock }) {
+            // On the node it would not have had to wait, and here it might for good.
+            Err(_) if self.blocks && self.lock.type_ == READ => fail(libc::ENOLCK),
+            outcome => outcome.map(|()| Kept::new(file)),
         }
     }
 }
@@ -145,7 +201,8 @@ impl Holder {
             }),
             _ => None,
         };
-        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", self.file.as_raw_fd()));
+        let file = self.file.lend();
+        let info = made(fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd())));
         info.unwrap_or_default().lines().filter_map(parse).collect()
     }
 }
@@ -153,40 +210,25 @@ impl Holder {
 impl Drop for Holder {
     /// Closing is not enough if the file is the handle's.
     fn drop(&mut self) {
-        let _ = set(&self.file, FileLock { start: 0, end: EOF, type_: UNLOCK, pid: 0 });
+        let _ = set(self.file.lend(), FileLock { start: 0, end: EOF, type_: UNLOCK, pid: 0 });
     }
 }
 
 /// An open file for one owner, who may later lock for writing through another descriptor.
-fn own_file(handle: &Handle) -> io::Result<File> {
+fn own_file(handle: &Handle) -> io::Result<Kept> {
     let both = handle.node.is_writable().then(|| handle.node.open(OFlags::RDWR).ok()).flatten();
     if let Some(file) = both.or_else(|| handle.node.open(handle.flags & OFlags::ACCMODE).ok()) {
-        return Ok(file);
+        return Ok(Kept::new(file));
     }
     // Its mode may forbid opening it again.
     if handle.holds_locks.swap(true, Relaxed) {
         fail(libc::ENOLCK)
     } else {
-        handle.file.try_clone()
+        Ok(handle.file.clone())
     }
 }
 
-fn guard_wal(handle: &Handle) -> io::Result<Arc<File>> {
-    let file = handle.node.open(OFlags::RDWR).or_else(|_| fail(libc::ENOLCK))?;
-    set(&file, FileLock { start: WAL_BYTE, end: WAL_BYTE, type_: WRITE, pid: 0 })?;
-    Ok(Arc::new(file))
-}
-
-fn is_wal_byte(handle: &Handle, lock: FileLock) -> bool {
-    handle.node.is_wal_index && (lock.start, lock.end) == (WAL_BYTE, WAL_BYTE)
-}
-
-fn on_node(handle: &Handle, lock: FileLock) -> FileLock {
-    let moved = FileLock { start: WAL_BYTE_IN_GUEST, end: WAL_BYTE_IN_GUEST, ..lock };
-    if is_wal_byte(handle, lock) { moved } else { lock }
-}
-
-fn set(file: &File, lock: FileLock) -> io::Result<()> {
+fn set(file: impl AsFd, lock: FileLock) -> io::Result<()> {
     match fcntl(file, FcntlArg::F_OFD_SETLK(&flock(lock))) {
         // Some file systems say this for a lock that is taken.
         Err(Errno::EACCES) => fail(libc::EAGAIN),

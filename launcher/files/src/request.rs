@@ -1,36 +1,46 @@
 //! A FUSE request in one of the guest's queues, and its reply.
 
 use std::io::{self, Write};
+use std::sync::atomic::Ordering::Acquire;
 
 use vhost_user_backend::bitmap::BitmapMmapRegion;
 use vhost_user_backend::{VringMutex, VringT};
 use virtio_queue::{DescriptorChain, QueueT};
 use virtiofsd::descriptor_utils::{Reader, Writer};
 use virtiofsd::filesystem::FileSystem;
-use virtiofsd::fuse::{InHeader, IoctlOut, Opcode, OutHeader};
+use virtiofsd::fuse::{InHeader, IoctlOut, Opcode, OutHeader, WriteIn};
 use virtiofsd::server::Server;
 use vm_memory::{
     ByteValued, GuestAddressSpace, GuestMemoryAtomic, GuestMemoryLoadGuard, GuestMemoryMmap,
 };
 
 pub type Memory = GuestMemoryAtomic<GuestMemoryMmap<BitmapMmapRegion>>;
+pub type Queue = VringMutex<Memory>;
 type Chain = DescriptorChain<GuestMemoryLoadGuard<GuestMemoryMmap<BitmapMmapRegion>>>;
+
+/// Kernels differ in how many descriptors they set aside for a request's headers.
+const SPARE_DESCRIPTORS: usize = 2;
 
 pub struct Request {
     pub header: InHeader,
     chain: Chain,
-    queue: VringMutex<Memory>,
+    queue: Queue,
 }
 
 impl Request {
-    pub fn take_all(queue: &VringMutex<Memory>, memory: &Memory) -> Vec<Self> {
-        let next = || {
-            let chain = queue.get_mut().get_queue_mut().pop_descriptor_chain(memory.memory())?;
-            let header = or_die(reader(&chain).read_obj());
-            Some(Self { header, chain, queue: queue.clone() })
-        };
-        let is_ready = queue.get_ref().get_queue().ready();
-        if is_ready { std::iter::from_fn(next).collect() } else { Vec::new() }
+    /// The next request, and whether another follows it.
+    pub fn take(queue: &Queue, memory: &Memory) -> Option<(Self, bool)> {
+        let (mut state, memory) = (queue.get_mut(), memory.memory());
+        let ring = Some(state.get_queue_mut()).filter(|ring| ring.ready())?;
+        let chain = ring.pop_descriptor_chain(memory.clone())?;
+        let more = or_die(ring.avail_idx(&*memory, Acquire)).0 != ring.next_avail();
+        drop(state);
+        let header = or_die(reader(&chain).read_obj());
+        Some((Self { header, chain, queue: queue.clone() }, more))
+    }
+
+    pub fn opcode(&self) -> Option<Opcode> {
+        Opcode::try_from(self.header.opcode).ok()
     }
 
     /// What follows the header.
@@ -40,9 +50,16 @@ impl Request {
         reader.read_obj()
     }
 
-    pub fn answer(self, work: impl FnOnce(&Self) -> io::Result<Vec<u8>>) {
-        let result = work(&self);
-        self.reply(result);
+    /// The bytes that a write carries.
+    pub fn data(&self) -> Reader<'_> {
+        or_die(reader(&self.chain).split_at(size_of::<InHeader>() + size_of::<WriteIn>()))
+    }
+
+    /// Whether the guest may have had to leave a part of its write for the next request. A request
+    /// has a descriptor for each page, and the queue's length bounds their number.
+    pub fn is_full(&self) -> bool {
+        let limit = self.queue.get_ref().get_queue().size();
+        self.chain.clone().count() + SPARE_DESCRIPTORS >= limit.into()
     }
 
     pub fn answer_with(self, server: &Server<impl FileSystem + Sync>) {
@@ -55,7 +72,8 @@ impl Request {
         let body = result.unwrap_or_default();
         let length = size_of::<OutHeader>() + body.len();
         let header = OutHeader { len: length as u32, error, unique: self.header.unique };
-        or_die(self.writer().write_all(&[header.as_slice(), &body].concat()));
+        let mut writer = self.writer();
+        or_die(writer.write_all(header.as_slice()).and_then(|()| writer.write_all(&body)));
         self.finish(length);
     }
 
@@ -66,13 +84,6 @@ impl Request {
     fn finish(self, length: usize) {
         or_die(self.queue.add_used(self.chain.head_index(), length as u32));
         or_die(self.queue.signal_used_queue());
-    }
-
-    /// Whether it may take the node long, however fast its file systems answer.
-    pub fn is_slow(&self) -> bool {
-        use Opcode::{CopyFileRange, Fallocate, Fsync, Fsyncdir, Syncfs};
-        let opcode = Opcode::try_from(self.header.opcode);
-        matches!(opcode, Ok(CopyFileRange | Fallocate | Fsync | Fsyncdir | Syncfs))
     }
 }
 

@@ -3,25 +3,33 @@
 use std::collections::HashSet;
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
-use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, Timespec, Timestamps};
+use rustix::fs::{self, AtFlags, CWD, FallocateFlags, FileType, Mode, OFlags, Statx};
+use teesched_protocol::ioctl::WRITE_ERROR;
 use virtiofsd::filesystem::{
     Context, Entry, Extensions, FileSystem, FsOptions, GetxattrReply, ListxattrReply, OpenOptions,
-    SetattrValid, SetxattrFlags, ZeroCopyReader, ZeroCopyWriter,
+    SetattrValid, SetxattrFlags, ZeroCopyWriter,
 };
 use virtiofsd::fuse::{Attr, SetattrIn};
 use virtiofsd::read_dir::ReadDir;
 use virtiofsd::soft_idmap::Id;
 
+use crate::attributes::new_times;
 use crate::caller::{creating, drop_privilege};
+use crate::descriptors::{Kept, Lent, made, path, reopen};
+use crate::errands::Errands;
 use crate::handles::{Handles, open_flags};
-use crate::locks::Locks;
-use crate::nodes::{Nodes, status};
+use crate::mappings::Mappings;
+use crate::node::Node;
+use crate::nodes::Nodes;
+use crate::places::Places;
+use crate::waiting::Waiting;
 use crate::{Export, fail};
 
 type Opened = (Option<u64>, OpenOptions);
@@ -29,20 +37,25 @@ type Created = (Entry, Option<u64>, OpenOptions);
 
 #[derive(Clone)]
 pub struct Tree {
-    nodes: Arc<Nodes>,
+    pub nodes: Arc<Nodes>,
     pub handles: Arc<Handles>,
-    pub locks: Arc<Locks>,
+    pub waiting: Arc<Waiting>,
+    pub errands: Arc<Errands>,
+    pub mappings: Arc<Mappings>,
     /// The guest's threads whose `sync` is only meant to empty the guest's own cache.
     pub shallow_syncs: Arc<Mutex<HashSet<u32>>>,
 }
 
 impl Tree {
     pub fn new(export: &Export) -> io::Result<Self> {
-        let nodes = Arc::new(Nodes::new(export)?);
+        let (places, handles) = (Arc::new(Places::new(export.queue_size)), Arc::default());
+        let errands = Arc::new(Errands::new(Arc::clone(&places)));
         Ok(Self {
-            nodes,
-            handles: Arc::default(),
-            locks: Arc::default(),
+            nodes: Arc::new(Nodes::new(export)?),
+            mappings: Mappings::start(Arc::clone(&errands), Arc::clone(&handles))?,
+            waiting: Arc::new(Waiting::new(places)),
+            handles,
+            errands,
             shallow_syncs: Arc::default(),
         })
     }
@@ -60,9 +73,9 @@ impl Tree {
         let (parent, flags) = (self.nodes.writable(parent)?, open_flags(flags));
         let how = if name.is_some() { OFlags::CREATE | OFlags::EXCL } else { OFlags::TMPFILE };
         let (name, mode) = (name.unwrap_or(c"."), Mode::from_raw_mode(mode));
-        let file = creating(caller, umask, || fs::openat(&parent.fd, name, flags | how, mode))?;
-        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-        let entry = self.nodes.adopt(Some(&parent), name, fs::open(path, OFlags::PATH, mode)?)?;
+        let folder = self.nodes.enter(&parent)?;
+        let file = made(creating(caller, umask, || fs::openat(&folder, name, flags | how, mode)))?;
+        let entry = self.nodes.adopt(Some(&parent), name, reopen(&file, OFlags::PATH)?)?;
         let (handle, options) = self.handles.add(self.nodes.get(entry.inode)?, file.into(), flags);
         Ok((entry, handle, options))
     }
@@ -74,16 +87,53 @@ impl Tree {
         parent: u64,
         name: &CStr,
         umask: u32,
-        call: impl FnOnce(&std::os::fd::OwnedFd) -> rustix::io::Result<()>,
+        call: impl FnOnce(&Lent) -> rustix::io::Result<()>,
     ) -> io::Result<Entry> {
         let parent = self.nodes.writable(parent)?;
-        creating(caller, umask, || call(&parent.fd))?;
+        let folder = self.nodes.enter(&parent)?;
+        creating(caller, umask, || call(&folder))?;
         self.nodes.look_up(&parent, name)
     }
 
     fn sync(&self, handle: u64, data_only: bool) -> io::Result<()> {
-        let file = &self.handles.get(handle)?.file;
-        if data_only { file.sync_data() } else { file.sync_all() }
+        let handle = self.handles.get(handle)?;
+        let file = handle.file.lend();
+        Mappings::settling(&handle, || if data_only { file.sync_data() } else { file.sync_all() })
+    }
+
+    /// An OFD lock, like one by `flock`, lasts until its file's last close.
+    fn close(&self, id: u64) -> io::Result<()> {
+        let (handle, is_through_it) = (self.handles.get(id)?, |_, first| first == id);
+        if let Some(append) = handle.long_append.lock().take() {
+            append.finish(&handle);
+        }
+        if handle.has_used_flock.load(Relaxed) || handle.node.locks.has_holder(is_through_it) {
+            self.mappings.before_unlocking();
+        }
+        Mappings::settle(&handle);
+        handle.node.locks.end(is_through_it);
+        self.handles.remove(&handle);
+        self.mappings.closed(&handle.node);
+        Ok(())
+    }
+
+    pub fn status(&self, node: &Node) -> io::Result<Statx> {
+        let status = node.status()?;
+        // `tar --sparse` takes a file without blocks to hold only zeros.
+        let looks_empty = status.stx_blocks == 0 && status.stx_size > 0;
+        if looks_empty && self.mappings.fetch(node) { node.status() } else { Ok(status) }
+    }
+
+    /// The error number that opening a file for writing, or adding to a directory, would give.
+    fn write_error(node: &Node) -> io::Result<i32> {
+        if !matches!(node.kind, FileType::RegularFile | FileType::Directory) {
+            return Ok(0);
+        }
+        Ok(match fs::access(path(&node.fd()?), fs::Access::WRITE_OK) {
+            Err(error) => error.raw_os_error(),
+            Ok(()) if node.is_writable() => 0,
+            Ok(()) => libc::EROFS,
+        })
     }
 }
 
@@ -104,7 +154,7 @@ impl FileSystem for Tree {
     }
 
     fn lookup(&self, _: Context, parent: u64, name: &CStr) -> io::Result<Entry> {
-        self.nodes.look_up(&*self.nodes.get(parent)?, name)
+        self.nodes.look_up(&self.nodes.get(parent)?, name)
     }
 
     fn forget(&self, _: Context, node: u64, count: u64) {
@@ -112,7 +162,8 @@ impl FileSystem for Tree {
     }
 
     fn getattr(&self, _: Context, node: u64, _: Option<u64>) -> io::Result<(Attr, Duration)> {
-        self.nodes.get(node)?.attributes()
+        let node = self.nodes.get(node)?;
+        Ok(node.describe(&self.status(&node)?))
     }
 
     fn setattr(
@@ -124,44 +175,34 @@ impl FileSystem for Tree {
         valid: SetattrValid,
     ) -> io::Result<(Attr, Duration)> {
         let (node, has) = (self.nodes.writable(node)?, |part| valid.intersects(part));
+        let fd = node.fd()?;
         if has(SetattrValid::UID | SetattrValid::GID) {
             let uid = has(SetattrValid::UID).then(|| fs::Uid::from_raw(new.uid.into_inner()));
             let gid = has(SetattrValid::GID).then(|| fs::Gid::from_raw(new.gid.into_inner()));
-            fs::chownat(&node.fd, c"", uid, gid, AtFlags::EMPTY_PATH)?;
+            fs::chownat(&fd, c"", uid, gid, AtFlags::EMPTY_PATH)?;
         }
         if has(SetattrValid::MODE) {
-            fs::chmod(node.path(), Mode::from_raw_mode(new.mode))?;
+            fs::chmod(path(&fd), Mode::from_raw_mode(new.mode))?;
         }
         if has(SetattrValid::SIZE) {
             let file = match handle {
-                Some(handle) => self.handles.get(handle)?.file.try_clone()?,
-                None => node.open(OFlags::WRONLY)?,
+                Some(handle) => self.handles.get(handle)?.file.clone(),
+                None => Kept::new(node.open(OFlags::WRONLY)?),
             };
-            file.set_len(new.size)?;
+            self.mappings.zeroing(&node, new.size..u64::MAX, || file.lend().set_len(new.size))?;
             if has(SetattrValid::KILL_SUIDGID) {
-                drop_privilege(&file)?;
+                drop_privilege(&file.lend())?;
             }
         } else if has(SetattrValid::ATIME | SetattrValid::MTIME) {
-            let time = |given, now, seconds: u64, nanoseconds: u32| Timespec {
-                tv_sec: seconds as i64,
-                tv_nsec: match (has(given), has(now)) {
-                    (_, true) => fs::UTIME_NOW,
-                    (true, _) => nanoseconds.into(),
-                    _ => fs::UTIME_OMIT,
-                },
-            };
-            let last_access =
-                time(SetattrValid::ATIME, SetattrValid::ATIME_NOW, new.atime, new.atimensec);
-            let last_modification =
-                time(SetattrValid::MTIME, SetattrValid::MTIME_NOW, new.mtime, new.mtimensec);
-            let times = Timestamps { last_access, last_modification };
-            fs::utimensat(CWD, node.path(), &times, AtFlags::empty())?;
+            // A page that came later would move the time again.
+            self.mappings.fetch(&node);
+            fs::utimensat(CWD, path(&fd), &new_times(&new, valid), AtFlags::empty())?;
         }
-        node.attributes()
+        Ok(node.describe(&node.status()?))
     }
 
     fn readlink(&self, _: Context, node: u64) -> io::Result<Vec<u8>> {
-        Ok(fs::readlinkat(&self.nodes.get(node)?.fd, c"", Vec::new())?.into_bytes())
+        Ok(fs::readlinkat(self.nodes.get(node)?.fd()?, c"", Vec::new())?.into_bytes())
     }
 
     fn symlink(
@@ -208,17 +249,20 @@ impl FileSystem for Tree {
     fn link(&self, _: Context, node: u64, parent: u64, name: &CStr) -> io::Result<Entry> {
         let parent = self.nodes.writable(parent)?;
         // A new name would make the file writable.
-        let node = self.nodes.writable(node).or_else(|_| fail(libc::EXDEV))?;
-        fs::linkat(CWD, node.path(), &parent.fd, name, AtFlags::SYMLINK_FOLLOW)?;
-        self.nodes.adopt(Some(&parent), name, node.fd.try_clone()?)
+        let fd = self.nodes.writable(node).or_else(|_| fail(libc::EXDEV))?.fd()?;
+        fs::linkat(CWD, path(&fd), self.nodes.enter(&parent)?, name, AtFlags::SYMLINK_FOLLOW)?;
+        self.nodes.adopt(Some(&parent), name, made(fd.try_clone())?)
     }
 
     fn unlink(&self, _: Context, parent: u64, name: &CStr) -> io::Result<()> {
-        Ok(fs::unlinkat(&self.nodes.writable(parent)?.fd, name, AtFlags::empty())?)
+        let parent = self.nodes.writable(parent)?;
+        let folder = self.nodes.enter(&parent)?;
+        self.nodes.removing(&parent, name, || fs::unlinkat(&folder, name, AtFlags::empty()))
     }
 
     fn rmdir(&self, _: Context, parent: u64, name: &CStr) -> io::Result<()> {
-        Ok(fs::unlinkat(&self.nodes.writable(parent)?.fd, name, AtFlags::REMOVEDIR)?)
+        let folder = self.nodes.enter(&*self.nodes.writable(parent)?)?;
+        Ok(fs::unlinkat(folder, name, AtFlags::REMOVEDIR)?)
     }
 
     fn rename(
@@ -231,7 +275,10 @@ impl FileSystem for Tree {
         flags: u32,
     ) -> io::Result<()> {
         let (from, to) = (self.nodes.writable(from)?, self.nodes.writable(to)?);
-        Ok(fs::renameat_with(&from.fd, old, &to.fd, new, fs::RenameFlags::from_bits_retain(flags))?)
+        let (source, target) = (self.nodes.enter(&from)?, self.nodes.enter(&to)?);
+        let flags = fs::RenameFlags::from_bits_retain(flags);
+        let rename = || fs::renameat_with(&source, old, &target, new, flags);
+        if flags.is_empty() { self.nodes.removing(&to, new, rename) } else { Ok(rename()?) }
     }
 
     fn open(&self, _: Context, node: u64, unprivileged: bool, flags: u32) -> io::Result<Opened> {
@@ -239,8 +286,12 @@ impl FileSystem for Tree {
         let writes = flags.intersects(OFlags::ACCMODE | OFlags::TRUNC);
         let node = if writes { self.nodes.writable(node) } else { self.nodes.get(node) }?;
         // On ESTALE the guest looks the whole path up again, so an open always finds today's file.
-        if node.is_trusted() && node.betrays_trust(&status(&node.fd)?) {
+        if node.is_trusted() && node.betrays_trust(&node.status()?) {
             return fail(libc::ESTALE);
+        }
+        // The guest does not wait for pages that are on their way here.
+        if flags.contains(OFlags::TRUNC) {
+            self.mappings.fetch(&node);
         }
         let file = node.open(flags)?;
         if unprivileged {
@@ -293,38 +344,19 @@ impl FileSystem for Tree {
         _: Option<u64>,
         _: u32,
     ) -> io::Result<usize> {
-        to.read_from_file_at(&self.handles.get(handle)?.file, size as usize, offset, None)
+        let file = self.handles.get(handle)?.file.lend();
+        to.read_from_file_at(&file, size as usize, offset, None)
     }
 
-    fn write<R: ZeroCopyReader>(
-        &self,
-        _: Context,
-        _: u64,
-        handle: u64,
-        mut from: R,
-        size: u32,
-        offset: u64,
-        _: Option<u64>,
-        from_mapping: bool,
-        unprivileged: bool,
-        flags: u32,
-    ) -> io::Result<usize> {
-        let handle = self.handles.get(handle)?;
-        if unprivileged {
-            drop_privilege(&handle.file)?;
-        }
-        let appends = flags & libc::O_APPEND as u32 != 0 && !from_mapping;
-        handle
-            .appending(appends, || from.write_to_file_at(&handle.file, size as usize, offset, None))
-    }
-
+    /// A process loses its locks on a file when it closes any descriptor of it.
     fn flush(&self, _: Context, _: u64, handle: u64, owner: u64) -> io::Result<()> {
-        let handle = self.handles.get(handle)?;
-        // A network file system writes at each close, and reports a full disk then.
-        // SAFETY: the descriptor is a new one.
-        let closed = Errno::result(unsafe { libc::close(handle.file.try_clone()?.into_raw_fd()) });
-        self.locks.closed_by(&handle, owner);
-        Ok(closed.map(drop)?)
+        let (handle, is_closer) = (self.handles.get(handle)?, |holder, _| holder == owner);
+        if handle.node.locks.has_holder(is_closer) {
+            self.mappings.before_unlocking();
+        }
+        let flushed = Mappings::settling(&handle, || handle.file.flush());
+        handle.node.locks.end(is_closer);
+        flushed
     }
 
     fn release(
@@ -337,7 +369,7 @@ impl FileSystem for Tree {
         _: bool,
         _: Option<u64>,
     ) -> io::Result<()> {
-        self.handles.remove(handle).map(|handle| self.locks.released(&handle))
+        self.close(handle)
     }
 
     fn fsync(&self, _: Context, _: u64, data_only: bool, handle: u64) -> io::Result<()> {
@@ -353,15 +385,22 @@ impl FileSystem for Tree {
         offset: u64,
         length: u64,
     ) -> io::Result<()> {
-        let mode = fs::FallocateFlags::from_bits_retain(mode);
-        Ok(fs::fallocate(&self.handles.get(handle)?.file, mode, offset, length)?)
+        let (handle, mode) = (self.handles.get(handle)?, FallocateFlags::from_bits_retain(mode));
+        let allocate = || Ok(fs::fallocate(handle.file.lend(), mode, offset, length)?);
+        if mode.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE) {
+            self.mappings.zeroing(&handle.node, offset..offset.saturating_add(length), allocate)
+        } else {
+            allocate()
+        }
     }
 
     fn lseek(&self, _: Context, _: u64, handle: u64, offset: u64, whence: u32) -> io::Result<u64> {
         // The guest asks only for holes and data.
         let is_hole = whence == libc::SEEK_HOLE as u32;
         let from = if is_hole { fs::SeekFrom::Hole(offset) } else { fs::SeekFrom::Data(offset) };
-        Ok(fs::seek(&self.handles.get(handle)?.file, from)?)
+        let handle = self.handles.get(handle)?;
+        self.mappings.fetch(&handle.node);
+        Ok(fs::seek(handle.file.lend(), from)?)
     }
 
     fn copyfilerange(
@@ -378,23 +417,23 @@ impl FileSystem for Tree {
     ) -> io::Result<usize> {
         let (from, to) = (self.handles.get(from)?, self.handles.get(to)?);
         let (start, at) = (Some(&mut start), Some(&mut at));
-        to.appending(false, || {
-            Ok(fs::copy_file_range(&from.file, start, &to.file, at, length as usize)?)
-        })
+        let from = from.file.lend();
+        to.appending(false, |to| Ok(fs::copy_file_range(&from, start, to, at, length as usize)?))
     }
 
     fn statfs(&self, _: Context, node: u64) -> io::Result<libc::statvfs64> {
-        let node = self.nodes.get(node)?;
+        let fd = self.nodes.enter(&*self.nodes.get(node)?)?;
         // SAFETY: it is plain data, and the call fills it in.
         unsafe {
             let mut figures = std::mem::zeroed();
-            Errno::result(libc::fstatvfs64(node.fd.as_raw_fd(), &raw mut figures))?;
+            Errno::result(libc::fstatvfs64(fd.as_raw_fd(), &raw mut figures))?;
             Ok(figures)
         }
     }
 
     fn syncfs(&self, caller: Context, node: u64) -> io::Result<()> {
         if self.shallow_syncs.lock().contains(&(caller.pid as u32)) {
+            self.mappings.settle_all();
             return Ok(());
         }
         let Ok(root) = self.nodes.get(node)?.open(OFlags::RDONLY) else {
@@ -414,14 +453,17 @@ impl FileSystem for Tree {
         flags: u32,
         _: SetxattrFlags,
     ) -> io::Result<()> {
-        let node = self.nodes.writable(node)?;
-        Ok(fs::setxattr(node.path(), name, value, fs::XattrFlags::from_bits_retain(flags))?)
+        let fd = self.nodes.writable(node)?.fd()?;
+        Ok(fs::setxattr(path(&fd), name, value, fs::XattrFlags::from_bits_retain(flags))?)
     }
 
     fn getxattr(&self, _: Context, node: u64, name: &CStr, size: u32) -> io::Result<GetxattrReply> {
         let (node, mut value) = (self.nodes.get(node)?, vec![0; size as usize]);
+        if name == WRITE_ERROR && size > 0 {
+            return Ok(GetxattrReply::Value(Self::write_error(&node)?.to_ne_bytes().into()));
+        }
         let is_acl = name.to_bytes().starts_with(b"system.posix_acl_");
-        match fs::getxattr(node.path(), name, &mut value[..]) {
+        match fs::getxattr(path(&node.fd()?), name, &mut value[..]) {
             // Otherwise the guest would fail every access on a file system without ACLs.
             Err(rustix::io::Errno::NOTSUP) if is_acl => fail(libc::ENODATA),
             length if size == 0 => Ok(GetxattrReply::Count(length? as u32)),
@@ -431,7 +473,7 @@ impl FileSystem for Tree {
 
     fn listxattr(&self, _: Context, node: u64, size: u32) -> io::Result<ListxattrReply> {
         let (node, mut names) = (self.nodes.get(node)?, vec![0; size as usize]);
-        let length = fs::listxattr(node.path(), &mut names[..])?;
+        let length = fs::listxattr(path(&node.fd()?), &mut names[..])?;
         Ok(if size == 0 {
             ListxattrReply::Count(length as u32)
         } else {
@@ -440,13 +482,13 @@ impl FileSystem for Tree {
     }
 
     fn removexattr(&self, _: Context, node: u64, name: &CStr) -> io::Result<()> {
-        let node = self.nodes.writable(node)?;
-        Ok(fs::removexattr(node.path(), name)?)
+        let fd = self.nodes.writable(node)?.fd()?;
+        Ok(fs::removexattr(path(&fd), name)?)
     }
 
     fn opendir(&self, _: Context, node: u64, _: u32) -> io::Result<Opened> {
         let node = self.nodes.get(node)?;
-        let file = node.open(OFlags::DIRECTORY)?;
+        let file = reopen(self.nodes.enter(&node)?, OFlags::DIRECTORY)?;
         Ok((self.handles.add(node, file, OFlags::RDONLY).0, OpenOptions::empty()))
     }
 
@@ -458,7 +500,7 @@ impl FileSystem for Tree {
         size: u32,
         offset: u64,
     ) -> io::Result<Self::DirIter> {
-        ReadDir::new(&self.handles.get(handle)?.file, offset, vec![0; size as usize])
+        ReadDir::new(&*self.handles.get(handle)?.file.lend(), offset, vec![0; size as usize])
     }
 
     fn fsyncdir(&self, _: Context, _: u64, data_only: bool, handle: u64) -> io::Result<()> {
@@ -466,6 +508,6 @@ impl FileSystem for Tree {
     }
 
     fn releasedir(&self, _: Context, _: u64, _: u32, handle: u64) -> io::Result<()> {
-        self.handles.remove(handle).map(drop)
+        self.close(handle)
     }
 }

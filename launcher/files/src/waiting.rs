@@ -2,140 +2,98 @@
 //! again and again. Virtiofs carries no interrupts either: the guest's init asks who is waiting,
 //! and says which of them have a signal.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use teesched_protocol::ioctl::MAX_WAITERS;
-use virtiofsd::fuse::FileLock;
-use vm_memory::ByteValued;
+use virtiofsd::fuse::InHeader;
 
 use crate::fail;
-use crate::handles::Handle;
-use crate::locks::Locks;
-use crate::nodes::TRUST;
-use crate::request::{Request, ioctl_reply};
+use crate::locks::Wish;
+use crate::places::Places;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
-/// Each waiter holds a place in the device's queue. These places are left for other requests.
+/// These places in the device's queue are left for other requests.
 const KEPT_FREE: usize = 16;
 
-pub struct Wish {
-    pub handle: Arc<Handle>,
-    pub owner: u64,
-    pub lock: FileLock,
-    pub blocks: bool,
-}
-
-struct Waiter {
-    request: Request,
-    wish: Wish,
-    not_before: Instant,
-}
-
-#[derive(Default)]
-struct State {
-    waiters: Vec<Waiter>,
-    /// Init's question, which is answered once there is a waiter.
-    watcher: Option<Request>,
-}
-
 pub struct Waiting {
-    state: Mutex<State>,
+    /// By the request's number, with the guest's thread.
+    waiters: Mutex<BTreeMap<u64, (u32, Wish)>>,
     changed: Condvar,
-    locks: Arc<Locks>,
-    capacity: usize,
+    places: Arc<Places>,
 }
 
 impl Waiting {
-    pub fn start(locks: Arc<Locks>, queue_size: u16) -> Arc<Self> {
-        let capacity = MAX_WAITERS.min(usize::from(queue_size).saturating_sub(KEPT_FREE));
-        let waiting =
-            Arc::new(Self { state: Mutex::default(), changed: Condvar::new(), locks, capacity });
-        let retrying = Arc::clone(&waiting);
-        std::thread::spawn(move || retrying.retry_for_ever());
-        waiting
+    pub fn new(places: Arc<Places>) -> Self {
+        Self { waiters: Mutex::default(), changed: Condvar::new(), places }
     }
 
-    pub fn lock(&self, request: Request, wish: Wish) {
-        let mut not_before = Instant::now();
-        // Who locks a file expects it to change, so what the guest has cached must expire first.
-        if wish.handle.node.distrust() {
-            not_before += TRUST + LONGEST_PAUSE;
-        }
-        if let Some(waiter) = self.attempt(Waiter { request, wish, not_before }) {
-            let mut state = self.state.lock();
-            if self.would_deadlock(&state.waiters, &waiter.wish) {
-                waiter.request.reply(fail(libc::EDEADLK));
-            } else if state.waiters.len() >= self.capacity {
-                waiter.request.reply(fail(libc::ENOLCK));
-            } else {
-                state.waiters.push(waiter);
+    /// `F_SETLK`, or `F_SETLKW` if the wish blocks.
+    pub fn lock(&self, request: &InHeader, wish: &Wish) -> io::Result<()> {
+        let outcome = match wish.grant() {
+            Err(error) if wish.blocks && is_taken(&error) => {
+                let Some(_place) = self.places.take(KEPT_FREE) else { return fail(libc::ENOLCK) };
+                self.waiters.lock().insert(request.unique, (request.pid, wish.clone()));
+                self.changed.notify_all();
+                let outcome = self.wait(request.unique, wish);
+                self.waiters.lock().remove(&request.unique);
+                outcome
             }
-        }
-        self.changed.notify_one();
+            outcome => outcome,
+        };
+        self.changed.notify_all();
+        outcome
     }
 
-    pub fn watch(&self, request: Request) {
-        self.state.lock().watcher = Some(request);
-        self.changed.notify_one();
-    }
-
-    pub fn interrupt(&self, unique: u64) {
-        let mut state = self.state.lock();
-        if let Some(at) = state.waiters.iter().position(|w| w.request.header.unique == unique) {
-            state.waiters.remove(at).request.reply(fail(libc::EINTR));
+    fn wait(&self, request: u64, wish: &Wish) -> io::Result<()> {
+        if self.would_deadlock(wish) {
+            return fail(libc::EDEADLK);
         }
-    }
-
-    /// Gives the waiter back if it must go on waiting.
-    fn attempt(&self, waiter: Waiter) -> Option<Waiter> {
-        let Wish { handle, owner, lock, blocks } = &waiter.wish;
-        if Instant::now() < waiter.not_before {
-            return Some(waiter);
-        }
-        match self.locks.set(handle, *owner, *lock) {
-            Err(error) if *blocks && error.raw_os_error() == Some(libc::EAGAIN) => Some(waiter),
-            result => {
-                waiter.request.reply(result.map(|()| Vec::new()));
-                None
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let mut waiters = self.waiters.lock();
+            self.changed.wait_for(&mut waiters, pause);
+            if !waiters.contains_key(&request) {
+                return fail(libc::EINTR);
+            }
+            drop(waiters);
+            match wish.grant() {
+                Err(error) if is_taken(&error) => pause = LONGEST_PAUSE.min(pause * 2),
+                outcome => return outcome,
             }
         }
     }
 
-    fn would_deadlock(&self, waiters: &[Waiter], new: &Wish) -> bool {
-        let blockers = |wish: &Wish| self.locks.blockers(&wish.handle, wish.owner, wish.lock);
-        let (mut ahead, mut seen) = (blockers(new), HashSet::new());
+    /// Waits until there is a waiter. Gives the number and the thread of each.
+    pub fn list(&self) -> Vec<[u64; 2]> {
+        let mut waiters = self.waiters.lock();
+        self.changed.wait_while(&mut waiters, |waiters| waiters.is_empty());
+        let listed = waiters.iter().take(MAX_WAITERS);
+        listed.map(|(request, (thread, _))| [*request, (*thread).into()]).collect()
+    }
+
+    pub fn interrupt(&self, request: u64) {
+        self.waiters.lock().remove(&request);
+        self.changed.notify_all();
+    }
+
+    fn would_deadlock(&self, new: &Wish) -> bool {
+        let wishes: Vec<_> = self.waiters.lock().values().map(|(_, wish)| wish.clone()).collect();
+        let (mut ahead, mut seen) = (new.blockers(), HashSet::new());
         while let Some(owner) = ahead.pop() {
             if seen.insert(owner) {
-                let wishes = waiters.iter().map(|waiter| &waiter.wish);
-                ahead.extend(wishes.filter(|wish| wish.owner == owner).flat_map(blockers));
+                let own = wishes.iter().filter(|wish| wish.owner == owner);
+                ahead.extend(own.flat_map(Wish::blockers));
             }
         }
         seen.contains(&new.owner)
     }
+}
 
-    fn retry_for_ever(&self) {
-        let (mut state, mut pause) = (self.state.lock(), FIRST_PAUSE);
-        loop {
-            if state.waiters.is_empty() {
-                self.changed.wait(&mut state);
-            } else if self.changed.wait_for(&mut state, pause).timed_out() {
-                pause = LONGEST_PAUSE.min(pause * 2);
-            } else {
-                pause = FIRST_PAUSE;
-            }
-            let waiters = std::mem::take(&mut state.waiters);
-            state.waiters = waiters.into_iter().filter_map(|waiter| self.attempt(waiter)).collect();
-            let blocked = state.waiters.iter().filter(|waiter| waiter.wish.blocks);
-            let list: Vec<_> =
-                blocked.map(|w| [w.request.header.unique, w.request.header.pid.into()]).collect();
-            if let Some(watcher) = state.watcher.take_if(|_| !list.is_empty()) {
-                let bytes: Vec<u8> = list.iter().flat_map(ByteValued::as_slice).copied().collect();
-                watcher.reply(Ok(ioctl_reply(list.len() as i32, &bytes)));
-            }
-        }
-    }
+fn is_taken(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EAGAIN)
 }

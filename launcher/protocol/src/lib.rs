@@ -20,7 +20,7 @@ pub use limit::Limit;
 pub use task::{Attest, Audience, End, Stream, Streams, Task, ToGuest, ToHost, Window};
 
 /// Raise it with any change to this crate's messages: an image may be older than the launcher.
-pub const PROTOCOL: u32 = 5;
+pub const PROTOCOL: u32 = 6;
 /// Holds the platform and the levels that it meets, as JSON, for the guest's `srun`.
 pub const PROTECTION_FILE: &str = "/dev/teesched-protection";
 /// Room for Slurm's largest usual script and a full argument list.

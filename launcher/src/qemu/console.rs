@@ -17,7 +17,8 @@ const GAP: &str = "[lines left out]";
 /// OVMF says this when it has refused the kernel, and then waits for a key.
 const GIVES_UP: &str = "No bootable option";
 /// Words of the lines that name a cause, the most telling first.
-const CAUSES: [&str; 5] = [GIVES_UP, "teesched-init: ", "Kernel panic", "KVM", "qemu"];
+const CAUSES: [&str; 6] =
+    [GIVES_UP, teesched_files::MARK, "teesched-init: ", "Kernel panic", "KVM", "qemu"];
 
 pub struct Console {
     lines: Arc<Mutex<VecDeque<String>>>,

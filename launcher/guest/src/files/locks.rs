@@ -6,42 +6,24 @@
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::thread;
 use std::time::Duration;
-use std::{io, thread};
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use teesched_common::procfs;
 use teesched_protocol::ioctl::{self, MAX_WAITERS, Waiters};
 
 use super::ask_server;
-use super::intercept::{self, Answer, Call, equal};
+use super::intercept::{Answer, Call};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
-const FLOCK_ON_I386: u32 = 143;
 /// The kernel turns this into `EINTR` or a second try, as the signal's handler asks.
 const ERESTARTSYS: i32 = 512;
 /// `PIDFD_THREAD`.
 const OF_A_THREAD: PidfdFlags = PidfdFlags::from_bits_retain(libc::O_EXCL as u32);
 
-pub fn serve() -> io::Result<()> {
-    let root = File::open("/")?;
-    thread::spawn(move || interrupt_waiters(&root));
-    // FUSE would keep `flock` on a directory within the guest, so init makes every such call.
-    let mut steps = [
-        intercept::ARCHITECTURE,
-        equal(intercept::I386, 0, 2),
-        intercept::NUMBER,
-        equal(FLOCK_ON_I386, 2, 3),
-        intercept::NUMBER,
-        equal(libc::SYS_flock as u32, 0, 1),
-        intercept::STOP,
-        intercept::ALLOW,
-    ];
-    Ok(intercept::serve(&mut steps, flock)?)
-}
-
-fn flock(call: &Call) -> Answer {
+pub fn flock(call: &Call) -> Answer {
     let [fd, operation, ..] = call.data.args.map(|argument| argument as i32);
     let file = match callers_file(call.thread, fd) {
         Ok(file) => file,
@@ -65,13 +47,13 @@ fn flock(call: &Call) -> Answer {
     }
 }
 
-fn callers_file(thread: u32, fd: i32) -> rustix::io::Result<OwnedFd> {
+pub fn callers_file(thread: u32, fd: i32) -> rustix::io::Result<OwnedFd> {
     let pid = Pid::from_raw(thread as i32).ok_or(rustix::io::Errno::SRCH)?;
     pidfd_getfd(pidfd_open(pid, OF_A_THREAD)?, fd, PidfdGetfdFlags::empty())
 }
 
 /// Ends the waits for `fcntl` locks of the threads that have a signal.
-fn interrupt_waiters(root: &File) {
+pub fn interrupt_waiters(root: &File) {
     let mut waiters: Waiters = [[0; 2]; MAX_WAITERS];
     loop {
         // SAFETY: the request fills in one `Waiters`.

@@ -1,5 +1,7 @@
 //! The job's view of files: the node's tree, with a few files replaced.
 
+mod calls;
+mod errands;
 mod intercept;
 mod locks;
 mod ninep;
@@ -9,6 +11,7 @@ use std::fs::{self, File, Permissions};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::{io, thread};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
@@ -80,8 +83,16 @@ pub fn enter_host_tree(boot: &Boot) -> Result<()> {
         }
         bind(source, target)?;
     }
-    if boot.ninep { ninep::appends::serve(&boot.shares) } else { locks::serve() }
+    if boot.ninep { ninep::appends::serve(&boot.shares) } else { help_server() }
         .context("the guest's kernel lacks seccomp; build the image from another")
+}
+
+/// Does for the file server what virtiofs has no message for.
+fn help_server() -> io::Result<()> {
+    let root = &*Box::leak(File::open("/")?.into());
+    thread::spawn(|| locks::interrupt_waiters(root));
+    thread::spawn(|| errands::serve(root));
+    Ok(calls::serve()?)
 }
 
 /// Hands the node what was written through shared mappings. It need not reach the node's disks.

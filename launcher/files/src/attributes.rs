@@ -1,0 +1,73 @@
+//! A file's attributes on the node, and their forms in FUSE.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use rustix::fs::{self, AtFlags, Statx, StatxFlags, Timespec, Timestamps, makedev};
+use virtiofsd::filesystem::SetattrValid;
+use virtiofsd::fuse::{Attr, SetattrIn};
+
+/// `FUSE_STATX`, which alone carries a birth time.
+pub const STATX: u32 = 52;
+const SHOWN: StatxFlags = StatxFlags::BASIC_STATS.union(StatxFlags::BTIME);
+
+pub fn status(fd: impl AsFd) -> io::Result<Statx> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW;
+    Ok(fs::statx(fd, c"", flags, SHOWN | StatxFlags::MNT_ID)?)
+}
+
+pub fn changed_at(status: &Statx) -> (i64, u32) {
+    (status.stx_ctime.tv_sec, status.stx_ctime.tv_nsec)
+}
+
+pub fn plain(status: &Statx, flags: u32) -> Attr {
+    Attr {
+        ino: status.stx_ino,
+        size: status.stx_size,
+        blocks: status.stx_blocks,
+        atime: status.stx_atime.tv_sec as u64,
+        mtime: status.stx_mtime.tv_sec as u64,
+        ctime: status.stx_ctime.tv_sec as u64,
+        atimensec: status.stx_atime.tv_nsec,
+        mtimensec: status.stx_mtime.tv_nsec,
+        ctimensec: status.stx_ctime.tv_nsec,
+        mode: status.stx_mode.into(),
+        nlink: status.stx_nlink,
+        uid: status.stx_uid.into(),
+        gid: status.stx_gid.into(),
+        rdev: makedev(status.stx_rdev_major, status.stx_rdev_minor) as u32,
+        blksize: status.stx_blksize,
+        flags,
+    }
+}
+
+/// The reply to [`STATX`]: a lifetime, 20 unused bytes, and the kernel's own structure.
+pub fn extended(mut status: Statx, lifetime: Duration) -> Vec<u8> {
+    status.stx_mask = (status.stx_mask | StatxFlags::BASIC_STATS.bits()) & SHOWN.bits();
+    // SAFETY: the kernel has filled in every byte.
+    let status: [u8; 256] = unsafe { std::mem::transmute(status) };
+    let (seconds, nanoseconds) = (lifetime.as_secs(), lifetime.subsec_nanos());
+    [&seconds.to_ne_bytes()[..], &nanoseconds.to_ne_bytes(), &[0; 20], &status].concat()
+}
+
+/// The times that a request sets.
+pub fn new_times(new: &SetattrIn, valid: SetattrValid) -> Timestamps {
+    let time = |given, now, seconds: u64, nanoseconds: u32| Timespec {
+        tv_sec: seconds as i64,
+        tv_nsec: match (valid.contains(given), valid.contains(now)) {
+            (_, true) => fs::UTIME_NOW,
+            (true, _) => nanoseconds.into(),
+            _ => fs::UTIME_OMIT,
+        },
+    };
+    Timestamps {
+        last_access: time(SetattrValid::ATIME, SetattrValid::ATIME_NOW, new.atime, new.atimensec),
+        last_modification: time(
+            SetattrValid::MTIME,
+            SetattrValid::MTIME_NOW,
+            new.mtime,
+            new.mtimensec,
+        ),
+    }
+}
