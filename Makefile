@@ -62,7 +62,7 @@ lint: rust
 	$(VENV)/python -m mypy.stubtest teesched._core --allowlist predictor/bindings/not-in-stub.txt
 	clang-format --dry-run --Werror $(C_FILES)
 	printf '%s\n' $(filter-out $(KERNEL_C_FILES),$(filter %.c,$(C_FILES))) | xargs -P 2 -I {} \
-		clang-tidy --quiet {} -- $(PLUGIN_CPPFLAGS) -I$(RELEASE) $$(mpicc --showme:compile)
+		clang-tidy --quiet {} -- $(PLUGIN_CPPFLAGS) $(FUSE_CPPFLAGS) -I$(RELEASE) $$(mpicc --showme:compile)
 	$(LINT_COUNTER)
 	shellcheck .ci/run $(call sources,scripts packaging cli tests bench,*.sh)
 

@@ -13,6 +13,13 @@ $(WORKFLOW_TOOLS): tests/workflows/requirements.lock | setup
 test-workflows: all $(WORKFLOW_TOOLS)
 	$(VENV)/pytest tests/workflows/snakemake_steps.py tests/workflows/others.py
 
+# tests/network_fs.py asks for this. Two tests may do so at once.
+FUSE_CPPFLAGS = -DFUSE_USE_VERSION=312 $$(pkg-config --cflags fuse3)
+build/network-fs: $(wildcard tests/network_fs/*.[ch])
+	@mkdir -p $(@D)
+	$(CC) -std=gnu11 -O2 -Wall -Wextra -Wshadow -Werror -D_GNU_SOURCE $(FUSE_CPPFLAGS) \
+		-o $@.$$$$ $(filter %.c,$^) $$(pkg-config --libs fuse3) && mv $@.$$$$ $@
+
 IN_HOST := PYTHONPATH=tests $(VENV)/python tests/hardware/host.py
 
 hardware-tools: all

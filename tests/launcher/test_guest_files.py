@@ -22,9 +22,9 @@ chgrp 4242 project; chmod 2770 project; setfacl -d -m u::rwx,g::rwx,o::- project
 """
 
 
-def observe(launcher, folder, way):
+def observe(launcher, folder, way, cases="files.py", *arguments):
     subprocess.run(["sh", "-ec", SHARED_BY_ROOT, USER.pw_name], cwd=folder, check=True)
-    script = ["python3", "-Sc", (DATA / "files.py").read_text()]
+    script = ["python3", "-Sc", (DATA / cases).read_text(), *arguments]
     results = {}
     with launcher.start("env", "-C", folder, *way, *script, stderr=None) as job:
         for line in job.stdout:
