@@ -46,6 +46,10 @@ def test_files_and_locks_behave_as_on_the_node(launcher):
     assert native["record_locks"] == "[('0', '1'), 0, '0']"
     assert native["a_wait_for_a_lock_can_be_interrupted"] == "['ETIME', 9, 'ETIME', 9, None]"
     assert "('0o42770', 4242), ('0o100660', 4242)" in native["what_others_have_shared"]
+    assert native["a_mapping_keeps_what_others_write"] == "[True, 'JJ...NN.', True, 'JJ...NN.']"
+    assert native["a_lock_hands_over_a_mapping"] == "['8']"
+    assert native["what_follows_a_store_comes_after_it"] == "['5', True, True, 'new']"
+    assert "False" not in native["what_looks_writable_is"]
     assert all(result.startswith("[") for result in native.values())
     assert observe(launcher, launcher.folder("guest's"), launcher.on("bounced")) == native
 

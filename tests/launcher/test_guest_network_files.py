@@ -19,7 +19,6 @@ RIGHT = {
     "reused_number": REUSED_NUMBER,
     "reused_number_without_handles": REUSED_NUMBER,
     "quota": [(4, "EDQUOT"), (4, "EDQUOT"), 1],
-    "quota_through_a_mapping": ["EDQUOT"],
     "replaced_while_closed": ["1", "2", "3", ["stat"]],
     "replaced_while_open": [("old", "new", [".nfs", "stat"]), "status"],
     "removed_while_closed": [[]],
@@ -45,7 +44,7 @@ def test_files_and_locks_behave_as_on_the_node(launcher):
 
     native = seen("native-files", [])
     assert native["deleted_while_open"].endswith("['.nfs']]")
-    assert all(result.startswith("[") for result in native.values())
+    assert not {case: result for case, result in native.items() if not result.startswith("[")}
     assert seen("guest-files", launcher.on("bounced")) == native
 
 

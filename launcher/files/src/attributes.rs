@@ -5,8 +5,9 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::fs::{self, AtFlags, Statx, StatxFlags, Timespec, Timestamps, makedev};
-use virtiofsd::filesystem::SetattrValid;
+use virtiofsd::filesystem::{DirEntry, DirectoryIterator, SetattrValid};
 use virtiofsd::fuse::{Attr, SetattrIn};
+use virtiofsd::read_dir::ReadDir;
 
 /// `FUSE_STATX`, which alone carries a birth time.
 pub const STATX: u32 = 52;
@@ -21,7 +22,7 @@ pub fn changed_at(status: &Statx) -> (i64, u32) {
     (status.stx_ctime.tv_sec, status.stx_ctime.tv_nsec)
 }
 
-pub fn plain(status: &Statx, flags: u32) -> Attr {
+pub fn plain(status: &Statx) -> Attr {
     Attr {
         ino: status.stx_ino,
         size: status.stx_size,
@@ -38,7 +39,7 @@ pub fn plain(status: &Statx, flags: u32) -> Attr {
         gid: status.stx_gid.into(),
         rdev: makedev(status.stx_rdev_major, status.stx_rdev_minor) as u32,
         blksize: status.stx_blksize,
-        flags,
+        flags: 0,
     }
 }
 
@@ -49,6 +50,18 @@ pub fn extended(mut status: Statx, lifetime: Duration) -> Vec<u8> {
     let status: [u8; 256] = unsafe { std::mem::transmute(status) };
     let (seconds, nanoseconds) = (lifetime.as_secs(), lifetime.subsec_nanos());
     [&seconds.to_ne_bytes()[..], &nanoseconds.to_ne_bytes(), &[0; 20], &status].concat()
+}
+
+/// A directory's entries, with the inode numbers that the guest is shown.
+pub struct Listing {
+    pub entries: ReadDir<Vec<u8>>,
+    pub inode_mask: u64,
+}
+
+impl DirectoryIterator for Listing {
+    fn next(&mut self) -> Option<DirEntry<'_>> {
+        self.entries.next().map(|entry| DirEntry { ino: entry.ino ^ self.inode_mask, ..entry })
+    }
 }
 
 /// The times that a request sets.

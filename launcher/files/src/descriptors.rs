@@ -74,17 +74,17 @@ pub fn open_at(folder: impl AsFd, name: impl rustix::path::Arg, flags: OFlags) -
 }
 
 /// A path by which calls that take no `O_PATH` descriptor reach this very file.
-pub fn path(fd: impl AsFd) -> String {
+pub fn path(fd: &impl AsFd) -> String {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
 }
 
 pub fn reopen(fd: impl AsFd, flags: OFlags) -> io::Result<File> {
-    open_at(rustix::fs::CWD, path(fd), flags)
+    open_at(rustix::fs::CWD, path(&fd), flags)
 }
 
 /// The name that a file has now.
 pub fn name(fd: impl AsFd) -> io::Result<PathBuf> {
-    std::fs::read_link(path(fd))
+    std::fs::read_link(path(&fd))
 }
 
 /// A network file system writes at each close, and reports a full disk then.

@@ -31,7 +31,8 @@ pub fn answer(request: &Request, tree: &Tree) -> io::Result<Option<Vec<u8>>> {
         Some(Opcode::Ioctl) => control(request, tree)?,
         None if request.header.opcode == attributes::STATX => {
             let node = tree.nodes.get(request.header.nodeid)?;
-            let status = tree.status(&node)?;
+            let mut status = tree.status(&node)?;
+            status.stx_ino ^= node.inode_mask();
             attributes::extended(status, node.lifetime(&status))
         }
         _ => return Ok(None),

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use rustix::fs::{FileType, Statx, StatxAttributes, makedev};
+use rustix::fs::{FileType, Statx, StatxAttributes, getxattr, makedev};
 
 use crate::attributes::{changed_at, status};
 use crate::descriptors::{self, Kept};
@@ -27,6 +27,8 @@ const LOCAL: [libc::c_long; 6] = [
 ];
 /// `MAX_HANDLE_SZ`.
 const HANDLE_BYTES: usize = 128;
+/// Above the inode numbers of most file systems, and low enough for JavaScript's numbers.
+const FIRST_MASK_BIT: u32 = 44;
 
 /// One mount of one device.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -34,7 +36,10 @@ pub struct Mount(u64, u64);
 
 pub struct Volume {
     pub mount: Mount,
+    /// Mixed into its inode numbers where the guest gives it no device number of its own.
+    pub inode_mask: u64,
     kind: libc::c_long,
+    has_acls: bool,
 }
 
 impl Volume {
@@ -72,6 +77,11 @@ impl Found {
                 || self.status.stx_attributes.contains(StatxAttributes::AUTOMOUNT))
     }
 
+    /// Whether files with POSIX ACLs are to be expected in it.
+    pub fn may_hold_acls(&self) -> bool {
+        self.is_trigger() || (self.volume.has_acls && self.volume.kind != libc::TMPFS_MAGIC)
+    }
+
     /// Whether an equal [`Identity`] proves that a file is this one.
     pub fn is_unmistakable(&self) -> bool {
         self.volume.is_local() || self.identity.handle.is_some()
@@ -91,9 +101,13 @@ impl Found {
     }
 }
 
-/// The volumes on which some file is held. Only these are sure to keep their numbers.
 #[derive(Default)]
-pub struct Volumes(Mutex<HashMap<Mount, Weak<Volume>>>);
+pub struct Volumes {
+    /// Those on which some file is held. Only these are sure to keep their numbers.
+    held: Mutex<HashMap<Mount, Weak<Volume>>>,
+    /// Every device so far, in the order met.
+    devices: Mutex<HashMap<u64, u64>>,
+}
 
 impl Volumes {
     pub fn examine(&self, file: File) -> io::Result<Found> {
@@ -106,10 +120,16 @@ impl Volumes {
     }
 
     fn volume(&self, file: &File, mount: Mount) -> Arc<Volume> {
-        let known = self.0.lock().get(&mount).and_then(Weak::upgrade);
+        let known = self.held.lock().get(&mount).and_then(Weak::upgrade);
         known.unwrap_or_else(|| {
             let kind = rustix::fs::fstatfs(file).map_or(0, |figures| figures.f_type);
-            let (volume, mut all) = (Arc::new(Volume { mount, kind }), self.0.lock());
+            let acl = getxattr(descriptors::path(file), c"system.posix_acl_access", &mut [0_u8; 0]);
+            let has_acls = matches!(acl, Ok(_) | Err(rustix::io::Errno::NODATA));
+            let mut devices = self.devices.lock();
+            let count = devices.len() as u64;
+            let inode_mask = *devices.entry(mount.0).or_insert(count) << FIRST_MASK_BIT;
+            let volume = Arc::new(Volume { mount, inode_mask, kind, has_acls });
+            let mut all = self.held.lock();
             all.retain(|_, volume| volume.strong_count() > 0);
             all.insert(mount, Arc::downgrade(&volume));
             volume

@@ -16,6 +16,7 @@ mod locks;
 mod mappings;
 mod node;
 mod nodes;
+mod operations;
 mod places;
 mod request;
 mod tree;

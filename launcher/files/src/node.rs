@@ -33,7 +33,10 @@ pub struct Node {
     pub kind: FileType,
     pub locks: Locks,
     held: Mutex<Held>,
-    is_mount_root: bool,
+    /// The guest mounts it, which gives it a device number of its own. But Linux 6.12 has no ACLs
+    /// in such a mount: it refuses what they grant, and applies the umask in spite of them.
+    is_submount: bool,
+    is_in_submount: bool,
     changed_at: (i64, u32),
     writable: AtomicBool,
     /// The guest may cache it. Once lost, this never returns.
@@ -64,12 +67,16 @@ impl Node {
         // An empty file may be one whose size says nothing, as in /proc.
         let is_settled = found.status.stx_size > 0 && changed_at.0 + RECENT < now as i64;
         let trigger = parent.filter(|_| found.is_trigger()).map(|up| (Arc::clone(up), name.into()));
+        let crosses = trigger.is_some() || parent.is_some_and(|up| up.is_below_mount(found));
+        let was_in_submount = parent.is_some_and(|up| up.is_in_submount);
+        let is_submount = crosses && (was_in_submount || !found.may_hold_acls());
         let (fd, volume) = (Some(found.fd.clone()), Arc::clone(&found.volume));
         Self {
             id,
             kind,
             locks: Locks::for_file(name),
-            is_mount_root: trigger.is_some() || parent.is_some_and(|up| up.is_below_mount(found)),
+            is_submount,
+            is_in_submount: is_submount || was_in_submount,
             held: Mutex::new(Held { fd, volume, trigger, opens: 0, read_write: 0 }),
             changed_at,
             writable: false.into(),
@@ -210,9 +217,15 @@ impl Node {
         }
     }
 
+    /// Keeps the inode numbers of file systems that share the guest's first device from clashing.
+    pub fn inode_mask(&self) -> u64 {
+        if self.is_in_submount { 0 } else { self.held.lock().volume.inode_mask }
+    }
+
     pub fn describe(&self, status: &Statx) -> (Attr, Duration) {
-        // The guest then gives it a device number of its own, so inode numbers cannot clash.
-        let flags = if self.is_mount_root { ATTR_SUBMOUNT } else { 0 };
-        (attributes::plain(status, flags), self.lifetime(status))
+        let mut attributes = attributes::plain(status);
+        attributes.ino ^= self.inode_mask();
+        attributes.flags = if self.is_submount { ATTR_SUBMOUNT } else { 0 };
+        (attributes, self.lifetime(status))
     }
 }

@@ -64,6 +64,8 @@ pub struct Nodes {
 impl Nodes {
     pub fn new(export: &Export) -> io::Result<Self> {
         let volumes = Volumes::default();
+        // The first device keeps its inode numbers.
+        volumes.examine(File::open("/")?)?;
         let find = |path: &PathBuf, flags| {
             let found = volumes.examine(open_at(CWD, path, OFlags::PATH | flags).ok()?).ok()?;
             Some((found.identity, found.fd))

@@ -232,3 +232,124 @@ def a_write_ahead_log_within_the_job():
     yield first.execute("select sum(x) from t").fetchone()
     first.close()
     yield there("sqlite3 db 'select sum(x) from t'")
+
+
+def put(offset, text, name="f"):
+    there(f"printf {text} | dd of={name} bs=1 seek={offset} conv=notrunc status=none")
+
+
+@case
+def a_mapping_keeps_what_others_write():
+    # The file server has copies of a file's first pages only.
+    for name, size in (("small", 8), ("large", 5 << 20)):
+        with mmap.mmap(make(name, b"." * size), 0) as mapped:
+            yield mapped[:].count(b".") == size
+            put(size - 3, "NN", name)
+            mapped[-8:-6] = b"JJ"
+            mapped.flush()
+        yield there(f"tail -c 8 {name}")
+
+
+@case
+def a_mapping_shows_what_others_write():
+    mapped = mmap.mmap(make("f", b"0"), 0)
+    for number in "12":
+        yield mapped[:]
+        put(0, number)
+        deadline = time.monotonic() + 60
+        while mapped[:] != number.encode() and time.monotonic() < deadline:
+            time.sleep(0.05)
+    yield mapped[:]
+
+
+@case
+def a_lock_hands_over_a_mapping():
+    mapped, lock = mmap.mmap(make("f", b"0"), 0), make("lock")
+    add_one = "echo $(($(cat f) + 1)) | dd of=f bs=1 count=1 conv=notrunc status=none"
+    for take in (fcntl.flock, fcntl.lockf):
+        for by_closing in (False, True):
+            take(lock, fcntl.LOCK_EX)
+            mapped[0] += 1
+            if by_closing:
+                os.close(lock)
+                lock = make("lock")
+            else:
+                take(lock, fcntl.LOCK_UN)
+            there(add_one)
+    yield there("cat f")
+
+
+@case
+def what_follows_a_store_comes_after_it():
+    def stored(name):
+        fd = make(name)
+        os.ftruncate(fd, 1 << 20)
+        mapped = mmap.mmap(fd, 0)
+        mapped[8192] = 1
+        return fd, mapped
+
+    fd, mapped = stored("time")
+    os.utime(fd, (5, 5))
+    mapped.close(), os.close(fd)
+    yield there("stat -c %Y time")
+    fd, mapped = stored("data")
+    yield os.lseek(fd, 0, os.SEEK_DATA) <= 8192
+    fd, mapped = stored("blocks")
+    yield os.fstat(fd).st_blocks > 0
+    fd, mapped = stored("emptied")
+    make("emptied", b"new", os.O_TRUNC)
+    mapped.close(), os.close(fd)
+    yield there("cat emptied")
+
+
+@case
+def a_mapped_file_can_be_cut():
+    size, punch_hole = 5 << 20, 3
+    fd = make("f", b"." * size)
+    with mmap.mmap(fd, 0) as mapped:
+        yield mapped[:].count(b".")
+        LIBC.fallocate(fd, punch_hole, ctypes.c_long(size - 8000), ctypes.c_long(2))
+        mapped[-7999:-7997] = b"ab"
+        mapped[-20:-18] = b"cd"
+        os.ftruncate(fd, size - 17)
+    yield os.pread(fd, 5, size - 8001), os.pread(fd, 99, size - 21)
+
+
+@case
+def long_appends():
+    fd = make("f", flags=os.O_APPEND)
+    pid = there("while echo other >>f; do sleep .001; done >&- & echo $!")
+    # The second is a whole number of requests in a small guest, and the third has many parts.
+    for parts in ([3 << 20], [4 * 60 * 4096], [100] * 1000):
+        aligned = [mmap.mmap(-1, length) for length in parts]
+        for part in aligned:
+            part.write(b"J" * len(part))
+        aligned[-1][-1:] = b"\n"
+        for _ in range(3):
+            os.write(fd, aligned[0]) if len(parts) == 1 else os.writev(fd, aligned)
+    there(f"kill {pid}")
+    yield [len(line) for line in Path("f").read_bytes().splitlines() if line != b"other"]
+
+
+@case
+def birth():
+    make("f")
+    here = subprocess.check_output(["stat", "-c", "%.9W", "f"], text=True).strip()
+    yield here == there("stat -c %.9W f")
+
+
+@case
+def what_looks_writable_is():
+    def can_write(path):
+        if Path(path).is_dir():
+            return isinstance(attempt(os.open, path, os.O_TMPFILE | os.O_RDWR), int)
+        return isinstance(attempt(os.open, path, os.O_WRONLY), int)
+
+    Path("link").symlink_to("/run/lock")
+    os.fchmod(make("protected"), 0o444)
+    run = os.open("/run", os.O_PATH)
+    paths = [".", "link", "protected", "missing", "/run/lock", "/usr", "/dev/null", "/dev/shm"]
+    yield [os.access(path, os.W_OK) == can_write(path) for path in paths]
+    yield [os.access(path, os.W_OK, effective_ids=True) == can_write(path) for path in paths]
+    yield os.access("lock", os.W_OK, dir_fd=run) == can_write("/run/lock")
+    yield os.access("/run/lock", os.R_OK | os.X_OK), os.access(".", os.W_OK)

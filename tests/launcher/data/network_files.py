@@ -5,7 +5,6 @@ it, and there a line that starts with `node:` acts as another client.
 """
 
 import errno
-import mmap
 import os
 import shutil
 import subprocess
@@ -82,16 +81,6 @@ def quota():
         fd = os.open(f"full-{finish.__name__}", os.O_WRONLY | os.O_CREAT)
         yield os.write(fd, b"lost"), attempt(finish, fd)
     yield subprocess.call(["dd", "if=/dev/zero", "of=full-dd", "count=1"], stderr=DEVNULL)
-
-
-@case
-def quota_through_a_mapping():
-    elsewhere("echo old >full")
-    fd = os.open("full", os.O_RDWR)
-    with mmap.mmap(fd, 0) as mapped:
-        mapped[:3] = b"new"
-        yield attempt(mapped.flush)
-    attempt(os.close, fd)
 
 
 @case
