@@ -1,4 +1,4 @@
-"""Nextflow, submitit and dask-jobqueue in guests. `make test-workflows` runs this."""
+"""Nextflow, Toil, submitit and dask-jobqueue in guests. `make test-workflows` runs this."""
 
 import shutil
 import socket
@@ -24,6 +24,37 @@ process second {{
     script: 'cat a > b; {WHERE} >> b'
 }}
 workflow {{ first | second }}
+"""
+# Toil runs an only child in its parent's Slurm job, hence two.
+TOIL = """
+import socketserver
+from pathlib import Path
+from toil import realtimeLogger
+from toil.common import Toil
+from toil.job import Job
+
+def where():
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+def write(job):
+    with job.fileStore.writeGlobalFileStream() as (stream, file):
+        stream.write(where().encode())
+    return file
+
+def gather(job, first, files):
+    copies = [Path(job.fileStore.readGlobalFile(file)) for file in files]
+    return first + "".join(copy.read_text() for copy in copies) + where()
+
+def scatter(job):
+    return job.addFollowOnJobFn(gather, where(), [job.addChildJobFn(write).rv() for _ in "ab"]).rv()
+
+if __name__ == "__main__":
+    # No option keeps the leader's log server on loopback, or stops it seeking a route out.
+    realtimeLogger.get_public_ip = lambda: "127.0.0.1"
+    serve = socketserver.ThreadingUDPServer
+    socketserver.ThreadingUDPServer = lambda server_address, **rest: serve(("127.0.0.1", 0), **rest)
+    with Toil(Job.Runner.getDefaultArgumentParser().parse_args()) as toil:
+        print(toil.start(Job.wrapJobFn(scatter)))
 """
 REQUEUED = """
 import os, pathlib, subprocess, time, submitit
@@ -65,6 +96,15 @@ def test_nextflow(cluster):
     (line,) = (line for line in from_the_guide("sh").splitlines() if "nextflow" in line)
     run(cluster, f"PATH=$PATH:{Path(shutil.which('nextflow')).parent}; {line}", NXF_HOME="nxf")
     assert_all_ran_in_guests(cluster, (cluster.work / "results/b").read_text().split(), 2)
+
+
+def test_toil_with_its_defaults(cluster):
+    cluster.write("main.py", TOIL)
+    (line,) = (line for line in from_the_guide("sh").splitlines() if "--batchSystem" in line)
+    result = run(cluster, line)
+    assert_all_ran_in_guests(cluster, result.stdout.split(), 4)
+    # Toil tries a failed job again, which would hide a fault that comes and goes.
+    assert "failed" not in result.stderr
 
 
 def test_submitit_resumes_after_a_requeue(cluster):
