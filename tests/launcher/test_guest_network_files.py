@@ -18,6 +18,7 @@ RIGHT = {
     "snapshot_without_handles": SNAPSHOT,
     "reused_number": REUSED_NUMBER,
     "reused_number_without_handles": REUSED_NUMBER,
+    "one_number_on_two_mounts": [False, True],
     "quota": [(4, "EDQUOT"), (4, "EDQUOT"), 1],
     "replaced_while_closed": ["1", "2", "3", ["stat"]],
     "replaced_while_open": [("old", "new", [".nfs", "stat"]), "status"],
@@ -44,7 +45,9 @@ def test_files_and_locks_behave_as_on_the_node(launcher):
 
     native = seen("native-files", [])
     assert native["deleted_while_open"].endswith("['.nfs']]")
-    assert not {case: result for case, result in native.items() if not result.startswith("[")}
+    assert all(result.startswith("[") for result in native.values())
+    # On FUSE the node itself gets these wrong.
+    native["what_follows_a_store_comes_after_it"] = "['5', True, True, 'new']"
     assert seen("guest-files", launcher.on("bounced")) == native
 
 

@@ -6,11 +6,12 @@
 use std::io::{self, Read, Seek, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use rustix::fs::OFlags;
 use teesched_protocol::ioctl::Errand;
 
 use crate::end_job;
 use crate::errands::Errands;
-use crate::handles::Handle;
+use crate::handles::{Handle, Handles};
 use crate::request::Request;
 
 /// For all appends together. The server's memory counts against the job's.
@@ -38,6 +39,7 @@ pub fn append(
 ) -> io::Result<usize> {
     let (thread, mut data, is_full) = (request.header.pid, request.data(), request.is_full());
     let (size, mut slot) = (data.available_bytes(), handle.long_append.lock());
+    handle.known_end.store(offset + size as u64, Relaxed);
     // The guest lets one thread append at a time, so a write that does not go on was cut short.
     if let Some(cut) = slot.take_if(|last| (last.thread, last.next_offset) != (thread, offset)) {
         cut.finish(handle);
@@ -60,6 +62,16 @@ pub fn append(
     let taken = if may_wait { size } else { append.store(handle, promised)? };
     *slot = Some(append).filter(|_| goes_on && taken == size);
     Ok(taken)
+}
+
+/// Tells the guest where the files that it appends to end now. It counts a file's offset from there.
+pub fn catch_up(handles: &Handles, errands: &Errands) {
+    for handle in handles.those(|handle| handle.flags.contains(OFlags::APPEND)) {
+        let Ok(status) = handle.node.status() else { continue };
+        if handle.known_end.swap(status.stx_size, Relaxed) != status.stx_size {
+            errands.ask(&errands.needed_place(), Errand::Refresh(handle.node.name().into()));
+        }
+    }
 }
 
 impl Unfinished {

@@ -7,6 +7,7 @@ use std::sync::{Arc, mpsc};
 use parking_lot::{Condvar, Mutex};
 use teesched_protocol::ioctl::Errand;
 
+use crate::end_job;
 use crate::places::{Place, Places};
 
 /// Two places for init's standing requests, and two for what an errand itself needs.
@@ -33,6 +34,13 @@ impl Errands {
     /// There is none if so many requests are waiting that init could not answer.
     pub fn place(&self) -> Option<Place<'_>> {
         self.places.take(KEPT_FREE)
+    }
+
+    /// For an errand without which the job could get a wrong result.
+    pub fn needed_place(&self) -> Place<'_> {
+        self.place().unwrap_or_else(|| {
+            end_job("too many threads wait for locks and mapped files at once; raise --mem")
+        })
     }
 
     /// Waits for init's answer.

@@ -89,7 +89,7 @@ fn lock(request: &Request, tree: &Tree, blocks: bool) -> io::Result<Vec<u8>> {
     }
     tree.waiting.lock(&request.header, &wish)?;
     if wish.acquires() {
-        tree.mappings.after_locking();
+        tree.after_locking();
     }
     Ok(Vec::new())
 }
@@ -105,7 +105,7 @@ fn flock(tree: &Tree, handle: u64, operation: i32) -> io::Result<i32> {
     let outcome = Errno::result(unsafe { libc::flock(file.as_raw_fd(), kind | libc::LOCK_NB) });
     handle.node.distrust();
     if outcome.is_ok() && kind != libc::LOCK_UN {
-        tree.mappings.after_locking();
+        tree.after_locking();
     }
     Ok(outcome.map_or_else(|error| error as i32, |_| 0))
 }

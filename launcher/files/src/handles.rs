@@ -26,6 +26,8 @@ pub struct Handle {
     /// Whether pages of a mapping were stored through it, and the node may yet refuse them.
     pub is_unsettled: Mutex<bool>,
     pub long_append: Mutex<Option<Unfinished>>,
+    /// Where the guest last took the file to end.
+    pub known_end: AtomicU64,
     appends: Mutex<bool>,
 }
 
@@ -71,6 +73,7 @@ impl Handles {
             has_used_flock: false.into(),
             is_unsettled: false.into(),
             long_append: None.into(),
+            known_end: u64::MAX.into(),
             appends: flags.contains(OFlags::APPEND).into(),
         };
         self.open.lock().insert(id, Arc::new(handle));

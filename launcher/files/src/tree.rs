@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 use rustix::fs::{self, FileType, Mode, OFlags, Statx};
 use virtiofsd::filesystem::{Context, Entry, OpenOptions};
 
-use crate::Export;
 use crate::caller::creating;
 use crate::descriptors::{Lent, made, path, reopen};
 use crate::errands::Errands;
@@ -20,6 +19,7 @@ use crate::node::Node;
 use crate::nodes::Nodes;
 use crate::places::Places;
 use crate::waiting::Waiting;
+use crate::{Export, appends};
 
 pub type Created = (Entry, Option<u64>, OpenOptions);
 
@@ -103,6 +103,12 @@ impl Tree {
         self.handles.remove(&handle);
         self.mappings.closed(&handle.node);
         Ok(())
+    }
+
+    /// The job must see what the lock's last holder has written, to any file.
+    pub fn after_locking(&self) {
+        self.mappings.refresh_data();
+        appends::catch_up(&self.handles, &self.errands);
     }
 
     pub fn status(&self, node: &Node) -> io::Result<Statx> {

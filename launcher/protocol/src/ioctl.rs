@@ -31,7 +31,7 @@ pub const ERRAND_BYTES: usize = 4200;
 pub enum Errand {
     /// Hand over all that was written through mappings.
     Flush,
-    /// Drop this file's cached pages, mapped ones too.
+    /// Look this file up again, and drop its cached pages, mapped ones too.
     Refresh(OsString),
     /// Say how many bytes this thread is writing in its present system call.
     WriteLength(u32),

@@ -8,6 +8,7 @@ import errno
 import fcntl
 import mmap
 import os
+import random
 import signal
 import socket
 import sqlite3
@@ -15,6 +16,7 @@ import struct
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 LIBC = ctypes.CDLL(None, use_errno=True)
@@ -111,6 +113,14 @@ def appends():
         mapped[1:2] = b"m"
         mapped.flush()
     yield there("cat f")
+
+
+@case
+def an_offset_under_a_lock():
+    fd = make("f", b"1", os.O_APPEND)
+    there("printf 2 >>f")
+    fcntl.flock(make("lock"), fcntl.LOCK_EX)
+    yield os.write(fd, b"3"), os.lseek(fd, 0, os.SEEK_CUR)
 
 
 @case
@@ -293,7 +303,7 @@ def what_follows_a_store_comes_after_it():
     mapped.close(), os.close(fd)
     yield there("stat -c %Y time")
     fd, mapped = stored("data")
-    yield os.lseek(fd, 0, os.SEEK_DATA) <= 8192
+    yield attempt(lambda: os.lseek(fd, 0, os.SEEK_DATA) <= 8192)
     fd, mapped = stored("blocks")
     yield os.fstat(fd).st_blocks > 0
     fd, mapped = stored("emptied")
@@ -353,3 +363,27 @@ def what_looks_writable_is():
     yield [os.access(path, os.W_OK, effective_ids=True) == can_write(path) for path in paths]
     yield os.access("lock", os.W_OK, dir_fd=run) == can_write("/run/lock")
     yield os.access("/run/lock", os.R_OK | os.X_OK), os.access(".", os.W_OK)
+
+
+@case
+def stores_among_other_operations():
+    """The guest must never take its own changes for another writer's."""
+    chance, fd, start = random.Random(1), make("f", b"." * (5 << 20)), (5 << 20) - 30000
+    mapped, punch_hole = mmap.mmap(fd, 0), 3
+    for _ in range(250):
+        at, data = start + chance.randrange(20000), chance.randbytes(chance.choice((1, 300, 9000)))
+        match chance.choice("ssswhtrl"):
+            case "s":
+                mapped[at : at + len(data)] = data
+            case "w":
+                os.pwrite(fd, data, at)
+            case "h":
+                LIBC.fallocate(fd, punch_hole, ctypes.c_long(at), ctypes.c_long(len(data)))
+            case "t":
+                os.ftruncate(fd, at), os.ftruncate(fd, len(mapped))
+            case "r":
+                yield zlib.crc32(mapped[start:]) % 100
+            case "l":
+                fcntl.flock(fd, chance.choice((fcntl.LOCK_EX, fcntl.LOCK_UN)))
+    mapped.close()
+    yield there("cksum <f")

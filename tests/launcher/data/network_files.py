@@ -76,6 +76,13 @@ def reused_number():
 
 
 @case
+def one_number_on_two_mounts():
+    elsewhere(f"touch f; ln f '{WITHOUT_HANDLES}.backing/twin'")
+    yield Path("f").samefile(WITHOUT_HANDLES / "twin")
+    yield [entry.inode() for entry in os.scandir()] == [Path("f").stat().st_ino]
+
+
+@case
 def quota():
     for finish in (os.close, os.fsync):
         fd = os.open(f"full-{finish.__name__}", os.O_WRONLY | os.O_CREAT)

@@ -21,7 +21,6 @@ use teesched_protocol::ioctl::Errand;
 use self::pages::{PAGE_BYTES, Pages, padded};
 use self::store::{lost, read};
 use crate::attributes::changed_at;
-use crate::end_job;
 use crate::errands::Errands;
 use crate::handles::{Handle, Handles};
 use crate::node::Node;
@@ -198,7 +197,7 @@ impl Mappings {
     pub fn fetch(&self, node: &Node) -> bool {
         let may_be_dirty = self.of(node).is_some_and(|mapped| mapped.may_be_dirty.load(Relaxed));
         if may_be_dirty {
-            self.errands.ask(&self.place(), Errand::Flush);
+            self.errands.ask(&self.errands.needed_place(), Errand::Flush);
         }
         may_be_dirty
     }
@@ -206,21 +205,15 @@ impl Mappings {
     /// Whoever takes the lock next must see the job's stores, to any file.
     pub fn before_unlocking(&self) {
         if self.dirty().iter().any(|mapped| !mapped.node.locks.keep_others_out()) {
-            self.errands.ask(&self.place(), Errand::Flush);
+            self.errands.ask(&self.errands.needed_place(), Errand::Flush);
         }
     }
 
-    /// The job must see the stores of whoever held the lock last, to any file.
-    pub fn after_locking(&self) {
+    /// Has the guest drop its pages of every file of data that others may have changed.
+    pub fn refresh_data(&self) {
         for mapped in self.those(|mapped| !mapped.is_code && !mapped.node.locks.keep_others_out()) {
-            self.refresh(&mapped, &self.place());
+            self.refresh(&mapped, &self.errands.needed_place());
         }
-    }
-
-    fn place(&self) -> Place<'_> {
-        self.errands.place().unwrap_or_else(|| {
-            end_job("too many threads wait for locks and mapped files at once; raise --mem")
-        })
     }
 
     fn refresh(&self, mapped: &Mapped, place: &Place) {
