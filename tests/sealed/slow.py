@@ -175,6 +175,18 @@ def test_a_scratch_disk_that_shrinks_gives_no_result(cluster, laptop):
         assert_refused(cluster.wait(job), "the scratch disk was changed")
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may mount a small file system")
+def test_a_scratch_disk_without_room_names_its_directory(cluster, laptop):
+    small = cluster.folder("small")
+    bundle = upload(cluster, laptop.seal("dd if=/dev/zero of=/tmp/a conv=fsync", "--scratch=64M"))
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8M", "small", small], check=True)
+    try:
+        job = cluster.batch(f"--export=TMPDIR={small}", bundle / "job.sbatch")
+    finally:
+        subprocess.run(["umount", "--lazy", small], check=True)
+    assert_refused(job, f"{small} has no room for the job's --scratch disk")
+
+
 def test_a_cancelled_job_leaves_no_part_of_a_result(cluster, laptop):
     bundle = upload(cluster, laptop.seal("sleep 999"))
     before = set(bundle.iterdir())

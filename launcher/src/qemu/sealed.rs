@@ -7,7 +7,7 @@ use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
@@ -85,9 +85,13 @@ fn drive(file: &File, read_only: bool) -> Value {
     json!({"driver": "file", "filename": path, "read-only": read_only, "locking": "off"})
 }
 
+fn scratch_folder(job: &Job) -> &Path {
+    job.variable("TMPDIR").map_or(Path::new(tmpdir::PARENT), Path::new)
+}
+
 /// A sparse file without a name, which goes however the job ends.
 fn scratch_disk(job: &Job, mib: u32) -> Result<File> {
-    let folder = job.variable("TMPDIR").map_or(Path::new(tmpdir::PARENT), Path::new);
+    let folder = scratch_folder(job);
     // dm-integrity's tags and journal take under 1% and 1 MiB.
     let bytes = (u64::from(mib) + u64::from(mib) / 100 + 2) << 20;
     let file = tempfile::tempfile_in(folder).and_then(|file| file.set_len(bytes).map(|()| file));
@@ -130,12 +134,19 @@ pub fn run(
     let (mut port, mut settings) = (Port { socket, log }, machine.settings()?);
     // Until the guest speaks, then for as long as the job takes.
     let mut patience_s = Some(job.platform.qemu.boot_timeout_s(machine.mem_mib));
-    let mut stage = "started";
+    let (mut stage, pause) = ("started", Arc::<OnceLock<String>>::default());
     let signature = loop {
         if !port.wait(signals, patience_s.take())? {
             return Err(qemu.explain("the guest did not boot in time (`qemu.boot_timeout_s`)"));
         }
         let Ok(message) = receive(&mut port) else {
+            // QEMU pauses a guest for no error but a full disk, and it writes no other.
+            if pause.get().is_some_and(|state| state == "io-error") {
+                bail!(
+                    "{} has no room for the job's --scratch disk; set TMPDIR to a directory that has",
+                    scratch_folder(job).display()
+                );
+            }
             let lost = "has no console, and stops if its memory runs out or a disk fails";
             let fault = format!("the sealed guest stopped before the job {stage} (it {lost})");
             return Err(qemu.explain(&fault));
@@ -143,9 +154,12 @@ pub fn run(
         match message {
             FromGuest::Hello => {
                 let (tee, pinned) = (machine.runtime.tee, &machine.vcpus.pinned);
-                let hang_up = hang_up.clone();
-                settings
-                    .extend(take_charge(monitor.try_clone()?, tee, pinned, move |_| hang_up())?);
+                let (hang_up, pause) = (hang_up.clone(), Arc::clone(&pause));
+                let paused = move |state| {
+                    let _ = pause.set(state);
+                    hang_up();
+                };
+                settings.extend(take_charge(monitor.try_clone()?, tee, pinned, paused)?);
                 send(&mut port, &ByteBuf::from(bundle.text.clone()))?;
             }
             FromGuest::ToBroker(bytes) => broker.write(&bytes)?,
