@@ -51,8 +51,10 @@ pub struct Outcome {
 
 impl Outcome {
     /// The job's status. Natively its own write would have failed, so lost output is a failure.
+    /// So is a process that was killed for memory, for which Slurm would have failed the job.
     pub fn final_status(&self) -> ExitStatus {
-        let hid_a_loss = self.status.success() && self.lost_output.is_some();
+        let lost_a_process = self.usage.is_some_and(|usage| usage.out_of_memory);
+        let hid_a_loss = self.status.success() && (self.lost_output.is_some() || lost_a_process);
         if hid_a_loss { exited(1) } else { self.status }
     }
 

@@ -110,15 +110,15 @@ def test_each_signal_arrives_once_and_death_is_passed_on(launcher, platform):
 def test_a_guest_is_closed_off_and_reports_out_of_memory(launcher):
     script = """
         echo $TEESCHED_PLATFORM; nproc; ls /sys/class/net; touch ~/note /run/lock/note
-        exec /usr/bin/python3 -Sc 'b"x" * (1 << 30)'
+        /usr/bin/python3 -Sc 'b"x" * (1 << 30)'; echo $?
     """
     job = launcher.run(*launcher.on("guest", "--mem=1", "--cpus=2"), "sh", "-c", script)
-    assert job.stdout == b"guest\n2\ndummy0\nlo\n"
+    assert job.stdout == b"guest\n2\ndummy0\nlo\n137\n"
     assert (launcher.home / "note").exists()
     assert b"Read-only file system" in job.stderr
     assert b"teesched: out of memory" in job.stderr
     assert b"emulated" in job.stderr
-    assert job.returncode == -signal.SIGKILL
+    assert job.returncode == 1
 
 
 def test_a_site_can_open_the_network_and_share_paths_and_a_terminal_works(launcher):
