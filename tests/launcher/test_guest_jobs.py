@@ -59,7 +59,11 @@ def test_mpirun_works_and_what_cannot_says_why(cluster):
         echo $TEESCHED_LEVEL $(ulimit -n) $(stat -c %a $TMPDIR)
         srun --version >version
         env | grep SLURM_RLIMIT; salloc true
-        srun -N2 true; srun -n9 true; srun --mpi=pmix true; srun --tee=enclave true; exit 5
+        srun -N2 true; srun -n9 true; srun --mpi=pmix true; srun --tee=enclave true
+        for mem in =300M =0 -per-cpu=150 =1; do srun --mem$mem true; done
+        srun --mem-per-cpu=1G true; srun --signal=USR1 true; srun --time=soon true
+        srun --cpu-freq=low true; srun -x $SLURMD_NODENAME true
+        srun -n1 -c2 srun -n1 --immediate true 2>&1 | grep -v 'Exited with'; exit 5
     """
     submit = ["prlimit", "--nofile=777:", "sbatch", "--parsable", *GUEST, "-n2", "--mem=300"]
     submitted = cluster.run(*submit, "--wrap", script, env={"TMPDIR": f"{cluster.work}/new"})
@@ -70,6 +74,8 @@ def test_mpirun_works_and_what_cannot_says_why(cluster):
     assert (summed, settings) == ("sum 3", "confidential 777 700")
     assert (cluster.work / "version").read_text() == cluster.run("srun", "--version").stdout
     reasons = ["run it outside", "one node", "wants 9 CPUs", "use mpirun", "cannot change"]
+    reasons += ["--mem=1M cannot", "--mem-per-cpu=1024M cannot", "--signal", "'soon' for '--time"]
+    reasons += ["--cpu-freq", "--exclude=sev-node", "--immediate"]
     for refusal, reason in zip(refusals, reasons, strict=True):
         assert refusal.startswith("teesched: s")
         assert reason in refusal

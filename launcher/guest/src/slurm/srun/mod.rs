@@ -1,5 +1,6 @@
 //! `srun` inside a guest: the step's tasks run here, so they never leave the TEE.
 
+mod amounts;
 mod io;
 mod multi_prog;
 mod options;
@@ -7,15 +8,17 @@ mod options;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, ExitCode, ExitStatus};
 use std::str::FromStr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::fcntl::{Flock, FlockArg};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use teesched_common::process::which;
@@ -24,6 +27,9 @@ use self::options::Options;
 use crate::environment;
 use crate::steps::{self, STATE};
 use crate::task::processes::BROADCAST;
+
+/// Slurm's default `KillWait`: the time from SIGTERM to SIGKILL.
+const KILL_WAIT: Duration = Duration::from_secs(30);
 
 struct Step {
     id: u32,
@@ -90,10 +96,13 @@ fn reserve_cpus(options: &Options, tasks: u32) -> Result<Vec<Flock<File>>> {
     if wanted > cpus && !options.overcommit && variable::<String>("SLURM_OVERCOMMIT").is_none() {
         bail!("the step wants {wanted} CPUs and the job has {cpus}; ask for more, or --overcommit");
     }
+    options.check_memory(wanted as u64)?;
     let wanted = if options.overlap { 0 } else { wanted.min(cpus) };
     let lock =
         |name: String, how| Flock::lock(File::create(Path::new(STATE).join(name)).ok()?, how).ok();
-    let _turn = (wanted > 0).then(|| lock("turn".into(), FlockArg::LockExclusive));
+    let (began, patience_s) = (Instant::now(), options.immediate.map(u64::from));
+    let queues = wanted > 0 && patience_s.is_none();
+    let _turn = queues.then(|| lock("turn".into(), FlockArg::LockExclusive));
     loop {
         let free =
             (0..cpus).filter_map(|n| lock(format!("cpu{n}"), FlockArg::LockExclusiveNonblock));
@@ -102,6 +111,9 @@ fn reserve_cpus(options: &Options, tasks: u32) -> Result<Vec<Flock<File>>> {
             return Ok(held);
         }
         drop(held);
+        if patience_s.is_some_and(|seconds| began.elapsed().as_secs() >= seconds) {
+            bail!("other steps have the job's CPUs; wait for them, or leave out --immediate");
+        }
         std::thread::sleep(Duration::from_millis(50));
     }
 }
@@ -138,9 +150,14 @@ fn task_environment(step: &Step, task: u32) -> BTreeMap<OsString, OsString> {
     }
     let node: String = variable("SLURM_JOB_NODELIST").unwrap_or_else(|| "localhost".into());
     let ranks: Vec<String> = (0..step.tasks).map(|rank| rank.to_string()).collect();
+    let counts = if options.preserve_env {
+        "STEP_NUM_TASKS STEP_TASKS_PER_NODE"
+    } else {
+        "STEP_NUM_TASKS STEP_TASKS_PER_NODE NTASKS NPROCS TASKS_PER_NODE"
+    };
     for (names, value) in [
         ("PROCID LOCALID", task.to_string()),
-        ("NTASKS NPROCS TASKS_PER_NODE STEP_NUM_TASKS STEP_TASKS_PER_NODE", step.tasks.to_string()),
+        (counts, step.tasks.to_string()),
         ("STEP_ID STEPID", step.id.to_string()),
         ("NNODES STEP_NUM_NODES", "1".into()),
         ("NODEID", "0".into()),
@@ -172,12 +189,20 @@ fn export(env: &mut BTreeMap<OsString, OsString>, list: &OsStr) {
     }
 }
 
-/// Waits for every task, and passes signals on.
+/// Waits for every task, passes signals on, and keeps to `--time` and `--wait`.
 fn wait(step: &Step, children: &mut [Child], signals: &SignalFd) -> Result<Vec<ExitStatus>> {
     let strict = step.options.kill_on_bad_exit.or_else(|| variable("SLURM_KILL_BAD_EXIT"));
+    let after = |seconds: u64| Instant::now() + Duration::from_secs(seconds);
+    let mut time_limit =
+        step.options.time.filter(|limit| *limit > 0).map(|limit| after(60 * limit));
+    let mut wait_s = step.options.wait.filter(|seconds| *seconds > 0);
+    let mut kill_at: Option<Instant> = None;
     loop {
         let statuses = children.iter_mut().map(Child::try_wait).collect::<Result<Vec<_>, _>>()?;
         let failed = statuses.iter().flatten().any(|status| !status.success());
+        if let Some(seconds) = wait_s.take_if(|_| statuses.iter().any(Option::is_some)) {
+            kill_at = kill_at.into_iter().chain([after(seconds.into())]).min();
+        }
         if let Some(all) = statuses.into_iter().collect() {
             // Slurm ends whatever a finished step leaves running.
             signal_tasks(children, libc::SIGKILL);
@@ -185,6 +210,22 @@ fn wait(step: &Step, children: &mut [Child], signals: &SignalFd) -> Result<Vec<E
         }
         if failed && strict.is_some_and(|on| on != 0) {
             signal_tasks(children, libc::SIGKILL);
+        }
+        let now = Instant::now();
+        if time_limit.take_if(|limit| *limit <= now).is_some() {
+            let job: String = variable("SLURM_JOB_ID").unwrap_or_default();
+            eprintln!("srun: error: *** STEP {job}.{} CANCELLED DUE TO TIME LIMIT ***", step.id);
+            signal_tasks(children, libc::SIGTERM);
+            kill_at = kill_at.into_iter().chain([now + KILL_WAIT]).min();
+        }
+        if kill_at.take_if(|due| *due <= now).is_some() {
+            signal_tasks(children, libc::SIGKILL);
+        }
+        let left = time_limit.into_iter().chain(kill_at).min().map(|due| due - now);
+        let timeout =
+            left.map_or(PollTimeout::NONE, |left| left.try_into().unwrap_or(PollTimeout::MAX));
+        if !matches!(poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], timeout), Ok(1)) {
+            continue;
         }
         let Some(info) = signals.read_signal()? else { continue };
         let reached_tasks = info.ssi_code == libc::SI_KERNEL

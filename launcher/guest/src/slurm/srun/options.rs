@@ -3,21 +3,21 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 use teesched_common::step::StepOptions;
 use teesched_protocol::PROTECTION_FILE;
 
-/// Options that choose among nodes, queues and memory, which the job's own allocation settled.
-const IGNORED_VALUES: &str = "A:account acctg-freq B:extra-node-info comment C:constraint \
-    cores-per-socket cpu-bind cpu_bind cpu-freq m:distribution hint mem mem-bind \
-    mem_bind mem-per-cpu mincpus network ntasks-per-core ntasks-per-socket p:partition profile \
-    q:qos reservation signal slurmd-debug sockets-per-node t:time threads-per-core time-min tmp \
-    W:wait x:exclude tee-profile tee-max-slowdown";
-/// The same, for options that take a value only after `=`.
-const IGNORED_FLAGS: &str = "X:disable-status exact exclusive external-launcher I:immediate nice \
-    k:no-kill E:preserve-env propagate pty quit-on-interrupt s:oversubscribe tee-keep-time \
-    u:unbuffered v:verbose whole";
+use super::{amounts, variable};
+
+/// Options that the job's own allocation settled, and those that only place tasks on its CPUs.
+const IGNORED_VALUES: &str = "A:account B:extra-node-info comment C:constraint cores-per-socket \
+    cpu-bind cpu_bind m:distribution hint mem-bind mem_bind mincpus ntasks-per-core \
+    ntasks-per-socket p:partition q:qos reservation slurmd-debug sockets-per-node threads-per-core \
+    time-min tmp tee-profile tee-max-slowdown";
+/// The same, and what a step in a guest gets anyway. These take a value only after `=`.
+const IGNORED_FLAGS: &str = "X:disable-status exact exclusive external-launcher nice k:no-kill \
+    pty quit-on-interrupt s:oversubscribe tee-keep-time u:unbuffered v:verbose whole";
 
 /// Run tasks in this job's guest.
 #[derive(Debug, Parser)]
@@ -65,6 +65,28 @@ pub struct Options {
     pub job_name: Option<OsString>,
     #[arg(long)]
     pub multi_prog: bool,
+    #[arg(short = 't', long, value_parser = amounts::minutes, allow_negative_numbers = true)]
+    pub time: Option<u64>,
+    #[arg(short = 'W', long)]
+    pub wait: Option<u32>,
+    #[arg(short = 'I', long, num_args = 0..=1, require_equals = true, default_missing_value = "1")]
+    pub immediate: Option<u32>,
+    #[arg(short = 'E', long)]
+    pub preserve_env: bool,
+    /// Only the job's own, or 0
+    #[arg(long, value_parser = amounts::mib)]
+    mem: Option<u64>,
+    /// Only the job's own, or 0
+    #[arg(long, value_parser = amounts::mib)]
+    mem_per_cpu: Option<u64>,
+    #[arg(short = 'x', long)]
+    exclude: Option<String>,
+    #[arg(long, num_args = 0..=1, require_equals = true, value_parser = ["ALL"], ignore_case = true)]
+    propagate: Option<String>,
+    #[arg(long, value_parser = ["none"], ignore_case = true)]
+    profile: Option<String>,
+    #[arg(long, hide = true)]
+    signal: Option<String>,
     #[arg(short = 'r', long)]
     relative: Option<u32>,
     #[arg(short = 'G', long, aliases = ["gpus-per-node", "gpus-per-task"])]
@@ -107,8 +129,35 @@ impl Options {
         if options.never_kill {
             options.kill_on_bad_exit = Some(0);
         }
+        options.wait = options.wait.or_else(|| variable("SLURM_WAIT"));
+        if let Some(text) = variable::<String>("SLURM_TIMELIMIT").filter(|_| options.time.is_none())
+        {
+            let fault = |remedy| anyhow!("SLURM_TIMELIMIT={text} is not a time; {remedy}");
+            options.time = Some(amounts::minutes(&text).map_err(fault)?);
+        }
         options.check()?;
         Ok(options)
+    }
+
+    /// The steps of a guest share its memory, so none can have less than all of it, or more.
+    pub fn check_memory(&self, step_cpus: u64) -> Result<()> {
+        let job_cpus = variable("SLURM_CPUS_ON_NODE").unwrap_or(1);
+        let per_cpu: Option<u64> = variable("SLURM_MEM_PER_CPU");
+        let whole =
+            variable("SLURM_MEM_PER_NODE").or(per_cpu.map(|mib| mib.saturating_mul(job_cpus)));
+        let is_whole = |mib: u64| mib == 0 || Some(mib) == whole;
+        let is_share =
+            |mib: u64| [step_cpus, job_cpus].iter().any(|n| is_whole(mib.saturating_mul(*n)));
+        let other = (self.mem.filter(|mib| !is_whole(*mib)).map(|mib| ("mem", mib)))
+            .or(self.mem_per_cpu.filter(|mib| !is_share(*mib)).map(|mib| ("mem-per-cpu", mib)));
+        if let Some((name, mib)) = other {
+            let size = whole.map_or_else(String::new, |mib| format!(" ({mib}M)"));
+            bail!(
+                "--{name}={mib}M cannot be met, since each step in a TEE guest has the job's whole \
+                 memory{size}; leave it out"
+            );
+        }
+        Ok(())
     }
 
     fn check(&self) -> Result<()> {
@@ -123,6 +172,12 @@ impl Options {
         {
             bail!("a TEE guest is one node, and its tasks cannot leave it; ask for no other node");
         }
+        let may_be_this =
+            |node: &str| node.contains(['[', '/']) || !differs(node, "SLURMD_NODENAME");
+        if let Some(list) = self.exclude.as_ref().filter(|list| list.split(',').any(may_be_this)) {
+            bail!("--exclude={list} may name the one node of this TEE guest; leave it out");
+        }
+        ensure!(self.signal.is_none(), "a step in a TEE guest has no --signal; give it to sbatch");
         if let Some(mpi) = self.mpi.as_ref().filter(|mpi| *mpi != "none") {
             bail!("--mpi={mpi} needs Slurm's daemon, which a TEE guest lacks; use mpirun");
         }
