@@ -45,20 +45,28 @@ static int send_record(spank_t spank, const char *file_or_name)
 /* The command's own options, and Slurm's way of asking about one. No header declares them. */
 extern char opt[] __attribute__((weak));
 extern bool slurm_option_isset(void *options, const char *name) __attribute__((weak));
+extern char *slurm_option_get(void *options, const char *name) __attribute__((weak));
 
 /* For an sbatch that runs on a guest's behalf. Another cluster might leave its job unprotected. */
 static int send_origin(spank_t spank)
 {
-    if (getenv("TEESCHED_FROM_GUEST") == NULL)
+    const char *own_cluster = getenv("TEESCHED_FROM_GUEST");
+
+    if (own_cluster == NULL)
         return 0;
-    if (&opt == NULL || &slurm_option_isset == NULL) {
+    if (&opt == NULL || &slurm_option_get == NULL) {
         slurm_error("teesched: this Slurm's sbatch cannot be used in a guest; submit from outside");
         return -1;
     }
-    if (slurm_option_isset(opt, "clusters")) {
-        slurm_error("teesched: a guest submits only to its own cluster; leave out --clusters");
+    const char *asked = slurm_option_get(opt, "clusters");
+    if (asked != NULL && strcasecmp(asked, own_cluster) != 0) {
+        slurm_error("teesched: a guest submits only to its own cluster, not to %s; "
+                    "leave out --clusters, and unset SLURM_CLUSTERS",
+                    asked);
         return -1;
     }
+    /* It is the node's. The job gets the guest's, which is held under another name. */
+    unsetenv("PATH");
     return send_value(spank, "TEESCHED_FROM_GUEST", "1");
 }
 

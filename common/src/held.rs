@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-/// Set for an `sbatch` that runs on a guest's behalf.
+/// Set for an `sbatch` that runs on a guest's behalf, to the name of the guest's cluster.
 pub const FROM_GUEST: &str = "TEESCHED_FROM_GUEST";
 /// Slurm's request to start from the user's login environment.
 pub const LOGIN: &str = "SLURM_GET_USER_ENV";

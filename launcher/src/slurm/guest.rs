@@ -28,7 +28,8 @@ pub fn stand_ins(job: &Job, meets: &[String], order: Option<&Order>) -> Result<S
     };
     if let Some(order) = order {
         let commands = Commands { programs, slurm_conf: order.slurm_conf.clone() };
-        let proxy = Proxy { commands: commands.clone(), level: order.decision.level.clone() };
+        let (level, cluster) = (order.decision.level.clone(), order.decision.cluster.clone());
+        let proxy = Proxy { commands: commands.clone(), level, cluster };
         stand_ins.answer = Some(Arc::new(move |guest| proxy.answer(&guest)));
         if job.script.is_some() {
             let job_id = order.job_id;

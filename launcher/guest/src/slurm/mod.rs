@@ -18,14 +18,14 @@ use teesched_protocol::{Limit, Stream, receive, send};
 pub const SOCKET: &str = "/dev/teesched/slurm";
 
 pub fn run(name: &str) -> Result<ExitCode> {
-    let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
+    let mut arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     let asks_version = matches!(&arguments[..], [word] if word == "--version" || word == "-V");
     if name == "srun" && !asks_version {
         return srun::run();
     }
     let call = Call {
         name: name.into(),
-        script: if name == "sbatch" { sbatch::script(&arguments)? } else { None },
+        script: if name == "sbatch" { sbatch::script(&mut arguments)? } else { None },
         arguments,
         env: std::env::vars_os().collect(),
         cwd: std::env::current_dir().unwrap_or_default().into(),

@@ -1,8 +1,9 @@
 //! Finding the script of an `sbatch` in a guest, in case the node cannot read it.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::statfs::{FUSE_SUPER_MAGIC, FsType, fstatfs};
@@ -25,15 +26,21 @@ enum Source {
     None,
 }
 
-pub fn script(arguments: &[OsString]) -> Result<Option<Script>> {
+/// A script that is on PATH gets its full name in `arguments`.
+pub fn script(arguments: &mut [OsString]) -> Result<Option<Script>> {
     let (argument, source): (_, Box<dyn Read>) = match source(arguments) {
         Source::None => return Ok(None),
         Source::Stdin => (None, Box::new(io::stdin())),
-        Source::Argument(at) => match File::open(&arguments[at]) {
-            Ok(file) if !is_on_node(&arguments[at], &file) => (Some(at), Box::new(file)),
-            // The node's sbatch reads it, or says why it cannot.
-            _ => return Ok(None),
-        },
+        Source::Argument(at) => {
+            if let Some(found) = on_path(&arguments[at]) {
+                arguments[at] = found.into();
+            }
+            match File::open(&arguments[at]) {
+                Ok(file) if !is_on_node(&arguments[at], &file) => (Some(at), Box::new(file)),
+                // The node's sbatch reads it, or says why it cannot.
+                _ => return Ok(None),
+            }
+        }
     };
     let mut content = Vec::new();
     source.take(MAX_BYTES + 1).read_to_end(&mut content).context("cannot read the script")?;
@@ -45,10 +52,19 @@ pub fn script(arguments: &[OsString]) -> Result<Option<Script>> {
     Ok(Some(Script { argument, content }))
 }
 
+/// As sbatch looks for a script that is not in the working directory. It need not be executable.
+fn on_path(name: &OsStr) -> Option<PathBuf> {
+    let is_there = |path: &Path| path.metadata().is_ok_and(|found| !found.is_dir());
+    if matches!(name.as_encoded_bytes(), [b'.' | b'/', ..]) || is_there(name.as_ref()) {
+        return None;
+    }
+    let path = std::env::var_os("PATH")?;
+    std::env::split_paths(&path).map(|folder| folder.join(name)).find(|found| is_there(found))
+}
+
 /// A name such as /dev/stdin means something else there.
 fn is_on_node(name: &OsString, file: &File) -> bool {
-    let is_special =
-        ["/dev", "/proc"].iter().any(|top| std::path::Path::new(name).starts_with(top));
+    let is_special = ["/dev", "/proc"].iter().any(|top| Path::new(name).starts_with(top));
     !is_special
         && fstatfs(file)
             .is_ok_and(|system| [FUSE_SUPER_MAGIC, NINEP].contains(&system.filesystem_type()))

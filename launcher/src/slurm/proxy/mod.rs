@@ -1,6 +1,8 @@
 //! Running Slurm's commands on the node, for a job in a guest.
 
+mod clusters;
 mod rules;
+mod scontrol;
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -21,11 +23,13 @@ use tempfile::TempDir;
 
 use super::commands::Commands;
 use crate::process::{limit, read_only_copy, readable};
+use crate::programs::SYSTEM_PATH;
 
 pub struct Proxy {
     pub commands: Commands,
     /// The job's, which the jobs that it submits inherit.
     pub level: String,
+    pub cluster: String,
 }
 
 pub fn refuse_outside_slurm(guest: &UnixStream) {
@@ -46,8 +50,12 @@ impl Proxy {
     }
 
     fn run(&self, mut call: Call, guest: &UnixStream) -> Result<ExitStatus> {
-        for jobs in rules::check(&call.name, &call.arguments)? {
-            self.check_tagged(&jobs)?;
+        let changed = rules::check(&call.name, &mut call.arguments)?;
+        if call.name == "scancel" || !changed.is_empty() {
+            clusters::check(&call, &self.cluster)?;
+        }
+        for jobs in &changed {
+            self.check_tagged(jobs)?;
         }
         let mut command = self.command(&call.name)?;
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -55,14 +63,18 @@ impl Proxy {
         if call.name == "sbatch" || Path::new(&call.cwd).is_dir() {
             command.current_dir(&call.cwd);
         }
-        command.envs(call.env.iter().filter(|(name, _)| rules::is_harmless(name)).cloned());
+        let (passed, others): (Vec<_>, Vec<_>) = call.env.iter().partition(|(name, value)| {
+            rules::is_harmless(name) && !clusters::names_own(name, value, &self.cluster)
+        });
+        command.envs(passed.into_iter().cloned());
         let mut _script_folder = None;
         if call.name == "sbatch" {
-            let others = call.env.iter().filter(|(name, _)| !rules::is_harmless(name));
             let hold = |name: &OsString| OsStr::from_bytes(&held::hold(name.as_bytes())).to_owned();
-            command.envs(others.map(|(name, value)| (hold(name), value)));
+            command.envs(others.into_iter().map(|(name, value)| (hold(name), value)));
+            // sbatch complains if it has none. The plugin keeps this one from the job.
+            command.env("PATH", SYSTEM_PATH.join(":"));
             // An sbatch that lacks our plugin does not know this option, and so submits nothing.
-            command.env(held::FROM_GUEST, "1").arg(format!("--tee={}", self.level));
+            command.env(held::FROM_GUEST, &self.cluster).arg(format!("--tee={}", self.level));
             if let Some(script) = &call.script {
                 _script_folder = place(script, &mut call.arguments, &mut command)?;
             }
@@ -86,7 +98,7 @@ impl Proxy {
 
     /// A guest must not start or redirect a job that runs outside a TEE.
     fn check_tagged(&self, jobs: &str) -> Result<()> {
-        let options = ["--noheader", "--all", "--states=all", "--Format=admin_comment:"];
+        let options = ["--noheader", "--local", "--all", "--states=all", "--Format=admin_comment:"];
         let listed =
             self.command("squeue")?.args(options).arg(format!("--jobs={jobs}")).output()?;
         let comments = String::from_utf8_lossy(&listed.stdout);
