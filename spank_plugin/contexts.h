@@ -21,7 +21,7 @@ void tee_job_end(spank_t spank, const struct teesched_daemon *daemon);
 void tee_step_begin(spank_t spank);
 void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon);
 /* Each task, first as root and then as the user. The second returns only if the task may go on. */
-void tee_task_open_devices(void);
+void tee_task_prepare(void);
 void tee_task_start(spank_t spank);
 
 #endif

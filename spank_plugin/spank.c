@@ -69,7 +69,7 @@ int slurm_spank_task_init_privileged(spank_t spank, int argc, char **argv)
     (void)spank;
     (void)argc;
     (void)argv;
-    tee_task_open_devices();
+    tee_task_prepare();
     return 0;
 }
 

@@ -111,7 +111,8 @@ void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon)
 
     if (spank_get_item(spank, S_JOB_ID, &step.job_id) != ESPANK_SUCCESS ||
         spank_get_item(spank, S_JOB_STEPID, &step.step_id) != ESPANK_SUCCESS ||
-        spank_get_item(spank, S_JOB_UID, &step.uid) != ESPANK_SUCCESS)
+        spank_get_item(spank, S_JOB_UID, &step.uid) != ESPANK_SUCCESS ||
+        spank_get_item(spank, S_JOB_GID, &step.gid) != ESPANK_SUCCESS)
         return;
     is_extern = step.step_id == SLURM_EXTERN_CONT;
     if (is_extern)
@@ -132,9 +133,9 @@ void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon)
     free(path);
 }
 
-void tee_task_open_devices(void)
+void tee_task_prepare(void)
 {
-    teesched_open_devices(plan);
+    teesched_prepare_task(plan);
 }
 
 /* Puts the prefix before the task's command. Returns 0, or -1 with errno set. */

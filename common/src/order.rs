@@ -32,6 +32,8 @@ pub struct Order {
     /// The node's own slurm.conf.
     #[serde(default)]
     pub slurm_conf: PathBuf,
+    /// For a guest: the job's [private directory](crate::tmpdir).
+    pub folder: Option<PathBuf>,
     /// Whether the job came with a `TMPDIR`. Slurm may have set one since.
     #[serde(default)]
     pub has_tmpdir: bool,

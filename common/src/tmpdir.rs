@@ -1,20 +1,34 @@
-//! The `TMPDIR` of a job in a guest, unless its user set one. The launcher makes and removes it, and
-//! the epilog removes what a killed launcher or a job's steps have left.
+//! The private directory that a job in a guest has on its node. It holds the job's `TMPDIR`, and the
+//! sockets at which its tasks meet. Its name is random, so nobody else can take it first.
 
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::decision::Decision;
-use crate::{Error, Result, fail};
 
 pub const PARENT: &str = "/tmp";
-pub const PREFIX: &str = "teesched-job-";
+const PREFIX: &str = "teesched-job-";
+/// A longer path is shortened before it is removed, which limits the depth of a tree.
+const LONGEST_PATH: usize = 1024;
 
-/// Short, because programs make Unix sockets in it.
-pub fn of_job(job_id: u32, decision: &Decision) -> PathBuf {
-    Path::new(PARENT).join(format!("{PREFIX}{job_id}-{:.8}", decision.id))
+/// Makes a new one. Its name is short, because programs make Unix sockets in it.
+pub fn make(job_id: u32) -> io::Result<PathBuf> {
+    let (prefix, private) = (format!("{PREFIX}{job_id}-"), Permissions::from_mode(0o700));
+    Ok(tempfile::Builder::new().prefix(&prefix).permissions(private).tempdir_in(PARENT)?.keep())
+}
+
+/// Whether it is a directory of this user's, and no link to one.
+pub fn belongs_to(path: &Path, uid: u32) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|found| found.is_dir() && found.uid() == uid)
+}
+
+/// The `TMPDIR` that release 0.1.0 gave to a job that is still running. Its files must stay there.
+pub fn from_before_upgrade(job_id: u32, decision: &Decision) -> Option<PathBuf> {
+    let path = Path::new(PARENT).join(format!("{PREFIX}{job_id}-{:.8}", decision.id));
+    let is_private = fs::symlink_metadata(&path).is_ok_and(|found| found.mode() & 0o022 == 0);
+    (is_private && belongs_to(&path, decision.uid)).then_some(path)
 }
 
 /// Whether a `TMPDIR` was inherited from another job, with which it will go.
@@ -22,36 +36,56 @@ pub fn is_a_jobs(path: &Path) -> bool {
     path.strip_prefix(PARENT).is_ok_and(|rest| rest.to_string_lossy().starts_with(PREFIX))
 }
 
-/// Makes the directory, unless another task of the job has.
-pub fn make(path: &Path) -> Result<()> {
-    let (shown, remedy) = (path.display(), "set TMPDIR to a directory of your own");
-    let made = DirBuilder::new().mode(0o700).create(path);
-    let found = fs::symlink_metadata(path).map_err(|e| {
-        Error(format!("cannot make {shown}: {}; {remedy}", made.err().unwrap_or(e)))
-    })?;
-    if !found.is_dir() || found.uid() != nix::unistd::geteuid().as_raw() {
-        fail!("somebody else has made {shown}; {remedy}");
-    }
-    Ok(())
-}
-
 /// Call it with the user's rights, never with root's.
 pub fn remove(path: &Path) -> io::Result<()> {
-    match fs::remove_dir_all(path).or_else(|_| unlock(path).and_then(|()| fs::remove_dir_all(path)))
-    {
+    match loosen(path).and_then(|()| fs::remove_dir_all(path)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         result => result,
     }
 }
 
-/// Package caches and unpacked containers hold directories that even their owner may not change.
-fn unlock(top: &Path) -> io::Result<()> {
+/// Opens the directories that even their owner may not change, as in package caches. Moves deep ones
+/// to the top, since `remove_dir_all` recurses, and an epilog that crashes drains its node.
+fn loosen(top: &Path) -> io::Result<()> {
     let mut waiting = vec![top.to_owned()];
-    while let Some(path) = waiting.pop() {
-        if fs::symlink_metadata(&path)?.is_dir() {
-            fs::set_permissions(&path, Permissions::from_mode(0o700))?;
-            waiting.extend(fs::read_dir(path)?.flatten().map(|entry| entry.path()));
+    while let Some(mut path) = waiting.pop() {
+        // The launcher and the keeper may both be at it.
+        let Some(found) = fs::symlink_metadata(&path).ok().filter(fs::Metadata::is_dir) else {
+            continue;
+        };
+        if found.mode() & 0o700 != 0o700 {
+            let _ = fs::set_permissions(&path, Permissions::from_mode(0o700));
         }
+        if path.as_os_str().len() > LONGEST_PATH {
+            let shallow = tempfile::tempdir_in(top)?.keep();
+            fs::rename(std::mem::replace(&mut path, shallow), &path)?;
+        }
+        let entries = fs::read_dir(path).into_iter().flatten().flatten();
+        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        waiting.extend(folders.map(|entry| entry.path()));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tree_of_any_depth_is_removed_and_no_link_is_followed() {
+        let (top, outside) = (make(0).unwrap(), tempfile::tempdir().unwrap());
+        fs::write(outside.path().join("kept"), "").unwrap();
+        let (tree, above) = (top.join("a"), top.join("b"));
+        fs::create_dir(&tree).unwrap();
+        std::os::unix::fs::symlink(outside.path(), tree.join("link")).unwrap();
+        for _ in 0..3000 {
+            fs::create_dir(&above).unwrap();
+            fs::rename(&tree, above.join("a")).unwrap();
+            fs::rename(&above, &tree).unwrap();
+        }
+        let folder = top.clone();
+        let small_stack = std::thread::Builder::new().stack_size(256 << 10);
+        small_stack.spawn(move || remove(&folder)).unwrap().join().unwrap().unwrap();
+        assert!(!top.exists() && outside.path().join("kept").exists());
+    }
 }

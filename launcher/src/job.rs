@@ -1,6 +1,6 @@
 //! The job that a back end is given, the same under Slurm and outside it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
@@ -73,11 +73,13 @@ pub struct Recorder {
 
 /// The other tasks with which a task shares its guest.
 pub struct Company {
-    /// Names that nothing else on the node has. The step's tasks start a guest together, and the
+    /// Sockets in the job's private directory. The step's tasks start a guest together, and the
     /// job's other steps may visit it.
-    pub step: String,
-    pub job: String,
+    pub step: PathBuf,
+    pub job: PathBuf,
     pub tasks: u32,
+    /// The node's CPUs to which the step's tasks are bound, if the scheduler has said.
+    pub cpus: Option<BTreeSet<usize>>,
     /// How long to look for a running guest of the job. `None` for a step that wants its own.
     pub visits: Option<Duration>,
 }

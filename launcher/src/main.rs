@@ -15,9 +15,7 @@ mod trial;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fs::Permissions;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
@@ -173,13 +171,8 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
 
 fn give_tmpdir(job: &mut Job) -> Result<()> {
     if job.gets_tmpdir() && job.users_tmpdir().is_none() {
-        let private = Permissions::from_mode(0o700);
-        let folder = tempfile::Builder::new()
-            .prefix(tmpdir::PREFIX)
-            .permissions(private)
-            .tempdir_in(tmpdir::PARENT)
-            .context("cannot make a temporary directory; set TMPDIR to one of your own")?
-            .keep();
+        let folder = tmpdir::make(0)
+            .context("cannot make a temporary directory; set TMPDIR to one of your own")?;
         job.env.insert("TMPDIR".into(), folder.clone().into());
         job.own_tmpdir = Some(folder);
     }

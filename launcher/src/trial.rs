@@ -59,6 +59,7 @@ pub fn order(job: &Job) -> Result<Order> {
         mem_mib: job.mem_mib,
         devices: job.devices.clone(),
         slurm_conf: teesched_common::slurm::conf_path(),
+        folder: None,
         has_tmpdir: false,
         joins: false,
         record: None,

@@ -27,7 +27,7 @@ use super::meeting::{self, Notice};
 use super::monitor::Monitor;
 use super::process::{Devices, Qemu};
 use super::{ports, spec};
-use crate::job::Job;
+use crate::job::{Company, Job};
 
 /// The boot is timed in these, so the time for which a job is suspended does not count.
 const TICK: Duration = Duration::from_secs(1);
@@ -44,7 +44,7 @@ pub struct Keeper<'a> {
     job: &'a Job,
     machine: Machine,
     devices: Devices,
-    /// Only the first of a job's guests takes visitors, and serves ports.
+    /// Only the first of a job's guests takes visitors.
     visitors: Option<UnixListener>,
     ports: ports::Listeners,
 }
@@ -71,9 +71,11 @@ enum Event {
 
 impl<'a> Keeper<'a> {
     pub fn prepare(job: &'a Job, machine: Machine, devices: Devices) -> Result<Self> {
-        let visitors =
-            job.company.as_ref().map_or(Ok(None), |company| meeting::bind(&company.job))?;
-        let ports = if visitors.is_some() { ports::listen(job)? } else { Vec::new() };
+        let found =
+            job.company.as_ref().map(|company| meeting::gather(&company.job)).transpose()?;
+        let is_first = found.as_ref().is_none_or(|(_, listener)| listener.is_some());
+        let ports = ports::listen(job, is_first)?;
+        let visitors = found.and_then(|(_, listener)| listener);
         Ok(Self { job, machine, devices, visitors, ports })
     }
 
@@ -109,12 +111,15 @@ impl<'a> Keeper<'a> {
         qemu: &mut Option<Qemu>,
     ) -> Result<()> {
         let (report, events) = mpsc::channel();
-        let expected = self.job.company.as_ref().map_or(1, |company| company.tasks as usize);
         match door {
             Door::OneTask(task) => admit([task].into_iter(), true, report.clone()),
             Door::Step(listener) => admit(incoming(listener), true, report.clone()),
         }
-        await_residents(&events, &report, expected, tasks);
+        let company = self.job.company.as_ref();
+        await_residents(&events, &report, company.map_or(1, |c| c.tasks as usize), tasks);
+        if let Some(company) = company.filter(|company| company.tasks > 1) {
+            take_cpus(company, tasks)?;
+        }
         if let Some(listener) = self.visitors.take() {
             admit(incoming(listener), false, report.clone());
         }
@@ -134,7 +139,8 @@ impl<'a> Keeper<'a> {
                     let farewell = Notice::Farewell(qemu.console.last_from_qemu());
                     let _ = tasks.get(&id).map(|task| send(&*task.control, &farewell));
                     // The last resident waits for the guest's end, and so stays on the list.
-                    if !tasks.iter().any(|(other, task)| *other != id && task.is_resident) {
+                    let residents = tasks.iter().filter(|(_, task)| task.is_resident);
+                    if residents.map(|(resident, _)| *resident).eq([id]) {
                         return Ok(());
                     }
                     tasks.remove(&id).map(|task| task.control.shutdown(Shutdown::Both));
@@ -246,34 +252,39 @@ fn admit(
     });
 }
 
-/// Each task may be bound to CPUs of its own, and the guest needs those of all. A task that has
-/// failed never comes, so the wait is short.
+/// A task that has failed never comes, so the wait is short.
 fn await_residents(
     events: &Receiver<Event>,
     report: &Sender<Event>,
     expected: usize,
     tasks: &mut BTreeMap<usize, Task>,
 ) {
-    let (mut cpus, mut for_later) = (CpuSet::new(), Vec::new());
+    let mut for_later = Vec::new();
     while tasks.len() < expected {
         match events.recv_timeout(TICK) {
-            Ok(Event::Arrived(id, task)) => {
-                let bound = sched_getaffinity(task.pid).unwrap_or_default();
-                for cpu in (0..CpuSet::count()).filter(|cpu| bound.is_set(*cpu) == Ok(true)) {
-                    let _ = cpus.set(cpu);
-                }
-                tasks.insert(id, task);
-            }
+            Ok(Event::Arrived(id, task)) => drop(tasks.insert(id, task)),
             Ok(other) => for_later.push(other),
             Err(_) => break,
         }
     }
-    if expected > 1 {
-        let _ = sched_setaffinity(Pid::from_raw(0), &cpus);
-    }
     for event in for_later {
         let _ = report.send(event);
     }
+}
+
+/// Each task may be bound to CPUs of its own, and the guest needs those of all. For a task that is
+/// late it takes the scheduler's list, or else every CPU, which the job's cgroup then narrows.
+fn take_cpus(company: &Company, tasks: &BTreeMap<usize, Task>) -> Result<()> {
+    let bound: Vec<CpuSet> =
+        tasks.values().filter_map(|task| sched_getaffinity(task.pid).ok()).collect();
+    let is_late = bound.len() < company.tasks as usize;
+    let is_needed = |cpu: &usize| {
+        bound.iter().any(|cpus| cpus.is_set(*cpu) == Ok(true))
+            || (is_late && company.cpus.as_ref().is_none_or(|listed| listed.contains(cpu)))
+    };
+    let mut cpus = CpuSet::new();
+    (0..CpuSet::count()).filter(is_needed).try_for_each(|cpu| cpus.set(cpu))?;
+    sched_setaffinity(Pid::from_raw(0), &cpus).context("cannot give the guest its tasks' CPUs")
 }
 
 /// Has QEMU confirm the guest's protection, pins the vCPUs, and from then on reports a pause.

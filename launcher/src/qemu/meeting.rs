@@ -1,16 +1,18 @@
 //! How a task finds the keeper of its guest, and what they say to each other.
 //!
-//! Each task has a launcher of its own. They meet at an abstract socket, and whichever binds it
-//! starts the keeper. Anybody may use such a name, so each side checks who the other is.
+//! Each task has a launcher of its own. They meet at a socket in the job's private directory, and
+//! whichever binds it starts the keeper.
 
+use std::fs::{self, File};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result};
+use nix::fcntl::{Flock, FlockArg};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{Pid, geteuid};
 use rustix::net::{
@@ -18,10 +20,9 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 use serde::{Deserialize, Serialize};
+use teesched_common::files::folder_of;
 
 const RETRY: Duration = Duration::from_millis(5);
-/// How long a name may be taken without anybody listening.
-const BINDING: Duration = Duration::from_secs(10);
 
 /// From the keeper to a task.
 #[derive(Serialize, Deserialize)]
@@ -33,42 +34,38 @@ pub enum Notice {
     Farewell(String),
 }
 
-/// `None` if the name is taken.
-pub fn bind(name: &str) -> io::Result<Option<UnixListener>> {
-    match UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?) {
-        Err(error) if error.kind() == io::ErrorKind::AddrInUse => Ok(None),
-        bound => bound.map(Some),
-    }
+/// A connection to the keeper that listens at `path`. The caller that is to be that keeper, since
+/// there was none, also gets the listener.
+pub fn gather(path: &Path) -> Result<(UnixStream, Option<UnixListener>)> {
+    let connect_or_bind = || {
+        let folder = File::open(folder_of(path))?;
+        let _turn = Flock::lock(folder, FlockArg::LockExclusive).map_err(|(_, error)| error)?;
+        if let Some(keeper) = connect(path) {
+            return Ok((keeper, None));
+        }
+        // A keeper that has ended leaves its socket.
+        let _ = fs::remove_file(path);
+        let listener = UnixListener::bind(path)?;
+        io::Result::Ok((UnixStream::connect(path)?, Some(listener)))
+    };
+    connect_or_bind()
+        .with_context(|| format!("cannot listen at {}; tell your administrator", path.display()))
 }
 
 /// `None` if nobody has come to listen within `patience`.
-pub fn visit(name: &str, patience: Duration) -> Result<Option<UnixStream>> {
-    let (address, began) = (SocketAddr::from_abstract_name(name)?, Instant::now());
+pub fn visit(path: &Path, patience: Duration) -> Option<UnixStream> {
+    let began = Instant::now();
     loop {
-        if let Ok(keeper) = UnixStream::connect_addr(&address) {
-            ensure!(
-                peer(&keeper).is_some(),
-                "another user holds the socket @{name}; tell your administrator"
-            );
-            return Ok(Some(keeper));
-        }
-        if began.elapsed() >= patience {
-            return Ok(None);
+        let keeper = connect(path);
+        if keeper.is_some() || began.elapsed() >= patience {
+            return keeper;
         }
         std::thread::sleep(RETRY);
     }
 }
 
-/// Connects to the keeper of a step's guest. The task that must start it also gets the listener.
-pub fn gather(name: &str) -> Result<(UnixStream, Option<UnixListener>)> {
-    let began = Instant::now();
-    while began.elapsed() < BINDING {
-        let listener = bind(name)?;
-        if let Some(keeper) = visit(name, RETRY)? {
-            return Ok((keeper, listener));
-        }
-    }
-    bail!("something else holds the socket @{name}; tell your administrator")
+fn connect(path: &Path) -> Option<UnixStream> {
+    UnixStream::connect(path).ok().filter(|keeper| peer(keeper).is_some())
 }
 
 /// The process at the other end, if it is this user's.

@@ -28,7 +28,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::Instant;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 use serde_json::Value;
@@ -150,9 +150,14 @@ impl Backend for Guest {
 /// A connection to the keeper of the job's guest, and its process if this task has started it.
 fn find_keeper(job: &Job) -> Result<(UnixStream, Option<Pid>)> {
     if let Some((company, patience)) = job.company.as_ref().and_then(|c| Some((c, c.visits?))) {
-        if let Some(keeper) = meeting::visit(&company.job, patience)? {
+        if let Some(keeper) = meeting::visit(&company.job, patience) {
             return Ok((keeper, None));
         }
+        // A guest of this step's would take the ports from one that is about to start.
+        ensure!(
+            patience.is_zero() || job.ports.is_empty(),
+            "the guest that serves the job's --tee-port is not running; start this step once it is"
+        );
         warn("warning: the job has no running guest, so this step gets one of its own");
     }
     let hardware = Hardware::at(Path::new("/"));

@@ -4,15 +4,21 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use teesched_protocol::channels::{Channels, Service};
 
 use crate::job::Job;
 
 pub type Listeners = Vec<(u16, TcpListener)>;
 
-pub fn listen(job: &Job) -> Result<Listeners> {
+/// Every guest of a job serves the job's ports, or fails. So only the first can have any.
+pub fn listen(job: &Job, is_first_guest: bool) -> Result<Listeners> {
     let bind = |&port: &u16| {
+        ensure!(
+            is_first_guest,
+            "--tee-port={port} goes to the guest of another step of this job; wait for that step, \
+             or enter its guest by giving this one --jobid and --overlap"
+        );
         let allowed =
             job.platform.ports().filter(|ports| (ports.first..=ports.last).contains(&port));
         let allowed = allowed.with_context(|| {

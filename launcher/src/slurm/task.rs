@@ -1,7 +1,7 @@
 //! A Slurm task: the plugin's order, the batch script, and the set-up that slurmstepd had not yet
 //! done when the plugin started us.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File};
 use std::io::{Read, Seek};
@@ -15,9 +15,10 @@ use anyhow::{Context, Result, bail};
 use nix::unistd::{AccessFlags, access};
 use teesched_common::decision::{Decision, SCRIPT_GUARD, sha256_hex};
 use teesched_common::order::Order;
+use teesched_common::process::warn;
 use teesched_common::receipt::report_data;
 use teesched_common::site::{Launcher, Property};
-use teesched_common::{held, tmpdir};
+use teesched_common::{files, held, tmpdir};
 
 use super::{guest, limits, record, sealed};
 use crate::job::{Company, Environment, Job};
@@ -35,7 +36,7 @@ pub fn job(order_fd: i32, mut argv: Vec<OsString>) -> Result<(Job, Order)> {
     complete_broadcast_name(&mut argv[0], &order);
     // A batch script may have inherited the masks of the step that submitted it.
     let bound = order.step_id.and_then(|_| bound_cpus());
-    let cpus = bound.map_or(order.cpus, |bound| bound.min(order.cpus));
+    let cpus = bound.as_ref().map_or(order.cpus, |bound| order.cpus.min(bound.len() as u32));
     let mut job = Job::new(order.platform.clone(), argv, cpus, order.mem_mib)?;
     let came_with_tmpdir = release_held(&mut job) || order.has_tmpdir;
     job.env.insert("TEESCHED_LEVEL".into(), decision.level.clone().into());
@@ -58,8 +59,8 @@ pub fn job(order_fd: i32, mut argv: Vec<OsString>) -> Result<(Job, Order)> {
     job.enclave.clone_from(&decision.enclave);
     job.devices.clone_from(&order.devices);
     job.ports.clone_from(&decision.ports);
-    job.company = Some(company(&order));
     if order.platform.launcher() == Launcher::Qemu {
+        job.company = Some(company(&order, bound)?);
         // They name the node's CPUs and memory, which have other numbers in a guest.
         let binds =
             |name: &OsString| BINDINGS.iter().any(|b| name.as_bytes().starts_with(b.as_bytes()));
@@ -84,19 +85,20 @@ fn complete_broadcast_name(program: &mut OsString, order: &Order) {
 
 /// The CPUs that task/affinity gives a step's tasks. With `--hint=nomultithread` they are fewer
 /// than the step has.
-fn bound_cpus() -> Option<u32> {
+fn bound_cpus() -> Option<BTreeSet<usize>> {
     std::env::var("SLURM_CPU_BIND_TYPE").ok().filter(|kind| kind.starts_with("mask_cpu"))?;
     cpus_in_masks(&std::env::var("SLURM_CPU_BIND_LIST").ok()?)
 }
 
-fn cpus_in_masks(list: &str) -> Option<u32> {
-    let mut digits = BTreeMap::new();
+fn cpus_in_masks(list: &str) -> Option<BTreeSet<usize>> {
+    let mut cpus = BTreeSet::new();
     for mask in list.split(',') {
         for (place, digit) in mask.trim_start_matches("0x").chars().rev().enumerate() {
-            *digits.entry(place).or_insert(0) |= digit.to_digit(16)?;
+            let bits = digit.to_digit(16)?;
+            cpus.extend((0..4).filter(|bit| bits >> bit & 1 == 1).map(|bit| 4 * place + bit));
         }
     }
-    Some(digits.values().map(|digit| digit.count_ones()).sum()).filter(|count| *count > 0)
+    Some(cpus).filter(|cpus| !cpus.is_empty())
 }
 
 fn read_order(fd: i32) -> Result<Order> {
@@ -137,15 +139,20 @@ fn release_held(job: &mut Job) -> bool {
     has_tmpdir
 }
 
-fn company(order: &Order) -> Company {
-    let job = format!("teesched/{}/{}", order.decision.id, order.job_id);
+fn private_folder(order: &Order) -> Result<&Path> {
+    order.folder.as_deref().context("the plugin made no directory for the job; submit it again")
+}
+
+fn company(order: &Order, cpus: Option<BTreeSet<usize>>) -> Result<Company> {
+    let folder = private_folder(order)?;
     let visits = match (order.step_id, &order.decision.script_sha256) {
         (Some(_), Some(_)) => Some(BATCH_START),
         (Some(_), None) if order.joins => Some(Duration::ZERO),
         _ => None,
     };
     let step = order.step_id.map_or_else(|| "batch".into(), |id| id.to_string());
-    Company { step: format!("{job}/{step}"), job, tasks: order.tasks, visits }
+    let [step, job] = [&step, "job"].map(|name| folder.join(format!("{name}.socket")));
+    Ok(Company { step, job, tasks: order.tasks, cpus, visits })
 }
 
 fn verified_script(spooled: &Path, decision: &Decision) -> Result<Vec<u8>> {
@@ -182,13 +189,18 @@ fn set_tmpdir(job: &mut Job, order: &Order, came_with_one: bool) -> Result<()> {
         let _ = DirBuilder::new().mode(0o700).create(folder);
         folder.is_dir() && access(folder, AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
     };
-    if came_with_one && job.users_tmpdir().is_some_and(is_usable) {
+    let wanted = job.users_tmpdir().filter(|_| came_with_one);
+    if wanted.is_some_and(is_usable) {
         return Ok(());
+    }
+    if let Some(wanted) = wanted {
+        warn(format_args!("warning: cannot write in TMPDIR={}; using another", wanted.display()));
     }
     let mut folder = PathBuf::from(tmpdir::PARENT);
     if job.gets_tmpdir() {
-        folder = tmpdir::of_job(order.job_id, &order.decision);
-        tmpdir::make(&folder)?;
+        let earlier = tmpdir::from_before_upgrade(order.job_id, &order.decision);
+        folder = earlier.unwrap_or(private_folder(order)?.join("tmp"));
+        files::make_private_dir(&folder, "set TMPDIR to a directory of your own")?;
         // A step leaves it for the job's next step.
         job.own_tmpdir = order.step_id.is_none().then(|| folder.clone());
     }
@@ -202,7 +214,7 @@ mod tests {
     fn the_cpus_of_several_masks_count_once() {
         assert_eq!(
             super::cpus_in_masks("0x0005,0x04,0x100000000000000000000000000000000"),
-            Some(3)
+            Some([0, 2, 128].into())
         );
         assert_eq!(super::cpus_in_masks(""), None);
     }

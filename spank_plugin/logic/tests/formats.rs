@@ -1,7 +1,7 @@
-//! Decisions and verdicts outlive an upgrade: queued and running jobs hold them.
+//! Decisions, verdicts and records of directories outlive an upgrade: queued and running jobs hold them.
 
 use teesched_common::decision::Decision;
-use teesched_plugin::node::{Plan, Start, Step, Verdict, VerdictFile};
+use teesched_plugin::node::{FolderRecord, Plan, Start, Step, Verdict, VerdictFile};
 
 #[test]
 fn a_format_1_decision_opens_whole() {
@@ -18,4 +18,10 @@ fn a_format_1_verdict_still_launches() {
     let record = VerdictFile::from_json(include_str!("data/verdict-1.json")).unwrap();
     assert!(matches!(&record.verdict, Verdict::Launch { platform, .. } if platform.name == "sgx2"));
     assert!(matches!(Plan::new(Step::default(), record.verdict).start(0), Start::Launch(_)));
+}
+
+#[test]
+fn a_format_1_record_still_names_a_jobs_directory() {
+    let record = FolderRecord::from_json(include_bytes!("data/folder-1.json")).unwrap();
+    assert_eq!((record.user.uid, record.path), (1000, "/tmp/teesched-job-7-Xy12ab".into()));
 }

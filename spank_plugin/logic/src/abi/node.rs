@@ -9,8 +9,8 @@ use super::{Action, CDaemon, CRASHED, Text, give, texts};
 use crate::catch_panic;
 use crate::last_good::LastGood;
 use crate::node::{
-    Facts, JobState, Plan, Start, Step, Verdict, VerdictFile, judge, judge_unrecorded,
-    remove_tmpdir,
+    Facts, JobFolder, JobState, Plan, Start, Step, User, Verdict, VerdictFile, judge,
+    judge_unrecorded,
 };
 
 /// The ids that `srun --no-allocate` makes up (`MIN_NOALLOC_JOBID` and `MAX_NOALLOC_JOBID`).
@@ -29,6 +29,7 @@ struct CStep {
     step_id: u32,
     restarts: u32,
     uid: u32,
+    gid: u32,
     tasks: u32,
     cpus: u32,
     batch: bool,
@@ -52,6 +53,8 @@ impl CStep {
             in_container: self.in_container,
             program_dir: self.program_dir.path().unwrap_or_default(),
             job_id: self.job_id,
+            user: User { uid: self.uid, gid: self.gid },
+            folder: JobFolder::new(&daemon.daemon(), self.job_id),
             id: (!self.batch).then_some(self.step_id),
             restarts: self.restarts,
             tasks: self.tasks,
@@ -81,7 +84,8 @@ extern "C" fn teesched_start_node(c_daemon: &CDaemon) {
     });
 }
 
-/// Judges a job from the prolog's environment, and leaves the verdict for its steps.
+/// Judges a job from the prolog's environment, leaves the verdict for its steps, and makes a guest's
+/// directory.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn teesched_prolog(c_daemon: &CDaemon, job_id: u32, environment: *const Text) {
     catch_panic(|| {
@@ -96,12 +100,15 @@ unsafe extern "C" fn teesched_prolog(c_daemon: &CDaemon, job_id: u32, environmen
             unsafe { texts(environment, length) }.iter().filter_map(Text::given).collect();
         let entries: Vec<&str> = entries.iter().map(AsRef::as_ref).collect();
         let Some(facts) = Facts::from_prolog(&entries) else { return };
-        if let Err(error) = VerdictFile::new(facts.uid, judge(&daemon, &facts)).write(
-            &daemon,
-            JobState::Running,
-            job_id,
-        ) {
+        let record = VerdictFile::new(facts.uid, judge(&daemon, &facts));
+        if let Err(error) = record.write(&daemon, JobState::Running, job_id) {
             daemon.log(&format!("job {job_id} is not on record: {error}"));
+        }
+        if record.verdict.is_for_guest() {
+            let user = User { uid: facts.uid, gid: facts.gid };
+            if let Err(error) = JobFolder::new(&daemon, job_id).provide(user) {
+                daemon.log(&format!("job {job_id}: {error}"));
+            }
         }
     });
 }
@@ -110,7 +117,7 @@ unsafe extern "C" fn teesched_prolog(c_daemon: &CDaemon, job_id: u32, environmen
 extern "C" fn teesched_epilog(c_daemon: &CDaemon, job_id: u32) {
     catch_panic(|| {
         let daemon = c_daemon.daemon();
-        remove_tmpdir(&daemon, job_id);
+        JobFolder::new(&daemon, job_id).remove(&daemon);
         VerdictFile::retire(&daemon, job_id);
     });
 }
@@ -157,8 +164,8 @@ extern "C" fn teesched_plan_unrecorded(
 
 /// In the forked task, as root.
 #[unsafe(no_mangle)]
-extern "C" fn teesched_open_devices(plan: Option<&mut Plan>) {
-    catch_panic(|| plan.map(Plan::open_devices));
+extern "C" fn teesched_prepare_task(plan: Option<&mut Plan>) {
+    catch_panic(|| plan.map(Plan::prepare));
 }
 
 /// In the forked task, as the user. Sets `prefix` to the NULL-ended words that go before the task's

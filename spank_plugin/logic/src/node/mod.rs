@@ -2,11 +2,11 @@
 //! and partition, judges each job once. Its steps then only read that verdict.
 
 mod admit;
-mod leftovers;
+mod folder;
 mod plan;
 mod verdict;
 
 pub use admit::{Facts, judge, judge_unrecorded};
-pub use leftovers::remove_tmpdir;
+pub use folder::{FolderRecord, JobFolder, User};
 pub use plan::{Plan, Start, Step};
 pub use verdict::{JobState, Verdict, VerdictFile};

@@ -13,6 +13,7 @@ use teesched_common::order::Order;
 use teesched_common::site::{Launcher, is_written};
 use teesched_common::step::{self, StepOptions};
 
+use super::folder::{JobFolder, User};
 use super::verdict::Verdict;
 
 /// The fields that go into an [`Order`] are described there.
@@ -21,6 +22,8 @@ pub struct Step {
     pub options: StepOptions,
     pub program_dir: PathBuf,
     pub job_id: u32,
+    pub user: User,
+    pub folder: JobFolder,
     /// `None` for the batch script.
     pub id: Option<u32>,
     pub restarts: u32,
@@ -47,17 +50,25 @@ pub struct Plan {
     step: Step,
     verdict: Verdict,
     devices: BTreeMap<PathBuf, i32>,
+    folder: Option<PathBuf>,
 }
 
 impl Plan {
     pub fn new(step: Step, verdict: Verdict) -> Self {
         let verdict =
             objection(&step, &verdict).map_or(verdict, |reason| Verdict::Refuse { reason });
-        Self { step, verdict, devices: BTreeMap::new() }
+        Self { step, verdict, devices: BTreeMap::new(), folder: None }
     }
 
-    /// The descriptors are left open across exec. The launcher reports any that is missing.
-    pub fn open_devices(&mut self) {
+    /// Does what needs root: provides the job's directory, and opens the devices. Their descriptors
+    /// are left open across exec, and the launcher reports any that is missing.
+    pub fn prepare(&mut self) {
+        if self.verdict.is_for_guest() {
+            match self.step.folder.provide(self.step.user) {
+                Ok(path) => self.folder = Some(path),
+                Err(error) => self.verdict = Verdict::Refuse { reason: error.0 },
+            }
+        }
         if let Verdict::Launch { platform, .. } = &self.verdict {
             let opened = |path: PathBuf| {
                 let access = if is_written(&path) { OFlag::O_RDWR } else { OFlag::O_RDONLY };
@@ -107,6 +118,7 @@ impl Plan {
                     mem_mib: mem_mib / u64::from(parts),
                     devices: self.devices.clone(),
                     slurm_conf: step.slurm_conf.clone(),
+                    folder: self.folder.clone(),
                     has_tmpdir: step.has_tmpdir,
                     joins: step.joins,
                     record: recording(step, &self.verdict).map(PathBuf::from),

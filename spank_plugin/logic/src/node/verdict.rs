@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use teesched_common::decision::Decision;
 use teesched_common::files::{self, Durability};
-use teesched_common::site::Platform;
+use teesched_common::site::{Launcher, Platform};
 use teesched_common::{Error, Result};
 
 use crate::daemon::Daemon;
@@ -35,6 +35,12 @@ pub enum Verdict {
     Refuse {
         reason: String,
     },
+}
+
+impl Verdict {
+    pub fn is_for_guest(&self) -> bool {
+        matches!(self, Self::Launch { platform, .. } if platform.launcher() == Launcher::Qemu)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
