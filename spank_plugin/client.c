@@ -102,6 +102,7 @@ int tee_client_send(spank_t spank)
            send_value(spank, "TEESCHED_ON_PLATFORM", tee_option(TEE_PLATFORM)) |
            send_value(spank, "TEESCHED_TEST_ONLY", is_given("test-only") ? "1" : NULL) |
            send_value(spank, "TEESCHED_SHELL", starts_a_shell() ? "1" : NULL) |
+           send_value(spank, "TEESCHED_STEPS_ONLY", is_given("no-shell") ? "1" : NULL) |
            send_value(spank, "TEESCHED_PORTS", tee_option(TEE_PORTS)) |
            send_value(spank, "TEESCHED_KEEP_TIME", tee_option(TEE_KEEP_TIME));
 }

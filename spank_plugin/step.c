@@ -63,6 +63,30 @@ static uint32_t id_of(const slurm_job_info_t *job)
 #endif
 }
 
+/* A job can exit with any code, so only its AdminComment can tell an audit that nothing ran. */
+static void record_refusal(const slurm_job_info_t *job)
+{
+    const char *before = job->admin_comment ? job->admin_comment : "";
+    char *refusal = teesched_refusal_comment(plan, id_of(job), job->submit_time,
+                                             job->batch_flag != 0, job->num_nodes);
+    job_desc_msg_t change;
+
+    slurm_init_job_desc_msg(&change);
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(25, 11, 0)
+    change.step_id.job_id = id_of(job);
+#else
+    change.job_id = id_of(job);
+#endif
+    if (refusal &&
+        asprintf(&change.admin_comment, "%s%s%s", before, *before ? "; " : "", refusal) >= 0) {
+        if (slurm_update_job(&change) != SLURM_SUCCESS)
+            slurm_error("teesched: job %u's refusal is not on record: %m", id_of(job));
+        free(change.admin_comment);
+    }
+    free(refusal);
+}
+
+/* For a job that has no verdict, or is refused. Any other costs the controller nothing. */
 static void ask_controller(const struct teesched_daemon *daemon, const struct teesched_step *step)
 {
     job_info_msg_t *jobs = NULL;
@@ -70,15 +94,19 @@ static void ask_controller(const struct teesched_daemon *daemon, const struct te
     if (load_job(&jobs, step->job_id) != SLURM_SUCCESS)
         return;
     /* An array's own id returns all of its tasks. */
-    for (uint32_t i = 0; i < jobs->record_count && plan == NULL; i++) {
+    for (uint32_t i = 0; i < jobs->record_count; i++) {
         const slurm_job_info_t *job = &jobs->job_array[i];
         const struct teesched_job_info info = {
             job->admin_comment, job->account,
             job->partition,     job->prefer ? job->prefer : job->features,
             job->group_id,      job->num_nodes};
 
-        if (id_of(job) == step->job_id)
+        if (id_of(job) != step->job_id)
+            continue;
+        if (plan == NULL)
             plan = teesched_plan_unrecorded(daemon, step, &info);
+        if (plan != NULL)
+            record_refusal(job);
     }
     slurm_free_job_info_msg(jobs);
 }
@@ -128,7 +156,7 @@ void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon)
     char *path = own_path();
     step.program_dir = path ? dirname(path) : "/nonexistent";
     plan = teesched_plan(daemon, &step);
-    if (plan == NULL)
+    if (plan == NULL || teesched_job_is_refused(plan))
         ask_controller(daemon, &step);
     free(path);
 }

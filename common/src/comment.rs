@@ -1,5 +1,5 @@
-//! The summary of a decision in a job's AdminComment. Every user can read it, so it holds no path
-//! and nothing that the user typed.
+//! What a job's AdminComment holds: the summary of a decision, and a node's refusals. Every user can
+//! read it, so it holds no path and nothing that the user typed.
 
 use std::collections::BTreeMap;
 
@@ -22,18 +22,35 @@ pub struct Summary<'a> {
     pub why: Vec<String>,
 }
 
-/// `others` are the platforms that were not chosen, each with its first reason.
-pub fn write<'a>(decision: &Decision, others: impl Iterator<Item = (&'a str, Code)>) -> String {
+/// `others` are the platforms that were not chosen, each with its first reason. `outside` tells, of
+/// a job with no batch script, whether it has a command that is no step and so is not protected.
+pub fn write<'a>(
+    decision: &Decision,
+    outside: Option<bool>,
+    others: impl Iterator<Item = (&'a str, Code)>,
+) -> String {
     let Decision { id, level, platform, slowdown, low, high, startup_s, tier, model, .. } =
         decision;
     let emulated = if decision.emulated { " emulated=yes" } else { "" };
+    let outside = outside.map_or("", |yes| if yes { " outside=yes" } else { " outside=no" });
     let wait = decision.wait_s.map(|wait| format!(" wait_s={wait:.0}")).unwrap_or_default();
     let others = others.map(|(name, code)| format!("{name}:{code}")).collect::<Vec<_>>().join(",");
     format!(
-        "{MARK}id={id} level={level} platform={platform}{emulated} slowdown={slowdown:.2} \
-         low={low:.2} high={high:.2} startup_s={startup_s:.0}{wait} tier={tier} model={model} \
-         others={others}"
+        "{MARK}id={id} level={level} platform={platform}{emulated}{outside} \
+         slowdown={slowdown:.2} low={low:.2} high={high:.2} startup_s={startup_s:.0}{wait} \
+         tier={tier} model={model} others={others}"
     )
+}
+
+/// Says that nothing of one run started. The comment outlasts a requeue, after which the job may be
+/// changed and run, so this names the run as accounting does: by its time of submission.
+pub fn refusal(job_id: u32, submitted: i64) -> String {
+    format!("teesched:refused job={job_id} submitted={submitted}")
+}
+
+pub fn has_refusal(comment: &str, job_id: u32, submitted: i64) -> bool {
+    let refusal = refusal(job_id, submitted);
+    comment.split([';', '|']).any(|part| part.trim() == refusal)
 }
 
 /// `None` if the comment has no part of ours. Other plugins may write before and after it.

@@ -75,6 +75,9 @@ def platform_columns(platform: Mapping[str, object]) -> dict[str, Any]: ...
 def read_comment(text: str) -> Any:
     """Return the summary of a decision that is in an AdminComment, or None."""
 
+def has_refusal(text: str, job_id: int, submitted: int) -> bool:
+    """Whether an AdminComment says that a node refused this run of the job."""
+
 def read_receipt(path: _File) -> dict[str, Any]: ...
 def signal_names() -> Iterable[str]: ...
 def signals(

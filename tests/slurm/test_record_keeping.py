@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cluster import edited, wait_for
-from teesched._core import read_comment
+from teesched._core import has_refusal, read_comment
 from teesched.jobs import audit
 
 DATA = Path(__file__).with_name("data")
@@ -97,6 +97,9 @@ def test_format_1_still_opens(tmp_path):
     counts = audit.count([DATA / "audit-1.jsonl", torn])
     assert (counts.routed.total(), counts.refused.total(), counts.unreadable) == (1, 1, 2)
     assert read_comment((DATA / "admin-comment-1.txt").read_text())["platform"] == "sev"
+    refused = (DATA / "admin-comment-1-refused.txt").read_text()
+    assert read_comment(refused)["outside"] == "no"
+    assert [has_refusal(refused, 12, time) for time in (1767225600, 176722560)] == [True, False]
 
 
 def test_a_torn_line_costs_only_itself(cluster, tmp_path):

@@ -83,6 +83,11 @@ mod _core {
     }
 
     #[pyfunction]
+    fn has_refusal(text: &str, job_id: u32, submitted: i64) -> bool {
+        comment::has_refusal(text, job_id, submitted)
+    }
+
+    #[pyfunction]
     fn slurm_conf() -> PathBuf {
         slurm::conf_path()
     }

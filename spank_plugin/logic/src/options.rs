@@ -23,6 +23,8 @@ pub struct Options<'a> {
     pub test_only: bool,
     /// An salloc with no command.
     pub shell: bool,
+    /// An salloc that runs nothing outside a step.
+    pub steps_only: bool,
     /// An option of pyxis, which starts a container.
     pub pyxis: bool,
     /// Slurm's own copy of an option other than `--tee`.
@@ -49,6 +51,7 @@ impl<'a> Options<'a> {
                 "TEESCHED_ON_PLATFORM" => options.platform = Some(value),
                 "TEESCHED_KEEP_TIME" => options.keep_time = true,
                 "TEESCHED_SHELL" => options.shell = true,
+                "TEESCHED_STEPS_ONLY" => options.steps_only = true,
                 "TEESCHED_TEST_ONLY" => options.test_only = true,
                 "TEESCHED_DECISION" => options.decision = Some(value),
                 "TEESCHED_PORTS" => options.ports = Some(value),

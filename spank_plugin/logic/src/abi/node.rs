@@ -2,6 +2,7 @@ use std::borrow::Cow;
 use std::ffi::c_char;
 use std::ops::RangeInclusive;
 
+use teesched_common::comment;
 use teesched_common::site::Site;
 use teesched_common::step::StepOptions;
 
@@ -160,6 +161,27 @@ extern "C" fn teesched_plan_unrecorded(
         let verdict = judge_unrecorded(&daemon, &facts, &comment, earlier);
         Box::new(Plan::new(step.step(c_daemon), verdict))
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn teesched_job_is_refused(plan: Option<&Plan>) -> bool {
+    plan.is_some_and(Plan::job_is_refused)
+}
+
+/// What to add to the job's AdminComment if nothing of this run can have started; else NULL.
+#[unsafe(no_mangle)]
+extern "C" fn teesched_refusal_comment(
+    plan: &Plan,
+    job_id: u32,
+    submitted: i64,
+    is_batch_job: bool,
+    nodes: u32,
+) -> *mut c_char {
+    if plan.stops_job(is_batch_job, nodes) {
+        give(comment::refusal(job_id, submitted))
+    } else {
+        std::ptr::null_mut()
+    }
 }
 
 /// In the forked task, as root.

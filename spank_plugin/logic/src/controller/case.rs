@@ -116,7 +116,7 @@ impl Router {
             partition: decision.partition.clone(),
             features: offer.constraint.clone(),
             tres_per_node,
-            admin_comment: route::admin_comment(&decision, &choice),
+            admin_comment: route::admin_comment(&decision, job.outside(&daemon.settings), &choice),
             credential,
             script: script.map(|script| [SCRIPT_GUARD.as_bytes(), script].concat()),
             environment: job.guests_environment.clone().map(held::for_node),

@@ -74,11 +74,12 @@ pub fn gres(
     )
 }
 
-pub fn admin_comment(decision: &Decision, choice: &Choice) -> String {
+pub fn admin_comment(decision: &Decision, outside: Option<bool>, choice: &Choice) -> String {
     let others = choice.candidates.iter().filter(|other| other.platform.name != decision.platform);
     let first_reason = |other: &Candidate| other.reasons.first().map_or(Code::Cost, Reason::code);
     comment::write(
         decision,
+        outside,
         others.map(|other| (other.platform.name.as_str(), first_reason(other))),
     )
 }

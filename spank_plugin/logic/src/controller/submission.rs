@@ -122,6 +122,11 @@ impl<'a> Submission<'a> {
         self.salloc && !(settings.interactive_step && self.options.shell)
     }
 
+    /// Whether salloc starts a command of its own, on the submit host. `None` for a batch job.
+    pub fn outside(&self, settings: &Settings) -> Option<bool> {
+        self.script.is_none().then(|| self.has_steps(settings) && !self.options.steps_only)
+    }
+
     /// Slurm checks a job after the plugins have, and rejects an array that is too large.
     pub fn joins_the_queue(&self, settings: &Settings, now: f64) -> bool {
         let fits = self.array.and_then(array).is_none_or(|a| a.tasks <= settings.max_array_size);

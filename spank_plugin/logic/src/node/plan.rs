@@ -49,15 +49,33 @@ pub enum Start {
 pub struct Plan {
     step: Step,
     verdict: Verdict,
+    /// Whether the job is refused, and not just this step.
+    job_is_refused: bool,
     devices: BTreeMap<PathBuf, i32>,
     folder: Option<PathBuf>,
 }
 
 impl Plan {
     pub fn new(step: Step, verdict: Verdict) -> Self {
+        let job_is_refused = matches!(verdict, Verdict::Refuse { .. });
         let verdict =
             objection(&step, &verdict).map_or(verdict, |reason| Verdict::Refuse { reason });
-        Self { step, verdict, devices: BTreeMap::new(), folder: None }
+        Self { step, verdict, job_is_refused, devices: BTreeMap::new(), folder: None }
+    }
+
+    /// Whether the job is refused before any of it has run. A first step's other nodes judge it by
+    /// themselves, so only a batch script speaks for a job on several.
+    pub fn stops_job(&self, is_batch_job: bool, nodes: u32) -> bool {
+        let is_all = if is_batch_job {
+            self.step.id.is_none()
+        } else {
+            self.step.id == Some(0) && nodes == 1
+        };
+        self.job_is_refused && is_all
+    }
+
+    pub fn job_is_refused(&self) -> bool {
+        self.job_is_refused
     }
 
     /// Does what needs root: provides the job's directory, and opens the devices. Their descriptors
