@@ -10,6 +10,19 @@ from pathlib import Path
 
 from teesched._core import TeeschedError
 
+# The caller's own settings would hide jobs, change the columns, or name another cluster.
+_TUNING = (
+    "SACCT_", "SACCTMGR_", "SCANCEL_", "SCONTROL_", "SINFO_", "SQUEUE_",
+    "SBATCH_CLUSTERS", "SLURM_CLUSTERS", "SLURM_WORKING_CLUSTER",
+)  # fmt: skip
+_PLAIN = {
+    "SLURM_TIME_FORMAT": "%s",
+    # Otherwise a long list of an array's tasks is cut short.
+    "SLURM_BITSTR_LEN": "0",
+    # Otherwise a federation may show its other clusters too.
+    **{f"{command}_LOCAL": "1" for command in ("SACCT", "SCONTROL", "SINFO", "SQUEUE")},
+}
+
 
 def program(name: str) -> str:
     """Return the path of a Slurm or munge program. Daemons are not on users' PATH."""
@@ -31,15 +44,13 @@ def ask(
     stdin: str = "",
     timeout_s: int = 30,
 ) -> str:
-    """Return a command's output, or raise with its complaint. Times come as Unix times."""
-    # The caller's own settings for these commands would hide jobs, or change the columns.
-    tuning = ("SINFO_", "SQUEUE_", "SACCT_", "SCONTROL_")
-    plain = {k: v for k, v in (env or os.environ).items() if not k.startswith(tuning)}
+    """Return a command's output on this cluster, or raise with its complaint. Times are Unix's."""
+    plain = {k: v for k, v in (env or os.environ).items() if not k.startswith(_TUNING)}
     try:
         result = subprocess.run(
             [program(name), *arguments],
             input=stdin,
-            env=plain | {"SLURM_TIME_FORMAT": "%s"},
+            env=plain | _PLAIN,
             capture_output=True,
             text=True,
             errors="replace",
@@ -47,7 +58,7 @@ def ask(
             check=False,
         )
     except subprocess.TimeoutExpired as error:
-        raise TeeschedError(f"{name} did not answer; check that slurmctld is up") from error
+        raise TeeschedError(f"{name} did not answer; {remedy}") from error
     if result.returncode != 0:
         complaint = " ".join((result.stderr or result.stdout).strip().splitlines()[-3:])
         raise TeeschedError(f"{name} failed: {complaint}; {remedy}")

@@ -3,12 +3,12 @@
 import pwd
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
 from teesched import slurm
-from teesched.slurm import scontrol
+from teesched.slurm import sacctmgr, scontrol
 from teesched.slurm.scontrol import Fields
 
 _LISTS = ("allow_accounts", "deny_accounts", "allow_qos", "deny_qos")
@@ -22,14 +22,16 @@ def limits(config: Fields, partitions: Collection[dict[str, Any]]) -> dict[str, 
     has_database = "slurmdbd" in config["AccountingStorageType"]
     columns = "User,Account,ParentName,Partition,DefaultQOS,QOS,MaxWall,MaxTRESMins"
     rows = (
-        _rows("associations", columns, f"cluster={config['ClusterName']}") if has_database else []
+        sacctmgr.rows("associations", columns, f"cluster={config['ClusterName']}")
+        if has_database
+        else []
     )
     if slurm.release() >= _HIERARCHICAL:
         parents = {row["Account"]: row["ParentName"] for row in rows if not row["User"]}
         for partition in partitions:
             for key in ("allow_accounts", "deny_accounts"):
                 named = partition[key] if "associations" in enforced else []
-                partition[key] = _with_descendants(named, parents)
+                partition[key] = sacctmgr.with_descendants(named, parents)
     if not has_database:
         return {}
 
@@ -44,7 +46,7 @@ def limits(config: Fields, partitions: Collection[dict[str, Any]]) -> dict[str, 
             "over_partition_qos": "OverPartQOS" in row["Flags"],
             "over_partition_time": "PartitionTimeLimit" in row["Flags"],
         }
-        for row in _rows("qos", "Name,Flags,MaxWall,MaxTRESMins")
+        for row in sacctmgr.rows("qos", "Name,Flags,MaxWall,MaxTRESMins")
     }
     # A site may have many thousands of associations, so they are left out where they do nothing.
     if not (
@@ -53,7 +55,9 @@ def limits(config: Fields, partitions: Collection[dict[str, Any]]) -> dict[str, 
         or any(time_limits(row) or row["Partition"] for row in rows)
     ):
         return {"qos": qos}
-    defaults = {row["User"]: row["DefaultAccount"] for row in _rows("users", "User,DefaultAccount")}
+    defaults = {
+        row["User"]: row["DefaultAccount"] for row in sacctmgr.rows("users", "User,DefaultAccount")
+    }
     associations = defaultdict(list)
     for row in rows:
         only_qos = row["QOS"] if row["QOS"] and "," not in row["QOS"] else "normal"
@@ -69,20 +73,3 @@ def limits(config: Fields, partitions: Collection[dict[str, Any]]) -> dict[str, 
             )
     needed = "associations" in enforced
     return {"qos": qos, "associations": associations, "needs_association": needed}
-
-
-def _rows(entity: str, columns: str, *conditions: str) -> list[Fields]:
-    table = slurm.ask(
-        *("sacctmgr", "--noheader", "--parsable2", "list", entity),
-        *(*conditions, f"format={columns}"),
-        remedy="check that slurmdbd is up",
-    )
-    names = columns.split(",")
-    return [dict(zip(names, line.split("|"), strict=True)) for line in table.splitlines()]
-
-
-def _with_descendants(named: list[str], parents: Mapping[str, str]) -> list[str]:
-    found = {name.lower() for name in named}
-    while children := {child for child, parent in parents.items() if parent in found} - found:
-        found |= children
-    return sorted(found)
