@@ -1,24 +1,19 @@
 """`teesched audit` on a cluster without accounting, and on one with it."""
 
-import json
 import os
 import resource
 import shutil
-from html.parser import HTMLParser
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import pytest
 
-from cluster import USER, edited, started, wait_for
+from auditing import ON_HARDWARE, SITE, Audit, Page
+from cluster import USER, assert_refused, edited, started, wait_for
 
-# A platform that claims to be real. Its jobs leave no hardware report.
-SITE = """
-[platform.sev]
-emulated = false
-launcher = "command"
-command = ["env"]
-"""
 NAMES = ("<script>alert(1)</script>", "=cmd|'/c calc'!A1", "a|b\n7|7|teesched:1 \x1b[2J")
-ON_HARDWARE = ("--tee=confidential", "--tee-platform=sev")
 TASKS = 10_000
 
 
@@ -33,28 +28,17 @@ def site(request):
 
 
 def audited(cluster, *options):
-    result = cluster.teesched("audit", "--json", *options, check=False)
-    found = json.loads(result.stdout)
-    assert found["source"] == cluster.source
-    return result.returncode, {job["job_id"]: job for job in found["jobs"]}
+    audit = Audit(cluster, *options)
+    assert audit.json["source"] == cluster.source
+    return audit.code, audit.jobs
 
 
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.texts = set(), []
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, _):
-        self.tags.add(tag)
-
-    def handle_data(self, data):
-        self.texts.append(data)
+def moment(time):
+    return datetime.fromtimestamp(time).isoformat()
 
 
 def test_no_job_is_no_proof(site):
-    assert audited(site) == (0, {})
-    assert audited(site, "--strict")[0] == 1
+    assert Audit(site).verdict == (1, ["empty"])
 
 
 def test_jobs_on_hardware_pass_and_their_receipts_are_checked(site):
@@ -121,9 +105,99 @@ def test_a_period_or_an_account_selects_jobs(site):
     job = site.batch("--account=study", "--wrap=true").id
     assert list(audited(site, "--account=Study")[1]) == [job]
     assert job in audited(site, "--since=2020-01-01")[1]
-    assert audited(site, "--since=2099-01-01") == audited(site, "--until=2020-01-01") == (0, {})
+    assert audited(site, "--since=2099-01-01") == audited(site, "--until=2020-01-01") == (1, {})
+    assert Audit(site, "--since=2021-01-01", "--until=2020-01-01").verdict == (1, ["period"])
     for option, says in (("--user=nosuchuser", "no user"), ("--since=1/2/26", "not a date")):
         assert says in site.teesched("audit", option, check=False).stderr
+
+
+def test_a_mistyped_account_is_named_in_every_form_of_the_report(site, tmp_path):
+    site.batch(*ON_HARDWARE, "--account=good", "--wrap=true")
+    assert Audit(site, "--account=GOOD").verdict == (0, [])
+    options = ("--account=good,<b>", "--html", tmp_path / "page.html")
+    audit = Audit(site, *options)
+    assert audit.verdict == (1, ["account"])
+    gap = "Slurm shows no account '<b>'"
+    assert gap in audit.json["gaps"][0]["text"]
+    assert f"incomplete: {gap}" in site.teesched("audit", *options, check=False).stdout
+    page = "".join(Page(tmp_path / "page.html").texts)
+    assert gap in page
+    assert "Incomplete" in page
+    assert "Every job" not in page
+
+
+def test_the_caller_s_settings_for_slurm_change_nothing(site):
+    env = {"SLURM_CLUSTERS": "other", "SLURM_TIME_FORMAT": "relative", "SLURM_BITSTR_LEN": "2"}
+    env |= {"SQUEUE_USERS": "daemon", "SQUEUE_PARTITION": "snp", "SACCT_FORMAT": "JobID"}
+    audit = Audit(site, "--account=good", env=env)
+    assert (audit.code, audit.json) == (0, Audit(site, "--account=good").json)
+    assert "routed to sev" in site.teesched("explain", *audit.jobs, env=env).stdout
+    site.teesched("load", "--json", env=env)
+
+
+def test_a_refused_job_is_no_breach_but_exit_code_78_is_no_refusal(site):
+    array = site.submit("--hold", "--account=clinic", "--array=1,2", "--wrap=true")
+    site.run("scontrol", "update", f"JobId={array}", "Partition=snp")
+    site.release(array)
+    argv = site.command("srun", "--hold", "--account=clinic", "--job-name=held", "true")
+    with subprocess.Popen(argv, cwd=site.work, env=site.environment()) as srun:
+        step = wait_for(lambda: site.run("squeue", "-h", "-o%i", "--name=held").stdout.strip())
+        site.run("scontrol", "update", f"JobId={step}", "Partition=snp")
+        site.release(step)
+    assert srun.returncode == 78
+    audit = Audit(site, "--account=clinic", "--strict")
+    assert audit.runs == [(job, "refused") for job in (f"{array}_1", f"{array}_2", step)]
+    assert audit.code == 0
+    assert "refused by its node" in site.teesched("explain", step).stdout
+    pretender = site.batch("--account=pretend", "--wrap=exit 78").id
+    assert Audit(site, "--account=pretend").runs == [(pretender, "unprotected")]
+
+
+def test_a_refusal_does_not_cover_a_later_run(site):
+    job = site.submit("--hold", "--account=moved", "--wrap=echo ran; exit 78")
+    site.run("scontrol", "update", f"JobId={job}", "Partition=snp")
+    assert_refused(site.release(job), "requires level")
+    site.settle()
+    site.run("scontrol", "requeue", job)
+    site.run("scontrol", "update", f"JobId={job}", "Partition=normal")
+    site.hurry(job)
+    assert "ran" in site.wait(job).output
+    first = [(job, "refused")] if site.source == "accounting" else []
+    assert Audit(site, "--account=moved").runs == [(job, "unprotected"), *first]
+
+
+def test_salloc_s_own_command_is_not_protected(site):
+    commands = (
+        ("salloc", *ON_HARDWARE, "--account=shell"),
+        ("salloc", *ON_HARDWARE, "--account=steps", "--no-shell"),
+        ("srun", *ON_HARDWARE, "--account=steps", "true"),
+    )
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda argv: site.run(*argv, check=False), commands))
+    audit = Audit(site, "--account=shell")
+    assert (audit.code, [standing for _, standing in audit.runs]) == (1, ["partial"])
+    assert "salloc's own command" in site.teesched("explain", *audit.jobs).stdout
+    audit = Audit(site, "--account=steps")
+    assert (audit.code, len(audit.runs)) == (0, 2)
+    site.run("scancel", "--account=steps")
+
+
+def test_each_run_of_a_requeued_job_counts_in_its_own_period(site):
+    job = site.submit("--account=again", "--wrap=touch began; sleep 600")
+    wait_for((site.work / "began").exists)
+    during = int(time.time())
+    wait_for(lambda: time.time() > during + 1)
+    site.run("scontrol", "requeuehold", job)
+    wait_for(lambda: site.show(job)["JobState"] == "PENDING")
+    options = ("--account=again", f"--until={moment(during)}")
+    if site.source == "controller":
+        assert f"requeued job such as {job}" in Audit(site, *options).said
+    else:
+        audit = Audit(site, *options)
+        assert (audit.verdict, audit.runs) == ((1, []), [(job, "unprotected")])
+        states = [run["state"] for run in Audit(site, "--account=again").json["jobs"]]
+        assert states == ["REQUEUED", "PENDING"]
+    site.run("scancel", job)
 
 
 def test_only_accounting_knows_what_the_controller_has_forgotten(site):
@@ -135,11 +209,14 @@ def test_only_accounting_knows_what_the_controller_has_forgotten(site):
     _, after = audited(site)
     if site.source == "controller":
         assert after == {}
-        assert "leaves out jobs that ended earlier" in site.teesched("audit").stdout
+        since = f"--since={moment(int(time.time()))}"
+        site.submit(*ON_HARDWARE, "--hold", "--wrap=true")
+        assert Audit(site).verdict == (1, ["forgotten"])
+        site.run("scontrol", "reconfigure", admin=True)
+        assert Audit(site, since).verdict == (0, [])
     else:
         assert after[job]["level"] == "confidential"
         ran = {name for name, own in before.items() if own["state"] in ("COMPLETED", "FAILED")}
         assert ran <= set(after)
-        assert all(
-            after[name]["level"] == own["level"] for name, own in before.items() if name in after
-        )
+        assert all(after[name]["standing"] == before[name]["standing"] for name in ran)
+        assert Audit(site, "--account=good").verdict == (0, [])

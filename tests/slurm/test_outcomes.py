@@ -2,7 +2,7 @@
 
 import pytest
 
-from teesched.jobs import outcomes, receipts, records
+from teesched.jobs import outcomes, receipts, records, search
 
 
 def job(user, state="COMPLETED", elapsed_s=500, mem_mib=2048, startup_s=10, peak_mib=900):
@@ -18,7 +18,7 @@ def job(user, state="COMPLETED", elapsed_s=500, mem_mib=2048, startup_s=10, peak
 @pytest.fixture
 def summed(monkeypatch):
     monkeypatch.setattr(receipts, "of_job", lambda job, _: iter([(None, job.name)]))
-    return lambda *jobs: outcomes.of(records.Records("c", "accounting", list(jobs)))
+    return lambda *jobs: outcomes.of(search.Found("c", "accounting", list(jobs)))
 
 
 def test_limits_that_were_hit_or_hardly_used_are_counted(summed):

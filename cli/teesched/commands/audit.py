@@ -1,7 +1,7 @@
-"""Show which jobs ran protected: every job and array task that Slurm lets you see.
+"""Show which jobs ran protected: every run of every job and array task.
 
-The exit code is 1 if any was unprotected or emulated. Other users' receipts are read only if their
-files are open to you.
+The exit code is 0 only if the audit saw all of them, and each was protected or refused. It names
+what it could not see. Other users' receipts are read only if their files are open to you.
 """
 
 import argparse
@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 
 from teesched import userfiles
-from teesched.jobs import protection, records
-from teesched.jobs.records import Records, Scope
+from teesched.jobs import protection, search
+from teesched.jobs.scope import Scope
 from teesched.output import findings as shown
 from teesched.report import study
 
@@ -45,15 +45,15 @@ def _moment(text: str, hour: time) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    for short, name in (("-A", "account"), ("-u", "user")):
-        summary = f"one {name}, or several joined by commas (default: all)"
+    for short, name, more in (("-A", "account", " with its sub-accounts"), ("-u", "user", "")):
+        summary = f"one {name}{more}, or several joined by commas (default: all)"
         add(short, f"--{name}", type=_names, action="extend", default=[], help=summary)
     since, until = (partial(_moment, hour=hour) for hour in (time.min, time.max))
     add("--since", type=since, metavar="DATE", help="leave out jobs that ended before")
     add("--until", type=until, metavar="DATE", help="leave out jobs that were submitted after")
     add("--certs", action="append", default=[], metavar="PATH", help="as for `teesched verify`")
     add("--collateral", metavar="FILE", help="as for `teesched verify`")
-    add("--strict", action="store_true", help="exit 1 unless there are jobs, and all verify")
+    add("--strict", action="store_true", help="also exit 1 if a job has no verified receipt")
     add("--json", action="store_true", help="print JSON")
     add("--html", type=Path, metavar="FILE", help="also write one self-contained page")
 
@@ -62,26 +62,34 @@ def run(args: argparse.Namespace) -> int:
     if args.html:
         userfiles.check_replaceable(args.html, "protection report", study.TITLE.encode())
     scope = Scope(args.user, args.account, args.since, args.until)
-    found = records.find(scope)
+    found = search.find(scope)
     options = [f"--certs={path}" for path in args.certs]
     options += [f"--collateral={args.collateral}"] if args.collateral else []
     findings = protection.assess(found, options)
+    counts = protection.count(findings)
     if args.html:
-        userfiles.write(args.html, study.page(findings, _facts(scope, found)).encode())
+        userfiles.write(args.html, study.page(findings, found.gaps, _facts(scope, found)).encode())
     if args.json:
-        about = {"cluster": found.cluster, "source": found.source}
-        jobs = [shown.as_json(finding) for finding in findings]
-        print(json.dumps(about | {"counts": protection.count(findings), "jobs": jobs}, indent=2))
+        answer = {
+            "cluster": found.cluster,
+            "source": found.source,
+            "complete": not found.gaps,
+            "gaps": [gap._asdict() for gap in found.gaps],
+            "accounts": found.accounts,
+            "counts": counts,
+            "jobs": [shown.as_json(finding) for finding in findings],
+        }
+        print(json.dumps(answer, indent=2))
+        for line in shown.gap_lines(found.gaps):
+            print(f"teesched: {line}", file=sys.stderr)
     else:
-        print(*shown.lines(findings), f"source: {records.SOURCES[found.source]}", sep="\n")
-    if not findings:
-        print("teesched: no job was found; check the user, account and period", file=sys.stderr)
-    standings = {finding.standing for finding in findings}
+        source = f"source: {search.SOURCES[found.source]}"
+        print(*shown.lines(findings), source, *shown.gap_lines(found.gaps), sep="\n")
     is_exposed = any(finding.is_exposed for finding in findings)
-    return int(is_exposed or (args.strict and standings != {"verified"}))
+    return int(bool(is_exposed or found.gaps or (args.strict and counts["unverified"])))
 
 
-def _facts(scope: Scope, found: Records) -> dict[str, str]:
+def _facts(scope: Scope, found: search.Found) -> dict[str, str]:
     def when(moment: float | None) -> str:
         local = datetime.now() if moment is None else datetime.fromtimestamp(moment)
         return f"{local.astimezone():%Y-%m-%d %H:%M %Z}"
@@ -89,9 +97,9 @@ def _facts(scope: Scope, found: Records) -> dict[str, str]:
     start = "the first record" if scope.since is None else when(scope.since)
     return {
         "Cluster": found.cluster,
-        "Accounts": ", ".join(scope.accounts) or "all",
+        "Accounts": ", ".join(found.accounts) or "all",
         "Users": ", ".join(scope.users) or "all",
         "Period": f"from {start} to {when(scope.until)}",
-        "Source": records.SOURCES[found.source],
-        "Made": f"{when(None)} by {getpass.getuser()}, from the jobs that this user may see",
+        "Source": search.SOURCES[found.source],
+        "Made": f"{when(None)} by {getpass.getuser()}",
     }

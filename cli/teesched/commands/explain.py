@@ -43,11 +43,14 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         subject = f"task {array['shown']} ({found['state']})"
     if decision is None:
         yield found.get("message") or f"{subject} is not tagged, so it was not routed"
-        if found["state"] == "FAILED":
-            yield "exit code 78 would mean that its node refused it; its stderr then says why"
+    if found.get("refused"):
+        yield f"{subject} was refused by its node, so nothing ran; its stderr says why"
+    if decision is None:
         return
     platform = label(decision["platform"], decision["emulated"])
     yield f"{subject} at level {decision['level']} was routed to {platform}"
+    if found.get("outside"):
+        yield "only its srun steps go there: salloc's own command runs with no protection"
     yield (
         f"predicted  {decision['slowdown']:.2f}x ({decision['low']:.2f} to {decision['high']:.2f}) "
         f"plus {decision['startup_s']:.0f} s of start-up, from the {decision['tier']}"

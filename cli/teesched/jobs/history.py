@@ -4,25 +4,17 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from teesched import _core, slurm
+from teesched import _core
 from teesched._core import TeeschedError
-from teesched.jobs import audit
-from teesched.jobs.decision import AuditEntry, Decision
+from teesched.jobs import audit, records
+from teesched.jobs.decision import AuditEntry
+from teesched.jobs.records import Job
 from teesched.site import load_site
 from teesched.slurm.conf import read_conf
 
 RECEIPT_KEYS = ("elapsed_s", "startup_s", "usage", "exit_code", "signal", "failure")
-
-
-class SlurmJob(NamedTuple):
-    """`name` is as users write it. For an array's task, `raw_id` is a number of its own."""
-
-    raw_id: str
-    name: str
-    state: str
-    comment: str
 
 
 def explain(wanted: str, config: Path | None = None) -> dict[str, Any]:
@@ -36,20 +28,26 @@ def explain(wanted: str, config: Path | None = None) -> dict[str, Any]:
 
     jobs = in_slurm(wanted)
     job = jobs[0] if jobs else None
-    job_id, name, state, comment = job or (wanted, wanted, None, "")
-    decision: Decision | None = _core.read_comment(comment)
-    found |= {"job_id": wanted, "state": state, "decision": decision}
+    decision = job.decision if job else None
+    found |= {"job_id": wanted, "decision": decision}
+    if job and not job.is_known:
+        raise TeeschedError(
+            f"the controller does not show you job {wanted}, and accounting has its level only "
+            "after its end; ask its owner, or try again later"
+        )
+    if job:
+        found |= {"state": job.state, "refused": job.is_refused, "outside": job.runs_outside}
     if len(jobs) > 1:
-        found["array"] = {"shown": name, "states": {task.name: task.state for task in jobs}}
-    for path, receipt in _receipts(job_id):
+        found["array"] = {"shown": jobs[0].id, "states": {task.id: task.state for task in jobs}}
+    for path, receipt in _receipts(job.raw_id if job else wanted):
         # Job ids are reused, so a receipt must match whatever Slurm still knows.
         if job is None or (decision and decision["id"] == receipt["decision"]["id"]):
             outcome = {"path": str(path)} | {key: receipt.get(key) for key in RECEIPT_KEYS}
             return found | {"decision": receipt["decision"], "receipt": outcome}
     if job is None:
         raise TeeschedError(
-            f"Slurm does not know job {wanted} and you have no receipt for it; check the id, "
-            "or ask its owner: without slurmdbd only they keep a record of a finished job"
+            f"Slurm does not know job {wanted}, or hides it from you, and you have no receipt for "
+            "it; check the id, or ask its owner: without slurmdbd only they keep a record"
         )
     with suppress(TeeschedError):
         if decision:
@@ -57,17 +55,14 @@ def explain(wanted: str, config: Path | None = None) -> dict[str, Any]:
     return found
 
 
-def in_slurm(wanted: str) -> list[SlurmJob]:
-    """Return a job, or the tasks of an array, from the controller or else from accounting."""
-    for query in (
-        # Not `scontrol show job`, where a job's name could pass for its AdminComment.
-        ("squeue", "-h", "--states=all", "--Format=JobID:|,JobArrayID:|,State:|,admin_comment:"),
-        ("sacct", "-nPX", "--format=JobIDRaw,JobID,State,AdminComment"),
-    ):
+def in_slurm(wanted: str) -> list[Job]:
+    """Return the last run of a job, or of an array's tasks, from the controller or accounting."""
+    for source in (records.from_controller, records.from_accounting):
         with suppress(TeeschedError):
-            table = slurm.ask(*query, f"--jobs={wanted}")
-            if rows := re.findall(r"(?m)^(\d+)\|([^|]*)\|([^|]*)\|(.*)", table):
-                return [SlurmJob(*row) for row in rows]
+            if runs := sorted(source(f"--jobs={wanted}"), key=lambda run: run.submitted):
+                latest = {task.id: task for run in runs for task in records.tasks(run)}
+                # A task that still waits comes in one record with the others.
+                return [latest[wanted]] if wanted in latest else [*latest.values()]
     return []
 
 

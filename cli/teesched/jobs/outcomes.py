@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 from teesched import _core
 from teesched._core import TeeschedError
-from teesched.jobs import receipts, records
+from teesched.jobs import receipts, search
+from teesched.jobs.scope import Scope
 from teesched.site import label
 
 DAYS = 30
 # A limit is far too generous for a job that ended well and used under this share of it.
 GENEROUS = 0.1
+_CUT_SHORT = ("CANCELLED", "REQUEUED", "RESIZING", "REVOKED")
 _PERIODS = {
     "accounting": f"ended in the last {DAYS} days",
     "controller": "have ended and are still known",
@@ -53,17 +55,21 @@ def if_known() -> Outcomes | None:
     if not _core.slurm_conf().exists():
         return None
     try:
-        return of(records.find(records.Scope(since=int(time.time()) - DAYS * 86400)))
+        found = search.find(Scope(since=int(time.time()) - DAYS * 86400))
     except TeeschedError as error:
         print(f"teesched: finished jobs are left out: {error}", file=sys.stderr)
         return None
+    # The table's title says that the controller forgets.
+    for gap in (gap for gap in found.gaps if gap.kind in ("hidden", "purged", "unrecorded")):
+        print(f"teesched: some finished jobs may be left out: {gap.text}", file=sys.stderr)
+    return of(found)
 
 
-def of(found: records.Records) -> Outcomes:
+def of(found: search.Found) -> Outcomes:
     limits: dict[tuple[str, bool], Counter[str]] = defaultdict(Counter)
     starts: dict[tuple[str, bool, int], list[tuple[str, float, float]]] = defaultdict(list)
     for job in found.jobs:
-        if job.decision is None or job.ended is None or job.state == "CANCELLED":
+        if job.decision is None or job.ended is None or job.state in _CUT_SHORT or job.is_refused:
             continue
         platform, is_good = (
             (job.decision["platform"], job.decision["emulated"]),

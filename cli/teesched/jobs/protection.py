@@ -9,16 +9,21 @@ from typing import NamedTuple
 
 from teesched._core import TeeschedError
 from teesched.jobs import receipts
-from teesched.jobs.records import Job, Records
+from teesched.jobs.records import Job
+from teesched.jobs.search import Found
 from teesched.system import native
 
 # The worst first.
 STANDINGS = {
     "unprotected": "unprotected",
     "emulated": "on an emulated platform, which protects nothing",
+    "partial": "with a command of salloc's own, which runs outside the TEE",
+    "unknown": "whose level cannot be seen yet",
     "unverified": "sent to a TEE, without a verified receipt",
     "verified": "run in a TEE, with a verified receipt",
+    "refused": "refused by a node, so that nothing ran",
 }
+EXPOSED = ("unprotected", "emulated", "partial")
 # So many paths fit on any command line.
 _AT_ONCE = 2000
 
@@ -32,18 +37,18 @@ class Finding(NamedTuple):
 
     @property
     def is_exposed(self) -> bool:
-        return self.standing in ("unprotected", "emulated")
+        return self.standing in EXPOSED
 
 
-def assess(records: Records, options: Sequence[str]) -> list[Finding]:
-    """Return a finding for each job, the worst first. `options` go to the verifier."""
-    on_hardware = (job for job in records.jobs if job.decision and not job.decision["emulated"])
+def assess(found: Found, options: Sequence[str]) -> list[Finding]:
+    """Return a finding for each run, the worst first. `options` go to the verifier."""
+    on_hardware = (job for job in found.jobs if job.decision and not job.decision["emulated"])
     paths = {
-        _key(job): [found.path for found in receipts.of_job(job, records.cluster)]
+        _key(job): [receipt.path for receipt in receipts.of_job(job, found.cluster)]
         for job in on_hardware
     }
     faults = _faults([path for own in paths.values() for path in own], options)
-    findings = [_finding(job, paths.get(_key(job), ()), faults) for job in records.jobs]
+    findings = [_finding(job, paths.get(_key(job), ()), faults) for job in found.jobs]
     order = list(STANDINGS)
     return sorted(findings, key=lambda finding: order.index(finding.standing))
 
@@ -58,10 +63,16 @@ def _key(job: Job) -> tuple[str, int]:
 
 
 def _finding(job: Job, paths: Sequence[Path], faults: Mapping[Path, str]) -> Finding:
+    if not job.is_known:
+        return Finding(job, "unknown", "not yet written")
+    if job.is_refused:
+        return Finding(job, "refused", "none")
     if job.decision is None:
         return Finding(job, "unprotected", "none")
     if job.decision["emulated"]:
         return Finding(job, "emulated", "cannot verify")
+    if job.runs_outside:
+        return Finding(job, "partial", "none for salloc's command")
     if job.ended is None:
         return Finding(job, "unverified", "not yet written")
     if not paths:

@@ -1,5 +1,7 @@
 """Finding the receipts of many jobs, whoever owns them."""
 
+import glob
+import math
 import os
 import pwd
 from collections.abc import Iterator
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple
 
 from teesched import _core
 from teesched._core import TeeschedError
-from teesched.jobs.records import Job
+from teesched.jobs.records import INTERRUPTED, Job
 
 USUAL_FOLDER = ".local/share/teesched/receipts"
 
@@ -21,11 +23,17 @@ class Found(NamedTuple):
 
 
 def of_job(job: Job, cluster: str) -> Iterator[Found]:
-    """Yield a job's receipts. Ids are reused, so each must hold the decision that Slurm has."""
-    for path in _folder(job.user).of_job(job.raw_id, cluster):
+    """Yield a run's receipts. Ids are reused, so each must hold the decision that Slurm has."""
+    paths = list(_folder(job.user).of_job(job.raw_id, cluster))
+    is_one_of_several = job.is_rerun or job.state in INTERRUPTED
+    if is_one_of_several:
+        paths += [old for p in paths for old in p.parent.glob(f"{glob.escape(p.stem)}.earlier-*")]
+    for path in paths:
         with suppress(TeeschedError):
             content = _core.read_receipt(path)
             is_own = str(content["job_id"]) == job.raw_id
+            if is_one_of_several:
+                is_own &= job.submitted <= content["started_at"] <= (job.ended or math.inf)
             if is_own and job.decision and content["decision"]["id"] == job.decision["id"]:
                 yield Found(path, content)
 

@@ -1,48 +1,47 @@
-"""The jobs of a user, an account or a period, as far as Slurm lets the caller see them."""
+"""The runs of jobs that the controller and accounting show to the caller."""
 
-import os
-import pwd
 import re
 import secrets
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from teesched import _core, slurm
 from teesched._core import TeeschedError
 from teesched.jobs.decision import Decision
-from teesched.slurm import scontrol
+from teesched.slurm import sacctmgr, scontrol
 
-SOURCES = {
-    "accounting": "Slurm's accounting",
-    "controller": "what the controller still knows, which leaves out jobs that ended earlier",
-}
-ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "DEADLINE"}
-# A job may end like this, or be requeued.
-INTERRUPTED = {"NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "REQUEUED"}
+# After one of these a job may go on, in another record.
+INTERRUPTED = {"NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "REQUEUED", "RESIZING", "REVOKED"}
+ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "DEADLINE"} | INTERRUPTED
 
 _PATIENCE_S = 600
-# The earliest Unix time that sacct takes. Without one it starts at midnight.
-_EARLIEST = 1_000_000
-_SACCT = "JobID,JobIDRaw,User,Account,State,Submit,End,Elapsed,Timelimit,AdminComment,JobName"
-_SQUEUE = (
-    "JobArrayID,JobID,UserName,Account,State,SubmitTime,EndTime,TimeUsed,TimeLimit,"
-    "admin_comment,Name"
-)
-
-
-class Scope(NamedTuple):
-    """Empty lists and None select everything. Times are Unix times."""
-
-    users: Sequence[str] = ()
-    accounts: Sequence[str] = ()
-    since: int | None = None
-    until: int | None = None
+# What squeue and sacct call each column.
+_COLUMNS = {
+    "id": ("JobArrayID", "JobID"),
+    "raw_id": ("JobID", "JobIDRaw"),
+    "user": ("UserName", "User"),
+    "uid": ("UserID", "UID"),
+    "account": ("Account", "Account"),
+    "state": ("State", "State"),
+    "submitted": ("SubmitTime", "Submit"),
+    "started": ("StartTime", "Start"),
+    "ended": ("EndTime", "End"),
+    "nodes": ("NodeList", "NodeList"),
+    "elapsed": ("TimeUsed", "Elapsed"),
+    "limit": ("TimeLimit", "Timelimit"),
+    "comment": ("admin_comment", "AdminComment"),
+    "name": ("Name", "JobName"),
+}
+_SQUEUE = {key: names[0] for key, names in _COLUMNS.items()}
+_SQUEUE |= {"restarts": "RestartCnt", "is_batch": "BatchFlag", "command": "Command"}
+_SACCT = {key: names[1] for key, names in _COLUMNS.items()} | {"submit_line": "SubmitLine"}
+# From this release salloc tells the controller its command, and so looks like srun.
+_SALLOC_HAS_COMMAND = (23, 2)
 
 
 class Job(NamedTuple):
-    """One job, or one task of an array. `raw_id` is the number that its receipt has."""
+    """One run of a job, or of a task of an array. `raw_id` is the number that its receipt has."""
 
     id: str
     raw_id: str
@@ -50,75 +49,109 @@ class Job(NamedTuple):
     account: str | None
     state: str
     submitted: int
+    """A requeue submits the job anew."""
     ended: int | None
     elapsed_s: int
     limit_s: int | None
     decision: Decision | None
     name: str
+    uid: str = ""
+    started: int | None = None
+    is_rerun: bool = False
+    is_known: bool = True
+    """Whether `decision` can be believed: accounting gets AdminComment only at a run's end."""
+    was_stopped: bool = False
+    """Whether a node refused this run before any step of it had started."""
+    outside: bool | None = None
+    """Whether it has a command that is no step, if its AdminComment says."""
+    may_be_salloc: bool = False
+
+    @property
+    def runs_outside(self) -> bool:
+        """Whether salloc starts a command of its own, on the submit host."""
+        return self.may_be_salloc if self.outside is None else self.outside
+
+    @property
+    def is_refused(self) -> bool:
+        return self.was_stopped and not self.runs_outside
 
 
-class Records(NamedTuple):
-    cluster: str
-    source: str
-    """A key of SOURCES."""
-    jobs: list[Job]
+def from_controller(*filters: str) -> list[Job]:
+    """Return the latest run of each job. An array's waiting tasks are one record: see `tasks`."""
+    end = _separator()
+    columns = ",".join(f"{column}:{end}" for column in _SQUEUE.values())
+    options = ("--noheader", "--all", "--states=all", f"--Format={columns}", *filters)
+    table = slurm.ask(
+        "squeue", *options, remedy="check that slurmctld is up", timeout_s=_PATIENCE_S
+    )
+    return [
+        _job(row)._replace(is_rerun=row["restarts"] != "0", may_be_salloc=_may_be_salloc(row))
+        for row in _rows(table, end, _SQUEUE)
+    ]
 
 
-def find(scope: Scope) -> Records:
-    """Ask accounting, if there is any, and the controller."""
-    config = scontrol.config()
-    filters = [f"--user={','.join(map(_uid, scope.users))}"] if scope.users else []
-    filters += [f"--account={','.join(scope.accounts).lower()}"] if scope.accounts else []
-    has_database = "slurmdbd" in config["AccountingStorageType"]
-    # Accounting gets a job's AdminComment only when the job ends, so the controller has the last
-    # word. It is asked first: a job that it forgets in between has reached accounting by then.
-    current = _from_controller(filters)
-    past = _from_accounting(filters, scope) if has_database else ()
-    latest: dict[tuple[str, str], Job] = {}
-    namesakes = []
-    for job in (*sorted(past, key=lambda job: job.submitted), *current):
-        earlier = latest.get((job.id, job.user))
-        # Slurm has used the id again.
-        if earlier and earlier.state in ENDED and earlier.decision != job.decision:
-            namesakes.append(earlier)
-        latest[job.id, job.user] = job
-    during = (job for job in (*namesakes, *latest.values()) if _is_during(job, scope))
-    jobs = sorted(during, key=_place)
-    return Records(config["ClusterName"], "accounting" if has_database else "controller", jobs)
+def _may_be_salloc(row: Mapping[str, str]) -> bool:
+    return row["is_batch"] == "0" and (
+        row["command"] in ("", "(null)") or slurm.release() >= _SALLOC_HAS_COMMAND
+    )
 
 
-def _uid(user: str) -> str:
-    """Slurm's commands drop a name that they do not know, and then may show everyone's jobs."""
-    try:
-        return user if user.isdecimal() else str(pwd.getpwnam(user).pw_uid)
-    except (KeyError, ValueError):
-        raise TeeschedError(f"there is no user {user!r}; give a login name or a uid") from None
+def from_accounting(*filters: str) -> list[Job]:
+    """Return every run of each job."""
+    end = _separator()
+    options = ["--noheader", "--allocations", "--duplicates", "--parsable", f"--delimiter={end}"]
+    options += [f"--format={','.join(_SACCT.values())}", *filters]
+    table = slurm.ask("sacct", *options, remedy=sacctmgr.REMEDY, timeout_s=_PATIENCE_S)
+    return [
+        _job(row)._replace(
+            is_known=row["state"].split()[0] in ENDED,
+            may_be_salloc=bool(re.match(r"\S*salloc(\s|$)", row["submit_line"])),
+        )
+        for row in _rows(table, end, _SACCT)
+    ]
+
+
+def merge(current: Sequence[Job], past: Iterable[Job]) -> list[Job]:
+    """Return each run once, in order. The controller's records, `current`, have the last word."""
+    latest = {(task.id, task.uid): task for job in current for task in tasks(job)}
+    # Accounting's list of an array's waiting tasks lags behind.
+    arrays = {job.id.partition("_")[0] for job in current}
+    fresh = (job for job in past if "_[" not in job.id or job.id.partition("_")[0] not in arrays)
+    runs: dict[tuple[str, str, int], Job] = {}
+    for job in sorted(fresh, key=lambda job: job.is_known):
+        runs |= {(task.id, task.uid, task.submitted): task for task in tasks(job)}
+    for key, run in runs.items():
+        now = latest.get(key[:2])
+        # A run whose end accounting missed, or a job that was resized. Else the id was used again.
+        if now and not run.is_known and (now.is_rerun or run.submitted > now.submitted):
+            runs[key] = run._replace(decision=now.decision, outside=now.outside, is_known=True)
+    for job in latest.values():
+        key = (job.id, job.uid, job.submitted)
+        runs[key] = job._replace(may_be_salloc=runs.get(key, job).may_be_salloc)
+    ordered = sorted(runs.values(), key=lambda job: (_place(job), job.uid, job.submitted))
+    return [
+        job._replace(is_rerun=True)
+        if before and (before.id, before.uid) == (job.id, job.uid) and before.state in INTERRUPTED
+        else job
+        for before, job in zip([None, *ordered], ordered, strict=False)
+    ]
 
 
 def _place(job: Job) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", job.id)]
 
 
-def _is_during(job: Job, scope: Scope) -> bool:
-    too_early = job.ended is not None and job.ended < (scope.since or 0)
-    return not too_early and (scope.until is None or job.submitted <= scope.until)
-
-
-def _from_controller(filters: Sequence[str]) -> Iterator[Job]:
-    end = _separator()
-    columns = ",".join(f"{column}:{end}" for column in _SQUEUE.split(","))
-    options = ("--noheader", "--local", "--all", "--states=all", f"--Format={columns}")
-    return _jobs(_ask("squeue", *options, *filters, remedy="check that slurmctld is up"), end)
-
-
-def _from_accounting(filters: Sequence[str], scope: Scope) -> Iterator[Job]:
-    end = _separator()
-    options = ["--noheader", "--local", "--allocations", "--duplicates", "--parsable"]
-    options += [f"--delimiter={end}", f"--format={_SACCT}", *["--allusers"] * (not scope.users)]
-    # A start in the future is an error.
-    options += [f"--starttime=uts{min(max(scope.since or 0, _EARLIEST), int(time.time()) - 60)}"]
-    remedy = "check that slurmdbd is up, or ask for a shorter period with --since"
-    return _jobs(_ask("sacct", *options, *filters, remedy=remedy), end)
+def tasks(job: Job) -> Iterator[Job]:
+    """Yield the job, or each of the tasks that have not started, such as `7_[1-99:2,200%10]`."""
+    array, bracket, listed = job.id.partition("_[")
+    if not bracket:
+        yield job
+        return
+    for part in re.split(r"[%\]]", listed)[0].split(","):
+        if not (match := re.fullmatch(r"(\d+)(?:-(\d+)(?::(\d+))?)?", part)):
+            raise TeeschedError(f"Slurm lists an array's tasks as {part!r}; report this as a bug")
+        for index in range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)):
+            yield job._replace(id=f"{array}_{index}")
 
 
 def _separator() -> str:
@@ -126,43 +159,38 @@ def _separator() -> str:
     return f"~{secrets.token_hex(8)}~"
 
 
-def _ask(command: str, *options: str, remedy: str) -> str:
-    # Otherwise a long list of an array's tasks is cut short.
-    whole = os.environ | {"SLURM_BITSTR_LEN": "0"}
-    return slurm.ask(command, *options, remedy=remedy, env=whole, timeout_s=_PATIENCE_S)
-
-
-_decision = lru_cache(maxsize=1024)(_core.read_comment)
-
-
-def _jobs(table: str, separator: str) -> Iterator[Job]:
+def _rows(table: str, separator: str, keys: Mapping[str, str]) -> Iterator[dict[str, str]]:
     fields = iter(table.split(separator)[:-1])
-    for row in zip(*[fields] * len(_SACCT.split(",")), strict=True):
-        ids, raw_id, user, account, state, submitted, ended, elapsed, limit, comment, name = row
-        state = state.split()[0]
-        job = Job(
-            id=ids.strip(),
-            raw_id=raw_id,
-            user=user,
-            account=None if account in ("", "(null)") else account,
-            state=state,
-            submitted=int(submitted),
-            ended=int(ended) if ended.isdecimal() and state in ENDED | INTERRUPTED else None,
-            elapsed_s=scontrol.seconds(elapsed) or 0,
-            limit_s=scontrol.seconds(limit),
-            decision=_decision(comment),
-            name=name,
-        )
-        array, bracket, tasks = job.id.partition("_[")
-        if bracket:
-            yield from (job._replace(id=f"{array}_{index}") for index in _indices(tasks))
-        else:
-            yield job
+    for row in zip(*[fields] * len(keys), strict=True):
+        yield dict(zip(keys, row, strict=True))
 
 
-def _indices(tasks: str) -> Iterator[int]:
-    """Read the tasks that have not started, such as `1-99:2,200%10]`."""
-    for part in re.split(r"[%\]]", tasks)[0].split(","):
-        if not (match := re.fullmatch(r"(\d+)(?:-(\d+)(?::(\d+))?)?", part)):
-            raise TeeschedError(f"Slurm lists an array's tasks as {part!r}; report this as a bug")
-        yield from range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
+@lru_cache(maxsize=1024)
+def _summary(comment: str) -> tuple[Decision | None, bool | None]:
+    decision = _core.read_comment(comment)
+    outside = decision.pop("outside", None) if decision else None
+    return decision, outside and outside == "yes"
+
+
+def _job(row: Mapping[str, str]) -> Job:
+    state, submitted = row["state"].split()[0], int(row["submitted"])
+    decision, outside = _summary(row["comment"])
+    # A job that never had nodes has a start too: the one expected, or the time of its end.
+    has_started = row["nodes"] not in ("", "None assigned") and state != "PENDING"
+    return Job(
+        id=row["id"].strip(),
+        raw_id=row["raw_id"],
+        user=row["user"],
+        uid=row["uid"],
+        account=None if row["account"] in ("", "(null)") else row["account"],
+        state=state,
+        submitted=submitted,
+        started=int(row["started"]) if has_started and row["started"].isdecimal() else None,
+        ended=int(row["ended"]) if state in ENDED and row["ended"].isdecimal() else None,
+        elapsed_s=scontrol.seconds(row["elapsed"]) or 0,
+        limit_s=scontrol.seconds(row["limit"]),
+        decision=decision,
+        outside=outside,
+        was_stopped=_core.has_refusal(row["comment"], int(row["raw_id"]), submitted),
+        name=row["name"],
+    )

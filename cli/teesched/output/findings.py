@@ -7,6 +7,7 @@ from typing import Any
 
 from teesched.jobs import protection
 from teesched.jobs.protection import STANDINGS, Finding
+from teesched.jobs.scope import Gap
 from teesched.output.display import aligned
 from teesched.site import label
 
@@ -21,12 +22,17 @@ def jobs(count: int) -> str:
 def cells(finding: Finding) -> list[str]:
     """A name is quoted, so that neither a terminal nor a spreadsheet acts on it."""
     job, decision = finding.job, finding.job.decision
+    level, platform = "none", "UNPROTECTED"
+    if decision:
+        level, platform = decision["level"], label(decision["platform"], decision["emulated"])
+    if finding.standing == "unknown":
+        level = platform = "unknown"
     return [
         job.id,
         job.user,
         date.fromtimestamp(job.submitted).isoformat(),
-        decision["level"] if decision else "none",
-        label(decision["platform"], decision["emulated"]) if decision else "UNPROTECTED",
+        level,
+        "refused" if finding.standing == "refused" else platform,
         job.state,
         f"\N{LEFT DOUBLE QUOTATION MARK}{_printable(job.name)}\N{RIGHT DOUBLE QUOTATION MARK}",
         _printable(finding.receipt),
@@ -43,16 +49,21 @@ def lines(findings: Sequence[Finding]) -> Iterator[str]:
         yield aligned([HEADS, *map(cells, findings)], left=range(len(HEADS)))
         yield ""
     for standing, count in protection.count(findings).items():
-        named = [f.job.id for f in findings if f.standing == standing and f.is_exposed]
+        named = [*{f.job.id: 0 for f in findings if f.standing == standing and f.is_exposed}]
         which = ", ".join(named[:MAX_NAMED] + ["..."] * (len(named) > MAX_NAMED))
         if count:
             yield f"{jobs(count)} {STANDINGS[standing]}{': ' * bool(which)}{which}"
+
+
+def gap_lines(gaps: Sequence[Gap]) -> list[str]:
+    return [f"incomplete: {_printable(gap.text)}" for gap in gaps]
 
 
 def as_json(finding: Finding) -> dict[str, Any]:
     job, decision = finding.job, finding.job.decision
     return {
         "job_id": job.id,
+        "standing": finding.standing,
         "level": decision["level"] if decision else None,
         "platform": decision["platform"] if decision else None,
         "emulated": finding.standing == "emulated",
@@ -63,6 +74,7 @@ def as_json(finding: Finding) -> dict[str, Any]:
         "user": job.user,
         "account": job.account,
         "submitted": job.submitted,
+        "started": job.started,
         "ended": job.ended,
         "decision": decision["id"] if decision else None,
     }
