@@ -104,6 +104,15 @@ pub fn read(text: &str, first_line: usize) -> Result<Report> {
         profile.program =
             subject.strip_prefix('\'').and_then(|rest| program_in(rest.split('\'').next()?));
     }
+    // Where perf could not ask for a child's times, it prints both as zero.
+    let counted = |name| quantity(&rows, "_s", name, report.whole_machine).map(|(value, _)| value);
+    let has_run = counted("task-clock").or(counted("cpu-clock")).is_some_and(|clock| clock > 0.0);
+    let is_unmeasured =
+        |user_s: Option<f64>, system_s| has_run && (user_s, system_s) == (Some(0.0), Some(0.0));
+    let has_no_system_time = is_unmeasured(counted("user_time"), counted("system_time"));
+    if is_unmeasured(times.get("user").copied(), times.get("sys").copied()) {
+        times.retain(|kind, _| *kind == "time elapsed");
+    }
     for (key, names) in EVENTS {
         let Some((value, source)) =
             names.iter().find_map(|name| quantity(&rows, key, name, report.whole_machine))
@@ -115,6 +124,8 @@ pub fn read(text: &str, first_line: usize) -> Result<Report> {
             "cpu_s" if report.whole_machine => continue,
             "cpu_s" => profile.cpu_s = Some(rounded(value)),
             "elapsed_s" => profile.elapsed_s = Some(value),
+            "system_s" if has_no_system_time => continue,
+            "user_s" => continue,
             "system_s" => profile.system_s = Some(value),
             _ => {
                 *profile.total_mut(key).context("an event has no place in the profile")? =
@@ -170,6 +181,21 @@ mod tests {
         assert_eq!(profile(&rows[..1]).llc_misses, Some(900));
         assert_eq!((profile(&rows).llc_misses, profile(&rows).loads), (None, Some(5000)));
         assert_eq!(profile(&[rows[0], fills]).llc_misses, Some(70));
+    }
+
+    #[test]
+    fn two_zero_times_beside_a_clock_that_ran_were_not_measured() {
+        let times = |lines: &[&str]| (profile(lines).cpu_s, profile(lines).system_s);
+        let (clock, user, system) =
+            ("2.00 msec task-clock", "0.000000000 seconds user", "0.000000000 seconds sys");
+        assert_eq!(times(&[clock, user, system]), (Some(0.002), None));
+        assert_eq!(times(&[clock, "0 ns user_time", "0 ns system_time"]), (Some(0.002), None));
+        assert_eq!(
+            times(&["Performance counter stats for 'system wide':", clock, user, system]),
+            (None, None)
+        );
+        assert_eq!(times(&[clock, "0.002000000 seconds user", system]), (Some(0.002), Some(0.0)));
+        assert_eq!(times(&["0.00 msec task-clock", user, system]), (Some(0.0), Some(0.0)));
     }
 
     #[test]

@@ -39,6 +39,7 @@ pub const EVENTS: &[(&str, &[&str])] = &[
     ("cpu_s", &["task-clock", "cpu-clock"]),
     ("elapsed_s", &["duration_time"]),
     ("system_s", &["system_time"]),
+    ("user_s", &["user_time"]),
 ];
 
 /// The privilege levels that were counted.
