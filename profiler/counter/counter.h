@@ -9,10 +9,12 @@
 /* What a message says of its process. The same list is in profiler/src/count/tally.rs. */
 enum event {
     EVENT_RUNNING,
-    EVENT_STARTED,     /* it has a new address space */
-    EVENT_EXECUTING,   /* it is about to become another program */
-    EVENT_UNDECODABLE, /* it reached an instruction that Valgrind lacks */
-    EVENT_PRIVILEGED,  /* it tried to run a setuid or setgid program */
+    EVENT_STARTED,        /* it has a new address space */
+    EVENT_EXECUTING,      /* it is about to become another program */
+    EVENT_UNDECODABLE,    /* it reached an instruction that Valgrind lacks */
+    EVENT_PRIVILEGED,     /* it tried to run a setuid or setgid program */
+    EVENT_REFUSED_MEMORY, /* Valgrind had no room for a mapping that it asked for */
+    EVENT_FINISHED,
 };
 
 /* Instrumented code appends each address to `trace`, and keeps all its counts in the one word
@@ -27,6 +29,8 @@ enum {
 #define PENDING_FULL (1ULL << 14 | 1ULL << 62)
 #define TRACE_LENGTH 4096
 
+/* Makes the run several times as slow, to show whether a program's work depends on the clock. */
+extern Bool drags;
 extern ULong pending;
 extern Addr trace[TRACE_LENGTH];
 

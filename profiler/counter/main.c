@@ -1,4 +1,4 @@
-/* The tool's entry points: its option, and the events in a process's life. */
+/* The tool's entry points: its options, and the events in a process's life. */
 #include "counter.h"
 
 #include <pub_tool_libcbase.h>
@@ -9,16 +9,20 @@
 #include <pub_tool_vki.h>
 #include <pub_tool_vkiscnums.h>
 
+/* A smaller mapping fails for the same reasons as it does natively. */
+#define LARGE_MAPPING (1UL << 30)
+
 static const HChar *fifo = "";
 
 static Bool read_option(const HChar *option)
 {
-    return VG_STR_CLO(option, "--fifo", fifo);
+    return VG_STR_CLO(option, "--fifo", fifo) || VG_BOOL_CLO(option, "--drag", drags);
 }
 
 static void print_usage(void)
 {
     VG_(printf)("    --fifo=PATH    where teesched-profile reads the counts\n");
+    VG_(printf)("    --drag=no|yes  run several times as slowly\n");
 }
 
 static void start(void)
@@ -35,7 +39,7 @@ static IRSB *translate(VgCallbackClosure *closure, IRSB *in, const VexGuestLayou
 
 static void finish(Int exit_code)
 {
-    trace_send(EVENT_RUNNING);
+    trace_send(EVENT_FINISHED);
 }
 
 static void before_fork(ThreadId thread)
@@ -69,11 +73,25 @@ static void before_call(ThreadId thread, UInt call, UWord *arguments, UInt count
                                                                    : EVENT_EXECUTING);
 }
 
-/* An exec that returns has failed. */
+/* Valgrind only pretends to set this limit. The next program takes its threads' stacks from it. */
+static void set_stack_limit(UWord resource, UWord limit)
+{
+    if (resource == VKI_RLIMIT_STACK && limit != 0)
+        /* NOLINTNEXTLINE(performance-no-int-to-ptr): the call has just read from there. */
+        VG_(setrlimit)(VKI_RLIMIT_STACK, (const struct vki_rlimit *)limit);
+}
+
 static void after_call(ThreadId thread, UInt call, UWord *arguments, UInt count, SysRes result)
 {
+    /* An exec that returns has failed. */
     if (is_exec(call))
         trace_send(EVENT_RUNNING);
+    else if (call == __NR_mmap && sr_isError(result) && arguments[1] >= LARGE_MAPPING)
+        trace_send(EVENT_REFUSED_MEMORY);
+    else if (call == __NR_setrlimit && !sr_isError(result))
+        set_stack_limit(arguments[0], arguments[1]);
+    else if (call == __NR_prlimit64 && !sr_isError(result) && arguments[0] == 0)
+        set_stack_limit(arguments[1], arguments[2]);
 }
 
 /* In an enclave, what a system call returns is copied into the program's own pages. */

@@ -27,6 +27,7 @@ static struct {
     ULong touches[MESSAGE_TOUCHES];
 } message;
 
+Bool drags;
 ULong pending;
 Addr trace[TRACE_LENGTH];
 static Addr recent[RECENT_LINES];
@@ -108,6 +109,9 @@ void trace_drain(void)
     message.stores += field(PENDING_STORES, PENDING_SERIAL_LOADS);
     message.serial_loads += field(PENDING_SERIAL_LOADS, PENDING_INSTRUCTIONS);
     message.instructions += pending >> PENDING_INSTRUCTIONS;
+    for (ULong turns = drags ? 4 * (pending >> PENDING_INSTRUCTIONS) + 32 * length : 0; turns > 0;
+         turns--)
+        __asm__ volatile("");
     pending = 0;
     for (ULong done = 0; done < length; done += 64)
         sample(&trace[done], length - done < 64 ? (int)(length - done) : 64);

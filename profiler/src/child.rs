@@ -112,13 +112,16 @@ impl Held<'_> {
         let _ = self.gate.write_all(&[1]);
     }
 
+    /// Waits until the process has become the command, or gives the reason that it could not.
+    pub fn failure(&mut self) -> Option<Errno> {
+        let mut errno = [0; 4];
+        self.failure.read_exact(&mut errno).ok()?;
+        Some(Errno::from_raw(i32::from_ne_bytes(errno)))
+    }
+
     /// Lets the process go on, and waits until it has become the command.
     pub fn release(mut self) -> Result<(), CannotRun> {
         self.open_gate();
-        let mut errno = [0; 4];
-        match self.failure.read_exact(&mut errno) {
-            Ok(()) => Err(self.command.cannot_run(Errno::from_raw(i32::from_ne_bytes(errno)))),
-            Err(_) => Ok(()),
-        }
+        self.failure().map_or(Ok(()), |errno| Err(self.command.cannot_run(errno)))
     }
 }

@@ -13,6 +13,7 @@ mod perf;
 mod probe;
 mod procfs;
 mod record;
+mod repeat;
 mod run;
 mod signals;
 mod smaller;
@@ -53,6 +54,9 @@ struct Options {
     /// With --probe: leave out the runs with speculative store bypass disabled
     #[arg(long, requires = "probe")]
     no_ssbd: bool,
+    /// With --probe: fail unless the command can be run again for real, as a calibration does
+    #[arg(long, requires = "probe", hide = true)]
+    confined: bool,
     /// A profile of the same command on a smaller sample, which shows what grows with the input
     #[arg(long, value_name = "FILE|NAME")]
     smaller: Option<PathBuf>,
@@ -103,15 +107,24 @@ fn profile(options: &Options) -> Result<ExitStatus> {
     let run = Run::prepare(&command, &relay)?;
     let plan = options
         .probe
-        .then(|| probe::Plan::new(run.counts_calls(), !options.no_ssbd, options.count_budget));
+        .then(|| {
+            probe::Plan::new(
+                run.counts_calls(),
+                !options.no_ssbd,
+                options.count_budget,
+                options.confined,
+            )
+        })
+        .transpose()?;
     if let Some(plan) = &plan {
         warn(plan.announcement());
     }
     let mut outcome = run.finish(&mut relay, |so_far| output.checkpoint(&so_far.profile))?;
     let profile = &mut outcome.measured.profile;
+    let mut shortfall = Ok(());
     if let Some(plan) = plan {
         output.checkpoint(profile);
-        plan.carry_out(&command, &mut relay, profile, &mut outcome.losses);
+        shortfall = plan.carry_out(&command, &mut relay, profile, &mut outcome.losses);
         if let Some(signal) = relay.interrupted.filter(|_| !profile.partial) {
             outcome.exit = ExitStatus::from_raw(signal);
         }
@@ -132,6 +145,9 @@ fn profile(options: &Options) -> Result<ExitStatus> {
                 outcome.exit = exited(1);
             }
         }
+    }
+    if outcome.exit == exited(0) {
+        shortfall?;
     }
     Ok(outcome.exit)
 }

@@ -55,13 +55,21 @@ impl Losses {
             ("hardware counters", &self.counters),
             ("exact system calls", &self.exact_calls),
             ("the footprint curve", &self.footprint),
-            ("page misses, for which the sampled curve stands in", &self.page_misses),
+            ("page misses", &self.page_misses),
             ("the SSBD ratio", &self.ssbd_ratio),
             ("whether the job works in an enclave", &self.enclave_lacks),
         ];
-        let lost =
-            kinds.iter().filter_map(|(what, why)| Some(format!("{what} ({})", why.as_ref()?)));
-        let lost: Vec<String> = lost.collect();
+        let lost: Vec<_> =
+            kinds.iter().filter_map(|(what, why)| Some((*what, why.as_ref()?))).collect();
+        let mut reasons: Vec<(Vec<&str>, &String)> = Vec::new();
+        for (what, why) in lost {
+            match reasons.iter_mut().find(|(_, known)| *known == why) {
+                Some((kinds, _)) => kinds.push(what),
+                None => reasons.push((vec![what], why)),
+            }
+        }
+        let lost: Vec<_> =
+            reasons.iter().map(|(kinds, why)| format!("{} ({why})", kinds.join(", "))).collect();
         if !lost.is_empty() {
             warn(format_args!("not measured: {}", lost.join(", ")));
         }
@@ -141,7 +149,7 @@ impl<'a> Run<'a> {
                 checkpoint(watch.measured(None));
                 next_checkpoint = elapsed + elapsed.min(CHECKPOINT.1);
             }
-            relay.wait(pid, pause);
+            relay.wait(Some(pid), pause);
             if let Some(exit) = watch.tree.reap() {
                 break exit;
             }

@@ -79,7 +79,7 @@ impl Relay {
     }
 
     /// Sleeps until a child changes state, a signal has been dealt with, or `timeout` has passed.
-    pub fn wait(&mut self, command: Pid, timeout: Duration) {
+    pub fn wait(&mut self, command: Option<Pid>, timeout: Duration) {
         let timeout = TimeSpec::from(timeout);
         // SAFETY: the pointers are to live values, and the kernel fills in `info`.
         let (number, sender) = unsafe {
@@ -95,6 +95,7 @@ impl Relay {
         if ENDING.iter().any(|ending| *ending as i32 == number) && !is_ignored(number) {
             self.interrupted = Some(number);
         }
+        let Some(command) = command else { return };
         let beside_witness = self.in_slurm_step || getpgid(Some(command)) == Ok(getpgrp());
         if sender != command && !(beside_witness && self.witness.saw(number)) {
             // SAFETY: kill has no preconditions, and the command is not reaped yet.

@@ -5,7 +5,6 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use nix::sys::prctl;
-use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::procfs::{self, Family, Io, Rollup, Stat};
@@ -148,25 +147,6 @@ impl Tree {
             threads => procfs::runnable_threads(*pid, threads),
         };
         self.living().map(of).sum()
-    }
-
-    /// Ends every process that is left, and returns them.
-    pub fn kill(&mut self) -> HashSet<Pid> {
-        let mut killed = HashSet::new();
-        // A process may fork before the signal reaches it. One in the kernel may never end.
-        for _ in 0..1000 {
-            self.reap();
-            self.refresh();
-            if self.processes.is_empty() {
-                break;
-            }
-            for pid in self.processes.keys() {
-                killed.insert(*pid);
-                let _ = kill(*pid, Signal::SIGKILL);
-            }
-            std::thread::sleep(std::time::Duration::from_millis(5));
-        }
-        killed
     }
 
     /// Each living process, with its resident MiB.

@@ -75,6 +75,15 @@ class Profiler:
         assert self.result.returncode == 0, self.result.stderr
         return self.saved()
 
+    def refusal(self, *command, **options):
+        """Returns why the command was not repeated to its end."""
+        self.result = self.run(*command, options=("-o", "out.json", "--probe"), **options)
+        profile = self.saved()
+        assert (self.result.returncode, profile["exit_code"]) == (1, 0), self.result.stderr
+        assert profile["page_misses"] is profile["probe"]["ssbd_ratio"] is None
+        assert "enclave_lacks" not in profile and profile["uncounted"] in self.result.stderr
+        return profile["uncounted"]
+
     def probe(self, *command, **options):
         return self.measure(*command, options=("-o", "out.json", "--probe"), **options)
 

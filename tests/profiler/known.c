@@ -91,6 +91,55 @@ static void threads(size_t count, double seconds)
         pthread_join(thread[i], NULL);
 }
 
+static void *gather(void *barrier)
+{
+    pthread_barrier_wait(barrier);
+    return NULL;
+}
+
+/* Has `count` more threads at one moment. */
+static void crowd(size_t count)
+{
+    static pthread_barrier_t barrier;
+    pthread_barrier_init(&barrier, NULL, (unsigned)count + 1);
+    for (pthread_t thread; count > 0; count--)
+        if (pthread_create(&thread, NULL, gather, &barrier))
+            exit(1);
+    gather(&barrier);
+}
+
+static void *fill_stack(void *mib)
+{
+    volatile char frame[*(size_t *)mib * MIB];
+    for (size_t left = sizeof frame; left > 0; left -= 1024)
+        frame[left - 1] = 1;
+    return NULL;
+}
+
+static void stack(size_t mib, int in_thread)
+{
+    pthread_t thread;
+    if (!in_thread)
+        fill_stack(&mib);
+    else if (pthread_create(&thread, NULL, fill_stack, &mib) || pthread_join(thread, NULL))
+        exit(1);
+}
+
+/* Goes on to use `mib` MiB. If there are any, it gives up without an error. */
+static int reserve(size_t gib, size_t mib)
+{
+    if (mmap(NULL, gib << 30, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == MAP_FAILED)
+        return mib == 0;
+    allocate(mib + 1);
+    return 0;
+}
+
+static int crash_under_valgrind(void)
+{
+    const char *preloaded = getenv("LD_PRELOAD");
+    return preloaded && strstr(preloaded, "vgpreload") ? raise(SIGSEGV) : 0;
+}
+
 static void share(size_t mib, size_t workers, double seconds)
 {
     allocate(mib);
@@ -255,6 +304,14 @@ int main(int argc, char **argv)
         share(first, second, number[2]);
     } else if (!strcmp(mode, "threads") && first <= MAX_THREADS) { /* COUNT SECONDS */
         threads(first, number[1]);
+    } else if (!strcmp(mode, "crowd")) { /* COUNT */
+        crowd(first);
+    } else if (!strcmp(mode, "stack")) { /* MIB IN_THREAD */
+        stack(first, second != 0);
+    } else if (!strcmp(mode, "reserve")) { /* GIB MIB */
+        return reserve(first, second);
+    } else if (!strcmp(mode, "fragile")) {
+        return crash_under_valgrind();
     } else if (!strcmp(mode, "calls")) { /* PLAIN FUTEXES */
         calls(first, second);
     } else if (!strcmp(mode, "compute")) { /* MILLIONS */

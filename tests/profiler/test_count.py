@@ -12,7 +12,17 @@ import teesched
 
 COUNT = ["-o", "out.json", "--probe", "--no-ssbd"]
 PAGES_PER_MIB = 256
-SLOW_UNDER_VALGRIND = "case $LD_PRELOAD in *vgpreload*) sleep 100; esac"
+UNDER_VALGRIND = "case $LD_PRELOAD in *vgpreload*)"
+SLOW_UNDER_VALGRIND = f"{UNDER_VALGRIND} sleep 100; esac"
+POOL = """
+import multiprocessing
+def touch(mib):
+    memory = __import__("mmap").mmap(-1, mib << 20)
+    memory[::4096] = bytes(mib << 8)
+if __name__ == "__main__":
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        pool.map(touch, [200])
+"""
 
 
 def count(profiler, *command, options=(), **others):
@@ -88,8 +98,10 @@ def test_fused_multiply_adds_keep_their_results(profiler):
         (["known", "avx512"], [], False, "an instruction that Valgrind lacks"),
         (["sh", "-c", "known avx512 || true"], [], False, "an instruction that Valgrind lacks"),
         (["sh", "-c", SLOW_UNDER_VALGRIND], ["--count-budget=1"], False, "raise --count-budget"),
+        (["known", "reserve", "1024", "64"], [], False, "which then did less"),
         (["true"], ["--count-budget=0"], False, "--count-budget is 0"),
         (["known", "sweep", "4", "4", "1"], [], False, "stop after a set time"),
+        (["known", "sweep", "1", "1", "0.2"], [], False, "stop after a set time"),
     ],
 )
 def test_a_run_that_cannot_be_counted_keeps_its_profile_and_says_why(
@@ -105,10 +117,41 @@ def test_a_run_that_cannot_be_counted_keeps_its_profile_and_says_why(
     assert profile["cpu_s"] > 0
 
 
-def test_the_files_that_stay_are_those_of_a_native_run(profiler):
-    count(profiler, "sh", "-c", 'echo "$LD_PRELOAD" >>runs')
-    first, counted, *_, last = (profiler.work / "runs").read_text().splitlines()
-    assert "valgrind" in counted and first == last == ""
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ("known reserve 1024 | cat", "known exited with 1 under Valgrind, which has too little"),
+        ("known fragile; true", "known was killed by SIGSEGV under Valgrind, though not natively"),
+        ("(sleep 0.1; known fragile) &", "known was killed by SIGSEGV under Valgrind"),
+        (f"(false); ({UNDER_VALGRIND} exit 1; esac); true", "sh exited with 1 under Valgrind"),
+    ],
+)
+def test_a_process_that_dies_under_valgrind_voids_the_counts(profiler, script, reason):
+    profile = count(profiler, "sh", "-c", script)
+    assert reason in profile["uncounted"] and profile["first_touches"] is None
+
+
+def test_a_process_that_fails_natively_too_is_counted(profiler):
+    assert "uncounted" not in count(profiler, "sh", "-c", "grep -q x /dev/null; yes | head -n1")
+
+
+@pytest.mark.parametrize(
+    ("script", "pages"),
+    [
+        ("ulimit -s unlimited; known stack 40 0", 40 * PAGES_PER_MIB),
+        ("ulimit -s 65536; known stack 40 1", 40 * PAGES_PER_MIB),
+        ("known crowd 600", 600),
+    ],
+)
+def test_large_stacks_and_many_threads_are_counted(profiler, script, pages):
+    profile = count(profiler, "sh", "-c", script)
+    assert (profile["first_touches"] or 0) > 0.9 * pages, profiler.result.stderr
+
+
+def test_the_workers_of_pythons_forkserver_are_counted(profiler):
+    (profiler.work / "pool.py").write_text(POOL)
+    profile = count(profiler, "python3", "-S", "pool.py")
+    assert (profile["first_touches"] or 0) > 200 * PAGES_PER_MIB, profiler.result.stderr
 
 
 def test_waiting_for_a_busy_cpu_is_not_the_jobs_time(profiler):

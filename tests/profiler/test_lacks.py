@@ -209,13 +209,15 @@ def test_a_programs_name_is_made_harmless(profiler):
         ("kill -KILL $$", {}, "the run was interrupted"),
         ("sh", {"input": "sbatch --version\n"}, "give the input in a file"),
         ("[ -e did ] || { (sleep .3 & wait) & wait; : >did; }", {}, "make the command repeatable"),
+        ("sleep 0.02; [ -e did ] || : >did", {}, "found the first run's did"),
+        ("mkdir did || { sleep 9; true; } & sleep 0.5", {}, "left bash running"),
         ("rm -f a; cp /bin/true a; chmod 111 a; ./a", {}, "a does not let a tracer look into it"),
     ],
 )
 def test_a_run_that_did_not_show_everything_proves_nothing(profiler, script, more, why):
-    said = profiler.run("bash", "-c", script, options=TRACE, user=True, **more).stderr
-    assert "enclave_lacks" not in profiler.saved()
-    assert why in said.partition("whether the job works in an enclave")[2]
+    done = profiler.run("bash", "-c", script, options=TRACE, user=True, **more)
+    assert "enclave_lacks" not in profiler.saved() and done.returncode != 0
+    assert why in done.stderr.partition("whether the job works in an enclave")[2]
 
 
 def test_a_lack_stands_though_the_run_then_failed(profiler):

@@ -1,6 +1,7 @@
 """--probe. Where a test needs a known ratio, ssbd.c stands in for the kernel's control."""
 
 import signal
+from pathlib import Path
 
 import pytest
 from pytest import approx
@@ -31,15 +32,12 @@ def test_the_ratio_is_measured_and_the_repeats_are_announced_and_silent(profiler
 
 
 def test_the_real_kernel_disables_the_bypass_wherever_it_can(profiler):
-    note = "sed -n 's/^Speculation_Store_Bypass:\\s*//p' /proc/self/status >>states"
-    probe = profiler.probe("sh", "-c", note)["probe"]
-    first, *repeats = (profiler.work / "states").read_text().splitlines()
-    if first == "thread vulnerable":
-        assert set(repeats) == {first, "thread mitigated"}
-        assert probe["ssbd_ratio"] > 0
-    else:
-        assert set(repeats) <= {first}
-        assert probe["ssbd_ratio"] is None
+    """Only a repeat that finds the bypass disabled fails."""
+    script = "! grep -q '^Speculation_Store_Bypass:.*thread mitigated' /proc/self/status"
+    if "Speculation_Store_Bypass:\tthread vulnerable" not in Path("/proc/self/status").read_text():
+        pytest.skip("this kernel has no such control")
+    assert profiler.probe("sh", "-c", script)["page_misses"] is not None
+    assert "the SSBD ratio (a repeat exited with 1" in profiler.result.stderr
 
 
 def test_a_kernel_without_the_control_leaves_the_ratio_null(profiler, without_ssbd):
@@ -47,26 +45,6 @@ def test_a_kernel_without_the_control_leaves_the_ratio_null(profiler, without_ss
     assert profile["probe"] == {"ssbd_ratio": None, "noise": None}
     assert "cannot disable speculative store bypass" in profiler.result.stderr
     assert profile["futex_calls"] == 40
-
-
-def test_input_from_a_file_is_replayed_and_from_a_pipe_is_noticed(profiler, without_ssbd):
-    reader = ["dd", "bs=100", "of=/dev/null", "status=none"]
-    data = profiler.work / "data"
-    data.write_text("x" * 100_000)
-    with data.open() as file:
-        profile = profiler.probe(*reader, stdin=file, env=without_ssbd, user=True)
-    assert profile["sources"]["syscalls"] == {"from": "ptrace"} and profile["syscalls"] > 2000
-
-    profile = profiler.probe(*reader, input=data.read_text(), env=without_ssbd, user=True)
-    assert profile["sources"]["syscalls"]["lower_bound"]
-    assert "input in a file" in profiler.result.stderr
-
-
-def test_a_command_that_cannot_be_repeated_keeps_its_first_result(profiler, with_ssbd):
-    profile = profiler.probe("mkdir", "once", env=with_ssbd, user=True)
-    assert profile["probe"]["ssbd_ratio"] is None
-    assert profile["sources"]["syscalls"]["lower_bound"]
-    assert "a repeat exited with 1" in profiler.result.stderr
 
 
 def test_a_traced_command_keeps_its_threads_and_signals(profiler, without_ssbd):
@@ -77,9 +55,12 @@ def test_a_traced_command_keeps_its_threads_and_signals(profiler, without_ssbd):
 
 def test_interrupting_a_repeat_keeps_the_first_run(profiler, without_ssbd):
     script = "mkdir first || { mkdir second; exec known calls 1e12 0; }"
+    (temporary := profiler.work / "tmp").mkdir()
+    temporary.chmod(0o777)
     argv = profiler.argv("sh", "-c", script, options=PROBE, user=True)
-    with profiler.start(argv, env=without_ssbd) as process:
-        wait_for((profiler.work / "second").exists)
+    with profiler.start(argv, env=without_ssbd | {"TMPDIR": str(temporary)}) as process:
+        wait_for(lambda: any(temporary.rglob("second")))
         process.terminate()
         assert process.wait() == -signal.SIGTERM
     assert (profiler.saved()["exit_code"], profiler.saved()["partial"]) == (0, False)
+    assert not (profiler.work / "second").exists() and not any(temporary.iterdir())

@@ -117,6 +117,8 @@ def _profile(args: argparse.Namespace, path: Path) -> Path:
         [native.find("teesched-profile"), "-o", path, *probe, "--", *args.command],
         stdout=sys.stderr if args.json else None,
     )
+    if code == 1 and path.exists() and _core.load_profile(path).get("exit_code") == 0:
+        raise TeeschedError(f"{args.command[0]} could not be probed; mend that, or drop --probe")
     if code:
         raise TeeschedError(
             f"{args.command[0]} failed with status {code}, so its run says little; fix it, or "

@@ -8,24 +8,24 @@ use std::env;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::stat::Mode;
 use nix::unistd::mkfifo;
 use teesched_common::process::{is_executable, which};
-use teesched_common::profile::Profile;
+use teesched_common::profile::{Profile, label};
 use tempfile::TempDir;
 
 use self::progress::Progress;
 pub use self::tally::Tally;
-use crate::child::{Command, Held};
-use crate::signals::Relay;
-use crate::tree::Tree;
+use crate::child::Command;
+use crate::repeat::{Ended, Ending, Observer, Process, Repeater, Tracee, shortened};
 
 /// Valgrind adds the platform to a tool's name.
 const TOOL: &str = "teesched-count";
@@ -37,8 +37,16 @@ const PAUSE: Duration = Duration::from_millis(2);
 const LEAST_SLOWDOWN: f64 = 1.5;
 /// Except one that waits this long for each miss of the cache.
 const MISS_S: f64 = 100e-9;
+/// Valgrind's start is much of such a run. A shorter one is only a few ticks of the kernel's clock.
+const SHORT_S: Range<f64> = 0.02..0.5;
 /// Valgrind starts a program within this time on a quiet machine.
 const START_S: f64 = 1.0;
+
+/// Valgrind gives a program's first thread at most 16 MiB of stack unless told otherwise, whatever
+/// `ulimit -s` says. This is only reserved, among the 64 GiB that Valgrind has for the program.
+const STACK_MIB: (f64, f64) = (8192.0, 49152.0);
+/// Valgrind's own limit, to which the command's threads are added. It sets up each place at once.
+const THREADS: (u64, u64) = (500, 20_000);
 
 pub struct Counter {
     valgrind: PathBuf,
@@ -46,11 +54,18 @@ pub struct Counter {
     budget: Duration,
 }
 
-/// A counting run that is ready to start.
-pub struct Counting {
-    pub command: Command,
+/// A counting run under way.
+struct Counting<'a> {
+    fifo: PathBuf,
     channel: File,
+    /// Its first `kept` bytes are the start of a message.
+    buffer: Vec<u8>,
+    kept: usize,
+    tally: Tally,
+    progress: Progress,
+    started: Instant,
     budget: Duration,
+    traced: &'a Ended,
     _folder: TempDir,
 }
 
@@ -67,41 +82,69 @@ impl Counter {
         Ok(Self { valgrind, tool, budget: Duration::from_secs(budget_s.into()) })
     }
 
-    pub fn prepare(&self, command: &Command, native: &Profile) -> Result<Counting> {
+    /// Counts one repeat, and checks that it did the work of `traced`, a native one.
+    pub fn count(
+        &self,
+        repeater: &mut Repeater,
+        command: &Command,
+        native: &Profile,
+        traced: &Ended,
+    ) -> Result<Tally> {
         let cpus = native.machine.cpus.unwrap_or(1).into();
         let at_once = native.peak_processes.unwrap_or(1).clamp(1, cpus) as f64;
         let least_s = native.cpu_s.unwrap_or(0.0) / at_once;
         ensure!(least_s < self.budget.as_secs_f64(), over_budget(self.budget));
-        let folder = tempfile::Builder::new().prefix("teesched-count-").tempdir();
-        let folder = folder.context("cannot make a temporary directory; check TMPDIR")?;
-        let fifo = std::path::absolute(folder.path().join("counts"))?;
-        mkfifo(&fifo, Mode::S_IRUSR | Mode::S_IWUSR)?;
-        let channel =
-            File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(&fifo)?;
-        let _ = fcntl(&channel, FcntlArg::F_SETPIPE_SZ(PIPE_BYTES as i32));
+        let started = Instant::now();
+        let mut run = |drags| {
+            let mut counting = Counting::new(started, self.budget, traced)?;
+            let command = command.under(&self.words(&counting.fifo, native, traced, drags))?;
+            let ended = repeater.run(&command, &mut counting)?;
+            counting.check(&ended)?;
+            anyhow::Ok((counting.tally, ended.used.user_s))
+        };
+        let (tally, user_s) = run(false)?;
+        ensure!(
+            !tally.went_without(native.peak_resident_mib.unwrap_or(0.0)),
+            "Valgrind has too little address space for the command, which then did less; have it \
+             reserve under 60 GiB"
+        );
+        let is_timed =
+            match runs_by_the_clock(native, &tally, started.elapsed().as_secs_f64(), user_s) {
+                Some(verdict) => verdict,
+                None => 5 * run(true)?.0.instructions < 4 * tally.instructions,
+            };
+        ensure!(
+            !is_timed,
+            "the command seems to stop after a set time, and so did less work under Valgrind; \
+             give it a set amount of work"
+        );
+        Ok(tally)
+    }
+
+    fn words(&self, fifo: &Path, native: &Profile, traced: &Ended, drags: bool) -> Vec<OsString> {
+        let stack_mib =
+            (2.0 * native.peak_resident_mib.unwrap_or(0.0)).clamp(STACK_MIB.0, STACK_MIB.1);
+        let threads = (THREADS.0 + traced.processes.threads).min(THREADS.1);
         let option =
             |name: &str, path: &Path| OsString::from_iter([name.as_ref(), path.as_os_str()]);
-        let words = [
+        vec![
             // Valgrind runs one thread at a time, so one that spins would spin for its whole turn.
             "env".into(),
             "OMP_WAIT_POLICY=passive".into(),
             self.valgrind.clone().into(),
             // Valgrind looks for a tool below a directory of its own.
             option(&format!("--tool={}", [".."; 16].join("/")), &self.tool),
-            option("--fifo=", &fifo),
+            option("--fifo=", fifo),
+            format!("--main-stacksize={}", (stack_mib as u64) << 20).into(),
+            format!("--drag={}", if drags { "yes" } else { "no" }).into(),
+            format!("--max-threads={threads}").into(),
             "--command-line-only=yes".into(),
             "--trace-children=yes".into(),
             "--fair-sched=try".into(),
             "--vgdb=no".into(),
             "--quiet".into(),
             "--".into(),
-        ];
-        Ok(Counting {
-            command: command.under(&words)?,
-            channel,
-            budget: self.budget,
-            _folder: folder,
-        })
+        ]
     }
 }
 
@@ -110,70 +153,104 @@ fn over_budget(budget: Duration) -> String {
     format!("counting takes over {seconds} s; use a smaller sample, or raise --count-budget")
 }
 
-impl Counting {
-    /// Runs the command to its end, and leaves none of its processes behind.
-    pub fn run(
-        &self,
-        held: Held,
-        relay: &mut Relay,
-        native: &Profile,
-    ) -> Result<(Tally, ExitStatus)> {
-        let mut tree = Tree::new(held.pid);
-        let started = Instant::now();
-        let result = self.follow(held, relay, &mut tree);
-        let survivors = tree.kill();
-        let (tally, exit) = result?;
-        ensure!(tally.has_started(), "Valgrind could not start the command; try `valgrind CMD`");
-        ensure!(
-            !tally.lost_a_program(|pid| !survivors.iter().any(|own| own.as_raw() as u64 == pid)),
-            "Valgrind could not run a program that the command starts, such as a 32-bit one"
-        );
-        ensure!(
-            !ran_by_the_clock(native, &tally, started.elapsed().as_secs_f64(), tree.usage().user_s),
-            "the command seems to stop after a set time, and so did less work under Valgrind; \
-             give it a set amount of work"
-        );
-        Ok((tally, exit))
+impl Observer for Counting<'_> {
+    fn channel(&self) -> Option<&Path> {
+        Some(&self.fifo)
     }
 
-    fn follow(
-        &self,
-        held: Held,
-        relay: &mut Relay,
-        tree: &mut Tree,
-    ) -> Result<(Tally, ExitStatus)> {
-        let (pid, started) = (held.pid, Instant::now());
-        held.release()?;
-        let (mut tally, mut progress) = (Tally::new(), Progress::new(self.budget));
-        let (mut buffer, mut kept) = (vec![0; 2 * PIPE_BYTES], 0);
-        loop {
-            let exit = tree.reap();
-            // One read empties the pipe, and fails if it is empty.
-            let fresh = (&self.channel).read(&mut buffer[kept..]).unwrap_or(0);
-            let taken = tally.read(&buffer[..kept + fresh])?;
-            buffer.copy_within(taken..kept + fresh, 0);
-            kept += fresh;
-            kept -= taken;
-            if let Some(exit) = exit {
-                return Ok((tally, exit));
-            }
-            ensure!(started.elapsed() < self.budget, over_budget(self.budget));
-            ensure!(relay.interrupted.is_none(), "the run was interrupted");
-            progress.show(started.elapsed(), tally.instructions);
-            relay.wait(pid, if fresh < 32 << 10 { PAUSE } else { Duration::ZERO });
+    fn look_after(&mut self) -> Result<Duration> {
+        // One read empties the pipe, and fails if it is empty.
+        let fresh = self.channel.read(&mut self.buffer[self.kept..]).unwrap_or(0);
+        let filled = self.kept + fresh;
+        let taken = self.tally.read(&self.buffer[..filled])?;
+        self.buffer.copy_within(taken..filled, 0);
+        self.kept = filled - taken;
+        ensure!(self.started.elapsed() < self.budget, over_budget(self.budget));
+        self.progress.show(self.started.elapsed(), self.tally.instructions);
+        Ok(if fresh < 32 << 10 { PAUSE } else { Duration::ZERO })
+    }
+
+    /// What ended by itself in the native run is part of the work, however late it is here.
+    fn awaits(&self, process: &Process, _after: Duration) -> bool {
+        !self.traced.processes.running.values().any(|left| left.program == process.program)
+    }
+
+    /// The kernel knows only Valgrind, which has the program after its own options.
+    fn program(&self, tracee: Tracee) -> String {
+        let words = tracee.words_of_command();
+        let program = words.iter().skip(1).find(|word| !word.as_bytes().starts_with(b"-"));
+        shortened(
+            program.and_then(|word| Path::new(word).file_name()).unwrap_or_default().as_bytes(),
+        )
+    }
+}
+
+impl<'a> Counting<'a> {
+    fn new(started: Instant, budget: Duration, traced: &'a Ended) -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("teesched-count-").tempdir();
+        let folder = folder.context("cannot make a temporary directory; check TMPDIR")?;
+        let fifo = folder.path().canonicalize()?.join("counts");
+        mkfifo(&fifo, Mode::S_IRUSR | Mode::S_IWUSR)?;
+        let channel =
+            File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(&fifo)?;
+        let _ = fcntl(&channel, FcntlArg::F_SETPIPE_SZ(PIPE_BYTES as i32));
+        Ok(Self {
+            fifo,
+            channel,
+            buffer: vec![0; 2 * PIPE_BYTES],
+            kept: 0,
+            tally: Tally::new(),
+            progress: Progress::new(budget),
+            started,
+            budget,
+            traced,
+            _folder: folder,
+        })
+    }
+
+    /// A script's exit code says nothing of a program in a pipe, or before its last command.
+    fn check(&self, ended: &Ended) -> Result<()> {
+        let (tally, processes) = (&self.tally, &ended.processes);
+        ensure!(tally.has_started(), "Valgrind could not start the command; try `valgrind CMD`");
+        let explained = |ending| Some((ending, tally.trouble(ending)?));
+        let unlike = processes.failure_unlike(&self.traced.processes);
+        let died = processes
+            .ended
+            .iter()
+            .find_map(explained)
+            .or(unlike.map(|ending| (ending, "though not natively")));
+        if let Some((ending @ Ending { process, .. }, cause)) = died {
+            let (program, manner) = (label(&process.program), ending.manner());
+            bail!(
+                "{program} {manner} under Valgrind, {cause}; `valgrind --tool=none --trace-children=yes CMD` shows more"
+            );
         }
+        ensure!(ended.exit == self.traced.exit, "the command ended differently under Valgrind");
+        // A loop that waits sleeps more often where its turns are faster.
+        let [ran, natively] = [processes, &self.traced.processes]
+            .map(|all| all.ended.iter().filter(|ending| ending.process.program != "sleep").count());
+        ensure!(
+            ran + ran / 4 >= natively,
+            "the command ran {ran} processes under Valgrind and {natively} natively; give it a set \
+             amount of work"
+        );
+        Ok(())
     }
 }
 
 /// Whether a run that computes was no slower under the tool, for no reason that the counts show.
-fn ran_by_the_clock(native: &Profile, tally: &Tally, elapsed_s: f64, user_s: f64) -> bool {
+/// `None` if Valgrind's start hides that.
+fn runs_by_the_clock(native: &Profile, tally: &Tally, elapsed_s: f64, user_s: f64) -> Option<bool> {
     let native_user_s = native.cpu_s.unwrap_or(0.0) - native.system_s.unwrap_or(0.0);
     let waiting_s = tally.cache_misses(native.machine.llc_mib.unwrap_or(32.0)) as f64 * MISS_S;
     let native_s = native.elapsed_s.unwrap_or(0.0);
     let crowding = (native_s / native.unloaded_s.unwrap_or(native_s).max(1e-6)).max(1.0);
-    native_user_s > 0.5
-        && user_s < LEAST_SLOWDOWN * (native_user_s - waiting_s)
-        && elapsed_s < START_S * crowding + 1.05 * native_s
+    let least_s = LEAST_SLOWDOWN * (native_user_s - waiting_s);
+    let is_no_slower = user_s < least_s && elapsed_s < START_S * crowding + 1.05 * native_s;
+    if native_user_s > SHORT_S.end {
+        return Some(is_no_slower);
+    }
+    (!SHORT_S.contains(&native_user_s) || user_s > least_s + START_S).then_some(false)
 }
 
 #[cfg(test)]
@@ -188,8 +265,8 @@ mod tests {
             cpu_s: Some(2.0),
             ..Profile::default()
         };
-        assert!(ran_by_the_clock(&native(2.0), &Tally::new(), 2.5, 2.5));
-        assert!(ran_by_the_clock(&native(20.0), &Tally::new(), 25.0, 2.5));
-        assert!(!ran_by_the_clock(&native(20.0), &Tally::new(), 100.0, 10.0));
+        assert_eq!(runs_by_the_clock(&native(2.0), &Tally::new(), 2.5, 2.5), Some(true));
+        assert_eq!(runs_by_the_clock(&native(20.0), &Tally::new(), 25.0, 2.5), Some(true));
+        assert_eq!(runs_by_the_clock(&native(20.0), &Tally::new(), 100.0, 10.0), Some(false));
     }
 }

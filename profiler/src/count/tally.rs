@@ -1,11 +1,13 @@
 //! Adding up the messages of the Valgrind tool, which profiler/counter/trace.c lays out.
 
 use std::collections::{HashMap, HashSet};
+use std::os::unix::process::ExitStatusExt;
 
 use anyhow::{Result, bail, ensure};
 use teesched_common::profile::{COUNTER, Profile, Source, TLB_REACH_MIB};
 
 use super::stack::Stack;
+use crate::repeat::Ending;
 
 const HEADER_WORDS: usize = 7;
 const MAX_TOUCHES: u64 = 512 - HEADER_WORDS as u64;
@@ -17,6 +19,8 @@ const STARTED: u64 = 1;
 const EXECUTING: u64 = 2;
 const UNDECODABLE: u64 = 3;
 const PRIVILEGED: u64 = 4;
+const REFUSED_MEMORY: u64 = 5;
+const FINISHED: u64 = 6;
 /// A touch has fewer bits than this. Those above tell address spaces apart.
 const TOUCH_BITS: u32 = 36;
 
@@ -31,7 +35,9 @@ pub struct Tally {
     /// The address space that each process has now, and how many there have been.
     space_of: HashMap<u64, u64>,
     spaces: u64,
-    executing: HashSet<u64>,
+    /// The latest event of each process, and those that were refused memory.
+    latest: HashMap<u64, u64>,
+    refused: HashSet<u64>,
 }
 
 impl Tally {
@@ -45,7 +51,8 @@ impl Tally {
             lines: Stack::new(64, LINE_GROUP),
             space_of: HashMap::new(),
             spaces: 0,
-            executing: HashSet::new(),
+            latest: HashMap::new(),
+            refused: HashSet::new(),
         }
     }
 
@@ -74,13 +81,14 @@ impl Tally {
 
     /// Returns the process's address space.
     fn note(&mut self, pid: u64, event: u64) -> Result<u64> {
-        self.executing.remove(&pid);
+        self.latest.insert(pid, event);
         match event {
             STARTED => {
                 self.spaces += 1;
                 self.space_of.insert(pid, self.spaces);
+                self.refused.remove(&pid);
             }
-            EXECUTING => _ = self.executing.insert(pid),
+            REFUSED_MEMORY => _ = self.refused.insert(pid),
             UNDECODABLE => bail!(
                 "the command uses an instruction that Valgrind lacks; if that is AVX-512, \
                  profile a build for AVX2"
@@ -95,9 +103,26 @@ impl Tally {
         self.spaces > 0
     }
 
-    /// Whether one of `gone` processes became a program that never reported.
-    pub fn lost_a_program(&self, is_gone: impl Fn(u64) -> bool) -> bool {
-        self.executing.iter().copied().any(is_gone)
+    /// What Valgrind did to a process that failed, as far as its messages show.
+    pub fn trouble(&self, ending: &Ending) -> Option<&'static str> {
+        let pid = ending.process.pid as u64;
+        // Valgrind outlives any other signal for long enough to report.
+        if ending.status.success() || ending.status.signal() == Some(libc::SIGKILL) {
+            return None;
+        }
+        match self.latest.get(&pid).copied()? {
+            _ if self.refused.contains(&pid) => Some("which has too little address space for it"),
+            FINISHED => None,
+            // Between two programs, a signal finds no Valgrind to catch it.
+            EXECUTING if ending.status.code().is_some() => Some("which could not start it"),
+            _ => ending.status.code().map(|_| "which gave up on it"),
+        }
+    }
+
+    /// Whether a program went without memory that it asked for, and the run then touched far less
+    /// than it does natively. Some programs give up with exit code 0.
+    pub fn went_without(&self, resident_mib: f64) -> bool {
+        !self.refused.is_empty() && (self.pages.first_touches() as f64) / 256.0 < resident_mib / 2.0
     }
 
     pub fn cache_misses(&self, size_mib: f64) -> u64 {
@@ -146,14 +171,5 @@ mod tests {
         tally.add_to(&mut profile);
         assert_eq!((profile.instructions, profile.loads), (Some(12), Some(3)));
         assert_eq!((profile.first_touches, profile.llc_misses), (Some(2 * PAGE_GROUP), None));
-    }
-
-    #[test]
-    fn a_program_that_never_reports_is_noticed() {
-        let mut tally = Tally::new();
-        tally.read(&[message(7, STARTED, &[]), message(7, EXECUTING, &[])].concat()).unwrap();
-        assert!(tally.lost_a_program(|_| true));
-        tally.read(&message(7, STARTED, &[])).unwrap();
-        assert!(!tally.lost_a_program(|_| true));
     }
 }

@@ -4,27 +4,22 @@ mod lacks;
 mod ratio;
 mod trace;
 
-use std::fs::File;
-use std::io;
-use std::os::fd::AsFd;
-use std::process::ExitStatus;
-use std::time::Duration;
+use std::path::Path;
+use std::time::SystemTime;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use libc::{PR_GET_SPECULATION_CTRL, PR_SET_SPECULATION_CTRL};
 use libc::{PR_SPEC_DISABLE, PR_SPEC_ENABLE, PR_SPEC_PRCTL, PR_SPEC_STORE_BYPASS};
 use nix::errno::Errno;
-use nix::unistd::{Whence, dup2_stderr, dup2_stdout, lseek};
-use teesched_common::process::{shell_code, warn};
+use teesched_common::process::shell_code;
 use teesched_common::profile::{MAX_TEXT, Probe, Profile, Source, label, rounded};
 
-use self::trace::Trace;
-use crate::child::{Command, Held};
+use self::trace::{Trace, may_go_on};
+use crate::child::Command;
 use crate::count::Counter;
-use crate::procfs::Io;
+use crate::repeat::{Ended, Inherited, Observer, Repeater, Stopped, base_name};
 use crate::run::{Losses, add_calls};
 use crate::signals::Relay;
-use crate::tree::Tree;
 
 fn speculation_control(request: libc::c_int, setting: u32) -> nix::Result<u32> {
     let (kind, setting) = (PR_SPEC_STORE_BYPASS as usize, setting as usize);
@@ -49,63 +44,76 @@ pub struct Plan {
     ssbd_obstacle: Option<&'static str>,
     /// The first run's counts of system calls are exact already.
     calls_are_counted: bool,
-    /// Where standard input stood before the first run, if it can be rewound.
-    input_offset: Option<i64>,
+    /// The caller means to run the command again for real, in a working directory of no value.
+    is_confined: bool,
+    inherited: Vec<Inherited>,
+    made: SystemTime,
 }
 
 impl Plan {
-    pub fn new(calls_are_counted: bool, ratio: bool, count_budget_s: u32) -> Self {
-        Self {
+    /// Call before the first run, which moves its descriptors on.
+    pub fn new(
+        calls_are_counted: bool,
+        ratio: bool,
+        count_budget_s: u32,
+        is_confined: bool,
+    ) -> Result<Self> {
+        Ok(Self {
             counter: Counter::find(count_budget_s),
             ratio,
             ssbd_obstacle: ssbd_obstacle(),
             calls_are_counted,
-            input_offset: lseek(io::stdin(), 0, Whence::SeekCur).ok(),
-        }
+            is_confined,
+            inherited: Inherited::all()?,
+            made: SystemTime::now(),
+        })
     }
 
     pub fn announcement(&self) -> String {
         let timed =
             if self.ratio && self.ssbd_obstacle.is_none() { 2 * ratio::MAX_PAIRS } else { 0 };
-        let runs = 2 + usize::from(self.counter.is_ok()) + timed;
+        let runs = 2 + 2 * usize::from(self.counter.is_ok()) + timed;
         format!(
-            "--probe runs the command more than once (at most {runs} times); only the first run's output is shown"
+            "--probe runs the command more than once (at most {runs} times); only the first run's output and files are kept"
         )
     }
 
-    /// Repeats the run that `profile` describes, and adds to it what the repeats show.
+    /// Repeats the run that `profile` describes, and adds to it what the repeats show. The error says
+    /// that the probe's question has no answer. `losses` has the reasons.
     pub fn carry_out(
         &self,
         command: &Command,
         relay: &mut Relay,
         profile: &mut Profile,
         losses: &mut Losses,
-    ) {
+    ) -> Result<()> {
         let first = profile.clone();
-        let mut repeats = Repeats {
-            command,
-            relay,
-            first: &first,
-            input_offset: self.input_offset,
-            counted_last: false,
-        };
-        match &self.counter {
-            Ok(counter) => {
-                losses.page_misses =
-                    repeats.count(counter, profile).err().map(|why| format!("{why:#}"));
+        let repeater =
+            Repeater { inherited: &self.inherited, relay, first_run: self.made..SystemTime::now() };
+        let mut repeats = Repeats { command, repeater, first: &first };
+        // This run alone notices a read of a spent input, so the others depend on it.
+        let mut trace = Trace::new(self.is_confined);
+        let traced = self.trace(&mut trace, &mut repeats, profile, losses);
+        let whole = || traced.as_ref().map_err(|why| anyhow!("{why:#}"));
+        let counted = whole().and_then(|traced| {
+            let counter = self.counter.as_ref().map_err(|why| anyhow!("{why:#}"))?;
+            counter.count(&mut repeats.repeater, command, &first, traced)
+        });
+        losses.page_misses =
+            counted.map(|tally| tally.add_to(profile)).err().map(|why| format!("{why:#}"));
+        profile.uncounted = losses.page_misses.as_deref().map(|why| {
+            let mut text = why.replace(char::is_control, "?");
+            while text.len() > MAX_TEXT {
+                text.pop();
             }
-            Err(why) => losses.page_misses = Some(format!("{why:#}")),
-        }
-        profile.uncounted = losses
-            .page_misses
-            .as_deref()
-            .map(|why| why.replace(char::is_control, "?").chars().take(MAX_TEXT - 32).collect());
+            text
+        });
         losses.counters.take_if(|_| profile.instructions.is_some());
         if self.ratio {
-            let ratio = match self.ssbd_obstacle {
-                Some(why) => Err(anyhow::anyhow!(why)),
+            let ratio = whole().and_then(|_| match self.ssbd_obstacle {
+                Some(why) => Err(anyhow!(why)),
                 None => ratio::estimate(&mut repeats, first.unloaded_s.unwrap_or(1.0)),
-            };
+            });
             match ratio {
                 Ok(Probe { ssbd_ratio, noise }) => {
                     profile.probe = Some(Probe {
@@ -116,123 +124,126 @@ impl Plan {
                 }
                 Err(why) => {
                     profile.probe = Some(Probe::default());
-                    losses.ssbd_ratio = Some(why.to_string());
+                    losses.ssbd_ratio = Some(format!("{why:#}"));
                 }
             }
         }
-        let mut trace = Trace::new();
-        let repeated = repeats.trace(&mut trace).map_err(|why| why.to_string());
+        if let Some(path) = trace.change_elsewhere.as_deref().map(Path::display) {
+            bail!("each run changes {path}; have the command write to its working directory");
+        }
+        let has_answer =
+            if self.is_confined { trace.has_finished } else { profile.enclave_lacks.is_some() };
+        ensure!(has_answer, "the command succeeded, but the probe did not");
+        Ok(())
+    }
+
+    fn trace(
+        &self,
+        trace: &mut Trace,
+        repeats: &mut Repeats,
+        profile: &mut Profile,
+        losses: &mut Losses,
+    ) -> Result<Ended> {
+        let first = repeats.first;
+        let traced = repeats.run(trace).and_then(|ended| {
+            let (forks, first_forks) = (trace.calls.forks, first.forks.unwrap_or(0));
+            ensure!(
+                forks + forks / 4 >= first_forks,
+                "a repeat started {forks} processes and the first run {first_forks}; {REMEDY}"
+            );
+            if let Some(name) = ended.skipped.as_deref().map(base_name) {
+                bail!(
+                    "a repeat found the first run's {}, and did not make it again; {REMEDY}",
+                    label(&name)
+                );
+            }
+            Ok(ended)
+        });
+        let stopped = traced.as_ref().err().and_then(|why| why.downcast_ref::<Stopped>());
+        if let Some(lack) = stopped.and_then(|stopped| stopped.lack.clone()) {
+            lack.add_to(&mut trace.watch.lacks);
+        }
+        let failure = traced.as_ref().err().map(|why| format!("{why:#}"));
         if !self.calls_are_counted {
-            losses.exact_calls = repeated.clone().err();
-            if repeated.is_ok() {
+            losses.exact_calls.clone_from(&failure);
+            if traced.is_ok() {
                 add_calls(profile, trace.calls, "ptrace");
             }
         }
         profile.shares_pipes = trace.watch.pipes.are_shared;
         // What was seen stands however the run ended. That nothing was seen counts only if all was.
-        match repeated.err().or_else(|| doubt(&trace, &first)) {
+        match traced.as_ref().map_or(failure, |ended| doubt(trace, ended)) {
             Some(why) if trace.watch.lacks.is_empty() => losses.enclave_lacks = Some(why),
             _ => {
-                profile.enclave_lacks = Some(trace.watch.lacks);
+                profile.enclave_lacks = Some(trace.watch.lacks.clone());
                 profile.credit(&["enclave_lacks"], &Source::exact("ptrace"));
             }
         }
-        // Valgrind rounds differently, and its run may have been cut short.
-        if repeats.counted_last && ratio::Timer::time(&mut repeats, false).is_err() {
-            warn(
-                "the command's files may be those of its run under Valgrind; run it again before you use them",
-            );
-        }
+        traced
     }
 }
 
 /// Why a traced run that ended as the first did may not show all that the command does.
-fn doubt(trace: &Trace, first: &Profile) -> Option<String> {
-    let (forks, first_forks) = (trace.calls.forks, first.forks.unwrap_or(0));
-    if let Some(code) = first.exit_code.filter(|&code| code != 0) {
+fn doubt(trace: &Trace, ended: &Ended) -> Option<String> {
+    if !ended.exit.success() {
+        let code = shell_code(ended.exit);
         Some(format!("the command exited with {code}; profile a run that succeeds"))
     } else if let Some(program) = &trace.watch.unseen {
         let program = label(program);
         Some(format!("{program} does not let a tracer look into it; profile the job without it"))
-    } else if trace.read_spent_input {
-        Some("the first run used up the standard input; give the input in a file".into())
-    } else if forks + forks / 4 < first_forks {
-        Some(format!(
-            "a repeat started {forks} processes and the first run {first_forks}; make the command repeatable"
-        ))
     } else {
-        None
+        let program =
+            label(&ended.processes.running.values().find(|left| may_go_on(left))?.program);
+        Some(format!("the command left {program} running; have it wait for that, or end it"))
     }
 }
+
+const REMEDY: &str = "make the command repeatable on the files that it leaves";
 
 struct Repeats<'a> {
     command: &'a Command,
-    relay: &'a mut Relay,
+    repeater: Repeater<'a>,
     first: &'a Profile,
-    input_offset: Option<i64>,
-    /// The latest run, whose files stay, was under Valgrind.
-    counted_last: bool,
 }
 
 impl Repeats<'_> {
-    fn count(&mut self, counter: &Counter, profile: &mut Profile) -> Result<()> {
-        let (first, mut started) = (self.first, false);
-        let counting = counter.prepare(self.command, first)?;
-        let tally = self.repeat(&counting.command, false, |held, relay| {
-            started = true;
-            counting.run(held, relay, first)
-        });
-        self.counted_last = started;
-        tally?.add_to(profile);
-        Ok(())
-    }
-
-    fn trace(&mut self, trace: &mut Trace) -> Result<()> {
-        let counted_last = self.counted_last;
-        let repeated =
-            self.repeat(self.command, false, |held, relay| Ok(((), trace.run(held, relay)?)));
-        self.counted_last = counted_last && !trace.has_run();
-        repeated
-    }
-
-    /// Has `run` take the command to its end, and checks that it did the first run's work again.
-    fn repeat<T>(
-        &mut self,
-        command: &Command,
-        bypass_disabled: bool,
-        run: impl FnOnce(Held, &mut Relay) -> Result<(T, ExitStatus)>,
-    ) -> Result<T> {
-        ensure!(!self.first.partial && self.relay.interrupted.is_none(), "the run was interrupted");
-        if let Some(offset) = self.input_offset {
-            lseek(io::stdin(), offset, Whence::SeekSet)?;
-        }
-        let null = File::options().write(true).open("/dev/null")?;
-        self.counted_last = false;
-        let held = command.hold(&self.relay.original_mask, || {
-            if bypass_disabled {
-                speculation_control(PR_SET_SPECULATION_CTRL, PR_SPEC_DISABLE)?;
-            }
-            dup2_stdout(null.as_fd()).and_then(|()| dup2_stderr(null.as_fd()))
-        })?;
-        let (result, io) = Io::inherited_during(|| run(held, self.relay));
-        let (value, exit) = result?;
-        ensure!(self.relay.interrupted.is_none(), "the run was interrupted");
-        if Some(shell_code(exit)) != self.first.exit_code {
-            bail!(
-                "a repeat exited with {}, unlike the first run; make the command repeatable",
-                shell_code(exit)
-            );
-        }
-        // A consumed pipe, or results that exist already, leave a repeat with less to read.
-        let read = self.first.read_bytes.zip(io.map(|io| io.read_bytes));
+    /// Runs the command natively, and checks that it did the first run's work again.
+    fn run(&mut self, observer: &mut impl Observer) -> Result<Ended> {
+        let first = self.first;
+        ensure!(!first.partial, "the run was interrupted");
+        let ended = self.repeater.run(self.command, observer)?;
+        let code = shell_code(ended.exit);
+        ensure!(
+            Some(code) == first.exit_code,
+            "a repeat exited with {code}, unlike the first run; {REMEDY}, and leave room for them in TMPDIR"
+        );
+        // An input that is gone, or results that exist already, leave a repeat with less to do.
+        let read = first.read_bytes.zip(ended.used.read_bytes);
         if let Some((first, again)) =
             read.filter(|(first, again)| again + again / 4 + 4096 < *first)
         {
-            bail!(
-                "a repeat read {again} bytes and the first run {first}; make the command repeatable, with its input in a file"
-            );
+            bail!("a repeat read {again} bytes and the first run {first}; {REMEDY}");
         }
-        Ok(value)
+        let (again, user_s) =
+            (ended.used.cpu_s, first.cpu_s.unwrap_or(0.0) - first.system_s.unwrap_or(0.0));
+        ensure!(
+            4.0 * again + 0.05 > user_s,
+            "a repeat computed for {again:.2} s and the first run for {user_s:.2} s; {REMEDY}"
+        );
+        Ok(ended)
+    }
+}
+
+struct Timed {
+    bypass_disabled: bool,
+}
+
+impl Observer for Timed {
+    fn prepare(&self) -> nix::Result<()> {
+        if self.bypass_disabled {
+            speculation_control(PR_SET_SPECULATION_CTRL, PR_SPEC_DISABLE)?;
+        }
+        Ok(())
     }
 }
 
@@ -241,16 +252,7 @@ impl ratio::Timer for Repeats<'_> {
 
     /// CPU time does not depend on the machine's load. The time asleep is the first run's.
     fn time(&mut self, bypass_disabled: bool) -> Result<f64> {
-        let cpu_s = self.repeat(self.command, bypass_disabled, |held, relay| {
-            let (pid, mut tree) = (held.pid, Tree::new(held.pid));
-            held.release()?;
-            loop {
-                relay.wait(pid, Duration::from_secs(1));
-                if let Some(exit) = tree.reap() {
-                    return Ok((tree.usage().cpu_s(), exit));
-                }
-            }
-        })?;
+        let cpu_s = self.run(&mut Timed { bypass_disabled })?.used.cpu_s;
         let first_s = self.first.unloaded_s.unwrap_or(0.0).max(1e-6);
         let first_cpu_s = self.first.cpu_s.unwrap_or(0.0).max(1e-6);
         let working_s = first_s.min(first_cpu_s);

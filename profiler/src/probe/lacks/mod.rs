@@ -1,28 +1,24 @@
 //! Finding, among the system calls of a traced run, what an enclave lacks.
 //!
 //! A call's arguments are read as it starts, and it counts only if it then succeeds: what fails
-//! natively is nothing that the job relies on.
+//! natively is nothing that the job relies on. A call that would reach outside the repeat is never
+//! made, so the guard that refuses it names its lack.
 
 mod files;
 mod pipes;
 mod programs;
 mod sockets;
-mod tracee;
 
 use std::fs::{self, Metadata};
 use std::io;
 
-use libc::c_long;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use teesched_common::enclave;
 use teesched_common::profile::{Facility, Lack};
 
 use self::pipes::Pipes;
-use self::sockets::Address;
-pub use self::tracee::Tracee;
+use crate::repeat::{Call, Shadow, Tracee};
 
-/// `AUDIT_ARCH_X86_64` in linux/audit.h.
-const X86_64: u32 = 0xc000_003e;
 const NEW_NAMESPACES: i32 = libc::CLONE_NEWNS
     | libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWUTS
@@ -31,13 +27,6 @@ const NEW_NAMESPACES: i32 = libc::CLONE_NEWNS
     | libc::CLONE_NEWPID
     | libc::CLONE_NEWNET
     | libc::CLONE_NEWTIME;
-
-/// A system call as it starts.
-pub struct Call {
-    pub architecture: u32,
-    pub number: c_long,
-    pub arguments: [u64; 6],
-}
 
 /// A lack, before it is known whose it is.
 struct Use {
@@ -60,9 +49,8 @@ impl From<Facility> for Use {
 /// What a call under way will have done if it succeeds.
 enum Pending {
     Use(Use),
-    Bind(Address),
-    /// Whose sockets they are is told at the end: the job may bind one meanwhile.
-    Reach(Vec<Address>),
+    /// The file that it maps shared, for writing.
+    Map(u64),
     Open {
         flags: i32,
     },
@@ -83,8 +71,6 @@ pub struct Watch {
     /// By thread.
     pending: FxHashMap<i32, Pending>,
     pub pipes: Pipes,
-    /// The Unix sockets that the job has bound.
-    bound: FxHashSet<Address>,
     /// Until a process has mapped shared memory, a fork needs no look at its mappings.
     has_shared_mappings: bool,
 }
@@ -96,16 +82,13 @@ impl Watch {
             unseen: None,
             pending: FxHashMap::default(),
             pipes: Pipes::default(),
-            bound: FxHashSet::default(),
             has_shared_mappings: false,
         }
     }
 
     pub fn enter(&mut self, tracee: Tracee, call: &Call) {
         self.pending.remove(&tracee.0);
-        if call.architecture != X86_64 {
-            self.note(tracee, &Facility::ThirtyTwoBit.into());
-        } else if call.number == libc::SYS_ptrace {
+        if call.number == libc::SYS_ptrace {
             // It fails under our own tracing, whatever it would have done.
             self.note(tracee, &Facility::Ptrace.into());
         } else {
@@ -117,14 +100,14 @@ impl Watch {
     }
 
     /// The thread's call has ended, with this result if it succeeded.
-    pub fn leave(&mut self, tracee: Tracee, result: Option<u64>) {
+    pub fn leave(&mut self, tracee: Tracee, result: Option<u64>, shadow: &Shadow) {
         let Some((pending, result)) = self.pending.remove(&tracee.0).zip(result) else { return };
         match pending {
             Pending::Use(found) => self.note(tracee, &found),
-            Pending::Bind(address) => drop(self.bound.insert(address)),
-            Pending::Reach(addresses) => {
-                if let Some(address) = addresses.iter().find(|to| self.is_the_nodes(to)) {
-                    self.note(tracee, &Use::of(Facility::NodeSocket, address.name()));
+            Pending::Map(fd) => {
+                let mapped = files::mapped(tracee, fd, shadow);
+                if let Some(found) = self.seen(tracee, mapped) {
+                    self.note(tracee, &found);
                 }
             }
             Pending::Open { flags } => {
@@ -157,11 +140,8 @@ impl Watch {
     }
 
     fn intent(&mut self, tracee: Tracee, call: &Call) -> io::Result<Option<Pending>> {
-        let [first, second, third, fourth, fifth, sixth] = call.arguments;
+        let [first, second, third, fourth, fifth, _] = call.arguments;
         let open = |flags: u64| Ok(Some(Pending::Open { flags: flags as i32 }));
-        let reach = |address, length| {
-            Ok(Address::read(tracee, address, length)?.map(|to| Pending::Reach(vec![to])))
-        };
         let found = match call.number {
             libc::SYS_read | libc::SYS_write | libc::SYS_readv | libc::SYS_writev => {
                 let writes = [libc::SYS_write, libc::SYS_writev].contains(&call.number);
@@ -172,15 +152,11 @@ impl Watch {
             libc::SYS_open => return open(second),
             libc::SYS_creat => return open(libc::O_CREAT as u64),
             libc::SYS_openat => return open(third),
-            libc::SYS_openat2 => return open(tracee.words::<1>(third)?[0]),
             libc::SYS_execve => {
                 return Ok(fs::metadata(tracee.path_at(first)?).ok().map(Pending::Exec));
             }
-            libc::SYS_bind => return Ok(Address::read(tracee, second, third)?.map(Pending::Bind)),
-            libc::SYS_connect => return reach(second, third),
-            libc::SYS_sendto => return reach(fifth, sixth),
-            libc::SYS_sendmsg => return sockets::sending(tracee, second, 1),
-            libc::SYS_sendmmsg => return sockets::sending(tracee, second, (third as u32).into()),
+            libc::SYS_sendmsg => sockets::sending(tracee, second, 1)?,
+            libc::SYS_sendmmsg => sockets::sending(tracee, second, (third as u32).into())?,
             libc::SYS_socket if !sockets::is_ordinary(first as i32, second as i32) => {
                 Some(Use::of(Facility::SystemCall, "socket"))
             }
@@ -201,7 +177,7 @@ impl Watch {
                     fourth as i32 & libc::MAP_ANONYMOUS != 0 || !tracee.file(fifth)?.is_file();
                 self.has_shared_mappings |= is_anonymous;
                 let writes_a_file = !is_anonymous && third as i32 & libc::PROT_WRITE != 0;
-                if writes_a_file { files::mapped(tracee, fifth)? } else { None }
+                return Ok(writes_a_file.then_some(Pending::Map(fifth)));
             }
             libc::SYS_kill if (libc::SIGSTOP..=libc::SIGTTOU).contains(&(second as i32)) => {
                 Some(Use::of(Facility::SystemCall, "kill"))
@@ -221,13 +197,6 @@ impl Watch {
             }),
         };
         Ok(found.map(Pending::Use))
-    }
-
-    fn is_the_nodes(&self, address: &Address) -> bool {
-        // A datagram can arrive before the tracer hears that `bind` has returned.
-        let binds_it = |call: &Pending| matches!(call, Pending::Bind(own) if own == address);
-        let is_own = self.bound.contains(address) || self.pending.values().any(binds_it);
-        !is_own && !address.is_a_name_service()
     }
 
     fn cloning(&mut self, tracee: Tracee, flags: i32) -> io::Result<Option<Use>> {

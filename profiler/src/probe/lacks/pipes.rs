@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use rustc_hash::FxHashMap;
 
-use super::tracee::Tracee;
+use crate::repeat::Tracee;
 
 /// A pipe's inode number, and whether this is its writing end.
 type End = (u64, bool);

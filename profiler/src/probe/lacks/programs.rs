@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use teesched_common::profile::Facility;
 use teesched_common::slurm;
 
-use super::tracee::Tracee;
+use crate::repeat::Tracee;
 
 /// The launchers and daemons of Open MPI, MPICH, MVAPICH and Intel MPI. The library alone shows
 /// nothing, since programs that never start MPI load it too, through HDF5 for one.

@@ -1,75 +1,27 @@
-//! Whose Unix socket a job talks to, and whether it passes descriptors.
+//! The kinds of socket that an enclave lacks, and the passing of descriptors.
 
 use std::io;
-use std::path::{Path, PathBuf};
 
-use teesched_common::enclave;
 use teesched_common::profile::Facility;
 
-use super::Pending;
-use super::tracee::{Tracee, base_name};
+use super::Use;
+use crate::repeat::Tracee;
 
 /// Linux takes no more messages in one `sendmmsg`.
 const MAX_MESSAGES: u64 = 1024;
 /// More than `net.core.optmem_max` lets through by default.
 const MAX_CONTROL_BYTES: u64 = 1 << 20;
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Address {
-    /// Without links.
-    Path(PathBuf),
-    Abstract(Vec<u8>),
-}
-
-impl Address {
-    /// Reads a `sockaddr`. `None` unless it names a Unix socket.
-    pub fn read(tracee: Tracee, address: u64, length: u64) -> io::Result<Option<Self>> {
-        if address == 0 {
-            return Ok(None);
-        }
-        let length = (length as u32 as usize).min(size_of::<libc::sockaddr_un>());
-        let bytes = tracee.bytes(address, length)?;
-        Ok(match bytes.strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes()) {
-            None | Some([]) => None,
-            Some([0, name @ ..]) => Some(Self::Abstract(name.into())),
-            Some(name) => Some(Self::Path(without_links(tracee.path(name)))),
-        })
-    }
-
-    pub fn is_a_name_service(&self) -> bool {
-        matches!(self, Self::Path(path) if enclave::is_name_service(path))
-    }
-
-    /// Without its directory, which may be sensitive.
-    pub fn name(&self) -> String {
-        match self {
-            Self::Path(path) => base_name(path),
-            Self::Abstract(name) => {
-                let name = String::from_utf8_lossy(name);
-                format!("@{}", base_name(Path::new(name.trim_end_matches('\0'))))
-            }
-        }
-    }
-}
-
-/// A socket that is about to be bound does not exist yet, but its directory does.
-fn without_links(path: PathBuf) -> PathBuf {
-    let in_folder = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
-    path.canonicalize().ok().or_else(in_folder).unwrap_or(path)
-}
-
 /// What it takes to send `count` messages: a `msghdr`, or an array of `mmsghdr`.
-pub fn sending(tracee: Tracee, headers: u64, count: u64) -> io::Result<Option<Pending>> {
-    let mut addresses = Vec::new();
+pub fn sending(tracee: Tracee, headers: u64, count: u64) -> io::Result<Option<Use>> {
     for index in 0..count.min(MAX_MESSAGES) {
         let header = headers.wrapping_add(index * size_of::<libc::mmsghdr>() as u64);
-        let [name, name_length, _, _, control, control_length] = tracee.words(header)?;
+        let [_, _, _, _, control, control_length] = tracee.words(header)?;
         if passes_descriptors(tracee, control, control_length)? {
-            return Ok(Some(Pending::Use(Facility::DescriptorPassing.into())));
+            return Ok(Some(Facility::DescriptorPassing.into()));
         }
-        addresses.extend(Address::read(tracee, name, name_length)?);
     }
-    Ok(Some(Pending::Reach(addresses)))
+    Ok(None)
 }
 
 fn passes_descriptors(tracee: Tracee, control: u64, length: u64) -> io::Result<bool> {
