@@ -54,9 +54,6 @@ struct Options {
     /// With --probe: leave out the runs with speculative store bypass disabled
     #[arg(long, requires = "probe")]
     no_ssbd: bool,
-    /// With --probe: fail unless the command can be run again for real, as a calibration does
-    #[arg(long, requires = "probe", hide = true)]
-    confined: bool,
     /// A profile of the same command on a smaller sample, which shows what grows with the input
     #[arg(long, value_name = "FILE|NAME")]
     smaller: Option<PathBuf>,
@@ -107,14 +104,7 @@ fn profile(options: &Options) -> Result<ExitStatus> {
     let run = Run::prepare(&command, &relay)?;
     let plan = options
         .probe
-        .then(|| {
-            probe::Plan::new(
-                run.counts_calls(),
-                !options.no_ssbd,
-                options.count_budget,
-                options.confined,
-            )
-        })
+        .then(|| probe::Plan::new(run.counts_calls(), !options.no_ssbd, options.count_budget))
         .transpose()?;
     if let Some(plan) = &plan {
         warn(plan.announcement());

@@ -20,6 +20,8 @@ read -r ends <deadline
 rm -rf "$out"
 mkdir -p "$out/scratch" && cd "$out/scratch" || exit 1
 export OMP_NUM_THREADS="$threads"
+# BLAST+ would report each run to NCBI, and the probe repeats no request to a server.
+export BLAST_USAGE_REPORT=false
 pairs=0
 
 finish() {
@@ -116,12 +118,18 @@ profile() {
     timed "$profiler" -o "$@"
 }
 
+# only_probe_failed FILE: whether the command succeeded in the profile that has just failed.
+only_probe_failed() {
+    [ "$code" = 1 ] && [ -e "$1" ] || return 1
+    case $(cat "$1") in *'"exit_code": 0,'*) ;; *) return 1 ;; esac
+}
+
 # Counting may take half of the profile's time. Past that, the row has the sampled curve alone.
 probe() {
     count_s=$((timeout_s / 2))
     timeout_s=$((2 * timeout_s))
     profile "$out/profile.json" --probe --count-budget "$count_s" -- "$@" ||
-        finish "profiling: $fault"
+        only_probe_failed "$out/profile.json" || finish "profiling: $fault"
 }
 
 [ -z "$TEESCHED_PLATFORM" ] ||

@@ -4,7 +4,6 @@ mod lacks;
 mod ratio;
 mod trace;
 
-use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -44,26 +43,18 @@ pub struct Plan {
     ssbd_obstacle: Option<&'static str>,
     /// The first run's counts of system calls are exact already.
     calls_are_counted: bool,
-    /// The caller means to run the command again for real, in a working directory of no value.
-    is_confined: bool,
     inherited: Vec<Inherited>,
     made: SystemTime,
 }
 
 impl Plan {
     /// Call before the first run, which moves its descriptors on.
-    pub fn new(
-        calls_are_counted: bool,
-        ratio: bool,
-        count_budget_s: u32,
-        is_confined: bool,
-    ) -> Result<Self> {
+    pub fn new(calls_are_counted: bool, ratio: bool, count_budget_s: u32) -> Result<Self> {
         Ok(Self {
             counter: Counter::find(count_budget_s),
             ratio,
             ssbd_obstacle: ssbd_obstacle(),
             calls_are_counted,
-            is_confined,
             inherited: Inherited::all()?,
             made: SystemTime::now(),
         })
@@ -92,7 +83,7 @@ impl Plan {
             Repeater { inherited: &self.inherited, relay, first_run: self.made..SystemTime::now() };
         let mut repeats = Repeats { command, repeater, first: &first };
         // This run alone notices a read of a spent input, so the others depend on it.
-        let mut trace = Trace::new(self.is_confined);
+        let mut trace = Trace::new();
         let traced = self.trace(&mut trace, &mut repeats, profile, losses);
         let whole = || traced.as_ref().map_err(|why| anyhow!("{why:#}"));
         let counted = whole().and_then(|traced| {
@@ -128,12 +119,7 @@ impl Plan {
                 }
             }
         }
-        if let Some(path) = trace.change_elsewhere.as_deref().map(Path::display) {
-            bail!("each run changes {path}; have the command write to its working directory");
-        }
-        let has_answer =
-            if self.is_confined { trace.has_finished } else { profile.enclave_lacks.is_some() };
-        ensure!(has_answer, "the command succeeded, but the probe did not");
+        ensure!(profile.enclave_lacks.is_some(), "the command succeeded, but the probe did not");
         Ok(())
     }
 

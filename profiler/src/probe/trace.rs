@@ -1,6 +1,5 @@
 //! Following every system call of a repeat: exact and open to any user, but too slow for a timed run.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use super::lacks::Watch;
@@ -14,22 +13,11 @@ const GRACE: Duration = Duration::from_secs(3);
 pub struct Trace {
     pub calls: Calls,
     pub watch: Watch,
-    /// The repeat was not stopped.
-    pub has_finished: bool,
-    /// Looked for only if the command is to be confined.
-    pub change_elsewhere: Option<PathBuf>,
-    is_confined: bool,
 }
 
 impl Trace {
-    pub fn new(is_confined: bool) -> Self {
-        Self {
-            calls: Calls::default(),
-            watch: Watch::new(),
-            has_finished: false,
-            change_elsewhere: None,
-            is_confined,
-        }
+    pub fn new() -> Self {
+        Self { calls: Calls::default(), watch: Watch::new() }
     }
 }
 
@@ -49,11 +37,6 @@ impl Observer for Trace {
         // Counting starts with the command's own exec.
         self.calls.syscalls = self.calls.syscalls.max(1);
         self.watch.exec(tracee);
-    }
-
-    fn finish(&mut self, shadow: &Shadow) {
-        self.has_finished = true;
-        self.change_elsewhere = self.is_confined.then(|| shadow.change_elsewhere()).flatten();
     }
 
     fn fork(&mut self) {

@@ -75,8 +75,6 @@ pub trait Observer {
     fn enter(&mut self, _tracee: Tracee, _call: &Call) {}
     /// With the result of a call that succeeded.
     fn leave(&mut self, _tracee: Tracee, _result: Option<u64>, _shadow: &Shadow) {}
-    /// The repeat has run to its end, and its copies are about to go.
-    fn finish(&mut self, _shadow: &Shadow) {}
 }
 
 /// What all of a repeat's processes used.

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File, FileTimes, Metadata, Permissions};
-use std::io::{self, BufReader, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
@@ -207,32 +207,6 @@ impl Shadow {
         }
         Ok(names.into_iter().filter(|name| directory.join(name) != self.root).collect())
     }
-
-    /// A path outside the working directory that a real run would have left with other contents.
-    pub fn change_elsewhere(&self) -> Option<PathBuf> {
-        let taken =
-            self.taken.iter().flat_map(|(at, names)| names.iter().map(|name| at.join(name)));
-        let elsewhere = taken.filter(|path| !path.starts_with(&self.working_directory));
-        elsewhere.filter(|path| !are_alike(path, &self.copy_of(path)).unwrap_or(false)).min()
-    }
-}
-
-fn are_alike(one: &Path, other: &Path) -> io::Result<bool> {
-    let kind = |path: &Path| path.symlink_metadata().ok().map(|file| file.file_type());
-    let names = |path| {
-        fs::read_dir(path)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<BTreeSet<_>>>()
-    };
-    let bytes = |path| File::open(path).map(|file| BufReader::new(file).bytes().map(Result::ok));
-    Ok(match kind(one) {
-        own if own != kind(other) => false,
-        Some(kind) if kind.is_file() => bytes(one)?.eq(bytes(other)?),
-        Some(kind) if kind.is_symlink() => one.read_link()? == other.read_link()?,
-        Some(kind) if kind.is_dir() => {
-            let is_alike = |name| are_alike(&one.join(name), &other.join(name)).unwrap_or(false);
-            names(one)?.union(&names(other)?).all(is_alike)
-        }
-        _ => true,
-    })
 }
 
 impl Drop for Shadow {

@@ -83,7 +83,6 @@ impl<'a, O: Observer> Tracer<'a, O> {
             bail!("a repeat could not start ({}); it needs seccomp, and its program", errno.desc());
         }
         let Guard { shadow, leftovers, .. } = &tracer.guard;
-        tracer.observer.finish(shadow);
         Ok(Ended { exit, processes, used: tracer.used, skipped: leftovers.skipped(shadow) })
     }
 
