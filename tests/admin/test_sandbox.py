@@ -27,6 +27,22 @@ def test_it_listens_on_loopback_only_and_leaves_nothing_running():
 
         ran = sandbox("run", cluster.root, "--", "sh", "-c", "pwd; sinfo -ho%P -pnormal; exit 3")
         assert (ran.stdout.split(), ran.returncode) == ([os.path.realpath("."), "normal*"], 3)
+        # Snakemake's steps drop SLURM_CONF. The real srun would search DNS, so it is not tried.
+        step = "unset SLURM_CONF; command -v srun | grep sandbox && srun echo ran"
+        job = f"sbatch -Q --wait -o out --wrap '{step}'"
+        typed = subprocess.run(
+            [TEESCHED, "sandbox", "shell", cluster.root],
+            input=f"{job}; cat out; exit 3",
+            env={"PATH": "/usr/bin:/bin", "SHELL": "/bin/bash"},
+            cwd=cluster.work,
+            capture_output=True,
+            text=True,
+        )
+        assert (typed.stdout.split(), typed.returncode) == (
+            [f"{cluster.layout.bin}/srun", "ran"],
+            3,
+        )
+        assert "nothing after --" in sandbox("down", cluster.root, "--", "word").stderr
         cluster.submit("--tee=confidential", "--wrap=sleep 600")
         scratch = cluster.layout.munge.resolve()
         assert sandbox("down", cluster.root).returncode == 0

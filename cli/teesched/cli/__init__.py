@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from teesched._core import TeeschedError, __version__
@@ -34,6 +35,9 @@ COMMANDS = {
     "sandbox": "run a private Slurm cluster on loopback",
 }
 
+# These get the words after `--` as `args.command`. For the others, `--` only ends the options.
+TAKE_WORDS = ("profile", "predict", "launch", "verify", "seal", "sandbox")
+
 EPILOG = """\
 examples:
   teesched profile -o align.json -- ./align.sh sample.fq
@@ -45,7 +49,7 @@ exit codes:
   1   a check failed, or the input was wrong
   2   an option was unknown or malformed
   78  a launch was refused, or a sealed result was rejected
-  profile, launch, unseal and sandbox run pass on the exit code of their command.
+  profile, launch, unseal, sandbox run and sandbox shell pass on the exit code of their command.
 """
 
 
@@ -94,14 +98,25 @@ def _discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the CLI. What follows the first `--` reaches the command untouched, as `args.command`."""
-    _fill_closed_streams()
-    words = list(sys.argv[1:] if argv is None else argv)
+def _parse(words: list[str]) -> argparse.Namespace:
     split = words.index("--") if "--" in words else len(words)
-    own = words[:split]
-    args = build_parser(loaded=own).parse_args(own)
-    args.command = words[split + 1 :]
+    # Before the command's name, only --config takes a value.
+    names = (
+        word
+        for before, word in pairwise(["", *words[:split]])
+        if word in COMMANDS and not (before and "--config".startswith(before))
+    )
+    name = next(names, "")
+    own = words[:split] if name in TAKE_WORDS else words
+    args = build_parser(loaded=[name]).parse_args(own)
+    args.command = words[len(own) + 1 :]
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the CLI."""
+    _fill_closed_streams()
+    args = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         code: int = args.run(args)
         sys.stdout.flush()

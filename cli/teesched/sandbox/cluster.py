@@ -180,7 +180,7 @@ class Sandbox:
         if not self.layout.marker.exists():
             raise TeeschedError(f"{self.layout.root} is not a sandbox; check the path")
         if all(map(self.daemons.pid, ("slurmctld", "munged"))):
-            for partition in set(self._ask("sinfo", "-ah", "-o%R").split()):
+            for partition in set(self._ask("sinfo", "-ah", "-o%R").splitlines()):
                 self._ask("scancel", f"--partition={partition}")
             wait_until(lambda: not self._ask("squeue", "-ah", "-o%i"), settings.KILL_WAIT_S + 2)
         last = ("slurmdbd", "mariadb", "munged", NAMESPACE)

@@ -22,17 +22,11 @@ KILL_WAIT_S = 10
 NODE_CPUS = 8
 NODE_MIB = 256 * 1024
 CPU_MIB = 100
+# All but sdiag, by which `slurm.plugin_dir` finds the real ones.
 COMMANDS = (
-    "sacct",
-    "sacctmgr",
-    "salloc",
-    "sbatch",
-    "scancel",
-    "scontrol",
-    "sinfo",
-    "squeue",
-    "srun",
-)
+    "sacct", "sacctmgr", "salloc", "sattach", "sbatch", "sbcast", "scancel", "scontrol",
+    "scrontab", "sinfo", "sprio", "squeue", "sreport", "srun", "sshare", "sstat", "strigger",
+)  # fmt: skip
 PLAIN = "normal"
 
 
