@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from cluster import ROOT, wait_for
+from cluster import ROOT, USER, wait_for
 
 TAG = "--tee=confidential"
 SMALL = (TAG, "-t60", "--mem=100")
@@ -168,6 +168,33 @@ def test_named_nodes_choose_the_platform(cluster, first, second):
     for whole in ((), ("--exclusive",)):
         assert "no node with room" in cluster.refusal(TAG, *whole, "--mem=300G", *HOLD)
     assert cluster.route(*SMALL, "--exclusive") == first
+
+
+def test_names_and_values_with_spaces_are_read_whole(cluster, first, second):
+    node, name = f"NodeName={second}-node", "course day A=1"
+    reserve = (f"ReservationName={name}", "StartTime=now", "Duration=600", "Flags=IGNORE_JOBS")
+    features = f"AvailableFeatures=big memory,{second}"
+    comment = "Comment=was State=DOWN\nsee ticket=7"
+    cluster.run("scontrol", "update", node, features, comment, admin=True)
+    try:
+        cluster.run(
+            "scontrol",
+            "create",
+            "reservation",
+            *reserve,
+            f"Nodes={second}-node",
+            f"Users={USER.pw_name}",
+            admin=True,
+        )
+        cluster.load()
+        assert cluster.route(*SMALL, f"--reservation={name}") == second
+        nodes = json.loads(cluster.teesched("load", "--json").stdout)["nodes"]
+        (changed,) = (each for each in nodes if each["name"] == f"{second}-node")
+        assert (changed["features"], changed["down"]) == (["big memory", second], False)
+    finally:
+        cluster.run("scontrol", "delete", reserve[0], admin=True, check=False)
+        back = (f"ActiveFeatures={second}", f"AvailableFeatures={second}", "Comment=")
+        cluster.run("scontrol", "update", node, *back, admin=True)
 
 
 def test_a_reservation_draws_its_own_jobs_and_keeps_others_off(cluster, first, second):

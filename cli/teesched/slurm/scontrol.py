@@ -8,15 +8,30 @@ from teesched.slurm import ask
 Fields = Mapping[str, str]
 
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+# A value may hold spaces, and text that looks like a key, so each kind has its own end.
+_FIELD = re.compile(
+    r"""
+      \A(PartitionName) = (.*)
+    | \A(ReservationName) = (.*) (?=\ StartTime=)
+    | ^\ {3} (AvailableFeatures|ActiveFeatures|Partitions|OS) = (.*)
+    | ^\ {3} (Reason|Comment|Extra) = ((?s:.*?)) (?=\n\ {3}[A-Z]\w*= | \Z)
+    | (?<!\S) (\w+) = (.*?) (?=\ +[A-Z]\w*= | $)
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 def show(entity: str) -> dict[str, dict[str, str]]:
     """Return the fields of each `partition`, `node` or `reservation`, by name."""
-    records = {}
-    for line in ask("scontrol", "--oneliner", "--all", "show", entity).splitlines():
-        # A node's free-text fields come last, so the first of each key is Slurm's own.
-        if pairs := re.findall(r"(?:^| )(\w+)=((?:(?<= OS=)Linux )?\S*)", line):
-            records[pairs[0][1]] = dict(reversed(pairs))
+    name, records = f"{entity.capitalize()}Name", {}
+    text = ask("scontrol", "--all", "show", entity)
+    for record in re.split(rf"(?:\A|\n\n)(?={name}=)", text)[1:]:
+        pairs = [
+            [group for group in m.groups() if group is not None] for m in _FIELD.finditer(record)
+        ]
+        # Free text comes last, so the first of each key is Slurm's own.
+        fields = {key: value.rstrip() for key, value in reversed(pairs)}
+        records[fields[name]] = fields
     return records
 
 
@@ -95,4 +110,4 @@ def gres_counts(text: str) -> dict[str, int]:
 def kernels(partition: str) -> dict[str, str]:
     """Return the kernel release that each node of a partition last reported to Slurm."""
     systems = {name: node.get("OS", "") for name, node in nodes_in(partition, show("node")).items()}
-    return {name: os.removeprefix("Linux ") for name, os in systems.items() if "Linux " in os}
+    return {name: os.split()[1] for name, os in systems.items() if os.startswith("Linux ")}
