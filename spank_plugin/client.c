@@ -2,6 +2,7 @@
 #include "options.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -42,10 +43,11 @@ static int send_record(spank_t spank, const char *file_or_name)
     return status;
 }
 
-/* The command's own options, and Slurm's way of asking about one. No header declares them. */
+/* The command's own options, and Slurm's ways of asking about one. No header declares them. */
 extern char opt[] __attribute__((weak));
 extern bool slurm_option_isset(void *options, const char *name) __attribute__((weak));
 extern char *slurm_option_get(void *options, const char *name) __attribute__((weak));
+extern void slurm_xfree(void **item);
 
 /* For an sbatch that runs on a guest's behalf. Another cluster might leave its job unprotected. */
 static int send_origin(spank_t spank)
@@ -75,34 +77,106 @@ static bool is_given(const char *option)
     return &opt != NULL && &slurm_option_isset != NULL && slurm_option_isset(opt, option);
 }
 
-/* Whether this is an salloc that starts a shell: getopt left no words for a command. */
-static bool starts_a_shell(void)
+/* Returns NULL, or an option's value for slurm_xfree. */
+static char *value_of(const char *option)
 {
-    return strcmp(program_invocation_short_name, "salloc") == 0 && !is_given("no-shell") &&
-           (size_t)optind >= teesched_argument_count();
+    return &slurm_option_get != NULL && is_given(option) ? slurm_option_get(opt, option) : NULL;
 }
 
-int tee_client_send(spank_t spank)
+static enum teesched_client client(void)
 {
-    if (send_origin(spank) < 0)
+    if (spank_context() == S_CTX_LOCAL)
+        return TEESCHED_CLIENT_SRUN;
+    return strcmp(program_invocation_short_name, "salloc") == 0 ? TEESCHED_CLIENT_SALLOC
+                                                                : TEESCHED_CLIENT_SBATCH;
+}
+
+static bool read_command(const struct teesched_daemon *host, struct teesched_reading *reading)
+{
+    char *folder = value_of("chdir"), *wrap = value_of("wrap"), *exported = value_of("export");
+    const struct teesched_command_line line = {
+        .chdir = folder,
+        .wrap = wrap,
+        .export_list = exported,
+        .levels = tee_option(TEE_LEVELS),
+        .options_end = (size_t)optind,
+        .client = client(),
+        .multi_prog = is_given("multi-prog"),
+        .no_shell = is_given("no-shell"),
+        .quiet = is_given("quiet"),
+        .interactive_step = host->settings.interactive_step,
+    };
+    const bool is_read = teesched_read_command(&line, reading);
+
+    slurm_xfree((void **)&folder);
+    slurm_xfree((void **)&wrap);
+    slurm_xfree((void **)&exported);
+    return is_read;
+}
+
+/* For what describes this command alone. Slurm would pass on the value of the job around it. */
+static int replace_value(spank_t spank, const char *name, const char *value)
+{
+    spank_job_control_unsetenv(spank, name);
+    return send_value(spank, name, value);
+}
+
+/* A step never reaches the controller's plugin, and its node sees only the last --tee. But
+ * variables that start with SLURM_ always reach it. Each component of a heterogeneous step adds its
+ * own. */
+static int tell_node(const char *name, const char *value)
+{
+    const char *earlier = getenv(name);
+    char *all = NULL;
+
+    if (value == NULL || spank_context() != S_CTX_LOCAL)
+        return 0;
+    if (asprintf(&all, "%s%s%s", earlier ? earlier : "", earlier ? "," : "", value) < 0)
         return -1;
-    /* A node cannot see srun's own options. Variables with this prefix always reach it. */
-    if (spank_context() == S_CTX_LOCAL && teesched_step_joins())
-        setenv(TEE_JOINS, "1", 1);
+    const int status = setenv(name, all, 1);
+    free(all);
+    return status;
+}
+
+static int send_command(spank_t spank, const struct teesched_daemon *host)
+{
+    struct teesched_reading read = {0};
+
+    if (!read_command(host, &read)) {
+        slurm_error(
+            "teesched: cannot tell whether this command asks for a level; please report it");
+        return -1;
+    }
+    if (read.notice != NULL)
+        dprintf(STDERR_FILENO, "salloc: teesched: %s\n", read.notice);
+    const int status =
+        send_value(spank, "TEESCHED_LEVELS", read.levels) |
+        replace_value(spank, "TEESCHED_MISPLACED", read.misplaced) |
+        replace_value(spank, "TEESCHED_KEEPS_ARGUMENTS", read.keeps_arguments ? "1" : NULL) |
+        replace_value(spank, "TEESCHED_NATIVE", read.native) |
+        replace_value(spank, "TEESCHED_SHELL", read.is_bare ? "1" : NULL) |
+        replace_value(spank, "TEESCHED_STEPS_ONLY", read.steps_only ? "1" : NULL) |
+        tell_node(TEE_STEP_LEVELS, read.levels) | tell_node(TEE_MISPLACED, read.misplaced) |
+        tell_node(TEE_JOINS, teesched_step_joins() ? "1" : NULL);
+
+    free(read.levels);
+    free(read.misplaced);
+    free(read.native);
+    free(read.notice);
+    return status;
+}
+
+int tee_client_send(spank_t spank, const struct teesched_daemon *host)
+{
+    if (send_origin(spank) < 0 || send_command(spank, host) < 0)
+        return -1;
     if (tee_option(TEE_PROFILE) && send_profile(spank, tee_option(TEE_PROFILE)) < 0)
         return -1;
     if (tee_option(TEE_RECORD) && send_record(spank, tee_option(TEE_RECORD)) < 0)
         return -1;
-    /* --export=NONE keeps this variable from the controller, and srun never sends it. */
-    const char *inherited = getenv("TEESCHED_LEVEL");
-
-    return send_value(spank, "TEESCHED_LEVELS", tee_option(TEE_LEVELS)) |
-           send_value(spank, "TEESCHED_INHERITED", inherited && *inherited ? inherited : NULL) |
-           send_value(spank, "TEESCHED_MAX_SLOWDOWN", tee_option(TEE_MAX_SLOWDOWN)) |
+    return send_value(spank, "TEESCHED_MAX_SLOWDOWN", tee_option(TEE_MAX_SLOWDOWN)) |
            send_value(spank, "TEESCHED_ON_PLATFORM", tee_option(TEE_PLATFORM)) |
            send_value(spank, "TEESCHED_TEST_ONLY", is_given("test-only") ? "1" : NULL) |
-           send_value(spank, "TEESCHED_SHELL", starts_a_shell() ? "1" : NULL) |
-           send_value(spank, "TEESCHED_STEPS_ONLY", is_given("no-shell") ? "1" : NULL) |
            send_value(spank, "TEESCHED_PORTS", tee_option(TEE_PORTS)) |
            send_value(spank, "TEESCHED_KEEP_TIME", tee_option(TEE_KEEP_TIME));
 }

@@ -9,9 +9,12 @@
 
 /* Set for a step of srun --jobid=N --overlap. */
 #define TEE_JOINS "SLURM_TEESCHED_JOINS"
+/* Every level that an srun is asked for, and the value of each --tee after its command. */
+#define TEE_STEP_LEVELS "SLURM_TEESCHED_LEVELS"
+#define TEE_MISPLACED "SLURM_TEESCHED_MISPLACED"
 
 /* sbatch, salloc and srun: puts the options where the controller can read them. Returns 0 or -1. */
-int tee_client_send(spank_t spank);
+int tee_client_send(spank_t spank, const struct teesched_daemon *host);
 
 /* The prolog and the epilog. */
 void tee_job_begin(spank_t spank, const struct teesched_daemon *daemon);

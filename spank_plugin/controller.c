@@ -68,6 +68,9 @@ static struct teesched_submission describe(const job_desc_msg_t *desc)
                 desc->het_job_offset != NO_VAL && !cron && desc->fed_siblings_viable == 0,
         .cron = cron, .exclusive = desc->shared == JOB_SHARED_NONE,
         .held = desc->priority == 0 || desc->dependency != NULL,
+#ifdef EXTERNAL_JOB
+        .external = (desc->bitflags & EXTERNAL_JOB) != 0,
+#endif
 #if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
         .shrinks = given16(desc->mem_update_margin) != 0,
 #endif

@@ -39,8 +39,10 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
 
 int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 {
-    if (spank_context() == S_CTX_LOCAL || spank_context() == S_CTX_ALLOCATOR)
-        return tee_client_send(spank);
+    if (spank_context() == S_CTX_LOCAL || spank_context() == S_CTX_ALLOCATOR) {
+        const struct teesched_daemon host = tee_daemon(NULL, NULL);
+        return tee_client_send(spank, &host);
+    }
     if (spank_context() == S_CTX_REMOTE) {
         const struct teesched_daemon daemon = node(argc, argv);
         tee_step_plan(spank, &daemon);

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <libgen.h>
 #include <slurm/slurm.h>
+#include <slurm/slurmdb.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,9 +25,15 @@ static const char *const not_inherited[] = {
     "SLURM_SPANK_TEESCHED_PROFILE_ERROR",
     "SLURM_SPANK_TEESCHED_RECORD",
     "SLURM_SPANK_TEESCHED_KEEP_TIME",
+    "SLURM_SPANK_TEESCHED_KEEPS_ARGUMENTS",
+    "SLURM_SPANK_TEESCHED_MISPLACED",
+    "SLURM_SPANK_TEESCHED_NATIVE",
     TEE_JOINS,
+    TEE_STEP_LEVELS,
+    TEE_MISPLACED,
 };
 
+#define LIST_BYTES 16384
 #define PYXIS "_SLURM_SPANK_OPTION_pyxis_container_"
 
 static struct teesched_plan *plan;
@@ -61,6 +68,31 @@ static uint32_t id_of(const slurm_job_info_t *job)
 #else
     return job->job_id;
 #endif
+}
+
+/* Returns an account's parent from malloc, "" if it has none, or NULL if the controller is silent.
+ */
+static char *parent_of(const char *account)
+{
+    assoc_mgr_info_request_msg_t request = {.acct_list = slurm_list_create(NULL),
+                                            .user_list = slurm_list_create(NULL),
+                                            .flags = ASSOC_MGR_INFO_FLAG_ASSOC};
+    assoc_mgr_info_msg_t *answer = NULL;
+    char *parent = NULL;
+
+    slurm_list_append(request.acct_list, (void *)account);
+    /* No user has this name, which leaves the account's own association. */
+    slurm_list_append(request.user_list, "/");
+    if (slurm_load_assoc_mgr_info(&request, &answer) == SLURM_SUCCESS && answer != NULL) {
+        slurmdb_assoc_rec_t *own = answer->assoc_list ? slurm_list_pop(answer->assoc_list) : NULL;
+
+        parent = strdup(own && own->parent_acct ? own->parent_acct : "");
+        slurmdb_destroy_assoc_rec(own);
+        slurm_free_assoc_mgr_info_msg(answer);
+    }
+    slurm_list_destroy(request.acct_list);
+    slurm_list_destroy(request.user_list);
+    return parent;
 }
 
 /* A job can exit with any code, so only its AdminComment can tell an audit that nothing ran. */
@@ -118,6 +150,14 @@ static bool is_set(spank_t spank, const char *name)
     return spank_getenv(spank, name, value, sizeof(value)) != ESPANK_ENV_NOEXIST;
 }
 
+/* Returns the variable, cut to the buffer, or NULL if it is not set. */
+static const char *list_in(spank_t spank, const char *name, char buffer[static LIST_BYTES])
+{
+    const spank_err_t status = spank_getenv(spank, name, buffer, LIST_BYTES);
+
+    return status == ESPANK_SUCCESS || status == ESPANK_NOSPACE ? buffer : NULL;
+}
+
 void tee_step_begin(spank_t spank)
 {
     in_container = is_set(spank, "SLURM_CONTAINER") || is_set(spank, PYXIS "image") ||
@@ -126,8 +166,12 @@ void tee_step_begin(spank_t spank)
 
 void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon)
 {
+    char asked[LIST_BYTES], misplaced[LIST_BYTES];
     struct teesched_step step = {
         .levels = tee_option(TEE_LEVELS),
+        .asked = list_in(spank, TEE_STEP_LEVELS, asked),
+        .misplaced = list_in(spank, TEE_MISPLACED, misplaced),
+        .parent_of = parent_of,
         .platform = tee_option(TEE_PLATFORM),
         .record = tee_option(TEE_RECORD),
         .ports = tee_option(TEE_PORTS),

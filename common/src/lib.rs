@@ -1,5 +1,6 @@
 //! The formats and rules that the other parts of teesched share.
 
+pub mod asked;
 pub mod comment;
 pub mod decision;
 pub mod enclave;

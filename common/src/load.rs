@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::Deserialize;
 
-use crate::site::Platform;
+use crate::site::{Owner, Platform, lineage};
 use crate::{Error, Result, fail, files};
 
 pub const FORMAT: u32 = 1;
@@ -32,6 +32,8 @@ pub struct Load {
     pub needs_association: bool,
     /// By uid.
     pub associations: BTreeMap<u32, Vec<Association>>,
+    /// Each account's parent.
+    pub parents: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -163,6 +165,16 @@ impl Load {
     /// `None` if the platform is newer than the snapshot, or has moved since.
     pub fn partition(&self, platform: &Platform) -> Option<&Partition> {
         self.platforms.get(&platform.name).filter(|own| own.name == platform.partition())
+    }
+
+    /// Gives a job that names no account its user's default, and adds the account's parents.
+    pub fn complete(&self, owner: &mut Owner, uid: u32) {
+        // Slurm has one default for each user, even if its associations are for some partitions only.
+        let default = self.associations.get(&uid).into_iter().flatten().find(|a| a.is_default);
+        owner.account = owner.account.take().or_else(|| Some(default?.account.clone()));
+        if let Some(account) = &owner.account {
+            owner.parents = lineage(account, |name| self.parents.get(name).cloned());
+        }
     }
 
     /// The groups that partitions admit.

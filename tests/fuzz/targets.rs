@@ -6,10 +6,11 @@ mod sealed;
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex};
 
+use teesched_common::asked::script;
 use teesched_common::profile::Profile;
 use teesched_common::site::{Site, is_tag};
 use teesched_plugin::controller::submission::{Memory, Submission};
-use teesched_plugin::controller::{Answer, Controller, script};
+use teesched_plugin::controller::{Answer, Controller};
 use teesched_plugin::daemon::{Daemon, Logger, Services, Settings, Sign};
 use teesched_plugin::node::{self, Facts, VerdictFile};
 use teesched_plugin::options::Options;

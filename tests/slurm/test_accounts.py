@@ -1,5 +1,8 @@
 """Rules by account, with a real slurmdbd: only then does Slurm have default accounts."""
 
+import json
+import os
+import pwd
 import re
 import socket
 
@@ -106,7 +109,58 @@ def test_a_minimum_level_applies_without_the_flag(cluster):
     assert cluster.batch("-A", "lab", "--wrap", SHOW).output == "ran bare\n"
 
 
-def test_leaving_out_the_account_does_not_evade_its_minimum(cluster):
+@pytest.fixture
+def snapshot(cluster):
+    yield cluster.root / "state/load.json"
+    (cluster.root / "state/load.json").unlink()
+
+
+def test_the_default_accounts_minimum_applies_at_submission(cluster, snapshot):
+    cluster.load()
+    job = cluster.batch("--wrap", SHOW)
+    assert (job.output, cluster.audited(job.id)["account"]) == ("ran snp\n", "clinic")
+    assert cluster.route("--tee=confidential") == "snp"
+    assert "outside the TEE" in cluster.run("salloc", "printenv", check=False).stderr
+    assert cluster.batch("-A", "lab", "--wrap", SHOW).output == "ran bare\n"
+    os.utime(snapshot, (0, 0))
+    assert_refused(cluster.batch("--wrap", SHOW), "submit it with --tee=restricted")
+
+
+def test_a_minimum_takes_in_sub_accounts(cluster, snapshot):
+    manage(cluster, "add account ward parent=clinic")
+    manage(cluster, "add account bed parent=ward")
+    manage(cluster, f"add user {USER.pw_name} account=bed")
+    bed = ("-A", "Bed", "--wrap", SHOW)
+    wait_for(lambda: not cluster.run("sbatch", "--test-only", *bed, check=False).returncode)
+    assert_refused(cluster.batch(*bed), "level restricted for account clinic, which bed is part of")
+    assert cluster.batch("--tee=restricted", *bed).output == "ran snp\n"
+    cluster.load()
+    assert cluster.batch(*bed).output == "ran snp\n"
+    moved = cluster.submit("--hold", "-A", "lab", "--wrap", SHOW)
+    cluster.run("scontrol", "update", f"JobId={moved}", "Account=bed")
+    assert_refused(cluster.release(moved), "which bed is part of")
+
+
+def test_predict_and_sbatch_agree_on_a_default_that_is_for_one_partition(cluster, snapshot):
+    me = pwd.getpwuid(os.getuid()).pw_name
+    manage(cluster, "add account scans parent=clinic")
+    manage(cluster, f"add user {me} account=scans partition=snp")
+    manage(cluster, f"modify user {me} set defaultaccount=scans")
+    try:
+        cluster.load()
+        answer = json.loads(cluster.teesched("predict", "--level=none", "--json").stdout)
+        assert (answer["decision"]["level"], answer["decision"]["platform"]) == (
+            "restricted",
+            "snp",
+        )
+        assert cluster.route(admin=True) == "snp"
+    finally:
+        manage(
+            cluster, f"modify user {me} set defaultaccount={'root' if me == 'root' else 'clinic'}"
+        )
+
+
+def test_without_a_snapshot_the_node_keeps_the_default_accounts_minimum(cluster):
     assert_refused(cluster.batch("--wrap", SHOW), "submit it with --tee=restricted")
     assert cluster.run("srun", "sh", "-c", SHOW, check=False).returncode == 78
     assert cluster.batch("--tee=restricted", "--wrap", SHOW).output == "ran snp\n"

@@ -17,7 +17,7 @@ CANCEL_WAIT_S = 60
 # These would tag the job, tie it to one that we are running in, or change what the commands do.
 INHERITED = (
     "TEESCHED_LEVEL", "TEESCHED_PLATFORM", "SLURM_", "_SLURM_", "OMP_", "GOMP_",
-    "SBATCH_WAIT", "SQUEUE_", "SCANCEL_",
+    "SBATCH_TEE", "SRUN_TEE", "SALLOC_TEE", "SBATCH_WAIT", "SQUEUE_", "SCANCEL_",
 )  # fmt: skip
 KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 

@@ -58,8 +58,11 @@ def take(site: Site) -> Snapshot:
         "reservations": _reservations(places),
     }
     fault = None
+    by_account = any(rule["accounts"] for rule in site.minimums) or any(
+        keys["allow_accounts"] for keys in site.platforms.values()
+    )
     try:
-        content |= accounting.limits(config, platforms.values())
+        content |= accounting.limits(config, platforms.values(), by_account=by_account)
     except TeeschedError as error:
         fault = str(error)
         # Without default accounts, these lists would keep out everyone who names no account.

@@ -16,8 +16,13 @@ _LISTS = ("allow_accounts", "deny_accounts", "allow_qos", "deny_qos")
 _HIERARCHICAL = (23, 2)
 
 
-def limits(config: Fields, partitions: Collection[dict[str, Any]]) -> dict[str, Any]:
-    """Return the snapshot's `qos` and `associations`, and complete the partitions' lists."""
+def limits(
+    config: Fields, partitions: Collection[dict[str, Any]], *, by_account: bool
+) -> dict[str, Any]:
+    """Return the snapshot's keys from accounting, and complete the partitions' lists.
+
+    `by_account` says that the site file has rules which go by a job's account.
+    """
     enforced = config["AccountingStorageEnforce"]
     has_database = "slurmdbd" in config["AccountingStorageType"]
     columns = "User,Account,ParentName,Partition,DefaultQOS,QOS,MaxWall,MaxTRESMins"
@@ -26,8 +31,8 @@ def limits(config: Fields, partitions: Collection[dict[str, Any]]) -> dict[str, 
         if has_database
         else []
     )
+    parents = {row["Account"].lower(): row["ParentName"].lower() for row in rows if not row["User"]}
     if slurm.release() >= _HIERARCHICAL:
-        parents = {row["Account"]: row["ParentName"] for row in rows if not row["User"]}
         for partition in partitions:
             for key in ("allow_accounts", "deny_accounts"):
                 named = partition[key] if "associations" in enforced else []
@@ -50,7 +55,8 @@ def limits(config: Fields, partitions: Collection[dict[str, Any]]) -> dict[str, 
     }
     # A site may have many thousands of associations, so they are left out where they do nothing.
     if not (
-        any(partition[key] for partition in partitions for key in _LISTS)
+        by_account
+        or any(partition[key] for partition in partitions for key in _LISTS)
         or any(own["limits"] or own["over_partition_time"] for own in qos.values())
         or any(time_limits(row) or row["Partition"] for row in rows)
     ):
@@ -72,4 +78,9 @@ def limits(config: Fields, partitions: Collection[dict[str, Any]]) -> dict[str, 
                 }
             )
     needed = "associations" in enforced
-    return {"qos": qos, "associations": associations, "needs_association": needed}
+    return {
+        "qos": qos,
+        "associations": associations,
+        "needs_association": needed,
+        "parents": parents,
+    }

@@ -118,6 +118,31 @@ impl Site {
         })
     }
 
+    /// The level that a word names, abbreviates or misspells. A file's name is none of these.
+    pub fn level_meant(&self, word: &str) -> Option<&str> {
+        let word = word.to_lowercase();
+        let distance = |name: &str| {
+            let name = name.to_lowercase();
+            let slips = strsim::damerau_levenshtein(&word, &name);
+            let is_near =
+                slips <= (name.len() + 1) / 4 || (word.len() >= 4 && name.starts_with(&word));
+            (slips == 0 || (is_near && !word.contains(['.', '/']))).then_some(slips)
+        };
+        let near = self.levels.keys().filter_map(|name| Some((distance(name)?, name.as_str())));
+        near.min().map(|(_, name)| name)
+    }
+
+    /// The minimums that do not leave this user out.
+    pub fn rules_for<'a>(&'a self, owner: &'a Owner) -> impl Iterator<Item = &'a Minimum> {
+        self.minimums.iter().filter(|rule| !owner.is_in(&rule.except_users, &[], &[]))
+    }
+
+    /// Whether a job's account can change its level, or the platforms that are open to it.
+    pub fn has_rules_by_account(&self) -> bool {
+        self.minimums.iter().any(|rule| !rule.accounts.is_empty())
+            || self.platforms.values().any(|platform| !platform.allow_accounts.is_empty())
+    }
+
     /// Every level of a job in any of `partitions`: those that it `asked` for, and the site's
     /// minimums. It is an error if a rule that would raise them cannot be evaluated.
     pub fn levels_of(
@@ -126,13 +151,14 @@ impl Site {
         partitions: &[impl AsRef<str>],
         asked: &[String],
     ) -> Result<Vec<String>> {
-        let rules =
-            || self.minimums.iter().filter(|rule| !owner.is_in(&rule.except_users, &[], &[]));
+        let rules = || self.rules_for(owner);
+        let is_above = |name: &String| owner.parents.contains(&name.to_lowercase());
         let applies = |rule: &&Minimum| {
             partitions
                 .iter()
                 .any(|p| rule.partitions.iter().any(|r| r.eq_ignore_ascii_case(p.as_ref())))
                 || owner.is_in(&[], &rule.groups, &rule.accounts)
+                || rule.accounts.iter().any(is_above)
         };
         let minimums = rules().filter(applies).map(|rule| &rule.level);
         let levels: Vec<String> = asked.iter().chain(minimums).cloned().collect();

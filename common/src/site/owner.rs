@@ -13,6 +13,8 @@ pub struct Owner {
     /// The groups that the user may or may not be in, because a look-up failed.
     pub unknown_groups: Vec<String>,
     pub account: Option<String>,
+    /// The accounts above that one, as far as they are known.
+    pub parents: Vec<String>,
 }
 
 impl Owner {
@@ -56,6 +58,18 @@ impl Owner {
                 .as_ref()
                 .is_some_and(|own| accounts.iter().any(|a| a.eq_ignore_ascii_case(own)))
     }
+}
+
+/// The accounts above one, nearest first and in lower case. An empty name is no account.
+pub fn lineage(account: &str, mut parent: impl FnMut(&str) -> Option<String>) -> Vec<String> {
+    let mut line = vec![account.to_lowercase()];
+    while let Some(above) = parent(&line[line.len() - 1])
+        .map(|name| name.to_lowercase())
+        .filter(|name| !name.is_empty() && !line.contains(name))
+    {
+        line.push(above);
+    }
+    line.split_off(1)
 }
 
 /// Whether a group of this name or number can be found.

@@ -46,12 +46,15 @@ pub fn decide<'py>(
     let site = Site::discover(config.as_deref()).map_err(raise)?;
     let model = Model::for_site(&site).map_err(raise)?;
     let profile = profile.map(|profile| model.as_if_native(&site, profile));
-    let owner = site.owner(getuid().as_raw(), getgid().as_raw(), asked.account.as_deref());
+    let mut owner = site.owner(getuid().as_raw(), getgid().as_raw(), asked.account.as_deref());
     let partitions: Vec<&str> = asked.partition.iter().flat_map(|list| list.split(',')).collect();
     let levels: Vec<String> = split_levels(&asked.level).map(String::from).collect();
     let (now, snapshot) = (load::now(), Load::read(&site.load_path()).ok());
     let load = snapshot.as_ref().filter(|load| load.is_fresh(now));
     let (uid, groups) = (getuid().as_raw(), load.map(Load::named_groups).unwrap_or_default());
+    if let Some(load) = load {
+        load.complete(&mut owner, uid);
+    }
     let request = Request {
         placement: Placement {
             uid,

@@ -35,7 +35,7 @@ pub struct Daemon<'a> {
 
 /// What slurm.conf says that bears on a tagged job.
 #[repr(C)]
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 #[allow(clippy::struct_excessive_bools)]
 pub struct Settings {
     /// In MiB; 0 where not set.

@@ -1,6 +1,7 @@
 //! What the Slurm plugins do, in safe Rust behind the C interface in `abi`.
 
 mod abi;
+pub mod client;
 pub mod controller;
 pub mod daemon;
 mod last_good;

@@ -25,6 +25,12 @@ pub struct Options<'a> {
     pub shell: bool,
     /// An salloc that runs nothing outside a step.
     pub steps_only: bool,
+    /// The first program that salloc would run outside any step.
+    pub native: Option<&'a str>,
+    /// The values of `--tee` among the arguments of srun's or salloc's command, or of `--wrap`.
+    pub misplaced: Option<&'a str>,
+    /// Any `--tee` among the script's arguments is its own.
+    pub keeps_arguments: bool,
     /// An option of pyxis, which starts a container.
     pub pyxis: bool,
     /// Slurm's own copy of an option other than `--tee`.
@@ -41,6 +47,7 @@ impl<'a> Options<'a> {
         let mut options = Self::default();
         for (name, value) in entries.into_iter().filter_map(|entry| entry.split_once('=')) {
             match name.strip_prefix("SPANK_").unwrap_or(name) {
+                // An earlier release sent the variable's level apart, and its jobs may still be queued.
                 "TEESCHED_LEVELS" | "TEESCHED_INHERITED" | LAST_LEVEL => {
                     options.levels.extend(split_levels(value));
                 }
@@ -52,6 +59,9 @@ impl<'a> Options<'a> {
                 "TEESCHED_KEEP_TIME" => options.keep_time = true,
                 "TEESCHED_SHELL" => options.shell = true,
                 "TEESCHED_STEPS_ONLY" => options.steps_only = true,
+                "TEESCHED_NATIVE" => options.native = Some(value),
+                "TEESCHED_MISPLACED" => options.misplaced = Some(value),
+                "TEESCHED_KEEPS_ARGUMENTS" => options.keeps_arguments = true,
                 "TEESCHED_TEST_ONLY" => options.test_only = true,
                 "TEESCHED_DECISION" => options.decision = Some(value),
                 "TEESCHED_PORTS" => options.ports = Some(value),

@@ -21,7 +21,9 @@ fn has(list: &str, word: &str) -> bool {
 /// Whether the node's command may see this variable of the guest's.
 pub fn is_harmless(name: &OsStr) -> bool {
     let name = name.to_string_lossy();
-    has(NAMES, &name) || PREFIXES.split_whitespace().any(|prefix| name.starts_with(prefix))
+    has(NAMES, &name)
+        || teesched_common::asked::VARIABLES.contains(&&*name)
+        || PREFIXES.split_whitespace().any(|prefix| name.starts_with(prefix))
 }
 
 /// Refuses a command, or returns the lists of jobs that it would change. It may respell `arguments`.

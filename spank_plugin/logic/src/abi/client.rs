@@ -1,13 +1,17 @@
 //! The submit host's part: files are read there, as the user, never by a daemon.
 
+use std::collections::BTreeSet;
 use std::ffi::c_char;
 use std::os::unix::ffi::OsStringExt;
+use std::ptr;
 
 use teesched_common::profile::{self, Profile};
+use teesched_common::site::{is_tag, split_levels};
 use teesched_common::{Error, Result};
 
 use super::{CRASHED, Text, give};
 use crate::catch_panic;
+use crate::client::{Client, CommandLine, ONLY_STEPS};
 
 fn answer(value: &mut *mut c_char, error: &mut *mut c_char, work: impl Fn() -> Result<Vec<u8>>) {
     match catch_panic(work).unwrap_or_else(|| Err(Error(CRASHED.into()))) {
@@ -46,7 +50,75 @@ extern "C" fn teesched_step_joins() -> bool {
     has(b"--jobi") && (has(b"--overl") || std::env::var_os("SLURM_OVERLAP").is_some())
 }
 
+/// What Slurm has parsed of this process's command line.
+#[repr(C)]
+#[allow(clippy::struct_excessive_bools)]
+struct CCommandLine {
+    chdir: Text,
+    wrap: Text,
+    export_list: Text,
+    /// Every `--tee`, wherever Slurm read it.
+    levels: Text,
+    options_end: usize,
+    client: Client,
+    multi_prog: bool,
+    no_shell: bool,
+    quiet: bool,
+    interactive_step: bool,
+}
+
+/// Lists are joined by commas, and NULL if empty. The fields are those of [`crate::client::Reading`].
+#[repr(C)]
+struct CReading {
+    /// Those of the options too.
+    levels: *mut c_char,
+    misplaced: *mut c_char,
+    native: *mut c_char,
+    /// What the user must hear, although `--quiet` hides the controller's message.
+    notice: *mut c_char,
+    keeps_arguments: bool,
+    is_bare: bool,
+    steps_only: bool,
+}
+
+/// Returns false after a fault of its own.
 #[unsafe(no_mangle)]
-extern "C" fn teesched_argument_count() -> usize {
-    std::env::args_os().count()
+extern "C" fn teesched_read_command(line: &CCommandLine, out: &mut CReading) -> bool {
+    let read = || {
+        let words: Vec<String> = std::env::args_os().map(|w| w.to_string_lossy().into()).collect();
+        let (wrap, export) = (line.wrap.given(), line.export_list.given());
+        let reading = CommandLine {
+            client: line.client,
+            words: &words,
+            options_end: line.options_end,
+            cwd: &line.chdir.path().unwrap_or_else(|| ".".into()),
+            wrap: wrap.as_deref(),
+            export: export.as_deref(),
+            multi_prog: line.multi_prog,
+            no_shell: line.no_shell,
+        }
+        .read();
+        let list = |items: &[String]| {
+            let unique: BTreeSet<&str> = items.iter().map(String::as_str).collect();
+            let items: Vec<&str> = unique.into_iter().collect();
+            if items.is_empty() { ptr::null_mut() } else { give(items.join(",")) }
+        };
+        let levels: Vec<_> = line.levels.owned().into_iter().chain(reading.asked.levels).collect();
+        let is_tagged = levels.iter().flat_map(|value| split_levels(value)).any(is_tag);
+        let is_outside = reading.prompts && !(reading.is_bare && line.interactive_step);
+        CReading {
+            levels: list(&levels),
+            misplaced: list(&reading.asked.misplaced),
+            native: reading.native.map_or(ptr::null_mut(), give),
+            notice: if line.quiet && is_tagged && is_outside {
+                give(ONLY_STEPS)
+            } else {
+                ptr::null_mut()
+            },
+            keeps_arguments: reading.keeps_arguments,
+            is_bare: reading.is_bare,
+            steps_only: reading.steps_only,
+        }
+    };
+    catch_panic(read).map(|reading| *out = reading).is_some()
 }

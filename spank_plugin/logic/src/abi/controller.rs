@@ -5,7 +5,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use super::{Action, CDaemon, CRASHED, Text, give, take, texts};
 use crate::catch_panic;
-use crate::controller::submission::{LEVEL_VARIABLES, Memory, Submission};
+use crate::controller::submission::{Memory, Submission, sets_level};
 use crate::controller::{Answer, Controller};
 use crate::options::Options;
 
@@ -56,6 +56,7 @@ struct CSubmission {
     exclusive: bool,
     held: bool,
     shrinks: bool,
+    external: bool,
 }
 
 /// Only the message is set unless the job is to be launched.
@@ -92,13 +93,8 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
         [(c.argv, c.argc), (c.environment, c.environment_size), (c.spank_env, c.spank_env_size)]
             .map(|(list, length)| unsafe { texts(list, length as usize) });
     let arguments: Vec<Cow<str>> = argv.iter().skip(1).filter_map(Text::given).collect();
-    let sets_level = |entry: &&Text| {
-        LEVEL_VARIABLES
-            .iter()
-            .any(|name| entry.bytes().is_some_and(|bytes| bytes.starts_with(name.as_bytes())))
-    };
-    let level_variables: Vec<Cow<str>> =
-        environment.iter().filter(sets_level).filter_map(Text::given).collect();
+    let tags = environment.iter().filter(|entry| entry.bytes().is_some_and(sets_level));
+    let level_variables: Vec<Cow<str>> = tags.filter_map(Text::given).collect();
     let spank_env: Vec<Cow<str>> = spank_env.iter().filter_map(Text::given).collect();
     let other_tres: Vec<Cow<str>> = c.other_tres.iter().filter_map(Text::given).collect();
     let [account, partition, features, prefer, tres_per_node] =
@@ -141,6 +137,7 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
         exclusive: c.exclusive,
         held: c.held,
         shrinks: c.shrinks,
+        external: c.external,
         container: c.container.given().is_some(),
         heterogeneous: c.heterogeneous,
         salloc: c.script.bytes().is_none() && !program.ends_with("srun"),

@@ -6,12 +6,12 @@ use teesched_common::comment;
 use teesched_common::site::Site;
 use teesched_common::step::StepOptions;
 
-use super::{Action, CDaemon, CRASHED, Text, give, texts};
+use super::{Action, CDaemon, CRASHED, Text, give, take, terminated, texts};
 use crate::catch_panic;
 use crate::last_good::LastGood;
 use crate::node::{
-    Facts, JobFolder, JobState, Plan, Start, Step, User, Verdict, VerdictFile, judge,
-    judge_unrecorded,
+    Facts, JobFolder, JobState, Plan, Question, Start, Step, User, Verdict, VerdictFile, judge,
+    judge_unrecorded, misplaced_level,
 };
 
 /// The ids that `srun --no-allocate` makes up (`MIN_NOALLOC_JOBID` and `MAX_NOALLOC_JOBID`).
@@ -21,6 +21,11 @@ const UNALLOCATED: RangeInclusive<u32> = 0xffff_0000..=0xffff_fffd;
 #[allow(clippy::struct_excessive_bools)]
 struct CStep {
     levels: Text,
+    /// Every level that srun was asked for, and the value of each `--tee` after its command.
+    asked: Text,
+    misplaced: Text,
+    /// Returns text from malloc, or NULL.
+    parent_of: extern "C" fn(*const c_char) -> *mut c_char,
     platform: Text,
     record: Text,
     ports: Text,
@@ -40,10 +45,26 @@ struct CStep {
 }
 
 impl CStep {
+    fn plan(&self, daemon: &CDaemon, verdict: Verdict) -> Box<Plan> {
+        let misplaced = self.misplaced.owned().filter(|_| !self.batch);
+        let objection =
+            misplaced.and_then(|values| misplaced_level(&daemon.daemon(), values, &verdict));
+        Box::new(Plan::new(self.step(daemon), verdict, objection))
+    }
+
+    fn refusal(&self, question: &Question) -> Option<Verdict> {
+        let parent = |account: &str| {
+            let answer = (self.parent_of)(terminated(account).as_ptr());
+            (!answer.is_null()).then(|| take(answer))
+        };
+        question.objection(parent).map(|reason| Verdict::Refuse { reason })
+    }
+
     fn step(&self, daemon: &CDaemon) -> Step {
+        let levels = [self.levels.owned(), self.asked.owned().filter(|_| !self.batch)];
         Step {
             options: StepOptions {
-                levels: self.levels.owned(),
+                levels: levels.into_iter().flatten().reduce(|a, b| format!("{a},{b}")),
                 platform: self.platform.owned(),
                 record: self.record.owned(),
                 ports: self.ports.owned(),
@@ -101,7 +122,8 @@ unsafe extern "C" fn teesched_prolog(c_daemon: &CDaemon, job_id: u32, environmen
             unsafe { texts(environment, length) }.iter().filter_map(Text::given).collect();
         let entries: Vec<&str> = entries.iter().map(AsRef::as_ref).collect();
         let Some(facts) = Facts::from_prolog(&entries) else { return };
-        let record = VerdictFile::new(facts.uid, judge(&daemon, &facts));
+        let mut record = VerdictFile::new(facts.uid, judge(&daemon, &facts));
+        record.question = Question::about(&daemon, &facts, &record.verdict);
         if let Err(error) = record.write(&daemon, JobState::Running, job_id) {
             daemon.log(&format!("job {job_id} is not on record: {error}"));
         }
@@ -128,11 +150,18 @@ extern "C" fn teesched_epilog(c_daemon: &CDaemon, job_id: u32) {
 extern "C" fn teesched_plan(daemon: &CDaemon, step: &CStep) -> Option<Box<Plan>> {
     catch_panic(|| {
         if UNALLOCATED.contains(&step.job_id) && [0, daemon.slurm_uid].contains(&step.uid) {
-            return Some(Box::new(Plan::new(step.step(daemon), Verdict::Leave { record: None })));
+            return Some(step.plan(daemon, Verdict::Leave { record: None }));
         }
-        let record = VerdictFile::read(&daemon.daemon(), JobState::Running, step.job_id)
+        let mut record = VerdictFile::read(&daemon.daemon(), JobState::Running, step.job_id)
             .filter(|record| record.uid == step.uid)?;
-        Some(Box::new(Plan::new(step.step(daemon), record.verdict)))
+        if let Some(question) = record.question.take() {
+            if let Some(refusal) = step.refusal(&question) {
+                return Some(step.plan(daemon, refusal));
+            }
+            // Otherwise the job's next step asks again.
+            let _ = record.write(&daemon.daemon(), JobState::Running, step.job_id);
+        }
+        Some(step.plan(daemon, record.verdict))
     })?
 }
 
@@ -159,7 +188,8 @@ extern "C" fn teesched_plan_unrecorded(
         let earlier =
             VerdictFile::read(&daemon, JobState::Ended, step.job_id).map(|record| record.verdict);
         let verdict = judge_unrecorded(&daemon, &facts, &comment, earlier);
-        Box::new(Plan::new(step.step(c_daemon), verdict))
+        let refusal = Question::about(&daemon, &facts, &verdict).and_then(|q| step.refusal(&q));
+        step.plan(c_daemon, refusal.unwrap_or(verdict))
     })
 }
 

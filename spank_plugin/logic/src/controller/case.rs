@@ -1,7 +1,9 @@
 //! A tagged job on its way from a request to a signed route.
 
+use teesched_common::asked::script;
 use teesched_common::decision::{self, Decision, SCRIPT_GUARD, sha256_hex};
 use teesched_common::held;
+use teesched_common::load::Load;
 use teesched_common::refusal::Code;
 use teesched_common::site::{Owner, Platform, Site};
 use teesched_predictor::model::{Model, Signals};
@@ -9,10 +11,9 @@ use teesched_predictor::policy::{self, Choice, Cluster, Offer, Placement, Reques
 
 use super::refusal::Refusal;
 use super::route::{self, Route};
-use super::script;
 use super::signer::Signer;
-use super::snapshot::Snapshot;
 use super::submission::Submission;
+use crate::client::ONLY_STEPS;
 use crate::daemon::Daemon;
 use crate::users::Users;
 
@@ -29,7 +30,6 @@ pub struct Case<'a> {
 /// What only tagged jobs need.
 #[derive(Default)]
 pub struct Router {
-    snapshot: Snapshot,
     members: Users,
     signer: Signer,
 }
@@ -40,6 +40,7 @@ impl Router {
         case: &Case,
         site: &Site,
         model: &Model,
+        load: Option<&mut Load>,
     ) -> Result<(Route, Decision, Signals), Refusal> {
         let Case { daemon, job, now, .. } = *case;
         let settings = &daemon.settings;
@@ -52,7 +53,6 @@ impl Router {
         let profile = job.profile()?.map(|profile| model.as_if_native(site, profile));
         let is_sealed = site.requirement(&case.levels).is_ok_and(|own| own.is_sealed());
         let bundle = is_sealed.then(|| job.sealed_header()).transpose()?;
-        let load = self.snapshot.get(daemon, &site.load_path(), now);
         let groups = load.as_ref().map(|load| load.named_groups()).filter(|all| !all.is_empty());
         let member = groups.map(|groups| self.members.look_up(job.uid, job.gid, &groups));
         let hosts = |list: Option<&str>| {
@@ -90,6 +90,7 @@ impl Router {
         let (platform, offer) = choice.chosen().ok_or_else(|| Refusal::of_choice(&choice))?;
         let limits = &offer.limits;
         let tasks = route::tasks(job, limits)?;
+        job.check_command(settings)?;
         let (tres_per_node, step_gres) = route::gres(job, platform, limits, &daemon.gres_prefix);
         let script = job.script.map(script::unguarded);
         let decision = Decision {
@@ -196,7 +197,7 @@ impl Case<'_> {
             notes.push("with no snapshot of the queue, --reservation, --nodelist and --exclude play no part in this choice, but --tee-platform does".into());
         }
         if job.has_steps(&daemon.settings) {
-            notes.push("warning: only srun steps are protected, not the shell or command that salloc starts".into());
+            notes.push(ONLY_STEPS.into());
         }
         notes.iter().flat_map(|note| ["; ", note]).collect()
     }

@@ -4,21 +4,22 @@ mod audit;
 mod case;
 mod refusal;
 mod route;
-pub mod script;
 mod signer;
 mod snapshot;
 pub mod submission;
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 
-use teesched_common::load;
+use teesched_common::asked::{self, script, script::Directives};
 use teesched_common::refusal::Code;
 use teesched_common::site::{Owner, Site, is_tag, split_levels};
+use teesched_common::{load, step};
 use teesched_predictor::model::Model;
 
 use self::case::{Case, Router};
 pub use self::route::Route;
-use self::{audit::Audit, refusal::Refusal, script::Directives, submission::Submission};
+use self::{audit::Audit, refusal::Refusal, snapshot::Snapshot, submission::Submission};
 use crate::daemon::Daemon;
 use crate::last_good::{LastGood, may_have_minimums};
 use crate::users::Users;
@@ -37,6 +38,7 @@ pub struct Controller {
     site: LastGood<Site>,
     model: LastGood<Model>,
     users: Users,
+    snapshot: Snapshot,
     router: Router,
     audit: Audit,
 }
@@ -53,12 +55,18 @@ impl Controller {
         );
         let site = self.site.get(daemon, &daemon.config);
         let mut owner = Owner::default();
+        let now = load::now();
         let unknown_minimum = match &site {
             Ok(site) => {
                 if let Some(groups) = site.named_groups() {
                     owner = self.users.look_up(job.uid, job.gid, &groups);
                 }
                 owner.account = job.account.map(String::from);
+                if site.has_rules_by_account() {
+                    if let Some(load) = self.snapshot.get(daemon, &site.load_path(), now) {
+                        load.complete(&mut owner, job.uid);
+                    }
+                }
                 match site.levels_of(&owner, &job.partitions(), &levels) {
                     Ok(all) => {
                         levels = all;
@@ -83,7 +91,6 @@ impl Controller {
             return Answer::Leave(commented.or(stray.then(|| "this job has no --tee=LEVEL, so it runs unprotected and its other --tee options do nothing".into())));
         }
 
-        let now = load::now();
         let Some(id) = random_id() else {
             return Answer::Refuse("refused: no random numbers yet; try again".into());
         };
@@ -95,7 +102,10 @@ impl Controller {
                 .model
                 .get(daemon, &site.model_path())
                 .map_err(|fault| Refusal::site_fault(Code::Model, &fault.0))
-                .and_then(|model| self.router.route(&case, site, model)),
+                .and_then(|model| {
+                    let load = self.snapshot.get(daemon, &site.load_path(), now);
+                    self.router.route(&case, site, model, load)
+                }),
         };
 
         let requirement = site.as_ref().ok().and_then(|site| site.requirement(&case.levels).ok());
@@ -111,7 +121,7 @@ impl Controller {
             id: &case.id,
             time: now as u64,
             uid: job.uid,
-            account: job.account,
+            account: case.owner.account.as_deref(),
             level,
             test_only: job.options.test_only,
             reasons,
@@ -163,21 +173,15 @@ fn mistake(
         );
         return Some(Refusal::new(Code::LateDirective, &reason));
     }
-    // A script may have a --tee of its own, so only the name of a level counts.
-    let is_level = |name: &String| {
-        site.is_some_and(|site| site.requirement(&[name]).is_ok_and(|r| !r.is_none()))
-    };
-    let misplaced = script::levels_among(job.arguments.iter().copied()).into_iter().find(is_level);
-    // Newer sallocs send their command too, which may be an srun with a --tee of its own.
-    if let Some(level) = misplaced.filter(|_| levels.is_empty() && !job.salloc) {
-        let reason = format!(
-            "--tee={level} comes after the script's name, where it is the script's argument; put it before"
-        );
-        return Some(Refusal::new(Code::Option, &reason));
+    let misplaced = job.misplaced();
+    if !misplaced.is_empty() {
+        let site = site.map_or_else(|| Cow::Owned(Site::reference()), Cow::Borrowed);
+        if let Some(reason) = asked::objection(&site, &misplaced, levels) {
+            return Some(Refusal::new(Code::Option, &reason));
+        }
     }
-    (levels.is_empty() && job.options.platform.is_some()).then(|| {
-        Refusal::new(Code::Option, "--tee-platform alone protects nothing; add --tee=LEVEL")
-    })
+    (levels.is_empty() && job.options.platform.is_some())
+        .then(|| Refusal::new(Code::Option, step::PLATFORM_ALONE))
 }
 
 fn random_id() -> Option<String> {

@@ -1,5 +1,6 @@
 //! A submission as Slurm describes it, and its translation into the policy's terms.
 
+use teesched_common::asked::{self, script};
 use teesched_common::profile::Profile;
 use teesched_common::refusal::Code;
 use teesched_common::sealed::Header;
@@ -8,16 +9,13 @@ use teesched_common::step;
 use teesched_predictor::policy::{Array, Placement, Request};
 
 use super::refusal::Refusal;
-use super::script;
 use crate::daemon::Settings;
 use crate::options::Options;
 
 /// A compact profile is a few KiB; a longer one was not sent by our plugin.
 const MAX_PROFILE_BYTES: usize = 64 << 10;
-/// The variables of a job's own environment that tag it. The second is how Slurm spells `--tee`
-/// there, which a submit host without the plugin would ignore.
-pub const LEVEL_VARIABLES: [&str; 2] =
-    ["TEESCHED_LEVEL=", "SLURM_SPANK__SLURM_SPANK_OPTION_tee_tee="];
+/// How Slurm spells `--tee` in a job's environment. A submit host without the plugin would ignore it.
+const OPTION_VARIABLE: &str = "SLURM_SPANK__SLURM_SPANK_OPTION_tee_tee";
 const GPU_GRES: [&str; 3] = ["gpu", "mps", "shard"];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -70,13 +68,15 @@ pub struct Submission<'a> {
     pub held: bool,
     /// `--mem-update`.
     pub shrinks: bool,
+    /// `--external`.
+    pub external: bool,
     pub container: bool,
     pub heterogeneous: bool,
     pub salloc: bool,
     pub tres_per_node: Option<&'a str>,
     /// Per job, socket and task.
     pub other_tres: Vec<&'a str>,
-    /// The entries of the job's environment that start with one of [`LEVEL_VARIABLES`].
+    /// The entries of the job's environment for which [`sets_level`] holds.
     pub level_variables: Vec<&'a str>,
     /// The whole environment, of a job that is submitted from a guest.
     pub guests_environment: Option<Vec<&'a [u8]>>,
@@ -89,6 +89,13 @@ pub struct Submission<'a> {
     pub min_cpus: u32,
     pub tasks: u32,
     pub cpus_per_task: u32,
+}
+
+/// Whether a `NAME=VALUE` entry of a job's own environment tags it.
+pub fn sets_level(entry: &[u8]) -> bool {
+    let is_named =
+        |name: &&str| entry.strip_prefix(name.as_bytes()).and_then(<[u8]>::first) == Some(&b'=');
+    asked::VARIABLES.iter().chain(&[OPTION_VARIABLE]).any(is_named)
 }
 
 /// The name in `gres:gpu:a100:2`, `gres/gpu=2` or `gpu`.
@@ -107,6 +114,15 @@ impl<'a> Submission<'a> {
             self.level_variables.iter().filter_map(|entry| Some(entry.split_once('=')?.1));
         let inherited = variables.filter(|value| !value.trim().is_empty()).flat_map(split_levels);
         self.options.levels.iter().copied().chain(inherited).map(String::from).collect()
+    }
+
+    /// The value of each `--tee` after the command. Only a batch script's words come from Slurm: newer
+    /// sallocs send theirs too, but those may be an srun's.
+    pub fn misplaced(&self) -> Vec<String> {
+        let are_checked = self.script.is_some() && !self.options.keeps_arguments;
+        let mut values = asked::values_among(if are_checked { &self.arguments[..] } else { &[] });
+        values.extend(self.options.misplaced.map(String::from));
+        values
     }
 
     pub fn partitions(&self) -> Vec<&'a str> {
@@ -163,6 +179,8 @@ impl<'a> Submission<'a> {
             || (settings.burst_buffers && self.script.is_some_and(script::has_burst_buffer))
         {
             (Code::BurstBuffer, "a burst buffer is staged outside the TEE; remove --bb, --bbf and the #BB or #DW lines, and copy the files in the script".into())
+        } else if self.external {
+            (Code::Option, "an --external job has no script or task that a TEE could hold; leave out --external".into())
         } else if self.shrinks {
             (Code::Option, "--mem-update would take memory from a running TEE; leave it out".into())
         } else if let Some(option) = self.options.other.filter(|_| self.cron) {
@@ -186,6 +204,17 @@ impl<'a> Submission<'a> {
             return Ok(());
         };
         Err(Refusal::new(code, &text))
+    }
+
+    /// Refuses an salloc whose command would run on the submit host.
+    pub fn check_command(&self, settings: &Settings) -> Result<(), Refusal> {
+        let Some(program) = self.options.native.filter(|_| self.has_steps(settings)) else {
+            return Ok(());
+        };
+        let reason = format!(
+            "salloc would run `{program:.200}` on this host, outside the TEE; put srun before it, or use srun or sbatch in place of salloc"
+        );
+        Err(Refusal::new(Code::Option, &reason))
     }
 
     /// For a job at a sealed level.
@@ -303,6 +332,15 @@ fn ceiling(text: &str) -> Result<f64, Refusal> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// Slurm has `--external` from 25.05.
+    #[test]
+    fn a_job_with_nothing_to_run_is_refused() {
+        let settings = Settings::default();
+        assert!(Submission::default().check_shape(&settings).is_ok());
+        let external = Submission { external: true, ..Submission::default() };
+        assert!(external.check_shape(&settings).unwrap_err().message.contains("--external"));
+    }
 
     #[test]
     fn an_array_is_counted_with_its_steps_and_throttle() {

@@ -2,7 +2,7 @@
 
 use teesched_common::decision::Decision;
 use teesched_common::site::{Owner, Platform, Requirement, Site, is_tag, split_levels};
-use teesched_common::{Error, Result, comment, fail};
+use teesched_common::{Error, Result, asked, comment, fail};
 use teesched_predictor::policy::guarantees;
 
 use super::verdict::Verdict;
@@ -71,6 +71,13 @@ pub fn judge_unrecorded(
         ))),
     }
     .unwrap_or_else(refuse)
+}
+
+/// The reason to refuse a step whose command has these `values` of `--tee` among its arguments.
+pub fn misplaced_level(daemon: &Daemon, values: String, verdict: &Verdict) -> Option<String> {
+    let mut stored = LastGood::<Site>::default();
+    let site = stored.get(daemon, &daemon.config).map_or_else(|_| Site::reference(), Site::clone);
+    asked::objection(&site, &[values], verdict.meets()?)
 }
 
 fn refuse(Error(reason): Error) -> Verdict {

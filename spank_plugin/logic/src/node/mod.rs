@@ -3,10 +3,12 @@
 
 mod admit;
 mod folder;
+mod lineage;
 mod plan;
 mod verdict;
 
-pub use admit::{Facts, judge, judge_unrecorded};
+pub use admit::{Facts, judge, judge_unrecorded, misplaced_level};
 pub use folder::{FolderRecord, JobFolder, User};
+pub use lineage::Question;
 pub use plan::{Plan, Start, Step};
 pub use verdict::{JobState, Verdict, VerdictFile};

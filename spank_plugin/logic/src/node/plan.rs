@@ -56,10 +56,11 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(step: Step, verdict: Verdict) -> Self {
+    /// `misplaced` objects to a `--tee` after this step's command.
+    pub fn new(step: Step, verdict: Verdict, misplaced: Option<String>) -> Self {
         let job_is_refused = matches!(verdict, Verdict::Refuse { .. });
-        let verdict =
-            objection(&step, &verdict).map_or(verdict, |reason| Verdict::Refuse { reason });
+        let objection = misplaced.or_else(|| objection(&step, &verdict));
+        let verdict = objection.map_or(verdict, |reason| Verdict::Refuse { reason });
         Self { step, verdict, job_is_refused, devices: BTreeMap::new(), folder: None }
     }
 
@@ -167,6 +168,9 @@ fn objection(step: &Step, verdict: &Verdict) -> Option<String> {
         Verdict::Refuse { .. } => None,
         Verdict::Leave { .. } => step.options.tags().next().map(|level| {
             format!("this step asks for --tee={level}, but its allocation is not protected; give --tee to sbatch or salloc")
+        }).or_else(|| {
+            let is_alone = step.options.platform.is_some() && step.options.levels.is_none();
+            (is_alone && step.id.is_some()).then(|| step::PLATFORM_ALONE.into())
         }),
         Verdict::Launch { .. } if step.in_container => Some(step::NO_CONTAINER.into()),
         Verdict::Launch { decision, .. } if step.id == Some(0) && decision.tasks.is_some_and(|meant| step.tasks > meant) => {

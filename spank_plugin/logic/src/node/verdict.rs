@@ -10,6 +10,7 @@ use teesched_common::files::{self, Durability};
 use teesched_common::site::{Launcher, Platform};
 use teesched_common::{Error, Result};
 
+use super::lineage::Question;
 use crate::daemon::Daemon;
 use crate::last_good::keep;
 
@@ -41,6 +42,15 @@ impl Verdict {
     pub fn is_for_guest(&self) -> bool {
         matches!(self, Self::Launch { platform, .. } if platform.launcher() == Launcher::Qemu)
     }
+
+    /// The levels that the job has, unless it is refused.
+    pub fn meets(&self) -> Option<&[String]> {
+        match self {
+            Self::Leave { .. } => Some(&[]),
+            Self::Launch { meets, .. } => Some(meets),
+            Self::Refuse { .. } => None,
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -48,6 +58,9 @@ pub struct VerdictFile {
     format: u32,
     pub uid: u32,
     pub verdict: Verdict,
+    /// What a step must ask the controller before the verdict holds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub question: Option<Question>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -72,7 +85,7 @@ impl JobState {
 
 impl VerdictFile {
     pub fn new(uid: u32, verdict: Verdict) -> Self {
-        Self { format: FORMAT, uid, verdict }
+        Self { format: FORMAT, uid, verdict, question: None }
     }
 
     pub fn from_json(text: &str) -> Option<Self> {

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
+use teesched_common::asked::{self, Asked, command};
+use teesched_common::site::Site;
 use teesched_common::step::StepOptions;
 use teesched_protocol::PROTECTION_FILE;
 
@@ -194,13 +196,30 @@ impl Options {
         }
         let (platform, meets, ports): (_, Vec<_>, Vec<_>) =
             serde_json::from_slice(&std::fs::read(PROTECTION_FILE)?)?;
+        let levels = self.levels(&meets)?;
         let step = StepOptions {
-            levels: (!self.tee.is_empty()).then(|| self.tee.join(",")),
+            levels: (!levels.is_empty()).then(|| levels.join(",")),
             platform: self.tee_platform.clone(),
             record: self.tee_record.clone(),
             ports: (!self.tee_port.is_empty()).then(|| self.tee_port.join(",")),
         };
         step.objection(&platform, &meets, &ports).map_or(Ok(()), |objection| bail!(objection))
+    }
+
+    /// Every level that the step is asked for, in a job that `meets` these.
+    fn levels(&self, meets: &[String]) -> Result<Vec<String>> {
+        let text = |word: &OsString| word.to_string_lossy().into_owned();
+        let read = if self.multi_prog { command::in_multi_prog } else { command::in_words };
+        let words: Vec<String> = self.command.iter().map(text).collect();
+        let programs = read(&words, self.chdir.as_deref().unwrap_or(".".as_ref()));
+        let asked = Asked::of(&programs, &self.tee, self.export.as_ref().map(text).as_deref());
+        if !asked.misplaced.is_empty() {
+            let site = Site::discover(None).unwrap_or_else(|_| Site::reference());
+            if let Some(objection) = asked::objection(&site, &asked.misplaced, meets) {
+                bail!(objection);
+            }
+        }
+        Ok([&self.tee[..], &asked.levels].concat())
     }
 }
 

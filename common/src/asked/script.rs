@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use teesched_common::decision::SCRIPT_GUARD;
-use teesched_common::site::is_tag;
+use crate::decision::SCRIPT_GUARD;
+use crate::site::is_tag;
 
 /// Each unclosed quote or here-document costs a scan to the end, so only so many are followed.
 const MAX_UNCLOSED: u32 = 16;
@@ -16,7 +16,7 @@ pub struct Directives {
     /// The line of the first `#SBATCH --tee` that Slurm ignores.
     pub ignored_line: Option<usize>,
     /// The level and first line of each `--tee` that is meant as a directive, but is hidden from Slurm
-    /// by a quote, a `#`, a continued line or a misspelling.
+    /// by its place, a quote, a `#`, a continued line or a misspelling.
     pub unread: BTreeMap<String, usize>,
     /// The first line of the header that has a `--tee` in what is plainly a comment.
     pub commented_line: Option<usize>,
@@ -51,8 +51,10 @@ pub fn scan(script: &str) -> Directives {
         if in_header && line.starts_with(MARK) {
             found.levels.extend(levels);
         } else if !levels.is_empty() {
-            found.ignored_line = Some(number);
-            break;
+            found.ignored_line.get_or_insert(number);
+            for level in levels {
+                found.unread.entry(level).or_insert(number);
+            }
         }
         if is_command {
             in_header = false;
@@ -83,9 +85,13 @@ fn looks_like_a_directive(line: &str, in_header: bool) -> bool {
         || (is_comment && in_header && (is_near || is_option))
 }
 
-/// The value of everything that reads like `--tee=LEVEL`, also with a word processor's dashes.
+/// Also a word processor's.
+pub(super) fn is_dash(c: char) -> bool {
+    c == '-' || ('\u{2010}'..='\u{2015}').contains(&c) || c == '\u{2212}'
+}
+
+/// The value of everything that reads like `--tee=LEVEL`.
 fn mentions(text: &str) -> impl Iterator<Item = &str> {
-    let is_dash = |c: char| c == '-' || ('\u{2010}'..='\u{2015}').contains(&c) || c == '\u{2212}';
     let is_name = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     text.match_indices(is_dash).filter_map(move |(at, dash)| {
         let (option, rest) = text[at + dash.len()..].split_at_checked(3)?;

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use teesched_plugin::controller::script::scan;
+use teesched_common::asked::script::scan;
 
 #[test]
 fn header_directives_are_read_as_slurm_reads_them() {

@@ -1,0 +1,111 @@
+//! What the command line of an sbatch, salloc or srun asks for, and what salloc would run by itself.
+
+use std::path::Path;
+
+use teesched_common::asked::command::{self, Program, has};
+use teesched_common::asked::{self, Asked, script};
+use teesched_common::slurm;
+
+pub const ONLY_STEPS: &str = "only srun steps are protected, so start each command with srun";
+/// These only hold an allocation.
+const IDLE: &str = "true : sleep";
+/// What a script needs between its steps. None of them works on a file's content.
+const GLUE: &str = "echo printf date hostname seq test [ [[ false wait cd pwd mkdir export unset \
+    set shift exit break continue umask ulimit module";
+const MAX_DEPTH: u32 = 4;
+
+#[repr(C)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Client {
+    Sbatch,
+    Salloc,
+    Srun,
+}
+
+pub struct CommandLine<'a> {
+    pub client: Client,
+    /// The program's name first.
+    pub words: &'a [String],
+    /// Where getopt stopped. Of a heterogeneous job, that is within one of its components.
+    pub options_end: usize,
+    pub cwd: &'a Path,
+    pub wrap: Option<&'a str>,
+    pub export: Option<&'a str>,
+    pub multi_prog: bool,
+    pub no_shell: bool,
+}
+
+#[allow(clippy::struct_excessive_bools)]
+pub struct Reading {
+    pub asked: Asked,
+    /// Any `--tee` among a batch script's arguments is its own.
+    pub keeps_arguments: bool,
+    /// The first program that salloc would run outside any step.
+    pub native: Option<String>,
+    /// This salloc has no command, so the site may make its shell a step.
+    pub is_bare: bool,
+    /// It starts a shell that a person types into, bare or by name.
+    pub prompts: bool,
+    /// This salloc runs nothing but `srun` itself.
+    pub steps_only: bool,
+}
+
+impl CommandLine<'_> {
+    pub fn read(&self) -> Reading {
+        let (options, command) = self.words.split_at(self.options_end.min(self.words.len()));
+        let given = script::levels_among(options.iter().map(String::as_str));
+        let has_shell = self.client == Client::Salloc && !self.no_shell;
+        let is_bare = has_shell && command.is_empty();
+        let programs = match self.client {
+            Client::Sbatch => command::in_shell(self.wrap.unwrap_or_default(), self.cwd),
+            Client::Salloc if self.no_shell => Vec::new(),
+            Client::Salloc if is_bare => command::in_words(&["sh".into()], self.cwd),
+            Client::Salloc => command::in_words(command, self.cwd),
+            Client::Srun => self.tasks(),
+        };
+        let prompts =
+            has_shell && matches!(&programs[..], [one] if one.is_a_shell() && one.text().is_none());
+        let is_srun = command.first().is_some_and(|word| word.rsplit('/').next() == Some("srun"));
+        Reading {
+            steps_only: self.client == Client::Salloc && (self.no_shell || is_srun),
+            asked: Asked::of(&programs, &given, self.export),
+            keeps_arguments: asked::keeps_arguments(&given),
+            native: (has_shell && !prompts).then(|| native(programs)).flatten(),
+            is_bare,
+            prompts,
+        }
+    }
+
+    /// Slurm does not say which component it has just parsed, so each is read as if it were that one.
+    fn tasks(&self) -> Vec<Program> {
+        let read = if self.multi_prog { command::in_multi_prog } else { command::in_words };
+        let components = self.words.get(1..).unwrap_or_default().split(|word| word == ":");
+        let commands = components.filter_map(|words| words.get(self.options_end.max(1) - 1..));
+        commands.flat_map(|words| read(words, self.cwd)).collect()
+    }
+}
+
+/// A command that starts no step gets nothing from its level, so then even `echo` counts.
+fn native(programs: Vec<Program>) -> Option<String> {
+    let all: Vec<Program> = programs.into_iter().flat_map(|one| unfold(one, 0)).collect();
+    let has_steps = all.iter().any(|program| program.name() == "srun");
+    // `./test` is not the shell's.
+    let is_in = |list: &str, program: &Program| {
+        has(list, program.word.trim_start_matches("/usr").trim_start_matches("/bin/"))
+    };
+    let is_inert =
+        |program: &&Program| is_in(IDLE, program) || has(slurm::COMMANDS, program.name());
+    let (glue, others): (Vec<_>, Vec<_>) =
+        all.iter().filter(|program| !is_inert(program)).partition(|program| is_in(GLUE, program));
+    let found = others.first().or(glue.first().filter(|_| !has_steps))?;
+    Some(found.word.chars().take(200).collect())
+}
+
+/// A shell script's programs, or else the program itself. A site's srun may be a script too.
+fn unfold(program: Program, depth: u32) -> Vec<Program> {
+    let is_opaque = program.takes_levels() || depth == MAX_DEPTH;
+    match (!is_opaque).then(|| program.parts()).flatten() {
+        Some(parts) => parts.into_iter().flat_map(|part| unfold(part, depth + 1)).collect(),
+        None => vec![program],
+    }
+}

@@ -1,0 +1,158 @@
+"""Every way of asking sbatch, salloc or srun for a level is acted on or refused."""
+
+import re
+import shlex
+
+import pytest
+
+SITE = '[level.clinical]\nneeds = ["encrypted-memory", "memory-integrity"]\n'
+SHOW = 'echo "ran ${TEESCHED_PLATFORM-bare}" "$@"'
+SEV = ("--tee=confidential", "--tee-platform=sev")
+VARIABLES = ["TEESCHED_LEVEL", "SBATCH_TEE", "SRUN_TEE", "SALLOC_TEE", "SLURM_TEE"]
+
+
+@pytest.fixture(autouse=True)
+def scripts(cluster):
+    (cluster.work / "bin").mkdir()
+    cluster.write("job.sh", f"#!/bin/sh\n{SHOW}\n")
+    cluster.write("own.sh", "#!/bin/sh\n# --tee=FILE keeps a copy\n")
+    for name in ("tagged.sh", "bin/on-path"):
+        cluster.write(name, f"#!/bin/sh\n#SBATCH --tee=restricted\n{SHOW}\n")
+    cluster.write("late.sh", f"#!/bin/sh\nset -e\n#SBATCH --tee=restricted\n{SHOW}\n")
+    cluster.write("tagged.py", "#SBATCH --tee=restricted\nprint('ran')\n").chmod(0o644)
+    cluster.write("tasks.conf", "# one task\n0 ./tagged.sh\n")
+
+
+def outcome(cluster, line):
+    """The platform that a dry run of this command is sent to, "native", or its refusal."""
+    line = re.sub(r"\b(srun|sbatch) ", r"\1 --test-only ", line, count=1)
+    said = cluster.run("sh", "-c", f"PATH=$PWD/bin:$PATH; {line}", check=False)
+    if said.returncode:
+        return said.stderr
+    routed = re.search(r"job goes to (\w+)", said.stderr)
+    return routed[1] if routed else "native"
+
+
+ASKING = [
+    *(f"{name}=restricted srun --export=NONE ./job.sh" for name in VARIABLES),
+    "srun --export=ALL,TEESCHED_LEVEL=restricted ./job.sh",
+    "srun --tee=restricted --tee=none ./job.sh",
+    "srun ./tagged.sh",
+    "srun --tee=none tagged.sh",
+    "srun on-path",
+    "srun -D bin ./on-path",
+    "srun bash -eo pipefail tagged.sh",
+    "srun bash < tagged.sh",
+    "srun python3 -u tagged.py",
+    "srun env A=1 timeout 60 ./tagged.sh",
+    "srun sh -c 'cd bin && ./on-path > /dev/null'",
+    "srun ./late.sh",
+    "srun --multi-prog tasks.conf",
+]
+MISPLACED = [
+    "srun ./job.sh --tee=restricted",
+    "srun ./job.sh a --tee Clinical",
+    "srun bash job.sh --tee=restriced",
+    "srun sh -c './job.sh -tee=encl'",
+]
+INNOCENT = [
+    "srun grep -q SBATCH tagged.sh",
+    "srun ./own.sh",
+    "srun ./job.sh --tee=restricted.log --tee results --teeth=enclave",
+    "srun --tee=none ./job.sh --tee=restricted",
+    "TEESCHED_LEVEL= SLURM_TEE=none srun ./job.sh",
+]
+
+
+def test_a_new_job_gets_the_level(cluster):
+    wrapped = ["sbatch --wrap ./tagged.sh", "sbatch --wrap 'date; bash tagged.sh'"]
+    named = [f"{name}=restricted sbatch --export=NONE job.sh" for name in VARIABLES]
+    lines = [*ASKING, *wrapped, *named, "sbatch --export=SBATCH_TEE=restricted job.sh"]
+    assert {line: outcome(cluster, line) for line in lines} == dict.fromkeys(lines, "snp")
+    assert cluster.run("srun", "./tagged.sh").stdout == "ran snp\n"
+
+
+def test_a_level_after_the_command_is_refused_even_if_misspelt_or_stronger(cluster):
+    for line in (
+        *MISPLACED,
+        "sbatch job.sh --tee=confidental",
+        "sbatch job.sh --tee=sgx",
+        "sbatch --tee=confidential job.sh --tee=enclave",
+        "sbatch --wrap './job.sh --tee=restricted'",
+        "TEESCHED_LEVEL=none sbatch job.sh --tee=restricted",
+        "salloc ./job.sh --tee=restricted",
+    ):
+        assert "comes after the script's name" in outcome(cluster, line)
+    assert "as --tee=confidential" in outcome(cluster, "sbatch job.sh --tee=confidental")
+
+
+def test_a_job_that_asks_for_nothing_is_left_alone(cluster):
+    lines = [
+        *INNOCENT,
+        "sbatch --tee=none job.sh --tee=restricted",
+        "sbatch --wrap 'sbatch --tee=restricted tagged.sh; cat tagged.sh'",
+    ]
+    assert {line: outcome(cluster, line) for line in lines} == dict.fromkeys(lines, "native")
+    kept = ("--tee=restricted", "--tee=none", "./job.sh", "--tee=enclave")
+    assert cluster.run("srun", *kept).stdout == "ran snp --tee=enclave\n"
+
+
+def steps(cluster, options, lines):
+    """What each line prints, and its exit code, in one batch job."""
+    each = (f"echo $(sh -c {shlex.quote(line)} 2>/dev/null; echo $?)" for line in lines)
+    job = cluster.batch(*options, "--wrap", "\n".join(["PATH=$PWD/bin:$PATH", *each]))
+    return dict(zip(lines, job.output.splitlines(), strict=True))
+
+
+@pytest.mark.parametrize("options", [(), ("--tee=none", *SEV)])
+def test_a_step_cannot_have_more_than_its_allocation(cluster, options):
+    lines = [*ASKING, *MISPLACED]
+    assert steps(cluster, options, lines) == dict.fromkeys(lines, "78")
+
+
+def test_a_step_that_asks_for_no_more_runs(cluster):
+    assert list(steps(cluster, (), [*INNOCENT, "srun --tee-platform=sev true"]).values()) == [
+        "0",
+        "0",
+        "ran bare --tee=restricted.log --tee results --teeth=enclave 0",
+        "ran bare --tee=restricted 0",
+        "ran bare 0",
+        "78",
+    ]
+    met = ["srun ./tagged.sh", "SRUN_TEE=clinical srun ./job.sh"]
+    assert steps(cluster, ["--tee=restricted"], met) == dict.fromkeys(met, "ran snp 0")
+
+
+def test_salloc_runs_nothing_of_a_tagged_job_outside_its_steps(cluster):
+    cluster.write("mixed.sh", "#!/bin/bash\nsrun ./job.sh | sort\n")
+    for line, program in (
+        ("salloc -Q --tee=restricted ./job.sh", "echo"),
+        ("salloc ./tagged.sh", "echo"),
+        ("SALLOC_TEE=restricted salloc printenv", "printenv"),
+        ("salloc --tee=restricted ./mixed.sh", "sort"),
+        ("salloc --tee=restricted sh -c 'srun true; ./test'", "./test"),
+        ("salloc --tee=restricted < mixed.sh", "sort"),
+        ("""salloc --tee=restricted sh -c 'srun echo "$(cat job.sh)"'""", "cat"),
+    ):
+        refused = cluster.run("sh", "-c", line, check=False)
+        assert (refused.returncode, refused.stdout) == (1, "")
+        assert f"salloc would run `{program}` on this host" in refused.stderr
+    assert cluster.run("salloc", "./job.sh").stdout == "ran bare\n"
+
+
+def test_salloc_still_drives_steps_and_gives_a_shell(cluster):
+    cluster.write("steps.sh", "#!/bin/sh\nfor n in 1 2; do\n  srun ./job.sh $n\ndone\necho end\n")
+    assert cluster.run("salloc", *SEV, "./steps.sh").stdout == "ran sev 1\nran sev 2\nend\n"
+    # The test's user has no shell of their own.
+    for shell in ([], ["sh"]):
+        typed = cluster.run("salloc", "-Q", *SEV, *shell, admin=not shell, stdin="srun ./job.sh\n")
+        assert typed.stdout == "ran sev\n"
+        assert "only srun steps are protected" in typed.stderr
+
+
+def test_what_one_command_asked_is_not_held_against_the_next(cluster):
+    inner = "salloc --tee=restricted srun ./job.sh; sbatch --test-only job.sh --tee=enclave"
+    cluster.write("outer.sh", f"#!/bin/sh\nenv -u SLURM_JOB_ID -u SLURM_JOBID sh -c '{inner}'\n")
+    nested = cluster.run("salloc", "--tee=none", "./outer.sh", check=False)
+    assert nested.stdout == "ran snp\n"
+    assert "comes after the script's name" in nested.stderr
