@@ -137,6 +137,7 @@ def test_salloc_runs_nothing_of_a_tagged_job_outside_its_steps(cluster):
         refused = cluster.run("sh", "-c", line, check=False)
         assert (refused.returncode, refused.stdout) == (1, "")
         assert f"salloc would run `{program}` on this host" in refused.stderr
+    assert "heterogeneous" in outcome(cluster, "salloc -n1 : -n 1 ./tagged.sh")
     assert cluster.run("salloc", "./job.sh").stdout == "ran bare\n"
 
 

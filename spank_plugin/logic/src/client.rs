@@ -56,12 +56,13 @@ impl CommandLine<'_> {
         let given = script::levels_among(options.iter().map(String::as_str));
         let has_shell = self.client == Client::Salloc && !self.no_shell;
         let is_bare = has_shell && command.is_empty();
+        let is_heterogeneous = self.words.iter().any(|word| word == ":");
         let programs = match self.client {
             Client::Sbatch => command::in_shell(self.wrap.unwrap_or_default(), self.cwd),
             Client::Salloc if self.no_shell => Vec::new(),
             Client::Salloc if is_bare => command::in_words(&["sh".into()], self.cwd),
-            Client::Salloc => command::in_words(command, self.cwd),
-            Client::Srun => self.tasks(),
+            Client::Salloc if !is_heterogeneous => command::in_words(command, self.cwd),
+            Client::Salloc | Client::Srun => self.tasks(),
         };
         let prompts =
             has_shell && matches!(&programs[..], [one] if one.is_a_shell() && one.text().is_none());

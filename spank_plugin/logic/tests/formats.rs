@@ -17,7 +17,7 @@ fn a_format_1_decision_opens_whole() {
 fn a_format_1_verdict_still_launches() {
     let record = VerdictFile::from_json(include_str!("data/verdict-1.json")).unwrap();
     assert!(matches!(&record.verdict, Verdict::Launch { platform, .. } if platform.name == "sgx2"));
-    assert!(matches!(Plan::new(Step::default(), record.verdict).start(0), Start::Launch(_)));
+    assert!(matches!(Plan::new(Step::default(), record.verdict, None).start(0), Start::Launch(_)));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::catch_panic;
 use crate::last_good::LastGood;
 use crate::node::{
     Facts, JobFolder, JobState, Plan, Question, Start, Step, User, Verdict, VerdictFile, judge,
-    judge_unrecorded, misplaced_level,
+    judge_unrecorded, misplaced_level, open_question,
 };
 
 /// The ids that `srun --no-allocate` makes up (`MIN_NOALLOC_JOBID` and `MAX_NOALLOC_JOBID`).
@@ -123,7 +123,7 @@ unsafe extern "C" fn teesched_prolog(c_daemon: &CDaemon, job_id: u32, environmen
         let entries: Vec<&str> = entries.iter().map(AsRef::as_ref).collect();
         let Some(facts) = Facts::from_prolog(&entries) else { return };
         let mut record = VerdictFile::new(facts.uid, judge(&daemon, &facts));
-        record.question = Question::about(&daemon, &facts, &record.verdict);
+        record.question = open_question(&daemon, &facts, &record.verdict);
         if let Err(error) = record.write(&daemon, JobState::Running, job_id) {
             daemon.log(&format!("job {job_id} is not on record: {error}"));
         }
@@ -188,7 +188,7 @@ extern "C" fn teesched_plan_unrecorded(
         let earlier =
             VerdictFile::read(&daemon, JobState::Ended, step.job_id).map(|record| record.verdict);
         let verdict = judge_unrecorded(&daemon, &facts, &comment, earlier);
-        let refusal = Question::about(&daemon, &facts, &verdict).and_then(|q| step.refusal(&q));
+        let refusal = open_question(&daemon, &facts, &verdict).and_then(|q| step.refusal(&q));
         step.plan(c_daemon, refusal.unwrap_or(verdict))
     })
 }

@@ -5,6 +5,7 @@ use teesched_common::site::{Owner, Platform, Requirement, Site, is_tag, split_le
 use teesched_common::{Error, Result, asked, comment, fail};
 use teesched_predictor::policy::guarantees;
 
+use super::lineage::Question;
 use super::verdict::Verdict;
 use crate::daemon::Daemon;
 use crate::last_good::{LastGood, may_have_minimums};
@@ -71,6 +72,14 @@ pub fn judge_unrecorded(
         ))),
     }
     .unwrap_or_else(refuse)
+}
+
+/// What the controller must say about the job's account before this verdict holds.
+pub fn open_question(daemon: &Daemon, facts: &Facts, verdict: &Verdict) -> Option<Question> {
+    let account = facts.account?;
+    let mut stored = LastGood::<Site>::default();
+    let site = stored.get(daemon, &daemon.config).ok().filter(|s| s.has_rules_by_account())?;
+    Question::new(site, &site.owner(facts.uid, facts.gid, Some(account)), verdict.meets()?)
 }
 
 /// The reason to refuse a step whose command has these `values` of `--tee` among its arguments.

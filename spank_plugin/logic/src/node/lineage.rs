@@ -6,12 +6,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use teesched_common::site::{Site, lineage};
-
-use super::admit::Facts;
-use super::verdict::Verdict;
-use crate::daemon::Daemon;
-use crate::last_good::LastGood;
+use teesched_common::site::{Owner, Site, lineage};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Question {
@@ -21,14 +16,10 @@ pub struct Question {
 }
 
 impl Question {
-    /// `None` if no parent could change the verdict.
-    pub fn about(daemon: &Daemon, facts: &Facts, verdict: &Verdict) -> Option<Self> {
-        let account = facts.account?.to_lowercase();
-        let meets = verdict.meets()?;
-        let mut stored = LastGood::<Site>::default();
-        let site = stored.get(daemon, &daemon.config).ok()?;
-        let owner = site.has_rules_by_account().then(|| site.owner(facts.uid, facts.gid, None))?;
-        let rules = site.rules_for(&owner).filter(|rule| !site.covers(meets, &rule.level));
+    /// `None` if no parent could ask for more than a job that `meets` these levels has.
+    pub fn new(site: &Site, owner: &Owner, meets: &[String]) -> Option<Self> {
+        let account = owner.account.as_ref()?.to_lowercase();
+        let rules = site.rules_for(owner).filter(|rule| !site.covers(meets, &rule.level));
         let unmet: BTreeMap<_, _> = rules
             .flat_map(|rule| rule.accounts.iter().map(|a| (a.to_lowercase(), rule.level.clone())))
             .collect();

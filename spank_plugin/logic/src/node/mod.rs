@@ -7,7 +7,7 @@ mod lineage;
 mod plan;
 mod verdict;
 
-pub use admit::{Facts, judge, judge_unrecorded, misplaced_level};
+pub use admit::{Facts, judge, judge_unrecorded, misplaced_level, open_question};
 pub use folder::{FolderRecord, JobFolder, User};
 pub use lineage::Question;
 pub use plan::{Plan, Start, Step};
