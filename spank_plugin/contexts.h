@@ -9,6 +9,8 @@
 
 /* Set for a step of srun --jobid=N --overlap. */
 #define TEE_JOINS "SLURM_TEESCHED_JOINS"
+/* Set for a step with --task-prolog. */
+#define TEE_TASK_PROLOG "SLURM_TEESCHED_TASK_PROLOG"
 /* Every level that an srun is asked for, and the value of each --tee after its command. */
 #define TEE_STEP_LEVELS "SLURM_TEESCHED_LEVELS"
 #define TEE_MISPLACED "SLURM_TEESCHED_MISPLACED"

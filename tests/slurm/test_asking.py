@@ -5,6 +5,8 @@ import shlex
 
 import pytest
 
+from teesched import slurm
+
 SITE = '[level.clinical]\nneeds = ["encrypted-memory", "memory-integrity"]\n'
 SHOW = 'echo "ran ${TEESCHED_PLATFORM-bare}" "$@"'
 SEV = ("--tee=confidential", "--tee-platform=sev")
@@ -121,6 +123,15 @@ def test_a_step_that_asks_for_no_more_runs(cluster):
     ]
     met = ["srun ./tagged.sh", "SRUN_TEE=clinical srun ./job.sh"]
     assert steps(cluster, ["--tee=restricted"], met) == dict.fromkeys(met, "ran snp 0")
+
+
+def test_a_task_prolog_runs_or_the_step_is_refused(cluster):
+    prolog = cluster.write("prolog.sh", "#!/bin/sh\necho export A=set\n")
+    step = (f"--task-prolog={prolog}", "printenv", "A")
+    assert cluster.run("srun", *step).stdout == "set\n"
+    tagged = cluster.run("srun", *SEV, *step, check=False)
+    expected = (0, "set\n") if slurm.release() >= (23, 11) else (78, "")
+    assert (tagged.returncode, tagged.stdout) == expected
 
 
 def test_salloc_runs_nothing_of_a_tagged_job_outside_its_steps(cluster):
