@@ -28,5 +28,7 @@ void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon);
 /* Each task, first as root and then as the user. The second returns only if the task may go on. */
 void tee_task_prepare(void);
 void tee_task_start(spank_t spank);
+/* Runs the site's TaskProlog, if it has one, and returns its exit code. */
+int tee_task_prolog(spank_t spank);
 
 #endif

@@ -227,7 +227,12 @@ static int wrap(spank_t spank, char *const prefix[])
     /* Changing argv in place would leave --multi-prog tasks unwrapped, so take over from Slurm. */
     int argc = 0;
     char **argv = NULL, **environment = NULL;
+    const int status = tee_task_prolog(spank);
 
+    if (status != 0) {
+        slurm_error("TaskProlog failed status=%d", status);
+        _exit(status);
+    }
     if (spank_get_item(spank, S_JOB_ARGV, &argc, &argv) != ESPANK_SUCCESS ||
         spank_get_item(spank, S_JOB_ENV, &environment) != ESPANK_SUCCESS)
         return -1;
@@ -250,7 +255,7 @@ void tee_task_start(spank_t spank)
 
     if (is_extern)
         return;
-    /* Before 23.11, wrapping a task takes it from Slurm before its prolog has run. */
+    /* Before 23.11, wrapping a task takes it from Slurm before the user's prolog has run. */
     const bool loses_prolog =
         SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(23, 11, 0) && is_set(spank, TEE_TASK_PROLOG);
     for (size_t i = 0; i < sizeof(not_inherited) / sizeof(not_inherited[0]); i++)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster import edited, wait_for
+from cluster import edited, started, wait_for
 from teesched import slurm
 
 CONF = """
@@ -175,3 +175,16 @@ def test_a_munged_that_hangs_holds_up_the_controller_only_once(cluster):
 
 def dry_run(cluster):
     return cluster.run("sbatch", "--test-only", *SEV, "--wrap=true", check=False).stderr
+
+
+def test_the_sites_task_prolog_runs_as_for_an_untagged_job(cluster):
+    scratch = cluster.work / "scratch"
+    lines = f"export  A =b = c\\nunset GONE \\nexport TMPDIR={scratch}\\nnoise\\nprint hello"
+    prolog = cluster.write("prolog.sh", f"#!/bin/sh\nprintf '{lines}\\n'; exit ${{CODE:-0}}\n")
+    show = ("sh", "-c", 'echo "$A,$GONE,$TMPDIR"; test -d $TMPDIR')
+    with started(conf=f"TaskProlog={prolog}") as site:
+        for options in (SEV, ["--tee-record=job.json"], []):
+            said = site.run("srun", *options, *show, env={"GONE": "here"}).stdout
+            assert said == f"hello\nb = c,,{scratch}\n"
+            failed = site.run("srun", *options, *show, env={"CODE": "3"}, check=False)
+            assert (failed.returncode, failed.stdout) == (3, "hello\n")

@@ -189,7 +189,9 @@ fn set_tmpdir(job: &mut Job, order: &Order, came_with_one: bool) -> Result<()> {
         let _ = DirBuilder::new().mode(0o700).create(folder);
         folder.is_dir() && access(folder, AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
     };
-    let wanted = job.users_tmpdir().filter(|_| came_with_one);
+    // Slurm's own choice is /tmp. Any other is a task prolog's.
+    let wanted =
+        job.users_tmpdir().filter(|path| came_with_one || *path != Path::new(tmpdir::PARENT));
     if wanted.is_some_and(is_usable) {
         return Ok(());
     }
