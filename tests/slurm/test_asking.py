@@ -134,16 +134,13 @@ def test_a_task_prolog_runs_or_the_step_is_refused(cluster):
     assert (tagged.returncode, tagged.stdout) == expected
 
 
-def test_salloc_runs_nothing_of_a_tagged_job_outside_its_steps(cluster):
-    cluster.write("mixed.sh", "#!/bin/bash\nsrun ./job.sh | sort\n")
+def test_salloc_refuses_work_that_starts_no_step(cluster):
+    cluster.write("work.sh", "#!/bin/bash\n#SBATCH --tee=restricted\necho b | sort\n")
     for line, program in (
-        ("salloc -Q --tee=restricted ./job.sh", "echo"),
-        ("salloc ./tagged.sh", "echo"),
+        ("salloc ./work.sh", "sort"),
         ("SALLOC_TEE=restricted salloc printenv", "printenv"),
-        ("salloc --tee=restricted ./mixed.sh", "sort"),
-        ("salloc --tee=restricted sh -c 'srun true; ./test'", "./test"),
-        ("salloc --tee=restricted < mixed.sh", "sort"),
-        ("""salloc --tee=restricted sh -c 'srun echo "$(cat job.sh)"'""", "cat"),
+        ("salloc -Q --tee=restricted sh -c 'true; ./test'", "./test"),
+        ("salloc --tee=restricted < work.sh", "sort"),
     ):
         refused = cluster.run("sh", "-c", line, check=False)
         assert (refused.returncode, refused.stdout) == (1, "")
@@ -154,7 +151,9 @@ def test_salloc_runs_nothing_of_a_tagged_job_outside_its_steps(cluster):
 
 def test_salloc_still_drives_steps_and_gives_a_shell(cluster):
     cluster.write("steps.sh", "#!/bin/sh\nfor n in 1 2; do\n  srun ./job.sh $n\ndone\necho end\n")
-    assert cluster.run("salloc", *SEV, "./steps.sh").stdout == "ran sev 1\nran sev 2\nend\n"
+    driven = cluster.run("salloc", "-Q", *SEV, "./steps.sh")
+    assert driven.stdout == "ran sev 1\nran sev 2\nend\n"
+    assert "only srun steps are protected" in driven.stderr
     # The test's user has no shell of their own.
     for shell in ([], ["sh"]):
         typed = cluster.run("salloc", "-Q", *SEV, *shell, admin=not shell, stdin="srun ./job.sh\n")

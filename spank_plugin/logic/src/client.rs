@@ -7,11 +7,9 @@ use teesched_common::asked::{self, Asked, script};
 use teesched_common::slurm;
 
 pub const ONLY_STEPS: &str = "only srun steps are protected, so start each command with srun";
-/// These only hold an allocation.
-const IDLE: &str = "true : sleep";
-/// What a script needs between its steps. None of them works on a file's content.
-const GLUE: &str = "echo printf date hostname seq test [ [[ false wait cd pwd mkdir export unset \
-    set shift exit break continue umask ulimit module";
+/// None of these works on a file's content.
+const IDLE: &str = "true : sleep echo printf date hostname seq test [ [[ false wait cd pwd mkdir \
+    export unset set shift exit break continue umask ulimit module";
 const MAX_DEPTH: u32 = 4;
 
 #[repr(C)]
@@ -35,17 +33,14 @@ pub struct CommandLine<'a> {
     pub no_shell: bool,
 }
 
-#[allow(clippy::struct_excessive_bools)]
 pub struct Reading {
     pub asked: Asked,
     /// Any `--tee` among a batch script's arguments is its own.
     pub keeps_arguments: bool,
-    /// The first program that salloc would run outside any step.
+    /// The first program that salloc would run, if it would start no step.
     pub native: Option<String>,
     /// This salloc has no command, so the site may make its shell a step.
     pub is_bare: bool,
-    /// It starts a shell that a person types into, bare or by name.
-    pub prompts: bool,
     /// This salloc runs nothing but `srun` itself.
     pub steps_only: bool,
 }
@@ -64,6 +59,7 @@ impl CommandLine<'_> {
             Client::Salloc if !is_heterogeneous => command::in_words(command, self.cwd),
             Client::Salloc | Client::Srun => self.tasks(),
         };
+        // A person will type into it.
         let prompts =
             has_shell && matches!(&programs[..], [one] if one.is_a_shell() && one.text().is_none());
         let is_srun = command.first().is_some_and(|word| word.rsplit('/').next() == Some("srun"));
@@ -73,7 +69,6 @@ impl CommandLine<'_> {
             keeps_arguments: asked::keeps_arguments(&given),
             native: (has_shell && !prompts).then(|| native(programs)).flatten(),
             is_bare,
-            prompts,
         }
     }
 
@@ -86,20 +81,18 @@ impl CommandLine<'_> {
     }
 }
 
-/// A command that starts no step gets nothing from its level, so then even `echo` counts.
+/// A command that starts no step gets nothing from its level.
 fn native(programs: Vec<Program>) -> Option<String> {
     let all: Vec<Program> = programs.into_iter().flat_map(|one| unfold(one, 0)).collect();
-    let has_steps = all.iter().any(|program| program.name() == "srun");
+    if all.iter().any(|program| program.name() == "srun") {
+        return None;
+    }
     // `./test` is not the shell's.
-    let is_in = |list: &str, program: &Program| {
-        has(list, program.word.trim_start_matches("/usr").trim_start_matches("/bin/"))
+    let works = |program: &&Program| {
+        !has(IDLE, program.word.trim_start_matches("/usr").trim_start_matches("/bin/"))
+            && !has(slurm::COMMANDS, program.name())
     };
-    let is_inert =
-        |program: &&Program| is_in(IDLE, program) || has(slurm::COMMANDS, program.name());
-    let (glue, others): (Vec<_>, Vec<_>) =
-        all.iter().filter(|program| !is_inert(program)).partition(|program| is_in(GLUE, program));
-    let found = others.first().or(glue.first().filter(|_| !has_steps))?;
-    Some(found.word.chars().take(200).collect())
+    Some(all.iter().find(works)?.word.chars().take(200).collect())
 }
 
 /// A shell script's programs, or else the program itself. A site's srun may be a script too.

@@ -25,7 +25,7 @@ pub struct Options<'a> {
     pub shell: bool,
     /// An salloc that runs nothing outside a step.
     pub steps_only: bool,
-    /// The first program that salloc would run outside any step.
+    /// The first program that salloc would run, if it would start no step.
     pub native: Option<&'a str>,
     /// The values of `--tee` among the arguments of srun's or salloc's command, or of `--wrap`.
     pub misplaced: Option<&'a str>,

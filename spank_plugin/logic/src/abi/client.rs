@@ -105,7 +105,8 @@ extern "C" fn teesched_read_command(line: &CCommandLine, out: &mut CReading) -> 
         };
         let levels: Vec<_> = line.levels.owned().into_iter().chain(reading.asked.levels).collect();
         let is_tagged = levels.iter().flat_map(|value| split_levels(value)).any(is_tag);
-        let is_outside = reading.prompts && !(reading.is_bare && line.interactive_step);
+        let is_step = reading.steps_only || (reading.is_bare && line.interactive_step);
+        let is_outside = line.client == Client::Salloc && !is_step;
         CReading {
             levels: list(&levels),
             misplaced: list(&reading.asked.misplaced),
