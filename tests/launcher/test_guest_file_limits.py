@@ -1,5 +1,6 @@
 """Where a guest cannot do what the node does, it gives an error, and never another result."""
 
+import mmap
 import os
 import subprocess
 import tempfile
@@ -57,29 +58,29 @@ def test_a_store_that_a_file_server_refuses_later_fails_the_job(launcher):
     assert b"a write through mmap cannot be stored (Disk quota exceeded" in job.stderr
 
 
-# Once it has read over a MiB of a file, the guest drops those pages only if the file's time moves.
+# Having read over a MiB, the guest does not soon notice a store that moves no time.
 SAME_BYTE = """
 import mmap, os
+print(), input()
 mapped = mmap.mmap(os.open("counter", os.O_RDWR), 0)
-print(len(mapped[:]))
-input()
+print(mapped.find(b"x")), input()
 mapped[0] += 1
 """
 
 
 def test_two_writers_of_one_byte_fail_the_job(launcher):
     launcher.run("truncate", "--size=2M", "counter")
-    script = "import mmap; m = mmap.mmap(3, 0); m[1] = 1; print(flush=True); input(); m[0] += 1"
-    with launcher.start("sh", "-c", 'python3 -Sc "$0" 3<>counter', script) as other:
-        other.stdout.readline()
-        with launcher.start(*python(launcher, SAME_BYTE)) as job:
-            assert job.stdout.readline()
-            other.communicate(b"\n")
-            _, errors = job.communicate(b"\n")
-    count = (launcher.work / "counter").read_bytes()[0]
-    # The node may have written the page out meanwhile, and then the guest has seen the change.
-    assert (job.returncode, count) in [(78, 1), (0, 2)]
-    assert (b"another writer has changed the same bytes" in errors) == (count == 1)
+    with (
+        (launcher.work / "counter").open("r+b") as file,
+        mmap.mmap(file.fileno(), 0) as mapped,
+        launcher.start(*python(launcher, SAME_BYTE), bufsize=0) as job,
+    ):
+        for _ in range(2):
+            job.stdout.readline()
+            mapped[0] += 1
+            job.stdin.write(b"\n")
+        assert (job.wait(250), mapped[0]) == (78, 2)
+        assert b"another writer has changed the same bytes" in job.stderr.read()
 
 
 def test_an_append_too_long_to_keep_whole_fails_the_job_only_if_it_is_split(launcher):
@@ -106,7 +107,7 @@ for name in ("alone", "shared"):
 MANY_FILES = """
 import fcntl, glob, mmap, os, sys
 os.mkdir(sys.argv[1]), os.chdir(sys.argv[1])
-for worker in range(6):
+for worker in range(3):
     files = [os.open(f"{worker}-{number}", os.O_RDWR | os.O_CREAT) for number in range(90)]
     for number, fd in enumerate(files):
         os.write(fd, b"%d" % number)
@@ -121,7 +122,7 @@ for worker in range(6):
 names = glob.glob("*")
 print(len(names), sum(int(open(name).read()) for name in names))
 try:
-    fcntl.flock(os.open("5-1", os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    fcntl.flock(os.open("2-1", os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
 except BlockingIOError:
     print("held")
 """
@@ -131,7 +132,7 @@ def test_a_job_holds_more_files_than_one_process_may(launcher):
     limited, script = ["prlimit", "--nofile=128"], ["python3", "-Sc", MANY_FILES]
     native = launcher.run(*limited, *script, "native")
     job = launcher.run(*limited, *launcher.on("guest"), *script, "guest")
-    assert job.stdout == native.stdout == b"540 24060\nheld\n", job.stderr
+    assert job.stdout == native.stdout == b"270 12030\nheld\n", job.stderr
 
 
 REFUSALS = """

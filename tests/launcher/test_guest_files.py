@@ -48,6 +48,7 @@ def test_files_and_locks_behave_as_on_the_node(launcher):
     assert "('0o42770', 4242), ('0o100660', 4242)" in native["what_others_have_shared"]
     assert native["a_mapping_keeps_what_others_write"] == "[True, 'JJ...NN.', True, 'JJ...NN.']"
     assert native["a_lock_hands_over_a_mapping"] == "['8']"
+    assert native["a_lock_shows_stores_that_move_no_time"] == "[1, 2, 1, 2, 1, 2]"
     assert native["what_follows_a_store_comes_after_it"] == "['5', True, True, 'new']"
     assert "False" not in native["what_looks_writable_is"]
     assert all(result.startswith("[") for result in native.values())

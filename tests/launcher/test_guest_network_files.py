@@ -23,6 +23,7 @@ RIGHT = {
     "replaced_while_closed": ["1", "2", "3", ["stat"]],
     "replaced_while_open": [("old", "new", [".nfs", "stat"]), "status"],
     "removed_while_closed": [[]],
+    "read_into_a_mapping": [True],
     "slow_lookup": HOLDS_UP_NOTHING,
     "slow_open": HOLDS_UP_NOTHING,
     "slow_read": HOLDS_UP_NOTHING,

@@ -9,10 +9,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rustix::fs::OFlags;
 use teesched_protocol::ioctl::Errand;
 
-use crate::end_job;
 use crate::errands::Errands;
 use crate::handles::{Handle, Handles};
+use crate::node::Node;
 use crate::request::Request;
+use crate::{attributes, end_job};
 
 /// For all appends together. The server's memory counts against the job's.
 const MAX_GATHERED: usize = 32 << 20;
@@ -65,11 +66,15 @@ pub fn append(
 }
 
 /// Tells the guest where the files that it appends to end now. It counts a file's offset from there.
-pub fn catch_up(handles: &Handles, errands: &Errands) {
+pub fn catch_up(locked: &Node, handles: &Handles, errands: &Errands) {
     for handle in handles.those(|handle| handle.flags.contains(OFlags::APPEND)) {
-        let Ok(status) = handle.node.status() else { continue };
-        if handle.known_end.swap(status.stx_size, Relaxed) != status.stx_size {
-            errands.ask(&errands.needed_place(), Errand::Refresh(handle.node.name().into()));
+        // NFS asks its server about the locked file alone, and a stalled one would hold up the lock.
+        let is_locked = handle.node.id == locked.id;
+        let Ok(size) = handle.node.fd().and_then(|fd| attributes::size(fd, is_locked)) else {
+            continue;
+        };
+        if handle.known_end.swap(size, Relaxed) != size {
+            errands.refresh(&errands.needed_place(), &handle.node);
         }
     }
 }

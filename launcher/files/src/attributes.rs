@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::{self, AtFlags, Statx, StatxFlags, Timespec, Timestamps, makedev};
 use virtiofsd::filesystem::{DirEntry, DirectoryIterator, SetattrValid};
@@ -18,8 +18,20 @@ pub fn status(fd: impl AsFd) -> io::Result<Statx> {
     Ok(fs::statx(fd, c"", flags, SHOWN | StatxFlags::MNT_ID)?)
 }
 
+/// Unless it is `fresh`, it is the size that this machine last saw.
+pub fn size(fd: impl AsFd, fresh: bool) -> io::Result<u64> {
+    let how = if fresh { AtFlags::STATX_SYNC_AS_STAT } else { AtFlags::STATX_DONT_SYNC };
+    Ok(fs::statx(fd, c"", AtFlags::EMPTY_PATH | how, StatxFlags::SIZE)?.stx_size)
+}
+
 pub fn changed_at(status: &Statx) -> (i64, u32) {
     (status.stx_ctime.tv_sec, status.stx_ctime.tv_nsec)
+}
+
+/// How long ago the file changed, to the second.
+pub fn age(status: &Statx) -> Duration {
+    let changed = UNIX_EPOCH + Duration::from_secs(status.stx_ctime.tv_sec.max(0) as u64);
+    changed.elapsed().unwrap_or_default()
 }
 
 pub fn plain(status: &Statx) -> Attr {

@@ -8,6 +8,7 @@ use parking_lot::{Condvar, Mutex};
 use teesched_protocol::ioctl::Errand;
 
 use crate::end_job;
+use crate::node::Node;
 use crate::places::{Place, Places};
 
 /// Two places for init's standing requests, and two for what an errand itself needs.
@@ -54,6 +55,12 @@ impl Errands {
         drop(state);
         self.added.notify_one();
         answered.recv().unwrap_or(0)
+    }
+
+    /// Has the guest forget the file's size and pages.
+    pub fn refresh(&self, place: &Place, node: &Node) {
+        let inode = node.status().map_or(0, |status| status.stx_ino ^ node.inode_mask());
+        self.ask(place, Errand::Refresh { path: node.name().into(), inode });
     }
 
     /// Waits until there is one.

@@ -44,6 +44,7 @@ fn read_for_cache(request: &Request, tree: &Tree) -> io::Result<Option<Vec<u8>>>
     let ReadIn { fh, offset, size, read_flags, .. } = request.body()?;
     // Only a read into a process's own memory names an owner.
     if read_flags & READ_LOCKOWNER != 0 {
+        tree.mappings.before_reading(fh, request.header.pid, offset, size);
         return Ok(None);
     }
     let handle = Some(tree.handles.get(fh)?).filter(|handle| !handle.node.is_trusted());
@@ -65,7 +66,7 @@ fn write(request: &Request, tree: &Tree) -> io::Result<Vec<u8>> {
         if flags & libc::O_APPEND as u32 != 0 {
             appends::append(request, offset, &handle, &tree.errands)?
         } else {
-            tree.mappings.changing(&handle.node, || {
+            tree.mappings.writing(&handle.node, offset..offset + u64::from(size), || {
                 handle.appending(false, |to| data.write_to_file_at(to, size as usize, offset, None))
             })?
         }
@@ -89,7 +90,7 @@ fn lock(request: &Request, tree: &Tree, blocks: bool) -> io::Result<Vec<u8>> {
     }
     tree.waiting.lock(&request.header, &wish)?;
     if wish.acquires() {
-        tree.after_locking();
+        tree.after_locking(&wish.handle.node);
     }
     Ok(Vec::new())
 }
@@ -105,7 +106,7 @@ fn flock(tree: &Tree, handle: u64, operation: i32) -> io::Result<i32> {
     let outcome = Errno::result(unsafe { libc::flock(file.as_raw_fd(), kind | libc::LOCK_NB) });
     handle.node.distrust();
     if outcome.is_ok() && kind != libc::LOCK_UN {
-        tree.after_locking();
+        tree.after_locking(&handle.node);
     }
     Ok(outcome.map_or_else(|error| error as i32, |_| 0))
 }

@@ -46,6 +46,10 @@ impl Volume {
     pub fn is_local(&self) -> bool {
         LOCAL.contains(&self.kind)
     }
+
+    pub fn is_in_memory(&self) -> bool {
+        self.kind == libc::TMPFS_MAGIC
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -79,7 +83,7 @@ impl Found {
 
     /// Whether files with POSIX ACLs are to be expected in it.
     pub fn may_hold_acls(&self) -> bool {
-        self.is_trigger() || (self.volume.has_acls && self.volume.kind != libc::TMPFS_MAGIC)
+        self.is_trigger() || (self.volume.has_acls && !self.volume.is_in_memory())
     }
 
     /// Whether an equal [`Identity`] proves that a file is this one.

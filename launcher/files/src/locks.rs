@@ -107,6 +107,14 @@ impl Wish {
         if !self.acquires() && !holders.contains_key(&self.owner) {
             return Ok(());
         }
+        let covers = |byte| (lock.start..=lock.end).contains(&byte) && lock.start != lock.end;
+        // It would wait for the guest's own guard. Neither database takes such a lock.
+        if self.acquires()
+            && self.locks().keep_others_out()
+            && self.locks().guarded_byte.is_some_and(covers)
+        {
+            return fail(libc::ENOLCK);
+        }
         let guard = if self.is_guarded_byte() && self.acquires() {
             let held = holders.values().find_map(|holder| holder.guard.clone());
             Some(held.map_or_else(|| self.guard(), Ok)?)

@@ -9,7 +9,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::fs::{FileType, OFlags, Statx};
@@ -18,15 +18,15 @@ use virtiofsd::fuse::{ATTR_SUBMOUNT, Attr};
 use crate::attributes::{self, changed_at, status};
 use crate::descriptors::{self, Kept, Lent, open_at, reopen};
 use crate::fail;
-use crate::identity::{Found, Mount, Volume, Volumes};
+use crate::identity::{Found, Volume, Volumes};
 use crate::locks::Locks;
 
 /// How long the guest may trust the name and attributes of a file that it cannot write.
 pub const TRUST: Duration = Duration::from_secs(1);
 /// Long enough to check a directory's permissions without asking again, after looking it up.
 const ONE_WALK: Duration = Duration::from_millis(10);
-/// A file that has changed within this many seconds may well change again.
-const RECENT: i64 = 2;
+/// A file that has changed so lately may well change again.
+const RECENT: Duration = Duration::from_secs(3);
 
 pub struct Node {
     pub id: u64,
@@ -63,9 +63,8 @@ impl Node {
         may_trust: bool,
     ) -> Self {
         let (kind, changed_at) = (found.kind(), changed_at(&found.status));
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         // An empty file may be one whose size says nothing, as in /proc.
-        let is_settled = found.status.stx_size > 0 && changed_at.0 + RECENT < now as i64;
+        let is_settled = found.status.stx_size > 0 && attributes::age(&found.status) > RECENT;
         let trigger = parent.filter(|_| found.is_trigger()).map(|up| (Arc::clone(up), name.into()));
         let crosses = trigger.is_some() || parent.is_some_and(|up| up.is_below_mount(found));
         let was_in_submount = parent.is_some_and(|up| up.is_in_submount);
@@ -84,17 +83,13 @@ impl Node {
         }
     }
 
-    pub fn mount(&self) -> Mount {
-        self.held.lock().volume.mount
-    }
-
-    pub fn is_local(&self) -> bool {
-        self.held.lock().volume.is_local()
+    pub fn volume(&self) -> Arc<Volume> {
+        Arc::clone(&self.held.lock().volume)
     }
 
     /// Whether a child of this directory is the root of another file system.
     pub fn is_below_mount(&self, child: &Found) -> bool {
-        child.kind() == FileType::Directory && self.mount() != child.volume.mount
+        child.kind() == FileType::Directory && self.volume().mount != child.volume.mount
     }
 
     pub fn is_trigger(&self) -> bool {
@@ -219,7 +214,7 @@ impl Node {
 
     /// Keeps the inode numbers of file systems that share the guest's first device from clashing.
     pub fn inode_mask(&self) -> u64 {
-        if self.is_in_submount { 0 } else { self.held.lock().volume.inode_mask }
+        if self.is_in_submount { 0 } else { self.volume().inode_mask }
     }
 
     pub fn describe(&self, status: &Statx) -> (Attr, Duration) {

@@ -154,7 +154,7 @@ impl Nodes {
     fn search(&self, key: &Key, found: &Found) -> (Vec<u64>, Option<Arc<Node>>) {
         let ids = self.table.lock().ids(key).to_vec();
         let is_it = |node: &Arc<Node>| match key {
-            Key::Automount(..) => node.is_trigger() || node.mount() == found.volume.mount,
+            Key::Automount(..) => node.is_trigger() || node.volume().mount == found.volume.mount,
             Key::File(..) => {
                 node.kind == found.kind()
                     && (found.is_unmistakable() || node.fd().is_ok_and(|fd| found.looks_like(&fd)))
@@ -174,7 +174,7 @@ impl Nodes {
         name: &CStr,
         call: impl FnOnce() -> rustix::io::Result<()>,
     ) -> io::Result<()> {
-        let holder = if parent.is_local() { None } else { self.holder_of(parent, name) };
+        let holder = if parent.volume().is_local() { None } else { self.holder_of(parent, name) };
         if let Some(node) = &holder {
             node.let_go();
         }

@@ -106,9 +106,9 @@ impl Tree {
     }
 
     /// The job must see what the lock's last holder has written, to any file.
-    pub fn after_locking(&self) {
+    pub fn after_locking(&self, locked: &Node) {
         self.mappings.refresh_data();
-        appends::catch_up(&self.handles, &self.errands);
+        appends::catch_up(locked, &self.handles, &self.errands);
     }
 
     pub fn status(&self, node: &Node) -> io::Result<Statx> {

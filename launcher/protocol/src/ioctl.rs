@@ -32,7 +32,10 @@ pub enum Errand {
     /// Hand over all that was written through mappings.
     Flush,
     /// Look this file up again, and drop its cached pages, mapped ones too.
-    Refresh(OsString),
+    Refresh { path: OsString, inode: u64 },
+    /// If these bytes of this thread's present read go to a shared mapping of a file, put them
+    /// there, and answer 1.
+    ReadIntoMapping { thread: u32, offset: u64, length: u32 },
     /// Say how many bytes this thread is writing in its present system call.
     WriteLength(u32),
 }

@@ -253,7 +253,7 @@ def a_mapping_keeps_what_others_write():
     # The file server has copies of a file's first pages only.
     for name, size in (("small", 8), ("large", 5 << 20)):
         with mmap.mmap(make(name, b"." * size), 0) as mapped:
-            yield mapped[:].count(b".") == size
+            yield mapped.find(b"N") < 0
             put(size - 3, "NN", name)
             mapped[-8:-6] = b"JJ"
             mapped.flush()
@@ -290,6 +290,25 @@ def a_lock_hands_over_a_mapping():
 
 
 @case
+def a_lock_shows_stores_that_move_no_time():
+    """The node's second store finds its page dirty."""
+    Path("store.py").write_text(
+        "import mmap\nmapped = mmap.mmap(3, 0)\nfor number in 1, 2:\n"
+        "    open('go').read(); mapped[0] = number; open('done', 'w').close()\n"
+    )
+    for name, size in (("small", 8), ("large", 2 << 20), ("linked", 8)):
+        fd = make("f", bytes(size))
+        mapped = mmap.mmap(fd, 0, prot=mmap.PROT_READ)
+        there(f"{'ln' if name == 'linked' else 'mv'} f {name}; rm -f f go done; mkfifo go done")
+        there(f"python3 -S store.py 3<>{name} >&- &")
+        for _ in range(2):
+            mapped.find(b"x")
+            there(": >go; cat done")
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            yield mapped[0]
+
+
+@case
 def what_follows_a_store_comes_after_it():
     def stored(name):
         fd = make(name)
@@ -317,7 +336,7 @@ def a_mapped_file_can_be_cut():
     size, punch_hole = 5 << 20, 3
     fd = make("f", b"." * size)
     with mmap.mmap(fd, 0) as mapped:
-        yield mapped[:].count(b".")
+        yield mapped.find(b"a")
         LIBC.fallocate(fd, punch_hole, ctypes.c_long(size - 8000), ctypes.c_long(2))
         mapped[-7999:-7997] = b"ab"
         mapped[-20:-18] = b"cd"
@@ -370,6 +389,7 @@ def stores_among_other_operations():
     """The guest must never take its own changes for another writer's."""
     chance, fd, start = random.Random(1), make("f", b"." * (5 << 20)), (5 << 20) - 30000
     mapped, punch_hole = mmap.mmap(fd, 0), 3
+    yield mapped.find(b"s")
     for _ in range(250):
         at, data = start + chance.randrange(20000), chance.randbytes(chance.choice((1, 300, 9000)))
         match chance.choice("ssswhtrl"):

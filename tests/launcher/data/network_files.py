@@ -5,6 +5,7 @@ it, and there a line that starts with `node:` acts as another client.
 """
 
 import errno
+import mmap
 import os
 import shutil
 import subprocess
@@ -116,6 +117,23 @@ def removed_while_closed():
         Path(name).write_text(name)
     shutil.rmtree("tree")
     yield names()
+
+
+@case
+def read_into_a_mapping():
+    """The mapped file is opened again while the read waits, which makes a guest drop its pages."""
+    elsewhere("yes | head -c 300000 >slow-at-read; truncate -s 300009 out")
+    mapped = mmap.mmap(os.open("out", os.O_RDWR), 0)
+    with Path("slow-at-read").open("rb", 0) as source:
+        source.seek(1)
+        reader = threading.Thread(target=source.readinto, args=(memoryview(mapped)[10:],))
+        reader.start()
+        elsewhere(f"timeout {PATIENCE_S} sh -c 'until [ -e waiting.* ]; do sleep .05; done'")
+        Path("out").open().close()
+        elsewhere("touch go.read")
+        reader.join()
+    mapped.flush()
+    yield Path("out").read_bytes() == bytes(10) + Path("slow-at-read").read_bytes()[1:]
 
 
 def beside(kind, files, call):

@@ -3,36 +3,31 @@
 //! Two kernels cannot share a page. So the job's stores are fetched before anything that depends on
 //! them, and the guest's pages are dropped once others have changed the file.
 
+mod cached;
 mod pages;
 mod store;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::fs::{FileType, OFlags};
 use teesched_protocol::ioctl::Errand;
 
-use self::pages::{PAGE_BYTES, Pages, padded};
+use self::cached::{Cached, Occasion};
+use self::pages::{PAGE_BYTES, Pages, digest, padded};
 use self::store::{lost, read};
-use crate::attributes::changed_at;
 use crate::errands::Errands;
 use crate::handles::{Handle, Handles};
 use crate::node::Node;
-use crate::places::Place;
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
-/// A file's times miss stores to a page that is already dirty on the node, and changes within one
-/// tick. So this much of a file that may serve as shared memory is dropped without asking.
-const CHEAP_TO_DROP: usize = 1 << 20;
-
-/// A file's time of change, and its size.
-type Stamp = Option<((i64, u32), u64)>;
+const MAX_PLAIN_READS: usize = 4096;
 
 struct Mapped {
     node: Arc<Node>,
@@ -43,18 +38,18 @@ struct Mapped {
     refreshing: Mutex<()>,
 }
 
-#[derive(Default)]
 struct State {
-    /// As it was when the guest's pages were last known to be current.
-    stamp: Stamp,
-    /// Since the guest last dropped its pages.
-    bytes_read: usize,
+    cached: Cached,
     pages: Pages,
 }
 
 pub struct Mappings {
     /// By node, while the guest has it open.
     files: Mutex<HashMap<u64, Arc<Mapped>>>,
+    /// How many of them may be dirty.
+    dirty: AtomicUsize,
+    /// The handle, thread and length of reads that went to no mapping, since the last write-back.
+    plain_reads: Mutex<HashSet<(u64, u32, u32)>>,
     errands: Arc<Errands>,
     handles: Arc<Handles>,
 }
@@ -62,7 +57,13 @@ pub struct Mappings {
 impl Mappings {
     pub fn start(errands: Arc<Errands>, handles: Arc<Handles>) -> io::Result<Arc<Self>> {
         store::catch_faults()?;
-        let mappings = Arc::new(Self { files: Mutex::default(), errands, handles });
+        let mappings = Arc::new(Self {
+            files: Mutex::default(),
+            dirty: 0.into(),
+            plain_reads: Mutex::default(),
+            errands,
+            handles,
+        });
         let watching = Arc::clone(&mappings);
         std::thread::Builder::new().spawn(move || watching.watch())?;
         Ok(mappings)
@@ -85,44 +86,63 @@ impl Mappings {
                 node: Arc::clone(node),
                 is_code: file.read_exact_at(&mut magic, 0).is_ok() && magic == *b"\x7fELF",
                 may_be_dirty: false.into(),
-                state: Mutex::new(State { stamp: stamp(node), ..State::default() }),
+                state: Mutex::new(State { cached: Cached::new(node), pages: Pages::default() }),
                 refreshing: Mutex::default(),
             };
             Arc::clone(self.files.lock().entry(node.id).or_insert(new.into()))
         });
         let bytes = read(&file, offset, length)?;
-        let mut state = mapped.state.lock();
-        state.bytes_read += length;
+        let State { cached, pages } = &mut *mapped.state.lock();
         // The guest drops a file's pages when it is mapped, so no page from before can be dirty.
-        if node.is_open_both_ways() {
-            mapped.may_be_dirty.store(true, Relaxed);
-            for at in (0..length).step_by(PAGE_BYTES) {
-                let page = padded(bytes.get(at..).unwrap_or_default());
-                state.pages.remember((offset + at as u64) / PAGE_BYTES as u64, &page, false);
-            }
+        let may_be_dirty = node.is_open_both_ways();
+        if may_be_dirty && !mapped.may_be_dirty.swap(true, Relaxed) {
+            self.dirty.fetch_add(1, Relaxed);
+        }
+        for at in (0..length).step_by(PAGE_BYTES) {
+            let page = || padded(bytes.get(at..).unwrap_or_default());
+            let index = (offset + at as u64) / PAGE_BYTES as u64;
+            let known = may_be_dirty.then(|| pages.remember(index, &page(), false));
+            cached.add(index, || known.unwrap_or_else(|| digest(&page())));
         }
         Ok(bytes)
+    }
+
+    /// The guest reads straight into a process's pages. If those are a mapped file's, and it drops
+    /// them meanwhile, as it does whenever the file is opened, the bytes are lost. So init puts them
+    /// there by itself. A page cannot be dropped before it has been written back.
+    pub fn before_reading(&self, handle: u64, thread: u32, offset: u64, length: u32) {
+        let read = (handle, thread, length);
+        if self.dirty.load(Relaxed) == 0 || self.plain_reads.lock().contains(&read) {
+            return;
+        }
+        let Some(place) = self.errands.place().filter(|_| self.has_dirty_data()) else { return };
+        if self.errands.ask(&place, Errand::ReadIntoMapping { thread, offset, length }) == 0 {
+            let mut plain = self.plain_reads.lock();
+            if plain.len() >= MAX_PLAIN_READS {
+                plain.clear();
+            }
+            plain.insert(read);
+        }
     }
 
     pub fn write_back(&self, handle: &Handle, offset: u64, bytes: &[u8]) {
         let node = &handle.node;
         let mapped = self.of(node).unwrap_or_else(|| lost(node, "the guest never read its page"));
-        mapped.changing(|state| {
-            match store::store(node, &handle.file.lend(), offset, bytes, &mut state.pages) {
-                Ok(true) => state.stamp = None,
-                Ok(false) => {}
-                Err(error) => lost(node, error),
-            }
+        self.plain_reads.lock().clear();
+        let stored = mapped.changing(|State { cached, pages }| {
+            store::store(node, &handle.file.lend(), offset, bytes, pages, cached)
         });
+        stored.unwrap_or_else(|error| lost(node, error));
         *handle.is_unsettled.lock() = true;
     }
 
-    /// Makes a change that the guest knows of, and that leaves its pages current.
-    pub fn changing<T>(&self, node: &Node, change: impl FnOnce() -> T) -> T {
-        match self.of(node) {
-            Some(mapped) => mapped.changing(|_| change()),
-            None => change(),
-        }
+    /// Makes a write, for which the guest has dropped the pages in its way.
+    pub fn writing<T>(&self, node: &Node, range: Range<u64>, write: impl FnOnce() -> T) -> T {
+        let Some(mapped) = self.of(node) else { return write() };
+        mapped.changing(|state| {
+            state.cached.remove(range);
+            write()
+        })
     }
 
     /// The same for a change that zeroes a range, as the guest then does in the pages at its ends.
@@ -180,7 +200,7 @@ impl Mappings {
         let Some(mapped) = self.of(node) else { return };
         let mut state = mapped.state.lock();
         if !node.is_open_both_ways() {
-            mapped.may_be_dirty.store(false, Relaxed);
+            self.dirty.fetch_sub(mapped.may_be_dirty.swap(false, Relaxed).into(), Relaxed);
             state.pages = Pages::default();
         }
         let mut files = self.files.lock();
@@ -191,6 +211,10 @@ impl Mappings {
 
     fn dirty(&self) -> Vec<Arc<Mapped>> {
         self.those(|mapped| mapped.may_be_dirty.load(Relaxed))
+    }
+
+    fn has_dirty_data(&self) -> bool {
+        self.dirty().iter().any(|mapped| !mapped.node.locks.keep_others_out())
     }
 
     /// Fetches what the job has stored to this file so far. Says whether there could be anything.
@@ -204,7 +228,7 @@ impl Mappings {
 
     /// Whoever takes the lock next must see the job's stores, to any file.
     pub fn before_unlocking(&self) {
-        if self.dirty().iter().any(|mapped| !mapped.node.locks.keep_others_out()) {
+        if self.has_dirty_data() {
             self.errands.ask(&self.errands.needed_place(), Errand::Flush);
         }
     }
@@ -212,19 +236,13 @@ impl Mappings {
     /// Has the guest drop its pages of every file of data that others may have changed.
     pub fn refresh_data(&self) {
         for mapped in self.those(|mapped| !mapped.is_code && !mapped.node.locks.keep_others_out()) {
-            self.refresh(&mapped, &self.errands.needed_place());
-        }
-    }
-
-    fn refresh(&self, mapped: &Mapped, place: &Place) {
-        let (_one_at_a_time, mut state) = (mapped.refreshing.lock(), mapped.state.lock());
-        let now = stamp(&mapped.node);
-        let has_changed = std::mem::replace(&mut state.stamp, now) != now;
-        let is_cheap = !mapped.is_code && state.bytes_read <= CHEAP_TO_DROP;
-        if state.bytes_read > 0 && (has_changed || is_cheap) {
-            state.bytes_read = 0;
-            drop(state);
-            self.errands.ask(place, Errand::Refresh(mapped.node.name().into()));
+            // Another thread may have noticed the change, and be waiting for init.
+            let busy = mapped.refreshing.is_locked().then(|| self.errands.needed_place());
+            let _one_at_a_time = mapped.refreshing.lock();
+            if mapped.is_stale(Occasion::Lock) {
+                let place = busy.unwrap_or_else(|| self.errands.needed_place());
+                self.errands.refresh(&place, &mapped.node);
+            }
         }
     }
 
@@ -233,12 +251,15 @@ impl Mappings {
             std::thread::sleep(CHECK_EVERY);
             let Some(place) = self.errands.place() else { continue };
             for mapped in self.those(|mapped| !mapped.node.locks.keep_others_out()) {
-                self.refresh(&mapped, &place);
+                let _one_at_a_time = mapped.refreshing.lock();
+                if mapped.is_stale(if mapped.is_code { Occasion::Code } else { Occasion::Time }) {
+                    self.errands.refresh(&place, &mapped.node);
+                }
             }
             // The guest keeps a trusted file's pages from one open to the next, unseen.
             for node in self.handles.nodes(|n| n.is_trusted() && n.kind == FileType::RegularFile) {
                 if node.status().is_ok_and(|status| node.betrays_trust(&status)) {
-                    self.errands.ask(&place, Errand::Refresh(node.name().into()));
+                    self.errands.refresh(&place, &node);
                 }
             }
         }
@@ -246,17 +267,22 @@ impl Mappings {
 }
 
 impl Mapped {
+    /// The caller must then have the guest drop its pages.
+    fn is_stale(&self, occasion: Occasion) -> bool {
+        let cached = &mut self.state.lock().cached;
+        let is_stale = cached.is_stale(&self.node, occasion);
+        if is_stale {
+            *cached = Cached::new(&self.node);
+        }
+        is_stale
+    }
+
+    /// Makes a change that the guest knows of.
     fn changing<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
-        if state.stamp != stamp(&self.node) {
-            state.stamp = None;
-        }
+        state.cached.before_own_change(&self.node);
         let outcome = change(&mut state);
-        state.stamp = state.stamp.and_then(|_| stamp(&self.node));
+        state.cached.after_own_change(&self.node);
         outcome
     }
-}
-
-fn stamp(node: &Node) -> Stamp {
-    node.status().ok().map(|status| (changed_at(&status), status.stx_size))
 }

@@ -25,7 +25,8 @@ pub struct Pages {
 }
 
 impl Pages {
-    pub fn remember(&mut self, index: u64, page: &Page, has_other_writers: bool) {
+    /// Returns the page's digest.
+    pub fn remember(&mut self, index: u64, page: &Page, has_other_writers: bool) -> u64 {
         let (group, at, digest) = (index / GROUP as u64, index as usize % GROUP, digest(page));
         self.digests.entry(group).or_insert([UNKNOWN; GROUP])[at] = digest;
         let is_wanted = has_other_writers || self.copies.len() < MAX_COPIES_OF_A_FILE;
@@ -38,6 +39,7 @@ impl Pages {
         {
             self.copies.insert(index, Box::new(*page));
         }
+        digest
     }
 
     /// The page as it was remembered, given the guest's and the node's versions of it now.
@@ -78,7 +80,7 @@ pub fn padded(bytes: &[u8]) -> Page {
     page
 }
 
-fn digest(page: &Page) -> u64 {
+pub fn digest(page: &Page) -> u64 {
     if *page == ZEROS {
         return OF_ZEROS;
     }

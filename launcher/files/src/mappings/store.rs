@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
+use super::cached::Cached;
 use super::pages::{PAGE_BYTES, Page, Pages, padded};
 use crate::end_job;
 use crate::node::Node;
@@ -63,16 +64,17 @@ pub fn read(file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Stores the job's changes to the pages from `offset`. Says whether others have changed them too.
+/// Stores the job's changes to the pages from `offset`.
 pub fn store(
     node: &Arc<Node>,
     file: &File,
     offset: u64,
     bytes: &[u8],
     pages: &mut Pages,
-) -> io::Result<bool> {
+    cached: &mut Cached,
+) -> io::Result<()> {
     let Some(length) = NonZero::new(bytes.len().next_multiple_of(PAGE_BYTES)) else {
-        return Ok(false);
+        return Ok(());
     };
     let on_node = read(file, offset, length.get())?;
     // SAFETY: it is a new mapping, whose words are only used atomically, and until it is unmapped.
@@ -82,7 +84,6 @@ pub fn store(
         (start, std::slice::from_raw_parts(start.as_ptr().cast::<AtomicU64>(), length.get() / 8))
     };
     STORING.set(Some(Arc::clone(node)));
-    let mut has_other_writers = false;
     for (count, (sent, words)) in bytes.chunks(PAGE_BYTES).zip(words.chunks(WORDS)).enumerate() {
         let rest = on_node.get(count * PAGE_BYTES..).unwrap_or_default();
         let (index, nodes) = (offset / PAGE_BYTES as u64 + count as u64, padded(rest));
@@ -98,13 +99,15 @@ pub fn store(
         if inside > 0 && !merge(words, &original, &guests, &nodes) {
             lost(node, "another writer has changed the same bytes; hold a lock to write them");
         }
-        has_other_writers |= nodes != original;
-        pages.remember(index, &guests, nodes != original);
+        if nodes != original {
+            cached.doubt();
+        }
+        let digest = pages.remember(index, &guests, nodes != original);
+        cached.add(index, || digest);
     }
     STORING.set(None);
     // SAFETY: see above.
-    unsafe { munmap(start, length.get()) }?;
-    Ok(has_other_writers)
+    Ok(unsafe { munmap(start, length.get()) }?)
 }
 
 /// Fails at a byte that both sides have changed. `seen` is what `target` held a moment ago.

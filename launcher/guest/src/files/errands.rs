@@ -2,16 +2,14 @@
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::thread;
-use std::time::Duration;
 
 use teesched_protocol::ioctl::{self, ERRAND_BYTES, Errand};
 
+use super::transfer::{Mapping, Transfer, mappings};
 use super::{ask_server, flush};
-
-/// The kernel's `MAX_RW_COUNT`.
-const LONGEST_WRITE: u64 = 0x7fff_f000;
 
 pub fn serve(root: &'static File) {
     loop {
@@ -32,37 +30,34 @@ pub fn serve(root: &'static File) {
 fn carry_out(errand: Errand) -> u64 {
     match errand {
         Errand::Flush => flush(),
-        // FUSE drops a file's pages at each open.
-        Errand::Refresh(path) => {
-            let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-            let _ = File::options().read(true).custom_flags(flags).open(path);
+        Errand::Refresh { path, inode } => {
+            if !reopen(path.as_ref(), inode) {
+                // It has lost that name.
+                mappings_of(inode).find(|mapping| reopen(mapping, inode));
+            }
         }
-        Errand::WriteLength(thread) => return write_length(thread).unwrap_or(0).min(LONGEST_WRITE),
+        Errand::WriteLength(thread) => return Transfer::of(thread).map_or(0, |call| call.length()),
+        Errand::ReadIntoMapping { thread, offset, length } => {
+            let done = Transfer::of(thread).and_then(|call| call.fill_mapping(offset, length));
+            return done.is_some().into();
+        }
     }
     0
 }
 
-fn write_length(thread: u32) -> Option<u64> {
-    // The thread is about to sleep, if it does not yet.
-    let call = (0..100).find_map(|_| {
-        let call = fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap_or_default();
-        Some(call).filter(|call| !call.starts_with("running")).or_else(|| {
-            thread::sleep(Duration::from_millis(1));
-            None
+/// FUSE drops a file's pages at each open.
+fn reopen(path: &Path, inode: u64) -> bool {
+    fs::metadata(path).is_ok_and(|file| file.ino() == inode && file.is_file())
+        && File::open(path).is_ok()
+}
+
+/// Links to the files with this inode number that any process has mapped.
+fn mappings_of(inode: u64) -> impl Iterator<Item = PathBuf> {
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    processes.flat_map(move |process| {
+        let own = mappings(&process.path()).into_iter().filter(move |one| one.inode == inode);
+        own.map(move |Mapping { range, .. }| {
+            process.path().join(format!("map_files/{:x}-{:x}", range.start, range.end))
         })
-    })?;
-    let words: Vec<_> = call.split_whitespace().collect();
-    let argument = |at: usize| u64::from_str_radix(words.get(at + 1)?.strip_prefix("0x")?, 16).ok();
-    match words.first()?.parse().ok()? {
-        libc::SYS_write | libc::SYS_pwrite64 => argument(2),
-        libc::SYS_writev | libc::SYS_pwritev | libc::SYS_pwritev2 => {
-            let count = argument(2)?.min(libc::UIO_MAXIOV as u64) as usize;
-            let mut vectors = vec![0; count * size_of::<libc::iovec>()];
-            let memory = File::open(format!("/proc/{thread}/mem")).ok()?;
-            memory.read_exact_at(&mut vectors, argument(1)?).ok()?;
-            let length = |vector: &[u8]| Some(u64::from_ne_bytes(*vector.last_chunk()?));
-            vectors.chunks(size_of::<libc::iovec>()).map(length).sum()
-        }
-        _ => None,
-    }
+    })
 }

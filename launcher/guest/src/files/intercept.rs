@@ -13,6 +13,9 @@ pub const ARCHITECTURE: sock_filter = load(offset_of!(seccomp_data, arch));
 pub const NUMBER: sock_filter = load(offset_of!(seccomp_data, nr));
 pub const STOP: sock_filter = step(libc::BPF_RET, libc::SECCOMP_RET_USER_NOTIF);
 pub const ALLOW: sock_filter = step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW);
+/// `SECCOMP_IOCTL_NOTIF_SET_FLAGS`, and its one flag.
+const SET_FLAGS: libc::c_ulong = nix::request_code_write!(b'!', 4, 8);
+const SYNC_WAKE_UP: u64 = 1;
 
 nix::ioctl_readwrite!(receive, b'!', 0, seccomp_notif);
 nix::ioctl_readwrite!(reply, b'!', 1, libc::seccomp_notif_resp);
@@ -58,6 +61,9 @@ pub fn serve(
     answer: impl Fn(&Call) -> Answer + Copy + Send + 'static,
 ) -> nix::Result<()> {
     let listener = listen(steps)?;
+    // Wake the receiver on the caller's own CPU, which is sooner.
+    // SAFETY: the request takes a plain integer.
+    unsafe { libc::ioctl(listener.as_raw_fd(), SET_FLAGS, SYNC_WAKE_UP) };
     thread::spawn(move || {
         // A signal can interrupt a call until it is received, so this thread never waits its turn.
         let (policy, priority) =

@@ -5,6 +5,7 @@ mod errands;
 mod intercept;
 mod locks;
 mod ninep;
+mod transfer;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
