@@ -1,7 +1,7 @@
 //! What an enclave lacks, as the probe looks for it and the launcher refuses it.
 //!
 //! Gramine 1.9 leaves out many more system calls than are listed here (its `libos_table.c`). Those are not here if the launcher
-//! serves them, as it does every call on files; if they only advise or ask, as `prctl`, `getrusage`
+//! serves them, as it does every call on files; if they only advise or ask, as `prctl`
 //! and `set_mempolicy` do; or if programs usually go on without them, as with `rseq`, `clone3`,
 //! `mremap`, `splice`, `pidfd_open`, `seccomp` and `io_uring_setup`.
 

@@ -62,7 +62,7 @@ fn write_header(path: &Path) {
     };
     config.enumeration.rename_variants = cbindgen::RenameRule::QualifiedScreamingSnakeCase;
     config.export.include =
-        ["Request", "Reply", "Op", "Answer", "Lack", "Invitation", "Start", "Patch"]
+        ["Request", "Reply", "Op", "Answer", "Lack", "Invitation", "Start", "Patch", "Usage"]
             .map(Into::into)
             .into();
     let header = cbindgen::Builder::new().with_config(config).with_src("src/wire.rs").generate();

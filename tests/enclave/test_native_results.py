@@ -24,6 +24,20 @@ def test_a_line_of_shell(enclave, name):
     assert inside == native
 
 
+def test_every_way_of_reading_cpu_time_counts_work_and_not_sleep(enclave):
+    native, inside = enclave.both(f"python3 {enclave.data}/clocks.py")
+    assert inside == native
+    assert b"memory 1 1\nsleep None {}\nwork None {'process clock': 1," in native["stdout"]
+    assert b"killed_child 1 {'children': 1," in native["stdout"]
+
+
+@pytest.mark.parametrize("timer", ["TIMEFORMAT=%U; time", "/usr/bin/time -f %U"])
+def test_time_gives_about_the_nodes_figure_for_the_same_work(enclave, timer):
+    runs = enclave.both(f"{timer} perl -e '$n += $_ for 1..1e7; sleep 1'")
+    native, inside = (float(run["stderr"]) for run in runs)
+    assert 0 < native / 2.5 < inside < native * 2.5
+
+
 def test_make_builds_and_rebuilds_only_what_changed(enclave):
     script = "make -j2 > /dev/null; ./tool; make; echo '#define N 2' > n.h; make; ./tool"
     native, inside = enclave.both(script, PROJECT)

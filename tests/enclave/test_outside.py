@@ -37,6 +37,17 @@ def twins(enclave):
     return found
 
 
+def pretend_sgx(enclave):
+    """The emulated runner stands in for gramine-sgx."""
+    tools = enclave.work / "tools"
+    tools.mkdir()
+    (tools / "gramine-sgx").symlink_to(enclave.runner)
+    for name, body in ("gen-private-key", 'touch "$1"'), ("sign", "printf %01808d 0 > job.sig"):
+        (tools / f"gramine-sgx-{name}").write_text(f"#!/bin/sh\n{body}\n")
+        (tools / f"gramine-sgx-{name}").chmod(0o755)
+    enclave.config.write_text(enclaves.SITE.format(tools).replace("emulated = true", ""))
+
+
 def test_streams_umask_and_exit_code_are_the_jobs_own(enclave):
     run = enclave.run("sh", "-c", "cat; seq 30000 >&2; umask; exit 3", stdin=b"in\n", umask=0o027)
     assert (run.returncode, run.stdout) == (3, b"in\n0027\n")
@@ -223,19 +234,26 @@ def test_what_an_enclave_lacks_stops_the_job(enclave, command, words):
     ],
 )
 def test_under_sgx_an_end_of_a_pipe_serves_one_process_at_a_time(enclave, script, program):
-    """The emulated runner stands in for gramine-sgx, whose pipes would fail or lose data here."""
-    tools = enclave.work / "tools"
-    tools.mkdir()
-    (tools / "gramine-sgx").symlink_to(enclave.runner)
-    for name, body in ("gen-private-key", 'touch "$1"'), ("sign", "printf %01808d 0 > job.sig"):
-        (tools / f"gramine-sgx-{name}").write_text(f"#!/bin/sh\n{body}\n")
-        (tools / f"gramine-sgx-{name}").chmod(0o755)
-    enclave.config.write_text(enclaves.SITE.format(tools).replace("emulated = true", ""))
+    """The pipes of gramine-sgx would fail or lose data here."""
+    pretend_sgx(enclave)
     run = enclave.run("bash", "-c", script)
     if program:
         assert stopped(run, f"{program} uses a pipe's end", "temporary file")
     else:
         assert (run.stdout, run.stderr) == (enclave.native("bash", "-c", script).stdout, b"")
+
+
+def test_under_sgx_a_job_gets_its_cpu_time_but_not_the_memory_outside_the_enclave(enclave):
+    pretend_sgx(enclave)
+    run = enclave.run("/usr/bin/time", "-f", "%U %M", "perl", "-e", "1 while (times)[0] < 0.2")
+    user_s, peak_kib = map(float, run.stderr.split())
+    assert (0.2 <= user_s < 1, peak_kib) == (True, 0)
+
+
+def test_the_cpu_clock_of_another_process_is_an_error(enclave):
+    code = "import os, time; time.clock_gettime(~os.getppid() << 3 | 2)"
+    native, inside = enclave.both(f"python3 -c '{code}'; exit")
+    assert (native["exit"], inside["exit"], b"Invalid argument" in inside["stderr"]) == (0, 1, True)
 
 
 def test_a_program_that_does_without_it_goes_on(enclave):

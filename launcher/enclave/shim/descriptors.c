@@ -55,6 +55,8 @@ long open_file(struct Call *call, long folder, const char *path, long flags, lon
     if (failed(fd))
         return fd;
     long result = ask_with_path(OP_OPEN, (const long[6]){folder, (long)path, flags, mode, fd});
+    if (!result && reply.answer == ANSWER_STAT)
+        result = open_stat(fd);
     call->opening = result == AGAIN ? fd : -1;
     set_twins(fd, result == AGAIN || (result >= 0 && reply.answer == ANSWER_DONE));
     if (is_twins(fd))

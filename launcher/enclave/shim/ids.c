@@ -35,10 +35,11 @@ static long tell_ids(const long *places, long own)
     return 0;
 }
 
-static long with_sender(long result, long info)
+static long await_signal(const struct Call *call)
 {
+    long result = pass_on(call);
     if (!failed(result))
-        show_sender(pointer(info));
+        show_sender(pointer(call->args[1]));
     return result;
 }
 
@@ -122,10 +123,8 @@ long call_with_ids(struct Call *call)
     case SYS_sched_getscheduler:
     case SYS_sched_setscheduler:
         return GRAMINE(number, gramines_id(a[0]), a[1], a[2], a[3]);
-    case SYS_waitid:
-        return with_sender(GRAMINE(number, a[0], gramines_id(a[1]), a[2], a[3], a[4]), a[2]);
     case SYS_rt_sigtimedwait:
-        return with_sender(pass_on(call), a[1]);
+        return await_signal(call);
     case SYS_setreuid:
     case SYS_setresuid:
         return keep_ids(a, number == SYS_setreuid ? 2 : 3, GRAMINE(SYS_getuid));

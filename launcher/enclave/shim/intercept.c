@@ -7,7 +7,6 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <sys/times.h>
 
 #include "shim.h"
 
@@ -277,13 +276,20 @@ long intercept(struct Call *call)
         return -ENOSYS;
     case SYS_epoll_ctl:
         return is_twins(a[2]) ? exclusively(call, watch_file) : PASS;
-    /* Gramine measures no CPU time. Many programs print the figures all the same. */
     case SYS_getrusage:
-        memset(pointer(a[1]), 0, a[1] ? sizeof(struct rusage) : 0);
-        return -ENOSYS;
+        return exclusively(call, tell_usage);
     case SYS_times:
-        memset(pointer(a[0]), 0, a[0] ? sizeof(struct tms) : 0);
-        return -ENOSYS;
+        return exclusively(call, tell_times);
+    case SYS_clock_gettime:
+    case SYS_clock_getres:
+        return is_cpu_clock(a[0]) ? exclusively(call, read_cpu_clock) : PASS;
+    case SYS_clock_nanosleep:
+        return is_cpu_clock(a[0]) ? -EOPNOTSUPP : PASS;
+    /* The C library starts each thread with this call. Other threads may ask for its clock. */
+    case SYS_set_robust_list:
+        if (has_threads)
+            exclusively(call, introduce_thread);
+        return PASS;
     case SYS_socket:
         return make_socket(call);
     case SYS_fchdir:
@@ -310,6 +316,8 @@ long intercept(struct Call *call)
         return delete_timer();
     case SYS_wait4:
         return await_child(call);
+    case SYS_waitid:
+        return await_change(call);
     default:
         return is_shims(call) ? exclusively(call, attempt) : call_with_ids(call);
     }

@@ -64,6 +64,7 @@ long fork_process(struct Call *call, long flags, long stack)
         GRAMINE(SYS_dup2, CHILD_LINK_FD, LINK_FD);
         has_threads = false;
         delete_timer();
+        forget_usage();
         spawner_stack = is_spawn ? own_stack : NULL;
         call->stack = stack ? stack : call->stack;
     }
@@ -74,7 +75,7 @@ long fork_process(struct Call *call, long flags, long stack)
         await_spawn(ends[0], own_stack, before);
     if (is_spawn)
         GRAMINE(SYS_close, ends[0]);
-    long missed = ASK(OP_FORKED, pid ? pid : GRAMINE(SYS_getpid));
+    long missed = pid ? ASK(OP_FORKED, pid) : ASK(OP_FORKED, GRAMINE(SYS_getpid), id_on_node());
     if (missed && !pid)
         raise_signal((int)missed);
     return shown_id(pid);
@@ -134,9 +135,21 @@ long end_process(struct Call *call)
     return pass_on(call);
 }
 
-static long bury(struct Call *call)
+/* The arguments are the child, whether a signal killed it, and where its usage goes. */
+static long tell_twin(struct Call *call)
 {
-    return ASK(OP_KILLED, call->args[0]);
+    struct Usage usage;
+    ASK(OP_WAITED, call->args[0], call->args[1]);
+    take(&usage, sizeof usage);
+    forget_usage();
+    if (call->args[2])
+        show_usage(&usage, pointer(call->args[2]));
+    return 0;
+}
+
+static void bury(long pid, bool was_killed, long usage)
+{
+    exclusively(&(struct Call){.args = {pid, was_killed, usage}}, tell_twin);
 }
 
 static bool ignores_children(void)
@@ -149,18 +162,29 @@ static bool ignores_children(void)
 /* Runs on the program's stack, and open to its signals. */
 long await_child(struct Call *call)
 {
-    const long wanted = call->args[0];
     int status = 0;
     long pid = 0;
     do {
-        pid = GRAMINE(SYS_wait4, gramines_id(wanted), &status, call->args[2], call->args[3]);
-        if (pid > 0 && WIFSIGNALED(status)) {
-            call->args[0] = pid;
-            exclusively(call, bury);
-            call->args[0] = wanted;
-        }
+        pid = GRAMINE(SYS_wait4, gramines_id(call->args[0]), &status, call->args[2]);
+        if (pid > 0)
+            bury(pid, WIFSIGNALED(status), call->args[3]);
     } while (pid > 0 && ignores_children());
     if (pid > 0 && call->args[1])
         *(int *)pointer(call->args[1]) = status;
     return shown_id(pid);
+}
+
+/* waitid. Runs as await_child() does. */
+long await_change(struct Call *call)
+{
+    static siginfo_t unwanted;
+    const long *a = call->args;
+    siginfo_t *info = a[2] ? pointer(a[2]) : &unwanted;
+    long result = GRAMINE(SYS_waitid, a[0], gramines_id(a[1]), info, a[3]);
+    if (failed(result))
+        return result;
+    if (info->si_pid && !(a[3] & WNOWAIT))
+        bury(info->si_pid, info->si_code != CLD_EXITED, a[4]);
+    show_sender(info);
+    return result;
 }

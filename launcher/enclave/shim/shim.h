@@ -8,6 +8,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <time.h>
 
@@ -167,6 +168,18 @@ long fork_process(struct Call *call, long flags, long stack);
 long run_program(struct Call *call, long folder, const long rest[3], long flags);
 long end_process(struct Call *call);
 long await_child(struct Call *call);
+long await_change(struct Call *call);
+
+/* usage.c */
+long id_on_node(void);
+long introduce_thread(struct Call *call);
+void forget_usage(void);
+void show_usage(const struct Usage *usage, struct rusage *shown);
+long tell_usage(struct Call *call);
+long tell_times(struct Call *call);
+bool is_cpu_clock(long clock);
+long read_cpu_clock(struct Call *call);
+long open_stat(long fd);
 
 /* ids.c */
 extern long id_offset;

@@ -98,10 +98,11 @@ static long load(const struct Image *image, long fd)
  * at which the program starts. */
 long start(long *stack)
 {
-    if (failed(GRAMINE(SYS_fcntl, LINK_FD, F_GETFD)))
+    const bool is_first = failed(GRAMINE(SYS_fcntl, LINK_FD, F_GETFD));
+    if (is_first)
         meet_twin();
     struct Start next;
-    checked(ASK(OP_START, GRAMINE(SYS_getpid)));
+    checked(ASK(OP_START, GRAMINE(SYS_getpid), is_first ? id_on_node() : 0));
     take(&next, sizeof next);
     carried = next.carried;
     takes_turns = next.takes_turns;
@@ -126,6 +127,8 @@ long start(long *stack)
             word[1] = entry;
         else if (word[0] == AT_BASE)
             word[1] = base;
+        else if (word[0] == AT_SYSINFO_EHDR)
+            word[0] = AT_IGNORE; /* Gramine's vDSO would take the CPU clocks past the shim. */
     }
     /* Gramine keeps the last program's signal stack, whose memory is gone. */
     GRAMINE(SYS_sigaltstack, &(const stack_t){.ss_flags = SS_DISABLE}, NULL);

@@ -19,6 +19,7 @@ pub mod report;
 mod sites;
 mod turns;
 mod twin;
+mod usage;
 mod wire;
 
 pub use crate::paths::{INSIDE, LINKS, SCRIPT, SHARED_LINKS, View};
@@ -27,6 +28,6 @@ pub use crate::twin::serve;
 /// The only program that Gramine runs. It starts in the launch's private directory.
 pub const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim"));
 /// The folders that twins need there.
-pub const FOLDERS: [&str; 3] = [LINKS, SHARED_LINKS, groups::GROUPS];
+pub const FOLDERS: [&str; 4] = [LINKS, SHARED_LINKS, groups::GROUPS, usage::USAGE];
 /// Gramine must allow at least this many descriptors.
 pub const LEAST_DESCRIPTORS: u64 = (wire::FIRST_RESERVED + wire::RESERVED_COUNT) as u64;

@@ -16,6 +16,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use subtle::ConstantTimeEq;
 
 use crate::descriptors::Own;
+use crate::usage::RECORD_PERIOD;
 use crate::wire::{Answer, Invitation, Reply, Request};
 
 /// Enough for most requests to arrive in one call.
@@ -52,7 +53,7 @@ impl Listener {
             let mut secret = [0; 32];
             let is_whole = matches!(recv(&stream, &mut secret, RecvFlags::DONTWAIT), Ok((32, _)));
             if is_whole && secret.ct_eq(&self.invitation.secret).into() {
-                set_socket_timeout(&stream, Timeout::Recv, None)?;
+                set_socket_timeout(&stream, Timeout::Recv, Some(RECORD_PERIOD))?;
                 stream.set_nodelay(true)?;
                 // The shim closes first. A reset then frees its port, of which a job uses many.
                 rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
@@ -68,17 +69,18 @@ pub struct Message<'a> {
     pub inputs: [&'a [u8]; 6],
 }
 
-/// The next request, or `None` once the process has ended.
-pub fn receive(buffer: &mut Vec<u8>) -> Option<Message<'_>> {
+/// The next request, or `None` once the process has ended. It calls `meanwhile` at least once in each
+/// [`RECORD_PERIOD`].
+pub fn receive(buffer: &mut Vec<u8>, mut meanwhile: impl FnMut()) -> Option<Message<'_>> {
     const HEAD: usize = size_of::<Request>();
     buffer.resize(USUAL_BYTES, 0);
     buffer.shrink_to(16 * USUAL_BYTES);
-    let received = fill(buffer, 0, HEAD)?;
+    let received = fill(buffer, 0, HEAD, &mut meanwhile)?;
     let request: Request = bytemuck::pod_read_unaligned(&buffer[..HEAD]);
     let lengths = request.lengths.map(|length| length.min(MAX_BYTES) as usize);
     let total = HEAD + lengths.iter().sum::<usize>();
     buffer.resize(total.max(USUAL_BYTES), 0);
-    fill(buffer, received, total)?;
+    fill(buffer, received, total, meanwhile)?;
     let mut rest = &buffer[HEAD..];
     let inputs = lengths.map(|length| {
         let input;
@@ -88,11 +90,17 @@ pub fn receive(buffer: &mut Vec<u8>) -> Option<Message<'_>> {
     Some(Message { request, inputs })
 }
 
-fn fill(buffer: &mut [u8], mut have: usize, need: usize) -> Option<usize> {
+fn fill(
+    buffer: &mut [u8],
+    mut have: usize,
+    need: usize,
+    mut meanwhile: impl FnMut(),
+) -> Option<usize> {
     while have < need {
+        meanwhile();
         match recv(Own::Link.fd(), &mut buffer[have..], RecvFlags::empty()) {
             Ok((count @ 1.., _)) => have += count,
-            Err(rustix::io::Errno::INTR) => {}
+            Err(rustix::io::Errno::INTR | rustix::io::Errno::AGAIN) => {}
             _ => return None,
         }
     }

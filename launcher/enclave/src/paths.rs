@@ -86,7 +86,7 @@ impl View {
             }
             ["dev", "fd"]
             | ["dev", "attestation", ..]
-            | ["proc", "cpuinfo" | "meminfo" | "stat"]
+            | ["proc", "cpuinfo" | "meminfo"]
             | ["sys", "devices", "system", "cpu" | "node", ..] => Place::Inside,
             _ => Place::Node,
         }
@@ -123,6 +123,15 @@ pub fn with_gramines_ids(path: &Path, offset: i64) -> Cow<'_, Path> {
             .map_or_else(|| part.into(), |id| (id - offset).to_string().into())
     };
     path.iter().map::<OsString, _>(own).collect::<PathBuf>().into()
+}
+
+/// If a path of Gramine's is the `stat` or `statm` of a thread, its id. For the process's own, 0.
+pub fn stat_of(path: &Path) -> Option<i64> {
+    match path.to_str()?.split('/').collect::<Vec<_>>()[..] {
+        ["", "proc", _, "stat" | "statm"] => Some(0),
+        ["", "proc", _, "task", thread, "stat" | "statm"] => thread.parse().ok(),
+        _ => None,
+    }
 }
 
 /// A path as the shim sent it, with its NUL.

@@ -21,21 +21,30 @@ pub const PIPE_DESCRIPTORS: usize = 1024;
 pub const MAX_SEGMENTS: usize = 64;
 /// The most that one request reads.
 pub const MAX_READ: usize = 262_144;
+/// The unit of `times` and of `/proc`.
+pub const TICK_NS: i64 = 10_000_000;
 
 /// A request that is not a plain system call. Each names its arguments; inputs are in capitals.
 #[repr(i64)]
 #[derive(Clone, Copy, bytemuck::CheckedBitPattern)]
 pub enum Op {
-    /// pid. A new shim asks what to load. The output is a [`Start`], then the twin's descriptors.
+    /// pid, its id on the node. A new shim asks what to load. The output is a [`Start`], then the twin's descriptors.
     Start = 1000,
     /// folder, PATH, flags, [`Carried`]. The output is the words that replace `argv[0]`, if any.
     Exec,
     /// Whether the child will run a program at once. The output is an [`Invitation`].
     Fork,
-    /// pid. Names the child of the last fork. The result is a signal that the child has missed, or 0.
+    /// pid, and from the child its id on the node. Names the child of the last fork. The result is a
+    /// signal that the child has missed, or 0.
     Forked,
-    /// pid. A signal has killed this child, so its twin must let go of its files.
-    Killed,
+    /// pid, whether a signal killed it. The process has waited for a child. The output is its [`Usage`].
+    Waited,
+    /// A thread's id, its id on the node.
+    Thread,
+    /// A thread's id, or 0 for the process. The output is its [`Usage`], and that of the children.
+    Usage,
+    /// A thread's id or 0, TEXT, descriptor. Opens a corrected copy of Gramine's text.
+    Stat,
     /// pid, group. The process, or a child of it, joins a group.
     Join,
     /// group or 0 for the process's own, signal. The output is the members to send it to.
@@ -126,6 +135,8 @@ pub enum Answer {
     Claimed,
     /// The path in the output is a link, which Gramine must remove once it is open.
     Link,
+    /// The path in the output is the `stat` or `statm` of the thread `detail`, or with 0 the process's.
+    Stat,
 }
 
 #[repr(C)]
@@ -145,6 +156,19 @@ pub struct Reply {
 pub struct Invitation {
     pub port: u64,
     pub secret: [u8; 32],
+}
+
+/// What `getrusage` tells.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Usage {
+    pub user_ns: i64,
+    pub system_ns: i64,
+    pub peak_kib: i64,
+    pub minor_faults: i64,
+    pub major_faults: i64,
+    pub blocks_read: i64,
+    pub blocks_written: i64,
 }
 
 /// A loadable part of an ELF file.

@@ -39,7 +39,14 @@ impl Twin {
         let follows =
             !flags.contains(OFlag::O_NOFOLLOW) && !flags.contains(OFlag::O_CREAT | OFlag::O_EXCL);
         let path = match self.name(folder, path, follows)? {
-            Name::Inside(name, descriptor) => return Ok(self.send_inside(&name, descriptor)),
+            Name::Inside(name, descriptor) => {
+                self.send_inside(&name, descriptor);
+                let reads = !flags.intersects(OFlag::O_ACCMODE | OFlag::O_PATH);
+                if let Some(thread) = paths::stat_of(&name).filter(|_| reads) {
+                    self.response.answer(Answer::Stat, thread);
+                }
+                return Ok(0);
+            }
             Name::Node(name) => name,
         };
         let (canonical, found) = look_ahead(folder, &path, flags)?;

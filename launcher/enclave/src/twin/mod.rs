@@ -6,6 +6,7 @@ mod memory;
 mod names;
 mod processes;
 mod refusals;
+mod stat;
 mod waiting;
 
 use std::collections::HashMap;
@@ -27,6 +28,7 @@ use crate::mappings::Mappings;
 use crate::paths::{self, View};
 use crate::program::{self, Program};
 use crate::turns::Turns;
+use crate::usage::Meter;
 use crate::wire::{FIRST_RESERVED, Op, RESERVED_COUNT};
 use crate::{LEAST_DESCRIPTORS, report};
 
@@ -43,6 +45,7 @@ struct Twin {
     refusal: Option<String>,
     groups: Groups,
     turns: Turns,
+    meter: Meter,
     encrypts_pipes: bool,
     group: i64,
     signal_at_fork: Option<(i64, String)>,
@@ -70,6 +73,7 @@ pub fn serve(view: View, program: &Path, is_sgx: bool, log: OwnedFd, shim: Owned
     }
     files.share_all();
     let (first, _) = program::prepare(program, program)?;
+    let meter = Meter::new(&view.stage, !is_sgx)?;
     let listener = Listener::new().context("cannot listen on 127.0.0.1; bring `lo` up")?;
     File::from(shim).write_all(bytemuck::bytes_of(&listener.invitation))?;
     listener.accept(None)?;
@@ -79,6 +83,7 @@ pub fn serve(view: View, program: &Path, is_sgx: bool, log: OwnedFd, shim: Owned
         group: 0,
         signal_at_fork: None,
         turns: Turns::new()?,
+        meter,
         encrypts_pipes: is_sgx,
         refusal: None,
         view,
@@ -94,11 +99,12 @@ pub fn serve(view: View, program: &Path, is_sgx: bool, log: OwnedFd, shim: Owned
         newest_child: None,
     };
     let mut buffer = Vec::new();
-    while let Some(message) = link::receive(&mut buffer) {
+    while let Some(message) = link::receive(&mut buffer, || twin.meter.record_if_due()) {
         if let Some(result) = twin.handle(&message).transpose() {
             twin.response.send(result);
         }
     }
+    twin.meter.end();
     twin.groups.remove(twin.pid);
     twin.tell_refusal();
     Ok(())
@@ -131,10 +137,16 @@ impl Twin {
         let done = |()| 0;
         let result = match op {
             Op::Fork => return self.fork(first != 0),
-            Op::Start => self.start(first).map(done),
+            Op::Start => self.start(first, second).map(done),
             Op::Exec => self.exec(file, path, third as i32, inputs[3]).map(done),
-            Op::Forked => Ok(self.adopt(first)),
-            Op::Killed => Ok(self.bury(first)),
+            Op::Forked => Ok(self.adopt(first, second)),
+            Op::Waited => Ok(self.bury(first, second != 0)),
+            Op::Thread => {
+                self.meter.add_thread(first, second);
+                Ok(0)
+            }
+            Op::Usage => self.tell_usage(first).map(done),
+            Op::Stat => self.open_stat(first, inputs[1], third as RawFd),
             Op::Join => self.join(first, second).map(done),
             Op::Members => Ok(self.members(first, second)),
             Op::Refused => Err(self.refuse_call(first)),

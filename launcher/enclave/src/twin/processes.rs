@@ -26,11 +26,11 @@ const CONNECT_PATIENCE: Duration = Duration::from_secs(600);
 const LINGER_MS: u16 = 5000;
 
 impl Twin {
-    pub(super) fn start(&mut self, pid: i64) -> nix::Result<()> {
+    pub(super) fn start(&mut self, pid: i64, on_node: i64) -> nix::Result<()> {
         if self.pid == 0 {
             // The job's first process leads a group.
             self.group = pid;
-            self.adopt(pid);
+            self.adopt(pid, on_node);
         }
         let mut next = self.next_program.take().ok_or(Errno::ENOEXEC)?;
         next.start.takes_turns = self.encrypts_pipes.into();
@@ -90,6 +90,7 @@ impl Twin {
             return Ok(Some(0));
         }
         self.children.clear();
+        self.meter.forget();
         // Until the child says its id.
         self.pid = 0;
         (self.is_first, self.newest_child, self.refusal) = (false, None, None);
@@ -101,25 +102,33 @@ impl Twin {
 
     /// Both sides of a fork say the child's id, and either may be first. Returns the signal that its
     /// group was sent during the fork, or 0.
-    pub(super) fn adopt(&mut self, pid: i64) -> i64 {
-        match self.newest_child.take() {
-            Some(twin) => drop(self.children.insert(pid, twin)),
-            None => self.pid = pid,
+    pub(super) fn adopt(&mut self, pid: i64, on_node: i64) -> i64 {
+        if let Some(twin) = self.newest_child.take() {
+            self.children.insert(pid, twin);
+        } else {
+            self.pid = pid;
+            self.meter.begin(pid, on_node, !self.is_first);
         }
         self.groups.add(pid, self.group);
         let last = self.groups.last_signal(self.group);
         last.filter(|last| self.signal_at_fork.as_ref() != Some(last)).map_or(0, |last| last.0)
     }
 
-    /// Its locks are gone when this returns, as they are when `wait` does.
-    pub(super) fn bury(&mut self, pid: i64) -> i64 {
-        if let Some(twin) = self.children.remove(&pid) {
+    /// A child's locks are gone when this returns, as they are when `wait` does.
+    pub(super) fn bury(&mut self, pid: i64, was_killed: bool) -> i64 {
+        if let Some(twin) = self.children.remove(&pid).filter(|_| was_killed) {
             // It has not been reaped, so the id is still its own.
             let _ = kill(twin, Signal::SIGKILL);
             let _ = waitpid(twin, None);
         }
         self.groups.remove(pid);
+        self.response.push(bytemuck::bytes_of(&self.meter.add_child(pid)));
         pid
+    }
+
+    pub(super) fn tell_usage(&mut self, thread: i64) -> nix::Result<()> {
+        self.response.push(bytemuck::bytes_of(&self.meter.read(thread)?));
+        Ok(())
     }
 
     pub(super) fn join(&mut self, pid: i64, group: i64) -> nix::Result<()> {
@@ -150,6 +159,7 @@ impl Twin {
         self.files.close_all();
         self.mappings = Mappings::default();
         self.groups.remove(self.pid);
+        self.meter.end();
         Own::Alive.clear()?;
         Ok(self.is_first && !others_end_within(0))
     }
