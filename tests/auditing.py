@@ -1,9 +1,11 @@
 """Running `teesched audit` on a test cluster."""
 
 import json
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from html.parser import HTMLParser
 
-from cluster import TEESCHED, USER
+from cluster import TEESCHED, USER, edited, with_settings
 
 # A platform that claims to be real. Its jobs leave no hardware report.
 SITE = """
@@ -22,6 +24,30 @@ AS_USER = (
     *("setpriv", f"--reuid={USER.pw_uid}", f"--regid={USER.pw_gid}", "--clear-groups"),
     *("--securebits=+no_setuid_fixup", "--inh-caps=+dac_override", "--ambient-caps=+dac_override"),
 )
+
+
+def manage(cluster, words):
+    cluster.run("sacctmgr", "--immediate", *words.split(), admin=True)
+
+
+@contextmanager
+def configured(cluster, controller="", database=""):
+    """With these lines in slurm.conf and in slurmdbd.conf."""
+
+    def reread():
+        if controller:
+            cluster.run("scontrol", "reconfigure", admin=True)
+        if database:
+            manage(cluster, "reconfigure")
+
+    files = {cluster.layout.slurm_conf: controller, cluster.layout.slurmdbd_conf: database}
+    with ExitStack() as stack:
+        for path, lines in files.items():
+            if lines:
+                stack.enter_context(edited(path, partial(with_settings, lines=lines)))
+        reread()
+        yield
+    reread()
 
 
 class Audit:

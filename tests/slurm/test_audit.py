@@ -10,7 +10,7 @@ from datetime import datetime
 
 import pytest
 
-from auditing import ON_HARDWARE, SITE, Audit, Page
+from auditing import ON_HARDWARE, SITE, Audit, Page, configured, manage
 from cluster import USER, assert_refused, edited, started, wait_for
 
 NAMES = ("<script>alert(1)</script>", "=cmd|'/c calc'!A1", "a|b\n7|7|teesched:1 \x1b[2J")
@@ -114,7 +114,7 @@ def test_a_period_or_an_account_selects_jobs(site):
 def test_a_mistyped_account_is_named_in_every_form_of_the_report(site, tmp_path):
     site.batch(*ON_HARDWARE, "--account=good", "--wrap=true")
     assert Audit(site, "--account=GOOD").verdict == (0, [])
-    options = ("--account=good,<b>", "--html", tmp_path / "page.html")
+    options = ("--account=good,<b>", "--until=9999-12-31", "--html", tmp_path / "page.html")
     audit = Audit(site, *options)
     assert audit.verdict == (1, ["account"])
     gap = "Slurm shows no account '<b>'"
@@ -220,3 +220,15 @@ def test_only_accounting_knows_what_the_controller_has_forgotten(site):
         assert ran <= set(after)
         assert all(after[name]["standing"] == before[name]["standing"] for name in ran)
         assert Audit(site, "--account=good").verdict == (0, [])
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
+def test_only_accounting_hides_the_callers_own_jobs_from_before_their_association(site):
+    site.batch("--wrap=true")
+    has_accounting = site.source == "accounting"
+    if has_accounting:
+        manage(site, "add account late")
+        manage(site, f"add user {USER.pw_name} account=late")
+    with configured(site, **{"database" if has_accounting else "controller": "PrivateData=jobs"}):
+        audit = Audit(site, f"--user={USER.pw_name}", as_user=True)
+    assert ("hidden" in audit.gaps) == has_accounting

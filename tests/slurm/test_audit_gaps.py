@@ -4,13 +4,12 @@ import os
 import re
 import shutil
 import time
-from contextlib import contextmanager
 from datetime import date, timedelta
 
 import pytest
 
-from auditing import AS_USER, ON_HARDWARE, SITE, Audit
-from cluster import TEESCHED, USER, edited, started, wait_for, with_settings
+from auditing import AS_USER, ON_HARDWARE, SITE, Audit, configured, manage
+from cluster import TEESCHED, USER, started, wait_for
 
 pytestmark = pytest.mark.skipif(
     not shutil.which("slurmdbd", path="/usr/sbin"), reason="no slurmdbd"
@@ -33,29 +32,6 @@ def site():
             for account, admin in (("cohort", False), ("imaging", True))
         )
         yield cluster
-
-
-def manage(cluster, words):
-    cluster.run("sacctmgr", "--immediate", *words.split(), admin=True)
-
-
-@contextmanager
-def configured(cluster, controller="", database=""):
-    """With these lines in slurm.conf and in slurmdbd.conf."""
-
-    def reread():
-        if controller:
-            cluster.run("scontrol", "reconfigure", admin=True)
-        if database:
-            manage(cluster, "reconfigure")
-
-    with (
-        edited(cluster.layout.slurm_conf, lambda text: with_settings(text, controller)),
-        edited(cluster.layout.slurmdbd_conf, lambda text: with_settings(text, database)),
-    ):
-        reread()
-        yield
-    reread()
 
 
 def sql(cluster, statement):
@@ -145,7 +121,8 @@ def test_a_long_period_is_asked_for_in_slices(site):
 
 
 def test_records_that_begin_after_the_cluster_s_first_jobs_are_a_gap(site):
-    with configured(site, "FirstJobId=500"):
+    """Few enough of them that an even sample of the ids finds none."""
+    with configured(site, "FirstJobId=50007"):
         job = site.batch(*ON_HARDWARE, "--account=cohort", "--wrap=true").id
     wait_for(lambda: "COMPLETED" in site.run("sacct", "-j", job).stdout)
     with configured(site, "FirstJobId=200"):

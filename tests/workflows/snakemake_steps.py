@@ -30,7 +30,7 @@ def test_an_untagged_workflow_runs_natively_in_a_sandboxs_shell(cluster):
         "shell",
         cluster.root,
         stdin=line,
-        env={"PATH": f"{PROGRAMS}:/usr/bin:/bin"},
+        env={"PATH": f"{PROGRAMS}:/usr/bin:/bin", "HOME": str(cluster.work)},
         timeout=800,
     )
     assert (cluster.work / "second.txt").read_text() == 2 * cluster.run("sh", "-c", WHERE).stdout

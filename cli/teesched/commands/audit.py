@@ -12,6 +12,7 @@ from contextlib import suppress
 from datetime import date, datetime, time
 from functools import partial
 from pathlib import Path
+from time import localtime, strftime
 
 from teesched import userfiles
 from teesched.jobs import protection, search
@@ -91,8 +92,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _facts(scope: Scope, found: search.Found) -> dict[str, str]:
     def when(moment: float | None) -> str:
-        local = datetime.now() if moment is None else datetime.fromtimestamp(moment)
-        return f"{local.astimezone():%Y-%m-%d %H:%M %Z}"
+        return strftime("%Y-%m-%d %H:%M %Z", localtime(moment))
 
     start = "the first record" if scope.since is None else when(scope.since)
     return {

@@ -37,13 +37,10 @@ class Viewer(NamedTuple):
         return is_open or _is_own(scope) or (self.leads(scope) and not by_label)
 
     def sees_history(self, scope: Scope, controller: Fields, database: Fields) -> bool:
-        """slurmdbd goes by a job's association, which only enforcement ties to its account."""
+        """slurmdbd goes by a job's association, which only enforcement ties to its owner."""
         is_tied = "associations" in controller["AccountingStorageEnforce"]
-        return (
-            not self.is_kept_from("jobs", database)
-            or (_is_own(scope) and self.has_association)
-            or (self.leads(scope) and is_tied)
-        )
+        is_mine = (_is_own(scope) and self.has_association) or self.leads(scope)
+        return not self.is_kept_from("jobs", database) or (is_mine and is_tied)
 
 
 def _is_own(scope: Scope) -> bool:

@@ -94,7 +94,7 @@ class Database:
             yield Gap(
                 "hidden",
                 "accounting hides jobs from you (PrivateData=jobs in slurmdbd.conf), even your "
-                f"own if you have no association; {access.REMEDY}",
+                f"own if they ran without an association; {access.REMEDY}",
             )
         if (kept_from := self._kept_from(now)) and (scope.since or 0) < kept_from:
             yield Gap(
@@ -102,7 +102,7 @@ class Database:
                 f"jobs from before {moment(kept_from)} may have been purged or archived "
                 f"(PurgeJobAfter={self.config['PurgeJobAfter'].rstrip('*')}); give a later --since",
             )
-        elif sees_all and not kept_from and (scope.since or 0) < (oldest := self._late_start()):
+        elif sees_all and not kept_from and (scope.since or 0) < (oldest := self._late_start(now)):
             yield Gap(
                 "purged",
                 "accounting has no record of the cluster's first jobs, which were purged or ran "
@@ -126,20 +126,21 @@ class Database:
 
     @cached_property
     def _sample(self) -> list[Job]:
-        """The cluster's first jobs, and some of the rest. No limit binds a question by id."""
+        """The cluster's first and last jobs, and some between. No limit binds a question by id."""
         first, following = int(self.controller["FirstJobId"]), int(self.controller["NEXT_JOB_ID"])
         spread = range(first, following, max((following - first) // _SAMPLED_IDS, 1))
-        ids = ",".join(map(str, sorted({*range(first, first + _FIRST_IDS), *spread})))
+        newest = range(max(following - _FIRST_IDS, first), following)
+        ids = ",".join(map(str, sorted({*range(first, first + _FIRST_IDS), *spread, *newest})))
         return records.from_accounting("--allusers", f"--jobs={ids}")
 
-    def _late_start(self) -> int:
+    def _late_start(self, now: int) -> int:
         """Return a time from which there are records, if the first jobs have none; else 0."""
         beyond = int(self.controller["FirstJobId"]) + _FIRST_IDS
         if int(self.controller["NEXT_JOB_ID"]) <= beyond:
             return 0
         if any(int(job.raw_id) < beyond for job in self._sample):
             return 0
-        return min((job.submitted for job in self._sample), default=0)
+        return min((job.submitted for job in self._sample), default=now)
 
     @cached_property
     def _beginning(self) -> int | None:
