@@ -173,6 +173,20 @@ def test_a_read_only_file_that_is_replaced_without_pause_always_opens(launcher):
 
 
 @as_root
+def test_tmpfs_has_a_device_of_its_own_and_keeps_its_default_acls(launcher):
+    script = """
+        cd memory; mkdir $0; touch $0/file; mkdir -m 700 $0/own; mkfifo $0/fifo; mktemp -p $0 >&2
+        stat -c %a $0 $0/*; cd ..; find . -xdev -name file
+    """
+    launcher.run("mkdir", "memory")
+    with mount(launcher.work / "memory", "-t", "tmpfs") as memory:
+        subprocess.run(["setfacl", "-dm", "u::rwx,g::rwx,o::-", memory], check=True)
+        native = launcher.run("sh", "-ec", script, "native")
+        job = launcher.run(*launcher.on("guest"), "sh", "-ec", script, "guest")
+    assert job.stdout.split() == native.stdout.split() == b"770 660 660 700 600".split()
+
+
+@as_root
 def test_listing_a_directory_mounts_nothing_and_entering_it_does(launcher):
     """The kernel's debugfs has an automount point, which needs no daemon."""
     if "debugfs" not in Path("/proc/filesystems").read_text():

@@ -40,7 +40,7 @@ impl Errands {
     /// For an errand without which the job could get a wrong result.
     pub fn needed_place(&self) -> Place<'_> {
         self.place().unwrap_or_else(|| {
-            end_job("too many threads wait for locks and mapped files at once; raise --mem")
+            end_job("too many threads wait for the file server at once; raise --mem")
         })
     }
 

@@ -39,7 +39,7 @@ pub struct Volume {
     /// Mixed into its inode numbers where the guest gives it no device number of its own.
     pub inode_mask: u64,
     kind: libc::c_long,
-    has_acls: bool,
+    pub has_acls: bool,
 }
 
 impl Volume {

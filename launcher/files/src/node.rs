@@ -36,7 +36,7 @@ pub struct Node {
     /// The guest mounts it, which gives it a device number of its own. But Linux 6.12 has no ACLs
     /// in such a mount: it refuses what they grant, and applies the umask in spite of them.
     is_submount: bool,
-    is_in_submount: bool,
+    pub is_in_submount: bool,
     changed_at: (i64, u32),
     writable: AtomicBool,
     /// The guest may cache it. Once lost, this never returns.

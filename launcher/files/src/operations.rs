@@ -115,7 +115,8 @@ impl FileSystem for Tree {
         umask: u32,
         _: Extensions,
     ) -> io::Result<Entry> {
-        let (kind, mode) = (FileType::from_raw_mode(mode), Mode::from_raw_mode(mode));
+        let kind = FileType::from_raw_mode(mode);
+        let mode = self.unmasked(caller, &*self.nodes.get(parent)?, mode);
         self.make(caller, parent, name, umask, |at| {
             fs::mknodat(at, name, kind, mode, device.into())
         })
@@ -130,9 +131,8 @@ impl FileSystem for Tree {
         umask: u32,
         _: Extensions,
     ) -> io::Result<Entry> {
-        self.make(caller, parent, name, umask, |at| {
-            fs::mkdirat(at, name, Mode::from_raw_mode(mode))
-        })
+        let mode = self.unmasked(caller, &*self.nodes.get(parent)?, mode);
+        self.make(caller, parent, name, umask, |at| fs::mkdirat(at, name, mode))
     }
 
     fn link(&self, _: Context, node: u64, parent: u64, name: &CStr) -> io::Result<Entry> {

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use rustix::fs::{self, FileType, Mode, OFlags, Statx};
+use teesched_protocol::ioctl::Errand;
 use virtiofsd::filesystem::{Context, Entry, OpenOptions};
 
 use crate::caller::creating;
@@ -60,12 +61,25 @@ impl Tree {
     ) -> io::Result<Created> {
         let (parent, flags) = (self.nodes.writable(parent)?, open_flags(flags));
         let how = if name.is_some() { OFlags::CREATE | OFlags::EXCL } else { OFlags::TMPFILE };
-        let (name, mode) = (name.unwrap_or(c"."), Mode::from_raw_mode(mode));
+        let (name, mode) = (name.unwrap_or(c"."), self.unmasked(caller, &parent, mode));
         let folder = self.nodes.enter(&parent)?;
         let file = made(creating(caller, umask, || fs::openat(&folder, name, flags | how, mode)))?;
         let entry = self.nodes.adopt(Some(&parent), name, reopen(&file, OFlags::PATH)?)?;
         let (handle, options) = self.handles.add(self.nodes.get(entry.inode)?, file.into(), flags);
         Ok((entry, handle, options))
+    }
+
+    /// A new file's mode. A default ACL overrides the umask, which a submount has applied already.
+    pub fn unmasked(&self, caller: Context, parent: &Node, mode: u32) -> Mode {
+        let has_default_acl = |folder: Lent| {
+            fs::getxattr(path(&folder), c"system.posix_acl_default", &mut [0_u8; 0]).is_ok()
+        };
+        let is_masked = parent.is_in_submount
+            && parent.volume().has_acls
+            && parent.fd().is_ok_and(has_default_acl);
+        let ask =
+            || self.errands.ask(&self.errands.needed_place(), Errand::Mode(caller.pid as u32));
+        Mode::from_raw_mode(if is_masked { mode | ask() } else { mode })
     }
 
     /// Makes a name in a directory, and looks it up.

@@ -38,6 +38,8 @@ pub enum Errand {
     ReadIntoMapping { thread: u32, offset: u64, length: u32 },
     /// Say how many bytes this thread is writing in its present system call.
     WriteLength(u32),
+    /// Say what mode this thread has asked for, before its umask, for the file that it is making.
+    Mode(u32),
 }
 
 pub const MAX_WAITERS: usize = 240;

@@ -97,7 +97,9 @@ mod tests {
     fn a_page_without_a_copy_is_recovered_from_two_slices_and_never_guessed() {
         let (mut pages, original) = (Pages::default(), std::array::from_fn(|at| at as u8));
         let last = MAX_COPIES_OF_A_FILE as u64;
-        (0..=last).for_each(|index| pages.remember(index, &original, false));
+        for index in 0..=last {
+            pages.remember(index, &original, false);
+        }
         let changed = |ranges: &[std::ops::Range<usize>]| {
             let mut page = original;
             ranges.iter().cloned().flatten().for_each(|at| page[at] ^= 0x55);

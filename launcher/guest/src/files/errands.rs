@@ -8,7 +8,7 @@ use std::thread;
 
 use teesched_protocol::ioctl::{self, ERRAND_BYTES, Errand};
 
-use super::transfer::{Mapping, Transfer, mappings};
+use super::transfer::{Mapping, Transfer, mappings, waiting_in};
 use super::{ask_server, flush};
 
 pub fn serve(root: &'static File) {
@@ -37,12 +37,23 @@ fn carry_out(errand: Errand) -> u64 {
             }
         }
         Errand::WriteLength(thread) => return Transfer::of(thread).map_or(0, |call| call.length()),
+        Errand::Mode(thread) => return mode_asked_by(thread).unwrap_or(0) & 0o777,
         Errand::ReadIntoMapping { thread, offset, length } => {
             let done = Transfer::of(thread).and_then(|call| call.fill_mapping(offset, length));
             return done.is_some().into();
         }
     }
     0
+}
+
+fn mode_asked_by(thread: u32) -> Option<u64> {
+    let (number, arguments) = waiting_in(thread)?;
+    match number {
+        libc::SYS_creat | libc::SYS_mkdir | libc::SYS_mknod => Some(arguments[1]),
+        libc::SYS_open | libc::SYS_mkdirat | libc::SYS_mknodat => Some(arguments[2]),
+        libc::SYS_openat => Some(arguments[3]),
+        _ => None,
+    }
 }
 
 /// FUSE drops a file's pages at each open.

@@ -27,17 +27,8 @@ pub struct Transfer {
 impl Transfer {
     pub fn of(thread: u32) -> Option<Self> {
         let folder = folder(thread);
-        // The thread is about to sleep, if it does not yet.
-        let call = (0..1000).find_map(|_| {
-            let call = procfs::read(folder.join("syscall")).unwrap_or_default();
-            Some(call).filter(|call| !call.starts_with("running")).or_else(|| {
-                thread::sleep(Duration::from_millis(1));
-                None
-            })
-        })?;
-        let words: Vec<_> = call.split_whitespace().collect();
-        let argument = |at: usize| hex(words.get(at + 1)?.strip_prefix("0x")?);
-        let (has_vectors, has_offset) = match words.first()?.parse().ok()? {
+        let (number, [fd, address, count, offset]) = waiting_in(thread)?;
+        let (has_vectors, has_offset) = match number {
             libc::SYS_read | libc::SYS_write => (false, false),
             libc::SYS_pread64 | libc::SYS_pwrite64 => (false, true),
             libc::SYS_readv | libc::SYS_writev => (true, false),
@@ -46,7 +37,6 @@ impl Transfer {
             }
             _ => return None,
         };
-        let (address, count) = (argument(1)?, argument(2)?);
         let buffer = |start: u64, length| Some(start..start.checked_add(length)?);
         let buffers = if has_vectors {
             let mut vectors = vec![0; count.min(libc::UIO_MAXIOV as u64) as usize * 16];
@@ -59,8 +49,8 @@ impl Transfer {
         } else {
             vec![buffer(address, count)?]
         };
-        let offset = argument(3).filter(|offset| has_offset && *offset != u64::MAX);
-        Some(Self { thread, fd: argument(0)? as i32, offset, buffers })
+        let offset = Some(offset).filter(|offset| has_offset && *offset != u64::MAX);
+        Some(Self { thread, fd: fd as i32, offset, buffers })
     }
 
     pub fn length(&self) -> u64 {
@@ -99,6 +89,22 @@ impl Transfer {
         }
         Some(())
     }
+}
+
+/// The number and the first arguments of a thread's system call.
+pub fn waiting_in(thread: u32) -> Option<(i64, [u64; 4])> {
+    // The thread is about to sleep, if it does not yet.
+    let call = (0..1000).find_map(|_| {
+        let call = procfs::read(folder(thread).join("syscall")).unwrap_or_default();
+        Some(call).filter(|call| !call.starts_with("running")).or_else(|| {
+            thread::sleep(Duration::from_millis(1));
+            None
+        })
+    })?;
+    let mut words = call.split_whitespace();
+    let number = words.next()?.parse().ok()?;
+    let mut argument = || hex(words.next()?.strip_prefix("0x")?);
+    Some((number, [argument()?, argument()?, argument()?, argument()?]))
 }
 
 /// A page can be dropped under this write too, so it is read back.
