@@ -61,8 +61,16 @@ unsafe fn texts<'a>(list: *const Text, length: usize) -> &'a [Text] {
 /// A copy for C to free.
 fn give(text: impl AsRef<[u8]>) -> *mut c_char {
     let bytes = text.as_ref();
-    // SAFETY: strndup reads no more than the length given, and nothing of an empty slice.
-    unsafe { libc::strndup(bytes.as_ptr().cast(), bytes.len()) }
+    // The compiler turns strndup of a constant into strdup, which reads past its end.
+    // SAFETY: the block has room for the bytes and a NUL.
+    unsafe {
+        let copy = libc::malloc(bytes.len() + 1).cast::<u8>();
+        if !copy.is_null() {
+            copy.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            copy.add(bytes.len()).write(0);
+        }
+        copy.cast()
+    }
 }
 
 /// Takes over a string that came from malloc.
