@@ -67,6 +67,8 @@ impl StepOptions {
                 "this step asks for platform {other}, but its allocation is on {label}; give --tee-platform to sbatch or salloc"
             ))
         } else if let Some(list) = self.ports.as_ref().filter(|list| !are_served(list)) {
+            // Slurm may report one option twice.
+            let list = Vec::from_iter(list.split(',').collect::<BTreeSet<_>>()).join(",");
             Some(format!(
                 "this step asks for --tee-port={list}, which its allocation lacks; give it to sbatch or salloc"
             ))

@@ -130,6 +130,8 @@ def test_a_guest_is_refused_whatever_would_run_outside(cluster):
         "SRUN_TEE=enclave srun true": "this step asks for --tee=enclave",
         "srun true --tee=enclav": "comes after the script's name",
         "TEESCHED_LEVEL=enclave sbatch --wrap=true": "takes no jobs from a guest",
+        "PATH=$own:$PATH sbatch --wrap e.sh": "takes no jobs from a guest",
+        "sbatch -D $own --wrap=./e.sh": "takes no jobs from a guest",
         "sbatch -p sgx2 --wrap=true": "no platform can run",
         "sbatch -M other --wrap=true": "leave out --clusters",
         "sbatch --cluster=other --wrap=true": "not to other",
@@ -141,7 +143,10 @@ def test_a_guest_is_refused_whatever_would_run_outside(cluster):
         "scancel --cl other $SLURM_JOB_ID": "not on other",
         f"SLURM_CLUSTERS=sandbox scontrol rel [{untagged}-$SLURM_JOB_ID]": "is not a tagged job",
     }
-    script = "".join(f"{command} && echo accepted; echo ====\n" for command in refusals)
+    script = (
+        "own=$(mktemp -dp /dev/shm); echo '#SBATCH --tee=enclave' >$own/e.sh; chmod +x $own/*\n"
+    )
+    script += "".join(f"{command} && echo accepted; echo ====\n" for command in refusals)
     output = cluster.batch(*GUEST, "--wrap", script).output
     assert "accepted" not in output
     for answer, reason in zip(output.split("====\n")[:-1], refusals.values(), strict=True):

@@ -10,6 +10,7 @@ from teesched import slurm
 SITE = '[level.clinical]\nneeds = ["encrypted-memory", "memory-integrity"]\n'
 SHOW = 'echo "ran ${TEESCHED_PLATFORM-bare}" "$@"'
 SEV = ("--tee=confidential", "--tee-platform=sev")
+ONLY_STEPS = "salloc: teesched: only srun steps are protected, so start each command with srun\n"
 VARIABLES = ["TEESCHED_LEVEL", "SBATCH_TEE", "SRUN_TEE", "SALLOC_TEE", "SLURM_TEE"]
 
 
@@ -17,7 +18,8 @@ VARIABLES = ["TEESCHED_LEVEL", "SBATCH_TEE", "SRUN_TEE", "SALLOC_TEE", "SLURM_TE
 def scripts(cluster):
     (cluster.work / "bin").mkdir()
     cluster.write("job.sh", f"#!/bin/sh\n{SHOW}\n")
-    cluster.write("own.sh", "#!/bin/sh\n# --tee=FILE keeps a copy\n")
+    cluster.write("own.sh", "#!/bin/sh\n# Run with srun or sbatch\n# --tee=FILE keeps a copy\n")
+    cluster.write("gen.py", "job = f'''# a sample's job\n#SBATCH --tee={0}\n'''\n").chmod(0o644)
     for name in ("tagged.sh", "bin/on-path"):
         cluster.write(name, f"#!/bin/sh\n#SBATCH --tee=restricted\n{SHOW}\n")
     cluster.write("late.sh", f"#!/bin/sh\nset -e\n#SBATCH --tee=restricted\n{SHOW}\n")
@@ -60,6 +62,7 @@ MISPLACED = [
 INNOCENT = [
     "srun grep -q SBATCH tagged.sh",
     "srun ./own.sh",
+    "srun python3 gen.py",
     "srun ./job.sh --tee=restricted.log --tee results --teeth=enclave",
     "srun --tee=none ./job.sh --tee=restricted",
     "TEESCHED_LEVEL= SLURM_TEE=none srun ./job.sh",
@@ -74,11 +77,57 @@ def test_a_new_job_gets_the_level(cluster):
     assert cluster.run("srun", "./tagged.sh").stdout == "ran snp\n"
 
 
+def test_the_script_is_found_however_it_is_named(cluster):
+    (cluster.work / "sub").mkdir()
+    cluster.write("sub/inner.sh", "#!/bin/sh\n#SBATCH --tee=restricted\n")
+    cluster.write("sub.conf", "0 ./inner.sh\n")
+    cluster.write("slip.sh", "#!/bin/sh\n#SBACH --tee=clinical\n")
+    wrapped = [
+        "~/tagged.sh",
+        "$SLURM_SUBMIT_DIR/tagged.sh",
+        "${UNSET:-.}/tagged.sh",
+        "$(pwd)/tagged.sh",
+        "D=sub; $D/inner.sh",
+        "export PATH=$PWD/sub:$PATH; inner.sh",
+        "(cd sub; true); ./tagged.sh",
+        "cd sub; cd -; cd bin; ./on-path",
+        'eval "./tagged.sh a"',
+        "bash -s a < tagged.sh",
+    ]
+    lines = [
+        *(f"HOME=$PWD sbatch --wrap {shlex.quote(text)}" for text in wrapped),
+        "sbatch -D sub --wrap '$SLURM_SUBMIT_DIR/tagged.sh'",
+        "HOME=$PWD srun sh -c '$HOME/tagged.sh'",
+        "srun conda run -n test ./tagged.sh",
+        "srun perf stat ./tagged.sh",
+        "srun flock -w 5 test ./tagged.sh",
+        "srun env -u test ./tagged.sh",
+        "srun env -C sub ./inner.sh",
+        "srun -D sub --multi-prog sub.conf",
+        "srun bash -O extglob -o noclobber tagged.sh",
+        "srun bash --rcfile job.sh tagged.sh",
+        "srun bash -s a < tagged.sh",
+        "srun ./slip.sh",
+    ]
+    assert {line: outcome(cluster, line) for line in lines} == dict.fromkeys(lines, "snp")
+
+
+def test_a_platform_without_a_tag_is_refused(cluster):
+    assert "alone protects nothing" in outcome(cluster, "srun --tee=none --tee-platform=sev true")
+    lines = ["srun --tee-platform=sev true", "srun --tee=none --tee-platform=sev true"]
+    assert steps(cluster, ["--tee=none"], lines) == dict.fromkeys(lines, "78")
+
+
 def test_a_level_after_the_command_is_refused_even_if_misspelt_or_stronger(cluster):
     for line in (
         *MISPLACED,
         "sbatch job.sh --tee=confidental",
         "sbatch job.sh --tee=sgx",
+        "sbatch job.sh --tee=sev-snp",
+        "sbatch job.sh --tee-platform snp",
+        "srun ./job.sh --tee-platform=snp",
+        "srun ./job.sh --tee-level=restricted",
+        """srun sh -c './job.sh "$@"' _ --tee=restricted""",
         "sbatch --tee=confidential job.sh --tee=enclave",
         "sbatch --wrap './job.sh --tee=restricted'",
         "TEESCHED_LEVEL=none sbatch job.sh --tee=restricted",
@@ -93,6 +142,9 @@ def test_a_job_that_asks_for_nothing_is_left_alone(cluster):
         *INNOCENT,
         "sbatch --tee=none job.sh --tee=restricted",
         "sbatch --wrap 'sbatch --tee=restricted tagged.sh; cat tagged.sh'",
+        "sbatch --wrap 'timeout 9 cp tagged.sh copy; env -i sbatch tagged.sh'",
+        "sbatch --wrap 'TEESCHED_LEVEL=confidential snakemake'",
+        "sbatch job.sh --tee=snp-calls",
     ]
     assert {line: outcome(cluster, line) for line in lines} == dict.fromkeys(lines, "native")
     kept = ("--tee=restricted", "--tee=none", "./job.sh", "--tee=enclave")
@@ -114,6 +166,7 @@ def test_a_step_cannot_have_more_than_its_allocation(cluster, options):
 
 def test_a_step_that_asks_for_no_more_runs(cluster):
     assert list(steps(cluster, (), [*INNOCENT, "srun --tee-platform=sev true"]).values()) == [
+        "0",
         "0",
         "0",
         "ran bare --tee=restricted.log --tee results --teeth=enclave 0",
@@ -153,12 +206,34 @@ def test_salloc_still_drives_steps_and_gives_a_shell(cluster):
     cluster.write("steps.sh", "#!/bin/sh\nfor n in 1 2; do\n  srun ./job.sh $n\ndone\necho end\n")
     driven = cluster.run("salloc", "-Q", *SEV, "./steps.sh")
     assert driven.stdout == "ran sev 1\nran sev 2\nend\n"
-    assert "only srun steps are protected" in driven.stderr
+    assert ONLY_STEPS in driven.stderr
+    for text in ('RUN="srun -n1"; $RUN ./job.sh', 'eval "srun ./job.sh"'):
+        script = cluster.write("indirect.sh", f"#!/bin/sh\n{text}\n")
+        assert cluster.run("salloc", *SEV, script).stdout == "ran sev\n"
     # The test's user has no shell of their own.
     for shell in ([], ["sh"]):
         typed = cluster.run("salloc", "-Q", *SEV, *shell, admin=not shell, stdin="srun ./job.sh\n")
         assert typed.stdout == "ran sev\n"
-        assert "only srun steps are protected" in typed.stderr
+        assert ONLY_STEPS in typed.stderr
+
+
+def test_only_the_real_srun_leaves_nothing_outside(cluster):
+    cluster.write("bin/srun", "#!/bin/sh\n")
+    for command, is_outside in (
+        ("srun true", False),
+        ("bin/srun true", True),
+        ("srun --prolog=./job.sh true", True),
+        ("srun --epi ./job.sh true", True),
+    ):
+        said = cluster.run("salloc", "-Q", "-J", "outside", *SEV, *command.split()).stderr
+        assert (ONLY_STEPS in said) == is_outside
+        listed = cluster.run("squeue", "-htall", "-noutside", "-Si", "-Oadmin_comment:").stdout
+        assert ("outside=yes" if is_outside else "outside=no") in listed.splitlines()[-1]
+
+
+def test_a_refusal_names_a_port_once(cluster):
+    job = cluster.batch(*SEV, "--wrap", "srun --tee-port=8888 true; true")
+    assert "asks for --tee-port=8888, which" in job.output
 
 
 def test_what_one_command_asked_is_not_held_against_the_next(cluster):

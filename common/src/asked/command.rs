@@ -1,5 +1,6 @@
 //! The programs that a command would run, seen through shells, interpreters and such as `env`.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -13,14 +14,19 @@ const SHELLS: &str = "sh ash bash dash ksh mksh zsh csh tcsh fish source .";
 const INTERPRETERS: &str = "python pypy perl ruby Rscript julia node lua php tclsh";
 /// These run the program that follows their own options.
 const WRAPPERS: &str = "env time nice ionice nohup timeout stdbuf setsid taskset numactl chrt \
-    prlimit flock exec command busybox xargs mpirun mpiexec perf strace valgrind apptainer \
-    singularity conda mamba micromamba uv pixi";
+    prlimit exec command busybox xargs mpirun mpiexec strace valgrind";
+/// The same, but with operands of their own, any of which may have a program's name.
+const WITH_OPERANDS: &str = "flock perf apptainer singularity conda mamba micromamba uv pixi";
+/// A wrapper's options that name its program's directory.
+const CHDIRS: &str = "-C --chdir --cwd --pwd --directory -wd -wdir --wdir";
 /// A shell's words that come before a command, and those that start something else.
 const KEYWORDS: &str = "if then elif else fi while until do done esac { } !";
 const HEADINGS: &str = "for case select";
 /// Slurm's default for the largest batch script.
 const MAX_SCRIPT_BYTES: u64 = 4 << 20;
 const MAX_DEPTH: u32 = 8;
+const MAX_FOLDERS: usize = 32;
+const SUBMIT_DIR: &str = "SLURM_SUBMIT_DIR";
 
 /// Whether a list of words that spaces separate has this one.
 pub fn has(list: &str, word: &str) -> bool {
@@ -34,9 +40,9 @@ pub struct Program {
     pub arguments: Vec<String>,
     /// Where it would start.
     pub cwd: PathBuf,
-    file: Option<PathBuf>,
-    /// A shell reads the file, whatever its first line says.
-    in_shell: bool,
+    pub file: Option<PathBuf>,
+    /// Whether a shell or another interpreter is given the file. If neither, its first line decides.
+    in_shell: Option<bool>,
 }
 
 impl Program {
@@ -51,7 +57,7 @@ impl Program {
 
     /// A shell without a script, which reads its input.
     pub fn is_a_shell(&self) -> bool {
-        self.in_shell && has(SHELLS, self.name())
+        self.in_shell == Some(true) && has(SHELLS, self.name())
     }
 
     /// `None` unless it is a script that can be read.
@@ -62,10 +68,15 @@ impl Program {
     /// The programs of a shell script, without those of the scripts that it calls.
     pub fn parts(&self) -> Option<Vec<Self>> {
         let text = self.text()?;
+        self.is_shell(&text).then(|| in_shell(&text, &self.cwd))
+    }
+
+    /// Whether a shell would read its `text`.
+    pub(super) fn is_shell(&self, text: &str) -> bool {
         let first = text.strip_prefix("#!").and_then(|rest| rest.lines().next());
         let names_a_shell =
             |line: &str| line.split_whitespace().any(|word| has(SHELLS, base_name(word)));
-        (self.in_shell || first.is_some_and(names_a_shell)).then(|| in_shell(&text, &self.cwd))
+        self.in_shell.unwrap_or_else(|| first.is_none_or(names_a_shell))
     }
 }
 
@@ -84,42 +95,99 @@ fn read_script(path: &Path) -> Option<String> {
 
 /// What these words would run, if they started in `cwd` with this process's `PATH`.
 pub fn in_words(words: &[String], cwd: &Path) -> Vec<Program> {
-    let mut search = Search { cwd: cwd.into(), found: Vec::new() };
+    let mut search = Search::new(cwd);
     search.command(words, 0);
     search.found
 }
 
-/// The same for a piece of shell.
+/// The same for a piece of shell that a new job runs.
 pub fn in_shell(text: &str, cwd: &Path) -> Vec<Program> {
-    let mut search = Search { cwd: cwd.into(), found: Vec::new() };
+    let mut search = Search::new(cwd);
+    search.variables.insert(SUBMIT_DIR.into(), absolute(".".as_ref()));
     search.shell(text, 0);
     search.found
 }
 
 /// The same for the file of `srun --multi-prog`, each line of which starts with its tasks.
 pub fn in_multi_prog(words: &[String], cwd: &Path) -> Vec<Program> {
-    let text = words.first().and_then(|name| read_script(&cwd.join(name))).unwrap_or_default();
+    // srun reads it before anything changes directory.
+    let text = words.first().and_then(|name| read_script(name.as_ref())).unwrap_or_default();
     let command = |line: Vec<String>| in_words(&[&line[1..], &words[1..]].concat(), cwd);
     shell::commands(&text).into_iter().flat_map(command).collect()
 }
 
+fn absolute(path: &Path) -> String {
+    std::path::absolute(path).unwrap_or_default().to_string_lossy().into()
+}
+
 struct Search {
-    cwd: PathBuf,
+    /// Every directory seen, the latest last. Any may be the one that a command starts in.
+    folders: Vec<PathBuf>,
+    variables: HashMap<String, String>,
     found: Vec<Program>,
 }
 
 impl Search {
+    fn new(cwd: &Path) -> Self {
+        Self { folders: vec![cwd.into()], variables: HashMap::new(), found: Vec::new() }
+    }
+
+    fn cwd(&self) -> &Path {
+        &self.folders[self.folders.len() - 1]
+    }
+
+    fn enter(&mut self, name: &str) {
+        let seen = self.folders.iter().filter_map(|folder| folder.join(name).canonicalize().ok());
+        for folder in seen.filter(|path| path.is_dir()).collect::<Vec<_>>() {
+            self.folders.retain(|other| *other != folder);
+            self.folders.push(folder);
+        }
+        self.folders.drain(1..self.folders.len().saturating_sub(MAX_FOLDERS).max(1));
+    }
+
+    fn variable(&self, name: &str) -> Option<String> {
+        let inherited = || std::env::var(name).ok();
+        self.variables.get(name).cloned().or_else(|| match name {
+            "PWD" => Some(absolute(self.cwd())),
+            SUBMIT_DIR => inherited().or_else(|| Some(absolute(".".as_ref()))),
+            _ => inherited(),
+        })
+    }
+
+    /// Whether the word is an assignment.
+    fn assign(&mut self, word: &str) -> bool {
+        let pair = word.split_once('=').filter(|(name, _)| name.chars().all(shell::is_in_name));
+        let expanded =
+            pair.map(|(name, value)| (name.into(), shell::expand(value, |n| self.variable(n))));
+        self.variables.extend(expanded);
+        pair.is_some()
+    }
+
     fn shell(&mut self, text: &str, depth: u32) {
-        let is_assignment = |word: &str| {
-            let name = word.split_once('=').map(|(name, _)| name);
-            name.is_some_and(|name| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'))
-        };
         for words in shell::commands(text) {
-            let start = words.iter().position(|word| !has(KEYWORDS, word) && !is_assignment(word));
-            match &words[start.unwrap_or(words.len())..] {
-                [first, ..] if has(HEADINGS, first) => {}
-                [first, folder] if first == "cd" => self.cwd.push(folder),
-                command => self.command(command, depth),
+            let expand = |word: &String| shell::expand(word, |name| self.variable(name));
+            let words: Vec<String> =
+                words.iter().map(expand).filter(|word| !word.is_empty()).collect();
+            // Such as `RUN="srun -n1"`: where it is called cannot always be told.
+            if words
+                .iter()
+                .flat_map(|word| word.split(|c| !shell::is_in_name(c)))
+                .any(|part| part == "srun")
+            {
+                self.add("srun", &[], Vec::new(), None);
+            }
+            let start = words.iter().position(|word| !has(KEYWORDS, word) && !self.assign(word));
+            let command = &words[start.unwrap_or(words.len())..];
+            let Some((first, rest)) = command.split_first() else { continue };
+            match first.as_str() {
+                _ if has(HEADINGS, first) => {}
+                "cd" | "pushd" => {
+                    let home = self.variable("HOME").unwrap_or_default();
+                    self.enter(rest.last().unwrap_or(&home));
+                }
+                "export" => rest.iter().for_each(|word| _ = self.assign(word)),
+                "eval" if depth < MAX_DEPTH => self.shell(&rest.join(" "), depth + 1),
+                _ => self.command(command, depth),
             }
         }
     }
@@ -129,52 +197,124 @@ impl Search {
         let name = base_name(word);
         let is_shell = has(SHELLS, name);
         let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
-        if has(WRAPPERS, name) && depth < MAX_DEPTH {
-            // A container's image may be executable too.
-            let is_image = |word: &str| Path::new(word).extension() == Some("sif".as_ref());
-            let is_program = |word: &String| !is_image(word) && self.program(word).is_some();
-            if let Some(at) = arguments.iter().position(is_program) {
-                return self.command(&arguments[at..], depth + 1);
-            }
-        } else if (is_shell || has(INTERPRETERS, unversioned)) && depth < MAX_DEPTH {
-            let (options, operands) = arguments.split_at(options_length(arguments));
-            let has_text = options.iter().any(|word| !word.starts_with("--") && word.contains('c'));
-            return match operands.split_first() {
-                Some((text, rest)) if is_shell && has_text => {
-                    self.shell(text, depth + 1);
-                    // The words after the text are usually passed on, as "$0" "$@".
-                    let start = rest.iter().position(|word| self.program(word).is_some());
-                    self.command(&rest[start.unwrap_or(rest.len())..], depth + 1);
-                }
-                Some((script, rest)) => {
-                    let here = Some(self.cwd.join(script)).filter(|path| path.is_file());
-                    self.add(script, rest, here.or_else(|| self.program(script)), is_shell);
-                }
-                None => self.add(word, options, Some("/dev/stdin".into()), is_shell),
-            };
+        if depth < MAX_DEPTH && (is_shell || has(INTERPRETERS, unversioned)) {
+            return self.interpreter(word, arguments, is_shell, depth + 1);
         }
-        self.add(word, arguments, self.program(word), false);
+        let is_wrapper = depth < MAX_DEPTH && (has(WRAPPERS, name) || has(WITH_OPERANDS, name));
+        let starts = if is_wrapper { self.candidates(name, arguments) } else { Vec::new() };
+        if starts.is_empty() {
+            self.add(word, arguments, self.programs(word), None);
+        }
+        for (at, start) in starts.iter().enumerate() {
+            let end = starts.get(at + 1).copied().unwrap_or(arguments.len());
+            self.command(&arguments[*start..end], depth + 1);
+        }
+    }
+
+    /// Where a wrapper's program may start, up to the first place at which it must.
+    fn candidates(&mut self, wrapper: &str, arguments: &[String]) -> Vec<usize> {
+        let (mut starts, mut before) = (Vec::new(), "");
+        for (at, word) in arguments.iter().enumerate() {
+            let (option, value) = word.split_once('=').unwrap_or((before, word));
+            if has(CHDIRS, option) {
+                self.enter(value);
+            }
+            // A container's image may be executable too.
+            let is_image = Path::new(word).extension() == Some("sif".as_ref());
+            if !self.assign(word) && !is_image && !self.programs(word).is_empty() {
+                starts.push(at);
+                let is_long = before.len() > 2 && before.starts_with("--") && !before.contains('=');
+                let is_short = matches!(before.as_bytes(), [b'-', b'A'..=b'z']);
+                let may_be_value = is_long || is_short || has(CHDIRS, before);
+                if (has(WRAPPERS, wrapper) && !may_be_value)
+                    || has(slurm::COMMANDS, base_name(word))
+                {
+                    break;
+                }
+            }
+            before = word;
+        }
+        starts
+    }
+
+    fn interpreter(&mut self, word: &str, arguments: &[String], is_shell: bool, depth: u32) {
+        let (options, operands) = arguments.split_at(options_length(arguments, is_shell));
+        let has_flag = |letter: char| {
+            let flags = options.iter().filter_map(|word| word.strip_prefix('-'));
+            is_shell
+                && flags.filter(|flags| !flags.starts_with('-')).any(|flags| flags.contains(letter))
+        };
+        let reads_input = has_flag('s') || (!is_shell && options.iter().any(|word| word == "-"));
+        match operands.split_first() {
+            Some((text, rest)) if has_flag('c') => {
+                let known = self.found.len();
+                self.shell(text, depth);
+                // The words after the text are usually passed on, as "$0" "$@".
+                for program in &mut self.found[known..] {
+                    if program.arguments.iter().any(|word| word.contains('$')) {
+                        program.arguments.extend_from_slice(rest);
+                    }
+                }
+                let start = rest.iter().position(|word| !self.programs(word).is_empty());
+                self.command(&rest[start.unwrap_or(rest.len())..], depth);
+            }
+            Some((script, rest)) if !reads_input => {
+                let mut files = self.files(script, Path::is_file);
+                if files.is_empty() {
+                    files = self.programs(script);
+                }
+                self.add(script, rest, files, Some(is_shell));
+            }
+            _ => {
+                // In a piece of shell, the file after `<` is the last word.
+                let mut files =
+                    operands.last().map(|last| self.files(last, Path::is_file)).unwrap_or_default();
+                files.push("/dev/stdin".into());
+                self.add(word, arguments, files, Some(is_shell));
+            }
+        }
+    }
+
+    fn files(&self, name: &str, fits: fn(&Path) -> bool) -> Vec<PathBuf> {
+        let paths = self.folders.iter().map(|folder| folder.join(name));
+        let mut files: Vec<PathBuf> = paths.filter(|path| fits(path)).collect();
+        files.dedup();
+        files
     }
 
     /// Slurm looks in the working directory too.
-    fn program(&self, word: &str) -> Option<PathBuf> {
-        let here = Some(self.cwd.join(word)).filter(|path| is_executable(path));
-        let path = std::env::var_os("PATH");
-        let on_path = || which(word.as_ref(), path.as_deref(), &self.cwd);
-        if word.contains('/') { here } else { on_path().or(here) }
+    fn programs(&self, word: &str) -> Vec<PathBuf> {
+        let paths = [self.variable("PATH").map(Into::into), std::env::var_os("PATH")];
+        let on_path =
+            || paths.iter().find_map(|path| which(word.as_ref(), path.as_deref(), self.cwd()));
+        let found = (!word.contains('/')).then(on_path).flatten();
+        found.map_or_else(|| self.files(word, is_executable), |file| vec![file])
     }
 
-    fn add(&mut self, word: &str, arguments: &[String], file: Option<PathBuf>, in_shell: bool) {
-        let (word, arguments, cwd) = (word.into(), arguments.into(), self.cwd.clone());
-        self.found.push(Program { word, arguments, cwd, file, in_shell });
+    /// One program for each file that it may be, or one without a file.
+    fn add(
+        &mut self,
+        word: &str,
+        arguments: &[String],
+        files: Vec<PathBuf>,
+        in_shell: Option<bool>,
+    ) {
+        let unknown = files.is_empty().then_some(None);
+        for file in files.into_iter().map(Some).chain(unknown) {
+            let (word, arguments, cwd) = (word.into(), arguments.into(), self.cwd().into());
+            self.found.push(Program { word, arguments, cwd, file, in_shell });
+        }
     }
 }
 
 /// How many of an interpreter's arguments are options, or values as in `-o pipefail` and `-W all`.
-fn options_length(arguments: &[String]) -> usize {
+fn options_length(arguments: &[String], is_shell: bool) -> usize {
+    let letters = if is_shell { ['o', 'O'] } else { ['W', 'X'] };
     let mut at = 0;
     while let Some(option) = arguments.get(at).filter(|word| word.starts_with(['-', '+'])) {
-        at += if !option.starts_with("--") && option.ends_with(['o', 'W', 'X']) { 2 } else { 1 };
+        let has_value = has("--rcfile --init-file", option)
+            || (!option.starts_with("--") && option.ends_with(letters));
+        at += 1 + usize::from(has_value);
     }
     at.min(arguments.len())
 }

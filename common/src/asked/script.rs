@@ -116,6 +116,12 @@ fn header(script: &[u8]) -> impl Iterator<Item = &[u8]> {
     lines.take_while(|line| matches!(line.trim_ascii(), [] | [b'#', ..]))
 }
 
+/// The comments before the first statement.
+pub(super) fn header_of(script: &str) -> &str {
+    let length: usize = header(script.as_bytes()).map(|line| line.len() + 1).sum();
+    script.get(..length).unwrap_or(script)
+}
+
 /// Whether the script's header describes a heterogeneous job.
 pub fn has_components(script: &[u8]) -> bool {
     header(script).any(|line| {

@@ -5,6 +5,8 @@ use std::str::Chars;
 
 /// How many substitutions inside one another are followed.
 const MAX_DEPTH: u32 = 16;
+/// No path is longer, and `A=$A$A` doubles.
+const MAX_WORD_BYTES: usize = 4096;
 
 /// Each command's words, without quotes, comments and the files that it writes to. Those of a
 /// substitution are commands too. Variables are not expanded.
@@ -13,6 +15,31 @@ pub fn commands(text: &str) -> Vec<Vec<String>> {
     reader.list(None);
     reader.found.retain(|words| !words.is_empty());
     reader.found
+}
+
+/// Replaces `~`, `$NAME`, `${NAME}` and `${NAME:-default}`. What has no `value` stays as it is.
+pub fn expand(word: &str, value: impl Fn(&str) -> Option<String>) -> String {
+    let home = word.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/'));
+    let word = home.map_or_else(|| word.into(), |rest| format!("$HOME{rest}"));
+    let mut pieces = word.split('$');
+    let mut expanded = String::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let braced = piece.strip_prefix('{').and_then(|inner| inner.split_once('}'));
+        let bare = || piece.split_at(piece.find(|c| !is_in_name(c)).unwrap_or(piece.len()));
+        let (inner, rest) = braced.unwrap_or_else(bare);
+        let (name, default) = inner.split_once(":-").map_or((inner, None), |(n, d)| (n, Some(d)));
+        match value(name).as_deref().or(default) {
+            Some(text) if expanded.len() + text.len() <= MAX_WORD_BYTES => {
+                expanded.extend([text, rest]);
+            }
+            _ => expanded.extend(["$", piece]),
+        }
+    }
+    expanded
+}
+
+pub fn is_in_name(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_'
 }
 
 struct Reader<'a> {
@@ -57,9 +84,9 @@ impl Reader<'_> {
                 (_, Some('\'')) => word.push(c),
                 ('"' | '\'', None) => quote = Some(c),
                 ('\\', _) => word.extend(self.chars.next().filter(|next| *next != '\n')),
-                ('`', _) => word.push(self.substitution('`')),
+                ('`', _) => word.push_str(self.substitution('`')),
                 ('$', _) if self.chars.next_if_eq(&'(').is_some() => {
-                    word.push(self.substitution(')'));
+                    word.push_str(self.substitution(')'));
                 }
                 _ => word.push(c),
             }
@@ -68,7 +95,7 @@ impl Reader<'_> {
     }
 
     /// Returns what stands for its result.
-    fn substitution(&mut self, end: char) -> char {
+    fn substitution(&mut self, end: char) -> &'static str {
         if end == ')' && self.chars.peek() == Some(&'(') {
             // Arithmetic.
             let mut open = 1;
@@ -80,8 +107,11 @@ impl Reader<'_> {
             self.depth += 1;
             self.list(Some(end));
             self.depth -= 1;
+            if self.found.last().is_some_and(|words| words == &["pwd"]) {
+                return "${PWD}";
+            }
         }
-        '$'
+        "$"
     }
 }
 

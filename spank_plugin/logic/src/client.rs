@@ -9,7 +9,9 @@ use teesched_common::slurm;
 pub const ONLY_STEPS: &str = "only srun steps are protected, so start each command with srun";
 /// None of these works on a file's content.
 const IDLE: &str = "true : sleep echo printf date hostname seq test [ [[ false wait cd pwd mkdir \
-    export unset set shift exit break continue umask ulimit module";
+    unset set shift exit break continue umask ulimit module";
+/// srun takes these for `--prolog` and `--epilog`.
+const HOOK_VARIABLES: [&str; 2] = ["SLURM_PROLOG", "SLURM_EPILOG"];
 const MAX_DEPTH: u32 = 4;
 
 #[repr(C)]
@@ -62,9 +64,9 @@ impl CommandLine<'_> {
         // A person will type into it.
         let prompts =
             has_shell && matches!(&programs[..], [one] if one.is_a_shell() && one.text().is_none());
-        let is_srun = command.first().is_some_and(|word| word.rsplit('/').next() == Some("srun"));
         Reading {
-            steps_only: self.client == Client::Salloc && (self.no_shell || is_srun),
+            steps_only: self.client == Client::Salloc
+                && (self.no_shell || is_only_srun(command, self.cwd)),
             asked: Asked::of(&programs, &given, self.export),
             keeps_arguments: asked::keeps_arguments(&given),
             native: (has_shell && !prompts).then(|| native(programs)).flatten(),
@@ -79,6 +81,21 @@ impl CommandLine<'_> {
         let commands = components.filter_map(|words| words.get(self.options_end.max(1) - 1..));
         commands.flat_map(|words| read(words, self.cwd)).collect()
     }
+}
+
+/// Whether this is the `srun` that came with this salloc, and it runs no program on this host.
+fn is_only_srun(command: &[String], cwd: &Path) -> bool {
+    let real = std::env::current_exe().and_then(|own| own.with_file_name("srun").canonicalize());
+    let given = command::in_words(command.get(..1).unwrap_or_default(), cwd).pop();
+    let given = given.and_then(|program| program.file?.canonicalize().ok());
+    let is_hook = |word: &String| {
+        let name = word.split('=').next().unwrap_or(word);
+        name.len() >= "--ep".len()
+            && ["--prolog", "--epilog"].iter().any(|all| all.starts_with(name))
+    };
+    real.is_ok_and(|real| given == Some(real))
+        && !command.iter().any(is_hook)
+        && !HOOK_VARIABLES.iter().any(|name| std::env::var_os(name).is_some())
 }
 
 /// A command that starts no step gets nothing from its level.

@@ -23,6 +23,9 @@ pub fn run(name: &str) -> Result<ExitCode> {
     if name == "srun" && !asks_version {
         return srun::run();
     }
+    if name == "sbatch" {
+        arguments.splice(..0, sbatch::wrapped_levels(&arguments));
+    }
     let call = Call {
         name: name.into(),
         script: if name == "sbatch" { sbatch::script(&mut arguments)? } else { None },

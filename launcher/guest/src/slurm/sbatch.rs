@@ -1,4 +1,4 @@
-//! Finding the script of an `sbatch` in a guest, in case the node cannot read it.
+//! Finding the scripts of an `sbatch` in a guest, in case the node cannot read them.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::statfs::{FUSE_SUPER_MAGIC, FsType, fstatfs};
+use teesched_common::asked::{Asked, command};
+use teesched_common::site::is_tag;
 use teesched_protocol::slurm::Script;
 
 /// Slurm's `max_script_size` is 4 MiB unless a site raises it.
@@ -52,6 +54,35 @@ pub fn script(arguments: &mut [OsString]) -> Result<Option<Script>> {
     Ok(Some(Script { argument, content }))
 }
 
+/// A `--tee` for each level that the programs of `--wrap` ask for. The node has neither the guest's
+/// `PATH` nor its own files.
+pub fn wrapped_levels(arguments: &[OsString]) -> Vec<OsString> {
+    let wrap = value_of(arguments, "--wrap", None).filter(|_| source(arguments) == Source::None);
+    let Some(wrap) = wrap else { return Vec::new() };
+    let cwd = value_of(arguments, "--chdir", Some("-D")).unwrap_or_else(|| ".".into());
+    let asked = Asked::of(&command::in_shell(&wrap, cwd.as_ref()), &[], None);
+    let tags = asked.levels.iter().filter(|level| is_tag(level));
+    tags.map(|level| format!("--tee={level}").into()).collect()
+}
+
+/// The last value of an option.
+fn value_of(arguments: &[OsString], long: &str, short: Option<&str>) -> Option<String> {
+    arguments.iter().enumerate().rev().find_map(|(at, word)| {
+        let word = word.to_string_lossy();
+        let joined = if abbreviates(&word, long) {
+            word.split_once('=').map(|(_, value)| value)
+        } else {
+            Some(word.strip_prefix(short?)?).filter(|value| !value.is_empty())
+        };
+        joined.map(String::from).or_else(|| Some(arguments.get(at + 1)?.to_string_lossy().into()))
+    })
+}
+
+fn abbreviates(word: &str, long: &str) -> bool {
+    let name = word.split('=').next().unwrap_or(word);
+    name.len() >= "--wr".len() && long.starts_with(name)
+}
+
 /// As sbatch looks for a script that is not in the working directory. It need not be executable.
 fn on_path(name: &OsStr) -> Option<PathBuf> {
     let is_there = |path: &Path| path.metadata().is_ok_and(|found| !found.is_dir());
@@ -77,9 +108,7 @@ fn source(arguments: &[OsString]) -> Source {
         let takes_next = if word == "--" {
             return words.next().map_or(otherwise, |(at, _)| Source::Argument(at));
         } else if let Some(long) = word.strip_prefix("--") {
-            if ["wrap", "help", "usage", "version"]
-                .contains(&long.split('=').next().unwrap_or(long))
-            {
+            if abbreviates(&word, "--wrap") || ["help", "usage", "version"].contains(&long) {
                 otherwise = Source::None;
             }
             let is_flag = LONG_FLAGS.split_whitespace().any(|flag| flag.starts_with(long));

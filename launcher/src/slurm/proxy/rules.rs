@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 
 use anyhow::{Result, bail};
+use teesched_common::asked::{self, command::has};
 
 use super::scontrol;
 
@@ -14,15 +15,11 @@ const PREFIXES: &str = "SACCT_ SBATCH_ SCANCEL_ SCONTROL_ SINFO_ SPRIO_ SQUEUE_ 
 const NAMES: &str = "HOME LOGNAME SLURM_BITSTR_LEN SLURM_CLUSTERS SLURM_EXIT_ERROR SLURM_HINT \
     SLURM_JOB_NODELIST SLURM_NODELIST SLURM_TIME_FORMAT SLURM_UMASK TZ USER XDG_DATA_HOME";
 
-fn has(list: &str, word: &str) -> bool {
-    list.split_whitespace().any(|item| item == word)
-}
-
 /// Whether the node's command may see this variable of the guest's.
 pub fn is_harmless(name: &OsStr) -> bool {
     let name = name.to_string_lossy();
     has(NAMES, &name)
-        || teesched_common::asked::VARIABLES.contains(&&*name)
+        || asked::VARIABLES.contains(&&*name)
         || PREFIXES.split_whitespace().any(|prefix| name.starts_with(prefix))
 }
 

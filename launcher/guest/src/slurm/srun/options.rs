@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 use teesched_common::asked::{self, Asked, command};
-use teesched_common::site::Site;
 use teesched_common::step::StepOptions;
 use teesched_protocol::PROTECTION_FILE;
 
@@ -214,8 +213,7 @@ impl Options {
         let programs = read(&words, self.chdir.as_deref().unwrap_or(".".as_ref()));
         let asked = Asked::of(&programs, &self.tee, self.export.as_ref().map(text).as_deref());
         if !asked.misplaced.is_empty() {
-            let site = Site::discover(None).unwrap_or_else(|_| Site::reference());
-            if let Some(objection) = asked::objection(&site, &asked.misplaced, meets) {
+            if let Some(objection) = asked::objection(&asked::site(), &asked.misplaced, meets) {
                 bail!(objection);
             }
         }
