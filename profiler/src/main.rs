@@ -114,7 +114,13 @@ fn profile(options: &Options) -> Result<ExitStatus> {
     let mut shortfall = Ok(());
     if let Some(plan) = plan {
         output.checkpoint(profile);
-        shortfall = plan.carry_out(&command, &mut relay, profile, &mut outcome.losses);
+        shortfall = plan.carry_out(
+            &command,
+            &mut relay,
+            profile,
+            outcome.largest_resident_mib,
+            &mut outcome.losses,
+        );
         if let Some(signal) = relay.interrupted.filter(|_| !profile.partial) {
             outcome.exit = ExitStatus::from_raw(signal);
         }

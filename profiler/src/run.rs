@@ -36,6 +36,8 @@ pub struct Finished {
     pub measured: Measured,
     pub exit: ExitStatus,
     pub losses: Losses,
+    /// The peak of the largest single process.
+    pub largest_resident_mib: f64,
 }
 
 /// What could not be measured, each with its reason.
@@ -174,7 +176,8 @@ impl<'a> Run<'a> {
         if let Some(tracepoints) = watch.tracepoints {
             tracepoints.close_in_background();
         }
-        Ok(Finished { measured, exit, losses })
+        let largest_resident_mib = watch.tree.usage().largest_resident_mib;
+        Ok(Finished { measured, exit, losses, largest_resident_mib })
     }
 }
 

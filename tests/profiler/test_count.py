@@ -135,6 +135,12 @@ def test_a_process_that_fails_natively_too_is_counted(profiler):
     assert "uncounted" not in count(profiler, "sh", "-c", "grep -q x /dev/null; yes | head -n1")
 
 
+def test_a_process_that_the_command_ends_is_counted(profiler):
+    """Only under Valgrind does the shell stay to see it end."""
+    script = f"sleep 50 & seq 99999 | sort >o; kill $!; {UNDER_VALGRIND} wait; esac"
+    assert "uncounted" not in count(profiler, "sh", "-c", script)
+
+
 @pytest.mark.parametrize(
     ("script", "pages"),
     [

@@ -205,12 +205,10 @@ def test_a_programs_name_is_made_harmless(profiler):
     ("script", "more", "why"),
     [
         ("exit 3", {}, "the command exited with 3"),
-        ("mkdir once", {}, "a repeat exited with 1"),
+        ("mv slurm.conf gone", {}, "a repeat exited with 1"),
         ("kill -KILL $$", {}, "the run was interrupted"),
         ("sh", {"input": "sbatch --version\n"}, "give the input in a file"),
-        ("[ -e did ] || { (sleep .3 & wait) & wait; : >did; }", {}, "make the command repeatable"),
-        ("sleep 0.02; [ -e did ] || : >did", {}, "found the first run's did"),
-        ("mkdir did || { sleep 9; true; } & sleep 0.5", {}, "left bash running"),
+        ("mv slurm.conf gone || { sleep 9; true; } & sleep 0.5", {}, "left bash running"),
         ("rm -f a; cp /bin/true a; chmod 111 a; ./a", {}, "a does not let a tracer look into it"),
     ],
 )

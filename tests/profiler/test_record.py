@@ -1,6 +1,7 @@
 """--tee-record, through real Slurm and then with the plugin's own command line."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -104,6 +105,17 @@ def test_an_old_job_that_ends_later_leaves_the_new_profile(profiler):
         profiler.measure("true", options=part("2.0", "batch"))
         old.communicate()
     assert profiler.saved()["job"]["id"] == "2.0"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it mounts a /tmp of its own")
+def test_a_job_is_recorded_though_another_user_took_the_name_in_tmp(profiler):
+    argv = profiler.argv("true", options=part("1.0", "batch"))
+    argv[0] = "/proc/self/fd/3"
+    taken = 'exec 3<"$0"; mount -t tmpfs none /tmp; mkdir -p "$PWD"; cd "$PWD"'
+    taken += '; install -d -o 65534 /tmp/teesched-record-0; "$@"; cat out.json'
+    program = profiler.tools / "teesched-profile"
+    done = profiler.execute(["unshare", "-m", "sh", "-ec", taken, program, *argv])
+    assert done.returncode == 0 and json.loads(done.stdout)["job"]["id"] == "1.0", done.stderr
 
 
 def test_the_job_runs_when_it_cannot_be_recorded(profiler):

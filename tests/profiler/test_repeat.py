@@ -38,6 +38,13 @@ touch spare0 spare1 old0/deep/file old1/deep/file grown private dated linked tar
 echo a | tee edited >mapped; seq 9 >shared; ln -s target through-link; ln linked second-name
 chmod 600 described; touch -d @9 described
 """
+COUNT_SIGNALS = """
+import signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN])
+print("ready", flush=True)
+sys.stdin.read()
+print(len(list(iter(lambda: signal.sigtimedwait([signal.SIGRTMIN], 0), None))))
+"""
 
 
 def contents(folder):
@@ -152,11 +159,11 @@ def test_a_server_hears_from_the_command_once(profiler, protocol, kind):
 
 
 def test_another_process_gets_no_second_signal(profiler):
-    with profiler.start(["known", "signals"]) as other:
+    with profiler.start(["python3", "-Sc", COUNT_SIGNALS], stdin=subprocess.PIPE) as other:
         assert other.stdout.readline() == "ready\n"
         why = profiler.refusal("bash", "-c", f"kill -RTMIN {other.pid}")
         assert "signals a process that it did not start" in why
-        assert other.stdout.read() == "1\n"
+        assert other.communicate()[0] == "1\n"
 
 
 def test_a_killed_probe_leaves_the_first_runs_files_and_no_process(profiler):

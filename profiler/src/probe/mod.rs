@@ -3,10 +3,12 @@
 mod lacks;
 mod ratio;
 mod trace;
+mod whole;
 
-use std::time::SystemTime;
+use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use libc::{PR_GET_SPECULATION_CTRL, PR_SET_SPECULATION_CTRL};
 use libc::{PR_SPEC_DISABLE, PR_SPEC_ENABLE, PR_SPEC_PRCTL, PR_SPEC_STORE_BYPASS};
 use nix::errno::Errno;
@@ -14,11 +16,15 @@ use teesched_common::process::shell_code;
 use teesched_common::profile::{MAX_TEXT, Probe, Profile, Source, label, rounded};
 
 use self::trace::{Trace, may_go_on};
+use self::whole::{MAX_RETRIES, Repeats};
 use crate::child::Command;
 use crate::count::Counter;
-use crate::repeat::{Ended, Inherited, Observer, Repeater, Stopped, base_name};
+use crate::repeat::{Ended, Inherited, Observer, Repeater, Stopped};
 use crate::run::{Losses, add_calls};
 use crate::signals::Relay;
+
+/// Files are dated by a clock that may be this far behind.
+const KERNEL_TICK: Duration = Duration::from_millis(11);
 
 fn speculation_control(request: libc::c_int, setting: u32) -> nix::Result<u32> {
     let (kind, setting) = (PR_SPEC_STORE_BYPASS as usize, setting as usize);
@@ -50,20 +56,22 @@ pub struct Plan {
 impl Plan {
     /// Call before the first run, which moves its descriptors on.
     pub fn new(calls_are_counted: bool, ratio: bool, count_budget_s: u32) -> Result<Self> {
+        let made = SystemTime::now();
+        std::thread::sleep(KERNEL_TICK);
         Ok(Self {
             counter: Counter::find(count_budget_s),
             ratio,
             ssbd_obstacle: ssbd_obstacle(),
             calls_are_counted,
             inherited: Inherited::all()?,
-            made: SystemTime::now(),
+            made,
         })
     }
 
     pub fn announcement(&self) -> String {
         let timed =
             if self.ratio && self.ssbd_obstacle.is_none() { 2 * ratio::MAX_PAIRS } else { 0 };
-        let runs = 2 + 2 * usize::from(self.counter.is_ok()) + timed;
+        let runs = 2 + MAX_RETRIES + 2 * usize::from(self.counter.is_ok()) + timed;
         format!(
             "--probe runs the command more than once (at most {runs} times); only the first run's output and files are kept"
         )
@@ -76,14 +84,19 @@ impl Plan {
         command: &Command,
         relay: &mut Relay,
         profile: &mut Profile,
+        largest_resident_mib: f64,
         losses: &mut Losses,
     ) -> Result<()> {
         let first = profile.clone();
-        let repeater =
-            Repeater { inherited: &self.inherited, relay, first_run: self.made..SystemTime::now() };
-        let mut repeats = Repeats { command, repeater, first: &first };
+        let repeater = Repeater {
+            inherited: &self.inherited,
+            relay,
+            first_run: self.made..SystemTime::now(),
+            hidden: BTreeSet::new(),
+        };
+        let mut repeats = Repeats { command, repeater, first: &first, largest_resident_mib };
         // This run alone notices a read of a spent input, so the others depend on it.
-        let mut trace = Trace::new();
+        let mut trace = Trace::new(None);
         let traced = self.trace(&mut trace, &mut repeats, profile, losses);
         let whole = || traced.as_ref().map_err(|why| anyhow!("{why:#}"));
         let counted = whole().and_then(|traced| {
@@ -130,21 +143,7 @@ impl Plan {
         profile: &mut Profile,
         losses: &mut Losses,
     ) -> Result<Ended> {
-        let first = repeats.first;
-        let traced = repeats.run(trace).and_then(|ended| {
-            let (forks, first_forks) = (trace.calls.forks, first.forks.unwrap_or(0));
-            ensure!(
-                forks + forks / 4 >= first_forks,
-                "a repeat started {forks} processes and the first run {first_forks}; {REMEDY}"
-            );
-            if let Some(name) = ended.skipped.as_deref().map(base_name) {
-                bail!(
-                    "a repeat found the first run's {}, and did not make it again; {REMEDY}",
-                    label(&name)
-                );
-            }
-            Ok(ended)
-        });
+        let traced = repeats.trace(trace);
         let stopped = traced.as_ref().err().and_then(|why| why.downcast_ref::<Stopped>());
         if let Some(lack) = stopped.and_then(|stopped| stopped.lack.clone()) {
             lack.add_to(&mut trace.watch.lacks);
@@ -181,42 +180,6 @@ fn doubt(trace: &Trace, ended: &Ended) -> Option<String> {
         let program =
             label(&ended.processes.running.values().find(|left| may_go_on(left))?.program);
         Some(format!("the command left {program} running; have it wait for that, or end it"))
-    }
-}
-
-const REMEDY: &str = "make the command repeatable on the files that it leaves";
-
-struct Repeats<'a> {
-    command: &'a Command,
-    repeater: Repeater<'a>,
-    first: &'a Profile,
-}
-
-impl Repeats<'_> {
-    /// Runs the command natively, and checks that it did the first run's work again.
-    fn run(&mut self, observer: &mut impl Observer) -> Result<Ended> {
-        let first = self.first;
-        ensure!(!first.partial, "the run was interrupted");
-        let ended = self.repeater.run(self.command, observer)?;
-        let code = shell_code(ended.exit);
-        ensure!(
-            Some(code) == first.exit_code,
-            "a repeat exited with {code}, unlike the first run; {REMEDY}, and leave room for them in TMPDIR"
-        );
-        // An input that is gone, or results that exist already, leave a repeat with less to do.
-        let read = first.read_bytes.zip(ended.used.read_bytes);
-        if let Some((first, again)) =
-            read.filter(|(first, again)| again + again / 4 + 4096 < *first)
-        {
-            bail!("a repeat read {again} bytes and the first run {first}; {REMEDY}");
-        }
-        let (again, user_s) =
-            (ended.used.cpu_s, first.cpu_s.unwrap_or(0.0) - first.system_s.unwrap_or(0.0));
-        ensure!(
-            4.0 * again + 0.05 > user_s,
-            "a repeat computed for {again:.2} s and the first run for {user_s:.2} s; {REMEDY}"
-        );
-        Ok(ended)
     }
 }
 

@@ -1,9 +1,11 @@
 //! Following every system call of a repeat: exact and open to any user, but too slow for a timed run.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
 
 use super::lacks::Watch;
-use crate::repeat::{Call, Observer, Process, Shadow, Tracee};
+use crate::repeat::{Call, Observer, PAUSE, Process, Shadow, Tracee};
 use crate::tracepoints::Calls;
 
 /// How long a helper may outlive the command, as Python's forkserver does for a moment.
@@ -13,11 +15,13 @@ const GRACE: Duration = Duration::from_secs(3);
 pub struct Trace {
     pub calls: Calls,
     pub watch: Watch,
+    deadline: Option<Instant>,
 }
 
 impl Trace {
-    pub fn new() -> Self {
-        Self { calls: Calls::default(), watch: Watch::new() }
+    pub fn new(patience: Option<Duration>) -> Self {
+        let deadline = patience.map(|patience| Instant::now() + patience);
+        Self { calls: Calls::default(), watch: Watch::new(), deadline }
     }
 }
 
@@ -28,6 +32,15 @@ pub fn may_go_on(process: &Process) -> bool {
 
 impl Observer for Trace {
     const SEES_EVERY_CALL: bool = true;
+
+    fn look_after(&mut self) -> Result<Duration> {
+        ensure!(
+            self.deadline.is_none_or(|deadline| Instant::now() < deadline),
+            "a repeat did not end without the files that appeared during the first run; if it \
+             waits for one, profile again now that it is there"
+        );
+        Ok(PAUSE)
+    }
 
     fn awaits(&self, process: &Process, after: Duration) -> bool {
         after < GRACE && may_go_on(process)

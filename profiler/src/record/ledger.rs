@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
-use nix::unistd::geteuid;
+use nix::unistd::{geteuid, gethostname};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use teesched_common::files::{self, Durability};
@@ -87,19 +87,16 @@ pub struct Store {
 }
 
 impl Store {
-    /// In /tmp and not `$TMPDIR`, which a script may change between its steps.
+    /// In /tmp and not `$TMPDIR`, which a script may change between its steps. Any user can take
+    /// that name first, and the parts then meet beside the profile.
     pub fn open(job: &str, output: &Path) -> Result<Self> {
-        let folder = PathBuf::from(format!("/tmp/teesched-record-{}", geteuid()));
-        let shown = folder.display();
-        let created = DirBuilder::new().mode(0o700).create(&folder);
-        let meta = fs::symlink_metadata(&folder)
-            .map_err(|e| created.err().unwrap_or(e))
-            .with_context(|| format!("cannot create {shown}"))?;
-        ensure!(
-            meta.is_dir() && meta.uid() == geteuid().as_raw() && meta.mode().trailing_zeros() >= 6,
-            "{shown} is not a private directory of yours; have it removed"
-        );
         let output = std::path::absolute(output)?;
+        let name = format!("teesched-record-{}", geteuid());
+        let folder = private_folder(Path::new("/tmp").join(&name)).or_else(|why| {
+            let host = gethostname().unwrap_or_default();
+            let beside = output.with_file_name(format!(".{name}-{}", host.to_string_lossy()));
+            private_folder(beside).map_err(|_| why)
+        })?;
         let name = Sha256::new().chain_update(job).chain_update(output.as_os_str().as_bytes());
         Ok(Self { file: folder.join(hex::encode(&name.finalize()[..16])), folder })
     }
@@ -159,6 +156,19 @@ impl Store {
             }
         }
     }
+}
+
+fn private_folder(folder: PathBuf) -> Result<PathBuf> {
+    let shown = folder.display();
+    let created = DirBuilder::new().mode(0o700).create(&folder);
+    let meta = fs::symlink_metadata(&folder)
+        .map_err(|e| created.err().unwrap_or(e))
+        .with_context(|| format!("cannot create {shown}"))?;
+    ensure!(
+        meta.is_dir() && meta.uid() == geteuid().as_raw() && meta.mode().trailing_zeros() >= 6,
+        "{shown} is not a private directory of yours; have it removed"
+    );
+    Ok(folder)
 }
 
 #[cfg(test)]

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, Metadata};
-use std::io;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::unistd::AccessFlags;
+use nix::unistd::{AccessFlags, geteuid};
 use teesched_common::enclave;
 use teesched_common::profile::{Facility, label};
 
@@ -78,7 +78,15 @@ impl Guard {
             Err(_) if only_reads && !found.is_diverted => return Ok(None),
             path => path?,
         };
-        let unchanged = found.is_diverted.then(|| self.shadow.place(&path));
+        self.leftovers.note(tracee, &self.shadow, &path, effect, follows);
+        let unchanged = if self.shadow.is_linked_to_a_copy(&path) {
+            self.take(tracee, &path, true)?
+        } else {
+            found.is_diverted.then(|| self.shadow.place(&path))
+        };
+        if effect == Effect::Run {
+            self.check_interpreter(tracee, &path)?;
+        }
         if effect == Effect::Run && found.is_diverted {
             // A program goes by the name of the link that it is run through.
             let link = self.shadow.place(&self.shadow.find(tracee, &start, name, false).path?);
@@ -91,9 +99,6 @@ impl Guard {
         if opens_channel || self.shadow.is_taken(&path) {
             return Ok(unchanged);
         }
-        if follows || matches!(effect, Effect::Open(_)) {
-            self.leftovers.note(tracee, &self.shadow, &path, matches!(effect, Effect::Open(_)));
-        }
         let place = match effect {
             Effect::Look | Effect::Run => None,
             Effect::Open(flags) if flags & libc::O_PATH != 0 => None,
@@ -101,6 +106,31 @@ impl Guard {
             _ => self.change(tracee, &path, effect)?,
         };
         Ok(place.or(unchanged))
+    }
+
+    /// The kernel looks for the program that a script's `#!` names among the real files.
+    fn check_interpreter(&self, tracee: Tracee, script: &Path) -> Result<(), Refusal> {
+        let mut head = [0; 256];
+        if self.shadow.file(script).ok().flatten().is_some_and(|file| file.is_file()) {
+            let _ = File::open(self.shadow.place(script)).and_then(|mut file| file.read(&mut head));
+        }
+        let line = head.strip_prefix(b"#!").unwrap_or_default().trim_ascii_start();
+        let name = line.split(|byte| b" \t\n\0".contains(byte)).next().unwrap_or_default();
+        let name = Path::new(OsStr::from_bytes(name));
+        if name.is_relative() || name.exists() {
+            return Ok(());
+        }
+        let path = self.shadow.find(tracee, Path::new("/"), name, true).path;
+        if !matches!(path.and_then(|path| self.shadow.file(&path)), Ok(Some(_))) {
+            return Ok(());
+        }
+        let name = label(&base_name(name));
+        let does = format!("runs a script whose #! names a {name} that the command made");
+        Err(Refusal::stop(
+            tracee,
+            &does,
+            &format!("run it as `{name} SCRIPT`, or make that beforehand"),
+        ))
     }
 
     /// `path` is not taken.
@@ -134,7 +164,7 @@ impl Guard {
             }
             self.shadow.make_room(path).map(Some).map_err(|error| no_copy(tracee, path, &error))
         } else if file.is_file() {
-            self.take(tracee, path, flags & libc::O_TRUNC == 0)
+            self.take(tracee, path, flags & libc::O_TRUNC == 0 || file.nlink() > 1)
         } else if flags & libc::O_DIRECTORY != 0 {
             Err(Errno::ENOTDIR.into())
         } else {
@@ -183,6 +213,9 @@ impl Guard {
             // A file without a name. One from outside cannot be given a new one.
             (Effect::Link, _) if process_of(path).is_some() => return Ok(None),
             (Effect::Describe, Some(file)) if !file.is_file() || process_of(path).is_some() => {
+                if is_directory && file.uid() == geteuid().as_raw() {
+                    self.shadow.unlocked.insert(path.into());
+                }
                 return Err(Refusal::Return(0));
             }
             (Effect::Describe | Effect::Link, _) => return self.take(tracee, path, true),
@@ -231,7 +264,7 @@ impl Guard {
     pub fn list(&mut self, tracee: Tracee, call: &Call) -> Verdict {
         let [fd, buffer, size, ..] = call.arguments;
         let directory = seen(tracee, start_of(tracee, fd))?;
-        self.leftovers.note_listing(tracee, &directory);
+        self.leftovers.note_listing(tracee, &self.shadow, &directory);
         if !self.shadow.has_changed(&directory) {
             return Ok(Change::default());
         }

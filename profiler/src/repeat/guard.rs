@@ -151,6 +151,8 @@ pub struct Guard {
     pub listings: Vec<Listing>,
     /// Every process and thread that the repeat has had.
     pub processes: FxHashSet<i32>,
+    /// The signals that its processes have sent to each other.
+    pub signals: FxHashSet<i32>,
     /// The profiler's own FIFO, which the repeat may write to.
     pub channel: Option<PathBuf>,
 }
@@ -169,6 +171,7 @@ impl Guard {
             sockets: Sockets::default(),
             listings: Vec::new(),
             processes: FxHashSet::default(),
+            signals: FxHashSet::default(),
             channel: channel.map(Path::to_owned),
         }
     }
@@ -203,6 +206,9 @@ impl Guard {
                     libc::SYS_pidfd_send_signal => seen(tracee, tracee.about_file(first, "Pid"))?,
                     _ => first,
                 };
+                if tracee.process() != Some(target as i32) {
+                    self.signals.insert(second as i32);
+                }
                 (second as i32 != 0 && self.is_foreign(tracee, target as i32))
                     .then_some("signals a process that it did not start")
             }

@@ -17,6 +17,7 @@ mod thread;
 mod tracee;
 mod tracer;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
@@ -29,6 +30,7 @@ use self::filter::Filter;
 use self::guard::Guard;
 pub use self::guard::Stopped;
 use self::leftovers::Leftovers;
+pub use self::leftovers::Met;
 pub use self::processes::{Ending, Process, Processes};
 pub use self::shadow::Shadow;
 pub use self::streams::Inherited;
@@ -36,7 +38,11 @@ use self::streams::Streams;
 pub use self::tracee::{Call, Tracee, base_name, shortened};
 use self::tracer::Tracer;
 use crate::child::Command;
+use crate::procfs::Io;
 use crate::signals::Relay;
+
+/// How long the tracer rests while nothing is due.
+pub const PAUSE: Duration = Duration::from_millis(20);
 
 /// What a repeat is for.
 pub trait Observer {
@@ -56,7 +62,7 @@ pub trait Observer {
 
     /// Does whatever is due, and returns the time until more is. An error ends the repeat.
     fn look_after(&mut self) -> Result<Duration> {
-        Ok(Duration::from_millis(20))
+        Ok(PAUSE)
     }
 
     /// Whether to wait for a process that is still running this long after the command.
@@ -82,7 +88,8 @@ pub trait Observer {
 pub struct Used {
     pub cpu_s: f64,
     pub user_s: f64,
-    pub read_bytes: Option<u64>,
+    pub io: Option<Io>,
+    pub largest_resident_mib: f64,
 }
 
 /// A repeat that ran to its end.
@@ -91,14 +98,18 @@ pub struct Ended {
     /// Those that were still running have been killed since.
     pub processes: Processes,
     pub used: Used,
-    /// A file of the first run's that it found, and did not make again.
-    pub skipped: Option<PathBuf>,
+    /// The first run's files that it came across, and did not make again.
+    pub leftovers: BTreeMap<PathBuf, Met>,
+    /// The hidden files that it made again.
+    pub remade: BTreeSet<PathBuf>,
 }
 
 pub struct Repeater<'a> {
     pub inherited: &'a [Inherited],
     pub relay: &'a mut Relay,
     pub first_run: Range<SystemTime>,
+    /// Files that a repeat is not to find.
+    pub hidden: BTreeSet<PathBuf>,
 }
 
 impl Repeater<'_> {
@@ -106,7 +117,8 @@ impl Repeater<'_> {
     /// the command was about to do what cannot be kept apart.
     pub fn run(&mut self, command: &Command, observer: &mut impl Observer) -> Result<Ended> {
         ensure!(self.relay.interrupted.is_none(), "the run was interrupted");
-        let shadow = Shadow::new().context("cannot make a temporary directory; check TMPDIR")?;
+        let shadow =
+            Shadow::new(&self.hidden).context("cannot make a temporary directory; check TMPDIR")?;
         let streams = Streams::new(self.inherited, shadow.root())?;
         let filter = Filter::new();
         // What orphans have used then counts too.

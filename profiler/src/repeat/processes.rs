@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use nix::sys::signal::Signal;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use teesched_common::process::shell_code;
 
 #[derive(Clone)]
@@ -54,6 +54,8 @@ pub struct Processes {
     pub ended: Vec<Ending>,
     /// The threads that were started, other than each process's first.
     pub threads: u64,
+    /// The signals that they sent to each other.
+    pub signals: FxHashSet<i32>,
 }
 
 impl Processes {
@@ -68,15 +70,18 @@ impl Processes {
     }
 
     /// The first process that failed here and not in `other`. A program that only tried more often
-    /// before it succeeded, as in a loop that waits, does not count.
+    /// before it succeeded, as in a loop that waits, does not count. Nor does one that the command
+    /// itself ended, unless that cut short what `other` finished.
     pub fn failure_unlike(&self, other: &Self) -> Option<&Ending> {
         let (here, there) = (self.tally(), other.tally());
         let count = |tally: &Tally, key| tally.get(&key).copied().unwrap_or(0);
         self.ended.iter().filter(|ending| !ending.is_good()).find(|ending| {
             let program = ending.process.program.as_str();
             let (same, good) = ((program, Some(ending.status.into_raw() & !CORE)), (program, None));
-            let is_retry = count(&there, same) > 0 && count(&here, good) >= count(&there, good);
-            count(&here, same) > count(&there, same) && !is_retry
+            let was_ended = self.signals.contains(&(shell_code(ending.status) - 128));
+            let is_harmless =
+                (was_ended || count(&there, same) > 0) && count(&here, good) >= count(&there, good);
+            count(&here, same) > count(&there, same) && !is_harmless
         })
     }
 
@@ -120,5 +125,13 @@ mod tests {
         assert_eq!(found(&[("grep", FAILED), ("grep", FAILED)]).unwrap(), "exited with 1");
         assert_eq!(found(&[("cat", FAILED), ("cat", 0)]).unwrap(), "exited with 1");
         assert_eq!(found(&[("cat", libc::SIGTERM)]).unwrap(), "was killed by SIGTERM");
+    }
+
+    #[test]
+    fn a_process_that_the_command_ends_counts_only_if_it_finished_natively() {
+        let mut counted = run(&[("sleep", libc::SIGTERM)]);
+        counted.signals.insert(libc::SIGTERM);
+        assert!(counted.failure_unlike(&run(&[])).is_none());
+        assert!(counted.failure_unlike(&run(&[("sleep", 0)])).is_some());
     }
 }

@@ -8,12 +8,12 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File, FileTimes, Metadata, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tempfile::TempDir;
 
 use super::tracee::Tracee;
@@ -26,6 +26,11 @@ pub struct Shadow {
     root: PathBuf,
     /// By directory.
     taken: FxHashMap<PathBuf, BTreeSet<OsString>>,
+    hidden: BTreeSet<PathBuf>,
+    /// The copies of files that have several names, by device and inode.
+    linked: FxHashMap<(u64, u64), PathBuf>,
+    /// Real directories of the user's whose modes the repeat may have changed.
+    pub unlocked: FxHashSet<PathBuf>,
     working_directory: PathBuf,
     _folder: TempDir,
 }
@@ -39,16 +44,41 @@ pub struct Found {
 }
 
 impl Shadow {
-    pub fn new() -> io::Result<Self> {
+    /// Nothing is at the `hidden` paths, until the repeat makes them.
+    pub fn new(hidden: &BTreeSet<PathBuf>) -> io::Result<Self> {
         let private = Permissions::from_mode(0o700);
         let folder =
             tempfile::Builder::new().prefix("teesched-repeat-").permissions(private).tempdir()?;
-        Ok(Self {
+        let mut shadow = Self {
             root: folder.path().canonicalize()?,
             taken: FxHashMap::default(),
+            hidden: hidden.clone(),
+            linked: FxHashMap::default(),
+            unlocked: FxHashSet::default(),
             working_directory: std::env::current_dir().unwrap_or_else(|_| "/".into()),
             _folder: folder,
-        })
+        };
+        // A directory comes before what is in it.
+        for path in hidden {
+            if let Some((parent, name)) =
+                path.parent().zip(path.file_name()).filter(|_| !shadow.is_taken(path))
+            {
+                shadow.make_room(parent)?;
+                shadow.taken.entry(parent.into()).or_default().insert(name.into());
+            }
+        }
+        Ok(shadow)
+    }
+
+    /// The hidden paths at which there is a file again.
+    pub fn remade(&self) -> BTreeSet<PathBuf> {
+        self.hidden.iter().filter(|path| matches!(self.file(path), Ok(Some(_)))).cloned().collect()
+    }
+
+    /// Whether `path` is another name of a file that has been copied.
+    pub fn is_linked_to_a_copy(&self, path: &Path) -> bool {
+        let is_one = |file: Metadata| self.linked.contains_key(&(file.dev(), file.ino()));
+        !self.linked.is_empty() && self.file(path).ok().flatten().is_some_and(is_one)
     }
 
     pub fn root(&self) -> &Path {
@@ -97,6 +127,9 @@ impl Shadow {
     }
 
     pub fn allows(&self, path: &Path, use_: AccessFlags) -> nix::Result<()> {
+        if self.unlocked.contains(path) {
+            return Ok(());
+        }
         access(&self.reachable(path), use_)
     }
 
@@ -171,6 +204,9 @@ impl Shadow {
         match self.file(path)? {
             None => {}
             Some(file) if file.is_symlink() => symlink(fs::read_link(real)?, &copy)?,
+            Some(file) if self.is_linked_to_a_copy(path) => {
+                fs::hard_link(&self.linked[&(file.dev(), file.ino())], &copy)?;
+            }
             Some(file) => {
                 let made = if file.is_dir() {
                     for entry in self.list(path)? {
@@ -181,6 +217,12 @@ impl Shadow {
                     let mut made = File::create_new(&copy)?;
                     if contents && file.is_file() && file.len() > 0 {
                         io::copy(&mut File::open(real)?, &mut made)?;
+                    }
+                    if contents && file.is_file() && file.nlink() > 1 {
+                        // The repeat may remove the name that it came by.
+                        let kept = self.root.join(format!(".linked-{}", self.linked.len()));
+                        fs::hard_link(&copy, &kept)?;
+                        self.linked.insert((file.dev(), file.ino()), kept);
                     }
                     made
                 };

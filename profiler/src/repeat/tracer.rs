@@ -1,5 +1,6 @@
 //! Following a repeat with ptrace, so that the guard sees its calls and no process ends unnoticed.
 
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
@@ -12,7 +13,7 @@ use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::guard::{Change, Guard, Refusal};
+use super::guard::{Change, Guard, Refusal, Stopped};
 use super::processes::Processes;
 use super::thread::Thread;
 use super::tracee::{Stop, Tracee};
@@ -76,14 +77,21 @@ impl<'a, O: Observer> Tracer<'a, O> {
         tracer.welcome(held.pid.as_raw());
         held.open_gate();
         let exit = tracer.follow(relay);
-        let processes = std::mem::take(&mut tracer.processes);
+        let signals = std::mem::take(&mut tracer.guard.signals);
+        let processes = Processes { signals, ..std::mem::take(&mut tracer.processes) };
         tracer.kill(relay);
         let exit = exit?;
         if let Some(errno) = (!tracer.has_started).then(|| held.failure()).flatten() {
             bail!("a repeat could not start ({}); it needs seccomp, and its program", errno.desc());
         }
         let Guard { shadow, leftovers, .. } = &tracer.guard;
-        Ok(Ended { exit, processes, used: tracer.used, skipped: leftovers.skipped(shadow) })
+        Ok(Ended {
+            exit,
+            processes,
+            used: tracer.used,
+            leftovers: leftovers.found(shadow),
+            remade: shadow.remade(),
+        })
     }
 
     fn follow(&mut self, relay: &mut Relay) -> Result<ExitStatus> {
@@ -144,11 +152,12 @@ impl<'a, O: Observer> Tracer<'a, O> {
         if pid == 0 {
             return None;
         }
-        let collect = || {
-            let mut status = 0;
-            // SAFETY: the pointer is to a live value.
-            let found =
-                unsafe { libc::waitpid(pid, &raw mut status, libc::WNOHANG | libc::__WALL) };
+        // SAFETY: all zeroes is a valid rusage.
+        let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+        let mut collect = || {
+            let (mut status, flags) = (0, libc::WNOHANG | libc::__WALL);
+            // SAFETY: the pointers are to live values.
+            let found = unsafe { libc::wait4(pid, &raw mut status, flags, &raw mut usage) };
             (found == pid).then_some(status)
         };
         let status = if has_stopped || !self.guard.processes.contains(&pid) {
@@ -157,6 +166,8 @@ impl<'a, O: Observer> Tracer<'a, O> {
             self.used.add_reaped(collect)?
         };
         if !libc::WIFSTOPPED(status) {
+            let largest_mib = &mut self.used.largest_resident_mib;
+            *largest_mib = largest_mib.max(usage.ru_maxrss as f64 / 1024.0);
             self.threads.remove(&pid);
             self.processes.end(pid, ExitStatus::from_raw(status));
             if pid == self.command.as_raw() {
@@ -250,6 +261,7 @@ impl<'a, O: Observer> Tracer<'a, O> {
                 }
             }
             Ok(Stop::Exit(given)) => {
+                check_room(tracee, given)?;
                 if let Some(result) = thread.leave(tracee, given)? {
                     self.observer.leave(tracee, u64::try_from(result).ok(), &self.guard.shadow);
                 }
@@ -262,6 +274,21 @@ impl<'a, O: Observer> Tracer<'a, O> {
         }
         Ok(())
     }
+}
+
+/// A program whose copies do not fit may fail where no exit code shows it.
+fn check_room(tracee: Tracee, result: i64) -> Result<(), Stopped> {
+    let is_dev_full = || {
+        let fd = ptrace::getregs(Pid::from_raw(tracee.0)).map(|registers| registers.rdi);
+        fd.is_ok_and(|fd| tracee.file(fd).is_ok_and(|file| file.file_type().is_char_device()))
+    };
+    if ![libc::ENOSPC, libc::EDQUOT].map(|errno| -i64::from(errno)).contains(&result)
+        || is_dev_full()
+    {
+        return Ok(());
+    }
+    let remedy = "set TMPDIR to a directory with room for all that the command writes";
+    Err(Stopped::new(tracee, "runs out of room for the copies of its files", remedy))
 }
 
 impl Used {
@@ -280,7 +307,7 @@ impl Used {
         self.user_s += user_s;
         self.cpu_s += user_s + system_s;
         if let Some(io) = io {
-            *self.read_bytes.get_or_insert(0) += io.read_bytes;
+            *self.io.get_or_insert_default() += io;
         }
         result
     }
