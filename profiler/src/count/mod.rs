@@ -250,7 +250,7 @@ fn runs_by_the_clock(native: &Profile, tally: &Tally, elapsed_s: f64, user_s: f6
     if native_user_s > SHORT_S.end {
         return Some(is_no_slower);
     }
-    (!SHORT_S.contains(&native_user_s) || user_s > least_s + START_S).then_some(false)
+    (!SHORT_S.contains(&native_user_s) || user_s > least_s + START_S * crowding).then_some(false)
 }
 
 #[cfg(test)]
@@ -268,5 +268,7 @@ mod tests {
         assert_eq!(runs_by_the_clock(&native(2.0), &Tally::new(), 2.5, 2.5), Some(true));
         assert_eq!(runs_by_the_clock(&native(20.0), &Tally::new(), 25.0, 2.5), Some(true));
         assert_eq!(runs_by_the_clock(&native(20.0), &Tally::new(), 100.0, 10.0), Some(false));
+        let short = Profile { unloaded_s: Some(0.2), cpu_s: Some(0.2), ..native(1.0) };
+        assert_eq!(runs_by_the_clock(&short, &Tally::new(), 8.0, 1.5), None);
     }
 }
