@@ -5,17 +5,24 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::thread;
+use std::time::Duration;
 
 use teesched_protocol::ioctl::{self, ERRAND_BYTES, Errand};
 
 use super::transfer::{Mapping, Transfer, mappings, waiting_in};
 use super::{ask_server, flush};
 
+const PAUSE_AFTER_FAULT: Duration = Duration::from_secs(1);
+
 pub fn serve(root: &'static File) {
     loop {
         let mut message = [0_u8; ERRAND_BYTES];
         // SAFETY: the request fills in at most that many bytes.
-        unsafe { libc::ioctl(root.as_raw_fd(), ioctl::ERRAND.into(), message.as_mut_ptr()) };
+        if unsafe { libc::ioctl(root.as_raw_fd(), ioctl::ERRAND.into(), message.as_mut_ptr()) } < 0
+        {
+            thread::sleep(PAUSE_AFTER_FAULT);
+            continue;
+        }
         let run = move || {
             if let Ok((id, errand)) = teesched_protocol::receive::<(u32, Errand)>(&message[..]) {
                 let _ = ask_server(root, ioctl::DONE, (u64::from(id) << 32) | carry_out(errand));
