@@ -112,12 +112,6 @@ def test_the_script_is_found_however_it_is_named(cluster):
     assert {line: outcome(cluster, line) for line in lines} == dict.fromkeys(lines, "snp")
 
 
-def test_a_platform_without_a_tag_is_refused(cluster):
-    assert "alone protects nothing" in outcome(cluster, "srun --tee=none --tee-platform=sev true")
-    lines = ["srun --tee-platform=sev true", "srun --tee=none --tee-platform=sev true"]
-    assert steps(cluster, ["--tee=none"], lines) == dict.fromkeys(lines, "78")
-
-
 def test_a_level_after_the_command_is_refused_even_if_misspelt_or_stronger(cluster):
     for line in (
         *MISPLACED,

@@ -10,7 +10,7 @@ use rustix::fs::OFlags;
 use teesched_protocol::ioctl::Errand;
 
 use crate::errands::Errands;
-use crate::handles::{Handle, Handles};
+use crate::handles::{Handle, Handles, Unfinished};
 use crate::node::Node;
 use crate::request::Request;
 use crate::{attributes, end_job};
@@ -18,18 +18,6 @@ use crate::{attributes, end_job};
 /// For all appends together. The server's memory counts against the job's.
 const MAX_GATHERED: usize = 32 << 20;
 static GATHERED: AtomicUsize = AtomicUsize::new(0);
-
-/// An append of which more is to come.
-pub struct Unfinished {
-    thread: u32,
-    /// Where the guest, by its own count, will put the next part.
-    next_offset: u64,
-    /// None if init could not tell.
-    bytes_left: Option<usize>,
-    gathered: Vec<u8>,
-    /// Where the parts that are already stored end, on the node.
-    end: Option<u64>,
-}
 
 /// Appends one request's bytes, and says how many it has taken.
 pub fn append(

@@ -13,10 +13,10 @@ use virtiofsd::fuse::{
 use vm_memory::ByteValued;
 
 use crate::caller::drop_privilege;
-use crate::locks::Wish;
 use crate::node::TRUST;
 use crate::request::{Request, ioctl_reply};
 use crate::tree::Tree;
+use crate::wishes::Wish;
 use crate::{appends, attributes, fail};
 
 /// The body of the reply, or None if the request is not one of these.

@@ -10,10 +10,21 @@ use parking_lot::Mutex;
 use rustix::fs::{OFlags, fcntl_setfl};
 use virtiofsd::filesystem::OpenOptions;
 
-use crate::appends::Unfinished;
 use crate::descriptors::Kept;
 use crate::fail;
 use crate::node::Node;
+
+/// An append of which more is to come.
+pub struct Unfinished {
+    pub thread: u32,
+    /// Where the guest, by its own count, will put the next part.
+    pub next_offset: u64,
+    /// None if init could not tell.
+    pub bytes_left: Option<usize>,
+    pub gathered: Vec<u8>,
+    /// Where the parts that are already stored end, on the node.
+    pub end: Option<u64>,
+}
 
 pub struct Handle {
     pub id: u64,

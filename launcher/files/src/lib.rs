@@ -21,6 +21,7 @@ mod places;
 mod request;
 mod tree;
 mod waiting;
+mod wishes;
 mod workers;
 
 use std::fmt::Display;

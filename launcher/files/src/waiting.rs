@@ -12,8 +12,8 @@ use teesched_protocol::ioctl::MAX_WAITERS;
 use virtiofsd::fuse::InHeader;
 
 use crate::fail;
-use crate::locks::Wish;
 use crate::places::Places;
+use crate::wishes::Wish;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);

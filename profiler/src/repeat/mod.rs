@@ -4,18 +4,17 @@
 //! request to a server, the repeat is ended first. All of it needs only ptrace and seccomp, which
 //! clusters allow far more often than user namespaces.
 
-mod files;
 mod filter;
 mod guard;
 mod leftovers;
 mod paths;
-mod peers;
 mod processes;
 mod shadow;
 mod streams;
 mod thread;
 mod tracee;
 mod tracer;
+mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -28,7 +27,6 @@ use nix::sys::prctl;
 
 use self::filter::Filter;
 use self::guard::Guard;
-pub use self::guard::Stopped;
 use self::leftovers::Leftovers;
 pub use self::leftovers::Met;
 pub use self::processes::{Ending, Process, Processes};
@@ -37,6 +35,7 @@ pub use self::streams::Inherited;
 use self::streams::Streams;
 pub use self::tracee::{Call, Tracee, base_name, shortened};
 use self::tracer::Tracer;
+pub use self::verdict::Stopped;
 use crate::child::Command;
 use crate::procfs::Io;
 use crate::signals::Relay;

@@ -16,8 +16,8 @@ use nix::sys::termios::{self, SetArg, SpecialCharacterIndices};
 use nix::unistd::ttyname;
 use teesched_common::enclave;
 
-use super::guard::Refusal;
 use super::tracee::{Call, Tracee};
+use super::verdict::Refusal;
 
 /// /dev/tty and /dev/ptmx, in Linux's `devices.txt`.
 const CONTROLLING_TERMINAL: u64 = libc::makedev(5, 0);

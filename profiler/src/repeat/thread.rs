@@ -4,8 +4,8 @@ use libc::user_regs_struct;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
-use super::guard::{Argument, Change, Refusal, Stopped, seen};
 use super::tracee::{Call, Tracee};
+use super::verdict::{Argument, Change, Refusal, Stopped, seen};
 
 /// Room for two paths, each of which may have grown.
 const ROOM_BYTES: u64 = 4 * libc::PATH_MAX as u64;

@@ -13,10 +13,11 @@ use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::guard::{Change, Guard, Refusal, Stopped};
+use super::guard::Guard;
 use super::processes::Processes;
 use super::thread::Thread;
 use super::tracee::{Stop, Tracee};
+use super::verdict::{Change, Refusal, Stopped};
 use super::{Ended, Observer, Used};
 use crate::child::Held;
 use crate::procfs::Io;

@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{OFlags, Statx};
 
-use super::pages::{PAGE_BYTES, digest, padded};
-use super::store::read;
+use super::pages::{PAGE_BYTES, digest, padded, read};
 use crate::attributes::{age, changed_at};
 use crate::node::Node;
 

@@ -20,8 +20,8 @@ use rustix::fs::{FileType, OFlags};
 use teesched_protocol::ioctl::Errand;
 
 use self::cached::{Cached, Occasion};
-use self::pages::{PAGE_BYTES, Pages, digest, padded};
-use self::store::{lost, read};
+use self::pages::{PAGE_BYTES, Pages, digest, padded, read};
+use self::store::lost;
 use crate::errands::Errands;
 use crate::handles::{Handle, Handles};
 use crate::node::Node;

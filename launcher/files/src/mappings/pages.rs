@@ -1,7 +1,10 @@
 //! What the guest's pages held when it read them. Only this tells which bytes the job has changed.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
+use std::io;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub const PAGE_BYTES: usize = 4096;
@@ -71,6 +74,19 @@ impl Drop for Pages {
     fn drop(&mut self) {
         COPIES.fetch_sub(self.copies.len(), Relaxed);
     }
+}
+
+/// Up to `length` bytes, and fewer only at the file's end.
+pub fn read(file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+    let (mut bytes, mut filled) = (vec![0; length], 0);
+    while filled < length {
+        match file.read_at(&mut bytes[filled..], offset + filled as u64)? {
+            0 => break,
+            count => filled += count,
+        }
+    }
+    bytes.truncate(filled);
+    Ok(bytes)
 }
 
 /// The page that starts these bytes. Beyond a file's end, a page holds zeros.

@@ -9,7 +9,6 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io;
 use std::num::NonZero;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -17,7 +16,7 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 use super::cached::Cached;
-use super::pages::{PAGE_BYTES, Page, Pages, padded};
+use super::pages::{PAGE_BYTES, Page, Pages, padded, read};
 use crate::end_job;
 use crate::node::Node;
 
@@ -49,19 +48,6 @@ pub fn catch_faults() -> nix::Result<()> {
 /// The job's store succeeded long ago, so there is no call left to fail.
 pub fn lost(node: &Node, why: impl Display) -> ! {
     end_job(format!("a write through mmap cannot be stored ({why}): {}", node.name().display()))
-}
-
-/// Up to `length` bytes, and fewer only at the file's end.
-pub fn read(file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-    let (mut bytes, mut filled) = (vec![0; length], 0);
-    while filled < length {
-        match file.read_at(&mut bytes[filled..], offset + filled as u64)? {
-            0 => break,
-            count => filled += count,
-        }
-    }
-    bytes.truncate(filled);
-    Ok(bytes)
 }
 
 /// Stores the job's changes to the pages from `offset`.

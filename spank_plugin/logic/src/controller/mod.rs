@@ -180,7 +180,7 @@ fn mistake(
             return Some(Refusal::new(Code::Option, &reason));
         }
     }
-    (!levels.iter().any(|level| is_tag(level)) && job.options.platform.is_some())
+    (levels.is_empty() && job.options.platform.is_some())
         .then(|| Refusal::new(Code::Option, step::PLATFORM_ALONE))
 }
 

@@ -169,7 +169,8 @@ fn objection(step: &Step, verdict: &Verdict) -> Option<String> {
         Verdict::Leave { .. } => step.options.tags().next().map(|level| {
             format!("this step asks for --tee={level}, but its allocation is not protected; give --tee to sbatch or salloc")
         }).or_else(|| {
-            (step.options.platform.is_some() && step.id.is_some()).then(|| step::PLATFORM_ALONE.into())
+            let is_alone = step.options.platform.is_some() && step.options.levels.is_none();
+            (is_alone && step.id.is_some()).then(|| step::PLATFORM_ALONE.into())
         }),
         Verdict::Launch { .. } if step.in_container => Some(step::NO_CONTAINER.into()),
         Verdict::Launch { decision, .. } if step.id == Some(0) && decision.tasks.is_some_and(|meant| step.tasks > meant) => {

@@ -13,10 +13,11 @@ use nix::unistd::{AccessFlags, geteuid};
 use teesched_common::enclave;
 use teesched_common::profile::{Facility, label};
 
-use super::guard::{Argument, Change, Guard, Refusal, Verdict, seen};
-use super::paths::{Effect, Name};
-use super::shadow::{Shadow, has_no_name};
-use super::tracee::{Call, Tracee, base_name};
+use super::Guard;
+use crate::repeat::paths::{Effect, Name};
+use crate::repeat::shadow::{Shadow, has_no_name};
+use crate::repeat::tracee::{Call, Tracee, base_name};
+use crate::repeat::verdict::{Argument, Change, Refusal, Verdict, seen};
 
 /// A directory's offset says which of the guard's listings is being read, counted from here.
 const FIRST_LISTING: u64 = 0x7ee5_0000;

@@ -14,10 +14,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use teesched_common::enclave;
 use teesched_common::profile::{Facility, label};
 
+use super::Guard;
 use super::files::CWD;
-use super::guard::{Argument, Change, Guard, Refusal, Verdict, seen};
-use super::paths::Effect;
-use super::tracee::{Call, Tracee, base_name};
+use crate::repeat::paths::Effect;
+use crate::repeat::tracee::{Call, Tracee, base_name};
+use crate::repeat::verdict::{Argument, Change, Refusal, Verdict, seen};
 
 const DNS_PORT: u16 = 53;
 const UNIX: [u8; 2] = (libc::AF_UNIX as u16).to_ne_bytes();
