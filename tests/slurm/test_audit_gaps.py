@@ -5,6 +5,7 @@ import re
 import shutil
 import time
 from datetime import date, timedelta
+from pathlib import Path
 
 import pytest
 
@@ -124,6 +125,9 @@ def test_records_that_begin_after_the_cluster_s_first_jobs_are_a_gap(site):
     """Few enough of them that an even sample of the ids finds none."""
     with configured(site, "FirstJobId=50007"):
         job = site.batch(*ON_HARDWARE, "--account=cohort", "--wrap=true").id
+        # A reconfigure takes the next id from the saved state, which can be seconds behind.
+        saved = Path(re.search(r"StateSaveLocation=(.*)", site.layout.slurm_conf.read_text())[1])
+        wait_for(lambda: int(job).to_bytes(4) in (saved / "job_state").read_bytes())
     wait_for(lambda: "COMPLETED" in site.run("sacct", "-j", job).stdout)
     with configured(site, "FirstJobId=200"):
         audit = Audit(site, "--account=cohort")

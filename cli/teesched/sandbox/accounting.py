@@ -39,6 +39,8 @@ def start_database(daemons: Daemons) -> None:
     data, me = daemons.layout.database, pwd.getpwuid(os.geteuid()).pw_name
     data.mkdir(mode=0o700)
     own = ["--no-defaults", f"--datadir={data}", f"--user={me}", "--innodb-log-file-size=8M"]
+    # A server that starts deletes every temporary table in this directory, even another's.
+    own.append(f"--tmpdir={data}")
     remedy = "check that MariaDB is installed whole"
     slurm.ask("mariadb-install-db", *own, "--skip-test-db", remedy=remedy, timeout_s=600)
     local = [f"--socket={data}/socket", "--skip-networking", "--skip-grant-tables"]
