@@ -64,7 +64,7 @@ lint: rust
 	printf '%s\n' $(filter-out $(KERNEL_C_FILES),$(filter %.c,$(C_FILES))) | xargs -P 2 -I {} \
 		clang-tidy --quiet {} -- $(PLUGIN_CPPFLAGS) $(FUSE_CPPFLAGS) -I$(RELEASE) $$(mpicc --showme:compile)
 	$(LINT_COUNTER)
-	shellcheck .ci/run $(call sources,scripts packaging cli tests bench,*.sh)
+	shellcheck .ci/run $(call sources,scripts packaging cli image tests bench,*.sh)
 
 bench: all
 	$(VENV)/python bench/run.py

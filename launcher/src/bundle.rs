@@ -7,11 +7,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use teesched_bundle::bytes::{Bytes, Digest, digest};
+use teesched_bundle::manifest::{MAX_BYTES, Manifest, file};
 use teesched_common::files::{self, Durability};
 use teesched_common::process::umask;
 use teesched_common::sealed::Header;
-use teesched_sealing::bytes::{Bytes, Digest, digest};
-use teesched_sealing::manifest::{MAX_BYTES, Manifest, file};
 use tempfile::NamedTempFile;
 
 const MAX_BOOT_FILE_BYTES: u64 = 256 << 20;

@@ -3,10 +3,10 @@
 use std::net::TcpStream;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use teesched_sealing::broker::{Deposit, Reply, Request, deposit_statement};
-use teesched_sealing::keys::{PublicKey, Purpose};
-use teesched_sealing::manifest::Broker;
-use teesched_sealing::tls::{self, Call, Fault};
+use teesched_bundle::broker::{Deposit, Reply, Request, deposit_statement};
+use teesched_bundle::keys::{PublicKey, Purpose};
+use teesched_bundle::manifest::Broker;
+use teesched_bundle::tls::{self, Call, Fault};
 
 use crate::keyring::Keyring;
 use crate::printable;

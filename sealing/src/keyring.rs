@@ -8,10 +8,10 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use teesched_bundle::FORMAT;
+use teesched_bundle::bytes::{Digest, digest};
+use teesched_bundle::keys::{self, Identity, PublicKey, SigningKey};
 use teesched_common::files::{self, Durability};
-use teesched_sealing::FORMAT;
-use teesched_sealing::bytes::{Digest, digest};
-use teesched_sealing::keys::{self, Identity, PublicKey, SigningKey};
 
 const KEYS: &str = "keys.json";
 const BROKERS: &str = "brokers";

@@ -5,11 +5,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use teesched_bundle::keys::PublicKey;
 use teesched_common::EXIT_REFUSED;
 use teesched_common::process::warn;
 use teesched_seal::broker::{server, store::Store};
 use teesched_seal::{seal, unseal};
-use teesched_sealing::keys::PublicKey;
 
 #[derive(Parser)]
 #[command(name = "teesched", version)]

@@ -4,14 +4,14 @@ use std::fs::{self, File};
 use std::path::{Component, Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use teesched_bundle::archive::{self, Fault, Item};
+use teesched_bundle::bytes::{Digest, digest};
+use teesched_bundle::envelope::{self, Fingerprint};
+use teesched_bundle::job::{SignedResult, Status};
+use teesched_bundle::keys::Purpose;
+use teesched_bundle::manifest::{MAX_BYTES, Manifest, file};
 use teesched_common::files;
 use teesched_common::process::warn;
-use teesched_sealing::archive::{self, Fault, Item};
-use teesched_sealing::bytes::{Digest, digest};
-use teesched_sealing::envelope::{self, Fingerprint};
-use teesched_sealing::job::{SignedResult, Status};
-use teesched_sealing::keys::Purpose;
-use teesched_sealing::manifest::{MAX_BYTES, Manifest, file};
 
 use crate::keyring::Keyring;
 use crate::staging::Staging;

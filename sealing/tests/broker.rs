@@ -9,14 +9,14 @@ use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde_json::Value;
-use teesched_seal::broker::store::Store;
-use teesched_sealing::broker::{
+use teesched_bundle::broker::{
     Deposit, EMULATED_MEASUREMENT, Evidence, Nonce, Policy, Reply, Request, deposit_statement,
     report_data,
 };
-use teesched_sealing::bytes::{Bytes, Digest};
-use teesched_sealing::keys::{self, Identity, PublicKey, Purpose, SigningKey};
-use teesched_sealing::tls::{self, Call, Fault};
+use teesched_bundle::bytes::{Bytes, Digest};
+use teesched_bundle::keys::{self, Identity, PublicKey, Purpose, SigningKey};
+use teesched_bundle::tls::{self, Call, Fault};
+use teesched_seal::broker::store::Store;
 use tempfile::TempDir;
 
 struct Server {

@@ -6,9 +6,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use teesched_bundle::broker::{Evidence, Policy};
+use teesched_bundle::bytes::Bytes;
 use teesched_seal::broker::judge::{Context, faults};
-use teesched_sealing::broker::{Evidence, Policy};
-use teesched_sealing::bytes::Bytes;
 use teesched_verify::guest::Endorsements;
 use teesched_verify::input::{self, Input};
 

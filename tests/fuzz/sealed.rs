@@ -5,18 +5,18 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
+use teesched_bundle::broker::{Evidence, Greeting, Policy, Reply, read_line};
+use teesched_bundle::bytes::{Bytes, digest};
+use teesched_bundle::envelope::{self, Fingerprint};
+use teesched_bundle::job::{Job, SignedResult};
+use teesched_bundle::keys::{self, Identity};
+use teesched_bundle::manifest::Manifest;
+use teesched_bundle::port::{ByteBuf, FromGuest};
+use teesched_bundle::{FORMAT, archive, tls};
 use teesched_seal::broker::judge::{self, Context};
 use teesched_seal::broker::requests::Broker;
 use teesched_seal::broker::server;
 use teesched_seal::broker::store::{ANYONE, Record, Store};
-use teesched_sealing::broker::{Evidence, Greeting, Policy, Reply, read_line};
-use teesched_sealing::bytes::{Bytes, digest};
-use teesched_sealing::envelope::{self, Fingerprint};
-use teesched_sealing::job::{Job, SignedResult};
-use teesched_sealing::keys::{self, Identity};
-use teesched_sealing::manifest::Manifest;
-use teesched_sealing::port::{ByteBuf, FromGuest};
-use teesched_sealing::{FORMAT, archive, tls};
 use teesched_verify::guest::Endorsements;
 
 use crate::STATE;

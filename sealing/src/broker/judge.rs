@@ -1,6 +1,6 @@
 //! Whether evidence meets a job's policy.
 
-use teesched_sealing::broker::{EMULATED_MEASUREMENT, Evidence, Policy};
+use teesched_bundle::broker::{EMULATED_MEASUREMENT, Evidence, Policy};
 use teesched_verify::guest::{Endorsements, Guest};
 
 /// What the broker knows beside the policy and the evidence.

@@ -5,13 +5,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
-use teesched_common::process::warn;
-use teesched_sealing::FORMAT;
-use teesched_sealing::broker::{
+use teesched_bundle::FORMAT;
+use teesched_bundle::broker::{
     Deposit, Evidence, Nonce, Reply, Request, deposit_statement, report_data,
 };
-use teesched_sealing::bytes::Digest;
-use teesched_sealing::keys::{self, PublicKey, Purpose, Signature};
+use teesched_bundle::bytes::Digest;
+use teesched_bundle::keys::{self, PublicKey, Purpose, Signature};
+use teesched_common::process::warn;
 
 use super::judge::{self, Context};
 use super::store::{Record, Store};

@@ -10,9 +10,9 @@ use anyhow::{Context, Result};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::json;
-use teesched_sealing::FORMAT;
-use teesched_sealing::broker::{Greeting, Nonce, read_line, write_line};
-use teesched_sealing::tls::provider;
+use teesched_bundle::FORMAT;
+use teesched_bundle::broker::{Greeting, Nonce, read_line, write_line};
+use teesched_bundle::tls::provider;
 
 use super::limits::Limits;
 use super::requests::Broker;

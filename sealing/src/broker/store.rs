@@ -9,11 +9,11 @@ use anyhow::{Context, Result, ensure};
 use nix::fcntl::{Flock, FlockArg};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use teesched_bundle::FORMAT;
+use teesched_bundle::broker::Policy;
+use teesched_bundle::bytes::Digest;
+use teesched_bundle::keys::{PublicKey, SigningKey};
 use teesched_common::files::{self, Durability};
-use teesched_sealing::FORMAT;
-use teesched_sealing::broker::Policy;
-use teesched_sealing::bytes::Digest;
-use teesched_sealing::keys::{PublicKey, SigningKey};
 use teesched_verify::guest::Endorsements;
 
 use crate::{now, printable};

@@ -5,13 +5,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use teesched_bundle::boot::Kind;
+use teesched_bundle::bytes::{Digest, digest};
+use teesched_bundle::manifest::file;
 use teesched_common::files;
 use teesched_common::firmware::{Bypass, Firmware};
 use teesched_common::process::warn;
 use teesched_common::receipt::launch::{SNP_FEATURES, VcpuType};
-use teesched_sealing::boot::Kind;
-use teesched_sealing::bytes::{Digest, digest};
-use teesched_sealing::manifest::file;
 use teesched_verify::measurement::{SnpLaunch, snp_measurement};
 
 const MAX_BYTES: u64 = 256 << 20;

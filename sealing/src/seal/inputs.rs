@@ -6,8 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use teesched_sealing::archive::{self, Item};
-use teesched_sealing::job::{INPUT, SCRIPT};
+use teesched_bundle::archive::{self, Item};
+use teesched_bundle::job::{INPUT, SCRIPT};
 
 /// Keeps the list, which is held in memory, under 100 MiB.
 const MAX_FILES: usize = 200_000;

@@ -11,14 +11,14 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use teesched_bundle::broker::{Deposit, Policy};
+use teesched_bundle::bytes::digest;
+use teesched_bundle::job::Job;
+use teesched_bundle::keys::{self, Identity, Purpose, SigningKey};
+use teesched_bundle::manifest::{BLOCK_BYTES, Manifest, file};
+use teesched_bundle::{FORMAT, envelope};
 use teesched_common::process::{umask, warn};
 use teesched_common::sealed::{self, Header};
-use teesched_sealing::broker::{Deposit, Policy};
-use teesched_sealing::bytes::digest;
-use teesched_sealing::job::Job;
-use teesched_sealing::keys::{self, Identity, Purpose, SigningKey};
-use teesched_sealing::manifest::{BLOCK_BYTES, Manifest, file};
-use teesched_sealing::{FORMAT, envelope};
 use teesched_verify::input::tcb_levels;
 
 use crate::keyring::Keyring;

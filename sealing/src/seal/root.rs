@@ -12,10 +12,10 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use nix::sys::signal::{SigSet, Signal};
 use serde_json::Value;
+use teesched_bundle::job::USER;
+use teesched_bundle::manifest::{BLOCK_BYTES, Root};
 use teesched_common::files;
 use teesched_common::process::which;
-use teesched_sealing::job::USER;
-use teesched_sealing::manifest::{BLOCK_BYTES, Root};
 
 use super::sif;
 

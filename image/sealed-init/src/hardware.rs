@@ -4,11 +4,11 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
+use teesched_bundle::boot::Kind;
+use teesched_bundle::broker::{EMULATED_MEASUREMENT, Evidence};
+use teesched_bundle::bytes::{Bytes, Digest};
 use teesched_guest::{attest, system};
 use teesched_protocol::Attest;
-use teesched_sealing::boot::Kind;
-use teesched_sealing::broker::{EMULATED_MEASUREMENT, Evidence};
-use teesched_sealing::bytes::{Bytes, Digest};
 
 /// HOST_DATA in an SEV-SNP report (AMD's firmware ABI, 56860).
 const HOST_DATA: usize = 0xc0;

@@ -14,17 +14,17 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
+use teesched_bundle::archive::{self, Fault, Item};
+use teesched_bundle::boot::{Kind, disk};
+use teesched_bundle::broker::{Reply, Request, report_data};
+use teesched_bundle::bytes::Digest;
+use teesched_bundle::job::{Job, SignedResult, USER};
+use teesched_bundle::keys::{self, Identity, SigningKey};
+use teesched_bundle::manifest::Manifest;
+use teesched_bundle::port::FromGuest;
+use teesched_bundle::{envelope, tls};
 use teesched_guest::{network, system};
 use teesched_protocol::Network;
-use teesched_sealing::archive::{self, Fault, Item};
-use teesched_sealing::boot::{Kind, disk};
-use teesched_sealing::broker::{Reply, Request, report_data};
-use teesched_sealing::bytes::Digest;
-use teesched_sealing::job::{Job, SignedResult, USER};
-use teesched_sealing::keys::{self, Identity, SigningKey};
-use teesched_sealing::manifest::Manifest;
-use teesched_sealing::port::FromGuest;
-use teesched_sealing::{envelope, tls};
 
 use host::Host;
 

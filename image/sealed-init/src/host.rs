@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Write};
 
+use teesched_bundle::port::{ByteBuf, FromGuest};
 use teesched_protocol::{receive, send};
-use teesched_sealing::port::{ByteBuf, FromGuest};
 
 pub struct Host(pub File);
 

@@ -16,8 +16,8 @@ use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::wait;
 use nix::unistd::{self, Gid, Pid, Uid};
+use teesched_bundle::job::{INPUT, Job, SCRIPT, Status, USER};
 use teesched_guest::system;
-use teesched_sealing::job::{INPUT, Job, SCRIPT, Status, USER};
 
 use crate::{ROOT, SCRATCH};
 

@@ -5,9 +5,9 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use tar::{EntryType, Header};
-use teesched_sealing::archive::{self, Fault};
-use teesched_sealing::envelope::{self, Fingerprint};
-use teesched_sealing::keys::{self, Identity};
+use teesched_bundle::archive::{self, Fault};
+use teesched_bundle::envelope::{self, Fingerprint};
+use teesched_bundle::keys::{self, Identity};
 use tempfile::TempDir;
 
 fn sealed(tree: &Path, key: &Identity) -> (Vec<u8>, Fingerprint) {

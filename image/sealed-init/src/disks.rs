@@ -8,11 +8,11 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use nix::mount::MsFlags;
+use teesched_bundle::boot::disk;
+use teesched_bundle::bytes::Bytes;
+use teesched_bundle::job::USER;
+use teesched_bundle::manifest::{BLOCK_BYTES, Root};
 use teesched_guest::system;
-use teesched_sealing::boot::disk;
-use teesched_sealing::bytes::Bytes;
-use teesched_sealing::job::USER;
-use teesched_sealing::manifest::{BLOCK_BYTES, Root};
 
 use crate::mapper::Device;
 use crate::{ROOT, SCRATCH};
