@@ -19,6 +19,7 @@ pub mod site;
 pub mod slurm;
 pub mod step;
 pub mod tmpdir;
+pub mod units;
 
 /// A fault that is shown to a person: it names the value and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -6,6 +6,7 @@ mod command;
 mod gramine;
 mod job;
 mod node;
+mod options;
 mod process;
 mod programs;
 mod qemu;
@@ -21,7 +22,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use clap::{Args, Parser};
+use clap::Parser;
 use teesched_common::EXIT_REFUSED;
 use teesched_common::order::Order;
 use teesched_common::process::{end_like, warn};
@@ -32,11 +33,12 @@ use teesched_common::tmpdir;
 
 use crate::backend::Backend;
 use crate::job::Job;
+use crate::options::Standalone;
 use crate::signals::SignalWatcher;
 use crate::slurm::relay;
 
 #[derive(Parser)]
-#[command(name = "teesched-launch", version, about)]
+#[command(name = "teesched-launch", about)]
 enum Cli {
     /// Run one task of a Slurm job, as ordered by spank_tee.so
     Task {
@@ -46,7 +48,6 @@ enum Cli {
         #[arg(last = true, required = true)]
         argv: Vec<OsString>,
     },
-    /// Run a command in a platform, outside Slurm
     Run(Standalone),
     /// Start a job from inside its Gramine enclave
     #[command(hide = true)]
@@ -80,33 +81,8 @@ enum Cli {
     ServeFiles(qemu::FileServer),
 }
 
-#[derive(Args)]
-struct Standalone {
-    /// The site file
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    #[arg(long, value_name = "NAME")]
-    platform: String,
-    /// Size the guest or the enclave from this profile
-    #[arg(long, value_name = "FILE|NAME")]
-    profile: Option<PathBuf>,
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4096))]
-    cpus: Option<u32>,
-    /// The command's own memory, without the platform's overhead
-    #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u64).range(1..=1 << 32))]
-    mem: Option<u64>,
-    /// Print the QEMU command line or the Gramine manifest, and run nothing
-    #[arg(long)]
-    dry_run: bool,
-    /// Leave a receipt, as job 0 of the cluster `trial`
-    #[arg(long)]
-    receipt: bool,
-    #[arg(last = true, required = true)]
-    argv: Vec<OsString>,
-}
-
 fn main() -> ExitCode {
-    dispatch(Cli::parse()).unwrap_or_else(|error| {
+    dispatch(teesched_options::parse()).unwrap_or_else(|error| {
         warn(format_args!("{error:#}"));
         ExitCode::from(EXIT_REFUSED)
     })

@@ -1,0 +1,42 @@
+//! Sizes and times, as Slurm's options give them.
+
+use crate::{Result, fail};
+
+const MAX_MIB: f64 = (1_u64 << 40) as f64;
+
+/// From a number, which `K`, `M`, `G` or `T` may follow. It is rounded up.
+pub fn mib(text: &str) -> Result<u64> {
+    let size = text.trim().to_uppercase();
+    let (number, unit) = size.split_at(size.find(char::is_alphabetic).unwrap_or(size.len()));
+    let power = match unit.as_bytes() {
+        [] => Some(1),
+        [letter] | [letter, b'B'] | [letter, b'I', b'B'] => {
+            b"KMGT".iter().position(|known| known == letter)
+        }
+        _ => None,
+    };
+    let count = number.trim_end().parse::<f64>().ok().filter(|count| count.is_sign_positive());
+    match count.zip(power).map(|(count, power)| count * 1024_f64.powi(power as i32 - 1)) {
+        Some(mib) if mib <= MAX_MIB => Ok(mib.ceil() as u64),
+        _ => fail!("'{text}' is not an amount of memory; write it like 500M or 8G"),
+    }
+}
+
+/// From `M`, `M:S`, `H:M:S` or `D-H[:M[:S]]`, rounded up as Slurm does. No limit is 0.
+pub fn minutes(text: &str) -> Result<u64> {
+    let time = text.trim().to_lowercase();
+    if ["-1", "infinite", "unlimited"].contains(&time.as_str()) {
+        return Ok(0);
+    }
+    let (days, clock) = time.split_once('-').unwrap_or(("0", &time));
+    let has_hours = time.contains('-') || clock.matches(':').count() == 2;
+    let mut units = if has_hours { &[86400, 3600, 60, 1][..] } else { &[86400, 60, 1] }.iter();
+    let seconds = |field: &str| Some(u64::from(field.parse::<u32>().ok()?) * units.next()?);
+    match [days].into_iter().chain(clock.split(':')).map(seconds).sum::<Option<u64>>() {
+        Some(seconds) => Ok(seconds.div_ceil(60)),
+        None => fail!(
+            "'{text}' is not a time; write minutes (90), hours:minutes:seconds (1:30:00) or \
+             days-hours (2-12)"
+        ),
+    }
+}
