@@ -49,7 +49,7 @@ test: all
 	$(VENV)/pytest --numprocesses=3 --dist=loadfile
 
 sources = $(shell find $(1) -name '$(2)' -not -path '*/target/*')
-C_FILES = $(call sources,spank_plugin calibration launcher tests bench,*.[ch])
+C_FILES = $(call sources,spank_plugin calibration image launcher tests bench,*.[ch])
 # clang-tidy would need a kernel's headers for these.
 KERNEL_C_FILES = tests/hardware/reports.c
 

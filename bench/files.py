@@ -1,6 +1,6 @@
 """File speed in an emulated guest with forced bounce buffers.
 
-teesched's file server runs beside the node itself, stock virtiofsd, 9p and, if one is given,
+teesched's file server runs beside the node itself, stock virtiofsd and, if one is given,
 another build. The ways take turns, in an order that is reversed each round. A ratio is the median
 of the rounds' own ratios.
 """
@@ -92,12 +92,12 @@ if len(sys.argv) > 1:
             seconds[f"{{kind}} {{count}}"] = 1 / rate
 print(json.dumps(seconds))
 """
-# Each case's meaning, its least speed against 9p, and its most time against another build.
+# Each case's meaning, and its most time against another build.
 LOCAL_CASES = {
-    "write": (f"write {LARGE_MIB} MiB", 5, BEFORE_TARGET),
-    "read": (f"read {LARGE_MIB} MiB", 5, BEFORE_TARGET),
-    "small": (f"create, read and delete {SMALL_FILES} files", 1, BEFORE_TARGET),
-    "python": ("start Python three times", None, None),
+    "write": (f"write {LARGE_MIB} MiB", BEFORE_TARGET),
+    "read": (f"read {LARGE_MIB} MiB", BEFORE_TARGET),
+    "small": (f"create, read and delete {SMALL_FILES} files", BEFORE_TARGET),
+    "python": ("start Python three times", None),
 }
 # Each case's meaning, and how many times as fast as one reader all should be.
 NETWORK_CASES = {
@@ -118,7 +118,6 @@ def prepare_ways(scratch: Path, before: Path | None) -> dict[str, list[str]]:
         wrapper.write_text(WITH_STOCK.format(virtiofsd=virtiofsd, options=options))
         wrapper.chmod(0o755)
         settings[name] = f"bounce_buffers = false, binary = {json.dumps(str(wrapper))}"
-    settings["9p"] = 'bounce_buffers = true, file_sharing = "9p"'
     platforms = (SITE.format(name=name, setting=setting) for name, setting in settings.items())
     (scratch / "site.toml").write_text("".join(platforms))
 
@@ -167,12 +166,9 @@ def spread(values: list[float]) -> str:
 def report_local(rounds: list[Round]) -> bool:
     """Returns whether every target was met, as does `report_network`."""
     met = True
-    for case, (meaning, least, most) in LOCAL_CASES.items():
+    for case, (meaning, most) in LOCAL_CASES.items():
         best = {way: min(run[way][case] for run in rounds) for way in rounds[0]}
         print(f"{meaning}: " + ", ".join(f"{way} {time:.3f} s" for way, time in best.items()))
-        gains = ratios(rounds, case, "9p", "teesched")
-        print(f"  9p / teesched: {spread(gains)}" + f" (target: at least {least})" * bool(least))
-        met &= median(gains) >= (least or 0)
         for stock in STOCK_OPTIONS:
             print(f"  unbounced / {stock}: {spread(ratios(rounds, case, 'unbounced', stock))}")
         if "before" in best:

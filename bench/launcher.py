@@ -13,7 +13,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from teesched.image import cpio, kernel
 from teesched.system import native
 
 TARGET = 1.10
@@ -21,38 +20,28 @@ SITE = """
 [platform.guest]
 tee = "sev"
 emulated = true
-
-[platform.ninep]
-tee = "sev"
-emulated = true
-qemu.file_sharing = "9p"
 """
 
 HALT = "#!/busybox sh\n/busybox echo booted\n/busybox reboot -f\n"
-BY_HAND = """#!/busybox sh
-for module in /modules/*; do /busybox insmod $module; done
-/busybox mount -t 9p -o trans=virtio,ro,cache=loose,msize=512000 share0 /host
-/busybox chroot /host /bin/echo booted
-/busybox reboot -f
-"""
 
 
-def busybox() -> bytes:
+def busybox() -> str:
     if path := shutil.which("busybox"):
-        return Path(path).read_bytes()
+        return path
     raise SystemExit("busybox is not on PATH; install busybox-static, as `make bench` does")
 
 
-def without_launcher(qemu: list[str], initramfs: Path, script: str, modules: bool) -> list[str]:
-    """Return the launcher's QEMU command, with a busybox script for its init and its sockets."""
-    files = {"init": script.encode(), "busybox": busybox()}
-    if modules:
-        trees = sorted(native.find("kernel").glob("*/boot"))
-        needed = kernel.Kernel(trees[-1].parent).modules(["9pnet_virtio", "9p"])
-        files |= {f"modules/{n}.ko": content for n, content in enumerate(needed.values())}
-    initramfs.write_bytes(cpio.archive(files, ["host"]))
+def without_launcher(qemu: list[str]) -> list[str]:
+    """Return the launcher's QEMU command, with a script for its init, and no sockets or files."""
+    Path("init").write_text(HALT)
+    Path("init").chmod(0o755)
+    shutil.copy(busybox(), "busybox")
+    pack = [busybox(), "cpio", "-o", "-H", "newc", "-F", "bare.cpio"]
+    subprocess.run(pack, input=b"init\nbusybox\n", check=True)
+    at = qemu.index("socket,id=files,fd=5")
+    qemu = [word.replace("/proc/self/fd/6", "/dev/shm") for word in qemu[: at - 1] + qemu[at + 3 :]]
     words = [f"null,{word.split(',')[1]}" if word.startswith("socket,") else word for word in qemu]
-    return replaced(words, "-initrd", str(initramfs))
+    return replaced(words, "-initrd", "bare.cpio")
 
 
 def replaced(words: list[str], option: str, value: str) -> list[str]:
@@ -77,17 +66,13 @@ def main() -> int:
         Path("site.toml").write_text(SITE)
         launch = [str(native.find("teesched-launch")), "run", "--config=site.toml"]
         job = ["--mem=100", "--", "/bin/echo", "booted"]
-        # QEMU serves 9p by itself, so that command line also runs without the launcher.
-        ninep = [*launch, "--platform=ninep"]
-        shown = subprocess.run([*ninep, "--dry-run", *job], capture_output=True, check=True)
-        qemu = shlex.split(shown.stdout.decode())
-        bare = without_launcher(qemu, Path("bare.cpio"), HALT, modules=False)
+        launch.append("--platform=guest")
+        shown = subprocess.check_output([*launch, "--dry-run", *job], text=True)
+        bare = without_launcher(shlex.split(shown))
         stock = replaced(bare, "-kernel", str(native.find("guest") / "vmlinuz"))
         cases = {
-            "launcher": [*launch, "--platform=guest", *job],
-            "9p": [*ninep, *job],
+            "launcher": [*launch, *job],
             "bare": bare,
-            "by hand": without_launcher(qemu, Path("hand.cpio"), BY_HAND, modules=True),
             "untrimmed": replaced(stock, "-append", "console=ttyS0 quiet panic=-1 no_timer_check"),
         }
         runs = [{name: seconds(words) for name, words in cases.items()} for _ in range(rounds)]
@@ -98,10 +83,8 @@ def main() -> int:
 
     print(f"a job in an emulated guest, start to exit: {best['launcher']:.2f} s")
     print(compare("bare", "bare boot, trimmed alike"), f"(target: at most {TARGET:.2f})")
-    print(compare("9p", "the launcher over 9p"), "(target: at most 1)")
     print(compare("untrimmed", "bare boot of the kernel as packaged"))
-    print(compare("by hand", "trimmed boot whose script mounts the host and runs the job"))
-    return int(best["launcher"] / best["bare"] > TARGET or best["launcher"] > best["9p"])
+    return int(best["launcher"] / best["bare"] > TARGET)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 # The guest image. GUEST_KERNEL is an apt package, a .deb or a directory; Debian's kernel by default.
 
 .PHONY: guest
-# No package holds the image, and a machine that builds RPMs may have no apt to fetch its kernel.
+# A machine that builds RPMs may have no apt to fetch its kernel.
 all: $(if $(filter rpm,$(MAKECMDGOALS)),,guest)
 
-# `rust` renews build/teesched-init only when it changes, so the comparison must come after it.
+# `rust` renews a program only when it changes, so the comparison must come after it.
 guest: rust
-	@if [ -n "$(GUEST_KERNEL)" ] || [ ! -e build/guest/image.json ] || [ -n "$$(find build/teesched-init build/teesched-sealed-init \
-		cli/teesched/image/*.py -newer build/guest/image.json)" ]; then \
-		$(VENV)/teesched image build -o build/guest --cache build/kernel \
+	@if [ -n "$(GUEST_KERNEL)" ] || [ ! -e build/guest/image.json ] || \
+		[ -n "$$(find build/teesched-*init build/teesched-image -newer build/guest/image.json)" ]; then \
+		build/teesched-image build -o build/guest --cache build/kernel \
 			$(if $(GUEST_KERNEL),--kernel '$(GUEST_KERNEL)'); fi

@@ -79,7 +79,7 @@ echo "$in_script: aligned \$(busybox wc -l </output/sealed.sam) reads"
 SCRIPT
 show teesched seal secret.sh --root root --input index reads.fq --allow-emulated -o ../work/bundle
 cd ../work
-TEESCHED_RELAY_LOG=$PWD/relayed show sbatch --wait -o 4.out bundle/job.sbatch
+show sbatch --wait -o 4.out bundle/job.sbatch
 cat 4.out
 cd ../laptop
 show teesched unseal ../work/bundle -o result
@@ -89,9 +89,8 @@ echo "The sealed job's alignments equal the native ones."
 if ! { grep -q "$in_script" result/stdout && grep -q "$in_data" result/output/sealed.sam; }; then
     fail "the result lacks its markers"
 fi
-[[ $(stat -c %s ../work/relayed) -gt $(stat -c %s native.sam) ]] || fail "the relay was not logged"
 leaks=$(grep -Rls -D skip -e "$in_script" -e "$in_data" "$demo/cluster" "$demo/work" || true)
 [[ -z $leaks ]] || fail "these files of the cluster hold a marker: $leaks"
-echo "No file of the cluster, and nothing that the launcher relayed, holds a marker."
+echo "No file of the cluster holds a marker."
 
 heading "Done. Predictions are for real TEEs; these runs were emulated, so their times say nothing."

@@ -19,11 +19,6 @@ tee = "sev"
 emulated = true
 qemu.bounce_buffers = true
 
-[platform.ninep]
-tee = "sev"
-emulated = true
-qemu.file_sharing = "9p"
-
 [platform.open]
 tee = "sev-snp"
 emulated = true

@@ -5,7 +5,6 @@ pub mod comment;
 pub mod decision;
 pub mod enclave;
 pub mod files;
-pub mod firmware;
 pub mod held;
 pub mod load;
 pub mod order;

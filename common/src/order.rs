@@ -15,7 +15,6 @@ pub struct Order {
     pub decision: Decision,
     pub platform: Platform,
     /// The levels that the platform meets.
-    #[serde(default)]
     pub meets: Vec<String>,
     pub job_id: u32,
     /// `None` for the batch script, whose ARGV starts with the spooled script, guard and all.
@@ -30,17 +29,13 @@ pub struct Order {
     /// Inherited descriptors of [`Platform::devices`], opened as root. One that failed is absent.
     pub devices: BTreeMap<PathBuf, i32>,
     /// The node's own slurm.conf.
-    #[serde(default)]
     pub slurm_conf: PathBuf,
     /// For a guest: the job's [private directory](crate::tmpdir).
     pub folder: Option<PathBuf>,
     /// Whether the job came with a `TMPDIR`. Slurm may have set one since.
-    #[serde(default)]
     pub has_tmpdir: bool,
     /// Whether this is a step of `srun --jobid=N --overlap`.
-    #[serde(default)]
     pub joins: bool,
     /// Where `--tee-record` saves the profile, for a task that is to be recorded.
-    #[serde(default)]
     pub record: Option<PathBuf>,
 }

@@ -34,6 +34,12 @@ impl Header {
         Ok(format!("{MARK}{}", serde_json::to_string(self)?))
     }
 
+    /// What its inputs take of the guest's memory. Natively they are on a disk, so the job's own
+    /// request leaves them out.
+    pub fn memory_mib(&self) -> u64 {
+        if self.on_disk { 0 } else { self.input_mib.into() }
+    }
+
     pub fn of_bundle(folder: &Path) -> Result<Self> {
         Self::of(Some(&files::read_bytes(&folder.join(BATCH_SCRIPT), MAX_SCRIPT_BYTES)?))
     }

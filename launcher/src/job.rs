@@ -14,7 +14,8 @@ use teesched_common::decision::Enclave;
 use teesched_common::process::{is_executable, which};
 use teesched_common::profile::Profile;
 use teesched_common::receipt::ReportData;
-use teesched_common::site::{Launcher, Platform};
+use teesched_common::sealed::{BATCH_SCRIPT, Header};
+use teesched_common::site::{Launcher, Platform, Property};
 use teesched_common::tmpdir;
 use teesched_predictor::sizing;
 use teesched_predictor::workload::Workload;
@@ -52,7 +53,7 @@ pub struct Job {
     /// The guest's ports that the node serves.
     pub ports: Vec<u16>,
     /// `None` for a job that is alone in its guest.
-    pub company: Option<Company>,
+    pub step: Option<Step>,
     /// What a hardware report must be bound to. `None` if there is no receipt to keep one in.
     pub report_data: Option<ReportData>,
     /// Whether the job's level needs `attestation`.
@@ -61,7 +62,7 @@ pub struct Job {
     pub devices: BTreeMap<PathBuf, RawFd>,
     /// Started by `teesched launch`, so the caller may choose the runtime with PATH.
     pub is_standalone: bool,
-    pub stand_ins: StandIns,
+    pub scheduler: Scheduler,
     pub recorder: Option<Recorder>,
 }
 
@@ -71,22 +72,22 @@ pub struct Recorder {
     pub folder: PathBuf,
 }
 
-/// The other tasks with which a task shares its guest.
-pub struct Company {
-    /// Sockets in the job's private directory. The step's tasks start a guest together, and the
-    /// job's other steps may visit it.
-    pub step: PathBuf,
-    pub job: PathBuf,
+/// A task's step, whose tasks share a guest.
+pub struct Step {
+    /// Both are in the job's private directory. The step's tasks meet at the first to start a guest,
+    /// and the job's other steps join it at the second.
+    pub socket: PathBuf,
+    pub job_socket: PathBuf,
     pub tasks: u32,
     /// The node's CPUs to which the step's tasks are bound, if the scheduler has said.
     pub cpus: Option<BTreeSet<usize>>,
     /// How long to look for a running guest of the job. `None` for a step that wants its own.
-    pub visits: Option<Duration>,
+    pub joins: Option<Duration>,
 }
 
-/// What a guest gets in place of the job's scheduler, which it cannot reach.
+/// The job's scheduler as its guest sees it, which cannot reach the real one.
 #[derive(Default)]
-pub struct StandIns {
+pub struct Scheduler {
     /// The scheduler's commands, whose place the guest's init takes.
     pub commands: Vec<OsString>,
     /// The files from which init then answers.
@@ -132,12 +133,12 @@ impl Job {
             own_tmpdir: None,
             from_login: false,
             ports: Vec::new(),
-            company: None,
+            step: None,
             report_data: None,
             needs_report: false,
             devices: BTreeMap::new(),
             is_standalone: false,
-            stand_ins: StandIns::default(),
+            scheduler: Scheduler::default(),
             recorder: None,
         })
     }
@@ -165,6 +166,28 @@ impl Job {
         job.enclave = sizing::enclave(&job.platform, &workload);
         job.find_program(false)?;
         Ok(job)
+    }
+
+    /// A sealed job outside Slurm. `mem_mib` is the script's own memory.
+    pub fn of_bundle(
+        platform: Platform,
+        folder: &Path,
+        cpus: Option<u32>,
+        mem_mib: Option<u64>,
+    ) -> Result<Self> {
+        if !platform.provides(&Property::SealedJobs) {
+            bail!("platform {} takes no sealed job; choose an SEV-SNP or TDX guest", platform.name);
+        }
+        let bundle = Bundle::find(Header::of_bundle(folder)?, &[std::path::absolute(folder)?])?;
+        let own_mib = mem_mib.unwrap_or(platform.default_mem_mib()) + bundle.header.memory_mib();
+        let total_mib = own_mib + platform.overhead_mib(own_mib);
+        let (argv, cpus) =
+            (vec![bundle.path(BATCH_SCRIPT).into()], cpus.unwrap_or(bundle.manifest.cpus));
+        Ok(Self {
+            bundle: Some(bundle),
+            is_standalone: true,
+            ..Self::new(platform, argv, cpus, total_mib)?
+        })
     }
 
     /// The `TMPDIR` that the user set. One that another job was given does not count.

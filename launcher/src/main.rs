@@ -127,22 +127,31 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Cli::ServeFiles(server) => server.run(),
         Cli::Enter(entry) => entry.run(),
         Cli::Twin(twin) => twin.run(),
-        Cli::Run(Standalone { config, platform, profile, cpus, mem, dry_run, receipt, argv }) => {
-            let site = Site::discover(config.as_deref())?;
-            let platform = site.platform(&platform)?.clone();
-            let meets = site.levels_met(&platform);
-            let profile = profile.as_deref().map(Profile::load).transpose()?;
-            let mut job = Job::standalone(platform, argv, profile.as_ref(), cpus, mem)?;
-            job.stand_ins = slurm::guest::stand_ins(&job, &meets, None)?;
-            if !dry_run {
-                give_tmpdir(&mut job)?;
-                let order = receipt.then(|| trial::order(&job)).transpose()?;
-                job.report_data = order.as_ref().map(report_data);
-                return launch(&job, order.as_ref());
-            }
-            print(backend(&job.platform).describe(&job).with_context(|| about(&job))?.trim_end())
-        }
+        Cli::Run(options) => run(options),
     }
+}
+
+fn run(
+    Standalone { config, platform, profile, bundle, cpus, mem, dry_run, receipt, argv }: Standalone,
+) -> Result<ExitCode> {
+    let site = Site::discover(config.as_deref())?;
+    let platform = site.platform(&platform)?.clone();
+    let meets = site.levels_met(&platform);
+    let profile = profile.as_deref().map(Profile::load).transpose()?;
+    let mut job = match bundle {
+        Some(folder) => Job::of_bundle(platform, &folder, cpus, mem)?,
+        None => Job::standalone(platform, argv, profile.as_ref(), cpus, mem)?,
+    };
+    job.scheduler = slurm::guest::scheduler(&job, &meets, None)?;
+    if dry_run {
+        return print(
+            backend(&job.platform).describe(&job).with_context(|| about(&job))?.trim_end(),
+        );
+    }
+    give_tmpdir(&mut job)?;
+    let order = receipt.then(|| trial::order(&job)).transpose()?;
+    job.report_data = order.as_ref().map(report_data);
+    launch(&job, order.as_ref())
 }
 
 fn give_tmpdir(job: &mut Job) -> Result<()> {

@@ -8,7 +8,8 @@ use teesched_common::units;
 
 const EXAMPLES: &str = "examples:
   teesched launch --platform sev --mem 2G -- ./align.sh sample.fq
-  teesched launch --platform sgx2 --profile align.json --dry-run -- ./align.sh sample.fq";
+  teesched launch --platform sgx2 --profile align.json --dry-run -- ./align.sh sample.fq
+  teesched launch --platform snp --bundle sealed-job --dry-run";
 
 /// Run a command in a platform outside Slurm, or show how it would be started. The command keeps
 /// its own streams and exit code. A launch that is refused or fails exits 78.
@@ -25,6 +26,9 @@ pub struct Standalone {
     /// Size the guest or the enclave from this profile
     #[arg(long, value_name = "FILE|NAME")]
     pub profile: Option<PathBuf>,
+    /// Run this sealed job, in place of a command
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["argv", "profile"])]
+    pub bundle: Option<PathBuf>,
     /// CPUs [default: from the profile, else 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4096))]
     pub cpus: Option<u32>,
@@ -38,7 +42,7 @@ pub struct Standalone {
     #[arg(long)]
     pub receipt: bool,
     /// The command and its arguments
-    #[arg(last = true, required = true, value_name = "CMD")]
+    #[arg(last = true, required_unless_present = "bundle", value_name = "CMD")]
     pub argv: Vec<OsString>,
 }
 

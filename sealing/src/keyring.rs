@@ -8,11 +8,12 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use teesched_bundle::FORMAT;
 use teesched_bundle::bytes::{Digest, digest};
 use teesched_bundle::keys::{self, Identity, PublicKey, SigningKey};
 use teesched_common::files::{self, Durability};
 
+/// Of [`KEYS`].
+const FORMAT: u32 = 1;
 const KEYS: &str = "keys.json";
 const BROKERS: &str = "brokers";
 const BUNDLES: &str = "bundles";

@@ -32,12 +32,16 @@ def test_a_sandbox_passes_and_says_that_it_is_emulated(cluster):
     assert "NUMA node" in report
 
 
-def test_the_9p_fallback_is_warned_of(cluster):
-    table = "[platform.snp]"
-    fallback = f'{table}\nqemu.file_sharing = "9p"'
-    assert "9p" not in cluster.teesched("doctor").stdout
-    with edited(cluster.layout.site_file, lambda text: text.replace(table, fallback)):
-        assert "shares files over 9p, which loses locks" in cluster.teesched("doctor").stdout
+def test_9p_is_refused_by_name(cluster):
+    def doctor(way):
+        setting = f'[platform.snp]\nqemu.file_sharing = "{way}"'
+        with edited(cluster.layout.site_file, lambda text: text.replace("[platform.snp]", setting)):
+            return cluster.teesched("doctor", check=False)
+
+    assert doctor("virtiofs").returncode == 0
+    refused = doctor("9p")
+    assert refused.returncode == 1
+    assert 'qemu.file_sharing = "9p" is refused, since it loses locks' in refused.stdout
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,12 @@
 
 import ast
 import graphlib
+import json
 import re
+import subprocess
 import tomllib
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
@@ -70,6 +73,24 @@ def test_rust_has_no_cycle_between_modules(crate):
                 edges += [(module, name) for name in known[-1:]]
     assert files
     assert_acyclic(edges, (1, 2, 3))
+
+
+def test_no_two_top_level_folders_need_each_other():
+    cargo = ["cargo", "metadata", "--format-version=1", "--no-deps", "--offline"]
+    pairs = [
+        (crate["manifest_path"], used["path"])
+        for crate in json.loads(subprocess.check_output(cargo, cwd=ROOT))["packages"]
+        for used in crate["dependencies"]
+        if "path" in used
+    ]
+    # `python -m teesched` only starts the command line.
+    modules = MODULES.keys() - {"teesched.__main__"}
+    pairs += [(MODULES[module], MODULES[used]) for module in modules for used in imports(module)]
+    edges = {tuple(Path(path).relative_to(ROOT).parts[:1] for path in pair) for pair in pairs}
+    assert {(("launcher",), ("image",)), (("cli",), ("predictor",))} <= edges
+    assert_acyclic(edges, (1,))
+    with pytest.raises(graphlib.CycleError):
+        assert_acyclic({*edges, (("image",), ("sealing",))}, (1,))
 
 
 def test_the_qemu_back_end_knows_nothing_of_slurm():

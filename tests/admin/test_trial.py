@@ -30,6 +30,7 @@ def test_an_emulated_guest_passes_what_can_run_and_says_what_it_is(cluster):
     assert report["ok"] and report["emulated"]
     for name in ("runtime", "launch", "start-up", "files", "locks", "memory", "tuning", "speed"):
         assert checks[name]["status"] == "ok"
+    assert checks["sealed"]["status"] == "ok"
     assert checks["protection"]["status"] == checks["attestation"]["status"] == "skip"
     for name in ("hardware", "protection", "start-up", "memory", "speed", "attestation"):
         assert "emulat" in checks[name]["message"]

@@ -11,12 +11,12 @@ use teesched_bundle::envelope::{self, Fingerprint};
 use teesched_bundle::job::{Job, SignedResult};
 use teesched_bundle::keys::{self, Identity};
 use teesched_bundle::manifest::Manifest;
-use teesched_bundle::port::{ByteBuf, FromGuest};
-use teesched_bundle::{FORMAT, archive, tls};
+use teesched_bundle::{archive, tls};
+use teesched_protocol::sealed::{ByteBuf, FromGuest};
 use teesched_seal::broker::judge::{self, Context};
 use teesched_seal::broker::requests::Broker;
 use teesched_seal::broker::server;
-use teesched_seal::broker::store::{ANYONE, Record, Store};
+use teesched_seal::broker::store::{ANYONE, RECORD_FORMAT, Record, Store};
 use teesched_verify::guest::Endorsements;
 
 use crate::STATE;
@@ -33,7 +33,13 @@ static BROKER: LazyLock<Broker> = LazyLock::new(|| {
     store.allow(ANYONE, "").unwrap();
     let key = Some(keys::secret_text(&KEY));
     store
-        .save(&Record { format: FORMAT, depositor: ZEROS, policy: policy(), released: 0, key })
+        .save(&Record {
+            format: RECORD_FORMAT,
+            depositor: ZEROS,
+            policy: policy(),
+            released: 0,
+            key,
+        })
         .unwrap();
     Broker::new(store)
 });

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from hardware import tools
 from hardware.platforms import Platforms
-from teesched.image.kernel import Kernel
 
 # The usual cache of translated code is too small for a QEMU inside.
 QEMU = """#!/bin/bash
@@ -64,7 +63,7 @@ def start():
         qemu.write_text(QEMU.replace("NEWER_QEMU", str(Platforms(Path(scratch)).qemu)))
         qemu.chmod(0o755)
         site.write_text(SITE.format(qemu))
-        modules = Kernel(tools.kernel_tree()).modules(["kvm_amd", "vsock_loopback"])
+        modules = tools.modules(["kvm_amd", "vsock_loopback"])
         for index, (name, content) in enumerate(modules.items()):
             Path(scratch, f"{index:02}-{name}.ko").write_bytes(content)
         launch = [tools.BUILD / "teesched-launch", "run", f"--config={site}"]

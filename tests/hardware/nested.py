@@ -78,13 +78,16 @@ def test_a_newer_qemu_takes_the_attached_object_and_lacks_only_the_hardware(
 def dry_run(platforms, *options):
     argv = [*platforms.launch("--dry-run", *options), "true"]
     words = shlex.split(subprocess.check_output(argv, text=True))
+    # There is no file server.
+    at = words.index("socket,id=files,fd=5")
+    del words[at - 1 : at + 3]
     swaps = {"socket,id=monitor,fd=4": "stdio,id=monitor", "socket,id=job,fd=3": "null,id=job"}
     return [(swaps | {"stdio": "none"}).get(word, word) for word in words]
 
 
 @pytest.mark.parametrize(("tee", "key"), [("sev-snp", "kernel-hashes"), ("tdx", "port")])
 def test_that_qemu_would_have_refused_a_wrong_key_first(platforms, tee, key):
-    platforms.write(tee, platforms.qemu, file_sharing="9p", quote_socket="vsock:1:4050")
+    platforms.write(tee, platforms.qemu, quote_socket="vsock:1:4050")
     words = [re.sub(rf"\b{key}\b", "misspelt", word) for word in dry_run(platforms)]
     said = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True).stderr
     assert re.search(f"misspelt|{key}", said) and "not supported by KVM" not in said
@@ -92,7 +95,7 @@ def test_that_qemu_would_have_refused_a_wrong_key_first(platforms, tee, key):
 
 @pytest.mark.parametrize(("cpus", "offered"), [(2, False), (288, True)])
 def test_a_large_guest_is_offered_extended_interrupts(platforms, cpus, offered):
-    platforms.write("sev-snp", platforms.qemu, file_sharing="9p")
+    platforms.write("sev-snp", platforms.qemu)
     words, _ = unprotected(dry_run(platforms, f"--cpus={cpus}"))
     asked = {"path": "/machine/unattached/device[0]", "property": "kvm-msi-ext-dest-id"}
     commands = [("qmp_capabilities", {}), ("qom-get", asked), ("query-cpus-fast", {}), ("quit", {})]
@@ -135,10 +138,9 @@ def test_an_empty_quote_is_explained_with_qemus_words(platforms):
     ("settings", "kind"),
     [
         ({}, "ShmemPmdMapped"),
-        ({"file_sharing": "9p"}, "AnonHugePages"),
         ({"huge_pages": "pool"}, "Private_Hugetlb"),
     ],
-    ids=["shared", "anonymous", "pool"],
+    ids=["shared", "pool"],
 )
 def test_an_sev_guest_gets_huge_pages(platforms, settings, kind):
     Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled").write_text("advise")

@@ -1,14 +1,13 @@
 """What these tests need beyond Debian's stable release. Running this file unpacks it in build/."""
 
 import json
+import lzma
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
-
-from teesched import image
-from teesched.image import package
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build"
@@ -28,18 +27,33 @@ def kernel_tree():
     return next((BUILD / "kernel").glob(f"*/boot/vmlinuz-{kernel_version()}")).parents[1]
 
 
+def modules(names):
+    """The kernel's modules by name, each after those that it depends on."""
+    files = {p.name.split(".")[0].replace("-", "_"): p for p in kernel_tree().rglob("*.ko.xz")}
+    ordered = {}
+    for name in filter(None, names):
+        content = lzma.decompress(files[name.replace("-", "_")].read_bytes())
+        ordered |= modules(re.search(rb"\0depends=(.*?)\0", content)[1].decode().split(","))
+        ordered[name] = content
+    return ordered
+
+
+def run(*argv, **options):
+    return subprocess.check_output(argv, text=True, **options)
+
+
 def unpack(debs, target):
     draft = target.with_name(f"{target.name}.new")
     draft.mkdir(parents=True, exist_ok=True)
     for deb in debs:
-        package.run("dpkg-deb", "--extract", deb, draft)
+        run("dpkg-deb", "--extract", deb, draft)
     draft.rename(target)
 
 
-def fetch_newer(scratch):
-    """With all their libraries, from this machine's own mirror. Nothing is installed."""
-    mirrors = package.run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian")
-    (scratch / "sources.list").write_text(f"deb {mirrors.decode().split()[0]} {SUITE} main\n")
+def private_apt(scratch, archive, suite):
+    """apt-get, with an index of its own, of a suite on this machine's mirror."""
+    mirror = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian").split()[0]
+    (scratch / "sources.list").write_text(f"deb {mirror.rstrip('/')}{archive} {suite} main\n")
     for folder in ("lists", "archives"):
         (scratch / folder).mkdir()
     settings = {
@@ -50,8 +64,14 @@ def fetch_newer(scratch):
         "Dir::Cache": scratch,
     }
     apt = ["apt-get", *(f"--option={key}={value}" for key, value in settings.items())]
-    package.run(*apt, "--error-on=any", "update")
-    package.run(*apt, "install", "--yes", "--download-only", "--no-install-recommends", *PACKAGES)
+    run(*apt, "--error-on=any", "update")
+    return apt
+
+
+def fetch_newer(scratch):
+    """With all their libraries. Nothing is installed."""
+    apt = private_apt(scratch, "", SUITE)
+    run(*apt, "install", "--yes", "--download-only", "--no-install-recommends", *PACKAGES)
     unpack(scratch.glob("archives/*.deb"), NEWER)
 
 
@@ -62,7 +82,9 @@ def headers(scratch):
     if not target.exists():
         names = [f"linux-headers-{version}", f"linux-headers-{release}-common"]
         names += [f"linux-kbuild-{release}"]
-        package.run("apt-get", *package.security_archive(scratch), "download", *names, cwd=scratch)
+        is_for_12 = "+deb12" in version
+        apt = private_apt(scratch, "-security", "bookworm-security") if is_for_12 else ["apt-get"]
+        run(*apt, "download", *names, cwd=scratch)
         unpack(scratch.glob("*.deb"), target)
     makefile = target / f"usr/src/linux-headers-{version}/Makefile"
     makefile.write_text(makefile.read_text().replace(" /usr/src", f" {target}/usr/src"))
@@ -80,7 +102,7 @@ def build_image(scratch):
     shutil.copytree(kernel_tree(), tree, symlinks=True, ignore=real, copy_function=os.symlink)
     for module in scratch.glob("*.ko"):
         shutil.copy(module, next(tree.glob(f"**/modules/{kernel_version()}")))
-    image.build(IMAGE, BUILD / "teesched-init", str(tree), None)
+    run(BUILD / "teesched-image", "build", "-o", IMAGE, "--kernel", tree)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster import USER, wait_for
+from cluster import ROOT, USER, wait_for
 from guests import qemus
 
 DATA = Path(__file__).with_name("data")
@@ -51,7 +51,6 @@ def test_appends_lose_nothing_to_other_writers(launcher):
     for name, way in (
         ("native", []),
         ("over virtiofs", launcher.on("guest", "--cpus=2")),
-        ("over 9p", launcher.on("ninep", "--cpus=2")),
     ):
         folder = launcher.folder(name)
         script = ["bash", "-c", (DATA / "appends.sh").read_text()]
@@ -64,7 +63,7 @@ def test_appends_lose_nothing_to_other_writers(launcher):
             job.communicate(b"\n", timeout=120)
         assert (folder / "held").read_text() == "first\nsecond\nthird\n"
     assert outputs[0][0] == b"100\n"
-    assert outputs[1:] == [outputs[0]] * 2
+    assert outputs[1] == outputs[0]
 
 
 def test_a_broadcast_that_waits_behind_another_signal_arrives_once(launcher):
@@ -199,7 +198,8 @@ def test_a_guest_that_dies_is_the_launchers_failure(launcher):
     [
         (None, b"teesched image build"),
         ({"format": 99}, b"another version"),
-        (json.loads((DATA / "image-1.json").read_text()), b"vmlinuz"),
+        (json.loads((DATA / "image-1.json").read_text()), b"another version"),
+        (json.loads((ROOT / "build/guest/image.json").read_text()), b"vmlinu"),
     ],
 )
 def test_a_broken_image_is_named(launcher, manifest, message):

@@ -125,7 +125,6 @@ def test_a_setting_that_cannot_work_is_refused(tmp_path, tee, setting, message):
     ("setting", "start", "end"),
     [
         ("", "memory-backend-file", "share=on"),
-        ('qemu.file_sharing = "9p"', "memory-backend-ram", "M"),
         (
             'qemu.huge_pages = "pool"',
             "memory-backend-memfd",

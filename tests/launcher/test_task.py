@@ -1,13 +1,6 @@
-"""What the launcher does around any back end, and the image that guests boot."""
-
-import json
-import os
-import shutil
-import subprocess
+"""What the launcher does around any back end."""
 
 import pytest
-
-from cluster import ROOT, TEESCHED
 
 
 def test_enclave_sizes_fill_the_sites_words_and_not_the_jobs(launcher):
@@ -37,31 +30,3 @@ def test_a_refusal_is_one_line_and_exits_78(launcher, words, message):
     assert (job.returncode, job.stdout, job.stderr.count(b"\n")) == (78, b"", 1)
     assert job.stderr.startswith(b"teesched: ")
     assert message in job.stderr
-
-
-def test_the_image_is_reproducible(tmp_path):
-    built = json.loads((ROOT / "build/guest/image.json").read_text())
-    kernel = next((ROOT / "build/kernel").glob(f"*/boot/vmlinuz-{built['kernel']}")).parents[1]
-    command = [TEESCHED, "image", "build", "-o", tmp_path, "--kernel", kernel, "--json"]
-    assert json.loads(subprocess.check_output(command)) == built
-
-
-def test_a_dropped_driver_is_named_and_a_dropped_cipher_is_not_missed(tmp_path):
-    built = json.loads((ROOT / "build/guest/image.json").read_text())
-    assert built["drivers"] == ["base", "9p", "overlay", "network", "sev-snp", "tdx", "idle-poll"]
-    kernel = next((ROOT / "build/kernel").glob(f"*/boot/vmlinuz-{built['kernel']}")).parents[1]
-    absent = shutil.ignore_patterns("ghash*", "tdx-guest*", "gpu", "media", "sound", "wireless")
-    shutil.copytree(
-        kernel, tmp_path / "kernel", symlinks=True, ignore=absent, copy_function=os.symlink
-    )
-    command = [TEESCHED, "image", "build", "-o", tmp_path / "out", "--kernel", tmp_path / "kernel"]
-    done = subprocess.run([*command, "--json"], capture_output=True, text=True, check=True)
-    assert set(built["drivers"]) - set(json.loads(done.stdout)["drivers"]) == {"tdx"}
-    assert "has no tdx driver, so TDX receipts will hold no quote" in done.stderr
-
-
-def test_a_directory_without_a_kernel_is_refused(tmp_path):
-    command = [TEESCHED, "image", "build", "-o", tmp_path / "out", "--kernel", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 1
-    assert "holds no kernel" in done.stderr

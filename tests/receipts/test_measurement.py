@@ -1,8 +1,12 @@
 """`teesched verify --image --firmware` computes an SEV-SNP guest's launch measurement."""
 
+import json
+import shutil
+
 import pytest
 
 import evidence
+from cluster import ROOT
 from measuring import OPTIONS, assert_agreement, receipt, statuses, verify
 
 
@@ -44,6 +48,23 @@ def test_every_input_counts(chip, image, firmware):
 def test_a_host_that_owns_up_to_other_kernel_options_still_fails(chip, image, firmware):
     shell = receipt(chip, image, firmware, options=f"{OPTIONS} rdinit=/bin/sh")
     assert statuses(chip, [shell], image, firmware) == [{"boot": "failed", "measurement": "passed"}]
+
+
+def test_a_receipt_is_held_to_its_own_images_options_and_firmware(chip, image, firmware):
+    manifest = json.loads((ROOT / "build/guest/image.json").read_text())
+    manifest["kernel_options"]["ordinary"] = "console=ttyS0 other=1"
+    (image / "image.json").write_text(json.dumps(manifest | {"firmware": ["sev-snp"]}))
+    own, ours = (
+        receipt(chip, image, firmware, options=o) for o in ("console=ttyS0 other=1", OPTIONS)
+    )
+    passed = {"measurement": "passed"}
+    assert statuses(chip, [own, ours], image, firmware) == [passed, passed | {"boot": "failed"}]
+    shutil.copy(firmware, image / "firmware.fd")
+    assert '"measurement"' in verify(chip, [own], f"--image={image}").stdout
+
+    shutil.copy(ROOT / "tests/launcher/data/image-1.json", image / "image.json")
+    assert statuses(chip, [own, ours], image, firmware) == [passed | {"boot": "failed"}, passed]
+    assert "give --firmware" in verify(chip, [ours], f"--image={image}").stderr
 
 
 def test_a_firmware_that_ignores_the_kernels_hash_fails(chip, image, firmware):

@@ -1,7 +1,10 @@
 """`seal`, `unseal` and `broker` on the user's machine, with no cluster."""
 
+import base64
+import hashlib
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -95,6 +98,59 @@ def test_bad_input_is_named_and_leaves_nothing(laptop, script, options, message)
         "seal", "bad.sh", "--root=root", "-o", "new", *options, code=1
     )
     assert {*laptop.folder.iterdir(), *(laptop.folder / "broker/jobs").iterdir()} == before
+
+
+def qemu_words(laptop, bundle, tee):
+    """QEMU's words for a bundle, on a real platform whose node has no image."""
+    site = laptop.write("site.toml", f'[platform.p]\ntee = "{tee}"\nqemu.image = "/nonexistent"\n')
+    launch = ["launch", "--config", site, "--platform=p", "--bundle", bundle, "--dry-run"]
+    return shlex.split(laptop.teesched(*launch).splitlines()[-1])
+
+
+def after(words, option):
+    return [words[at + 1] for at, word in enumerate(words) if word == option]
+
+
+@pytest.mark.parametrize(
+    ("tee", "key", "size"), [("sev-snp", "host-data", 32), ("tdx", "mrconfigid", 48)]
+)
+def test_a_real_platform_is_launched_with_the_manifests_digest(laptop, tee, key, size):
+    firmware = laptop.write("OVMF.fd", evidence.firmware())
+    bundle = laptop.seal("#SBATCH -c 2\n", "--scratch=1G", "--firmware", firmware, emulated=False)
+    words, text = qemu_words(laptop, bundle, tee), (bundle / "manifest.json").read_bytes()
+    launch_data = base64.b64encode(hashlib.sha256(text).digest().ljust(size, b"\0")).decode()
+    assert f"{key}={launch_data}" in after(words, "-object")[1].split(",")
+    assert after(words, "-append") == [json.loads(text)["kernel_options"][tee.replace("-", "_")]]
+    assert after(words, "-kernel") + after(words, "-initrd") == [
+        f"{bundle}/vmlinuz",
+        f"{bundle}/sealed.cpio",
+    ]
+    assert (after(words, "-bios") == [f"{bundle}/firmware.fd"]) == (tee == "sev-snp")
+    assert after(words, "-smp")[0].split(",")[0] == "2"
+    devices = [device.split(",")[0] for device in after(words, "-device")]
+    assert devices == ["virtio-serial-pci", "virtserialport", *["virtio-blk-pci"] * 3]
+    assert ["read-only=on" in disk for disk in after(words, "-blockdev")] == [True, True, False]
+
+
+def test_a_bundle_keeps_the_kernel_options_of_its_image(laptop):
+    image = shutil.copytree(ROOT / "build/guest", laptop.new_name())
+    text = (image / "image.json").read_text()
+    (image / "image.json").write_text(text.replace("console=null", "console=null later=1"))
+    bundle = laptop.seal("true", "--image", image)
+    assert " later=1 " in after(qemu_words(laptop, bundle, "sev-snp"), "-append")[0]
+
+
+def test_a_bundle_of_format_1_gets_the_options_that_it_was_measured_with(laptop):
+    bundle = laptop.seal("true")
+    new = (bundle / "manifest.json").read_bytes()
+    manifest = json.loads(new) | {"format": 1}
+    del manifest["kernel_options"]
+    old = json.dumps(manifest).encode()
+    (bundle / "manifest.json").write_bytes(old)
+    digests = [hashlib.sha256(text).hexdigest() for text in (new, old)]
+    (bundle / "job.sbatch").write_text((bundle / "job.sbatch").read_text().replace(*digests))
+    expected = (DATA / "kernel-options-1.txt").read_text().strip()
+    assert after(qemu_words(laptop, bundle, "sev-snp"), "-append") == [expected]
 
 
 def test_an_impostor_or_an_absent_broker_gets_no_deposit(laptop):

@@ -47,8 +47,10 @@ def finished(module_cluster, laptop):
     options = ["--input", "cohort/", "large", f"--env=SECRET={MARKERS['variable']}", "--releases=1"]
     bundle = upload(module_cluster, laptop.seal(SCRIPT, *options, "--", MARKERS["word"]))
     relay = module_cluster.work / "relay"
-    env = {"TEESCHED_RELAY_LOG": str(relay), "FROM_THE_HOST": "1"}
-    return bundle, run(module_cluster, bundle, env=env), relay
+    # QEMU copies all that the guest says to its launcher.
+    tap = f'#!/bin/bash\nexec qemu-system-x86_64 "${{@/id=job,/id=job,logfile={relay},}}"\n'
+    with with_qemu(module_cluster, "binary", module_cluster.write("tapped-qemu", tap)):
+        return bundle, run(module_cluster, bundle, env={"FROM_THE_HOST": "1"}), relay
 
 
 def test_the_result_comes_back_and_the_cluster_holds_no_secret(cluster, laptop, finished):

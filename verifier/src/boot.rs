@@ -6,12 +6,15 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use teesched_common::decision::sha256_hex;
 use teesched_common::files;
-use teesched_common::firmware::{AMDSEV, Firmware};
 use teesched_common::receipt::Receipt;
-use teesched_common::receipt::launch::{self, INITRAMFS, KERNEL, SnpSettings};
+use teesched_common::receipt::launch::SnpSettings;
 use teesched_common::site::Tee;
+use teesched_image::firmware::{AMDSEV, Firmware};
+use teesched_image::manifest::file::{INITRAMFS, KERNEL, MANIFEST};
+use teesched_image::options::KernelOptions;
+use teesched_image::{Image, MAX_FILE_BYTES};
 
-use crate::measurement::{MAX_BOOT_FILE_BYTES, Measurement, SnpLaunch, snp_measurement};
+use crate::measurement::{Measurement, SnpLaunch, snp_measurement};
 use crate::verification::{Status, Topic, Verification};
 
 /// The user's own copies of what a guest boots.
@@ -19,7 +22,8 @@ use crate::verification::{Status, Topic, Verification};
 pub struct BootFiles {
     /// The directory that `teesched image build` wrote.
     pub image: PathBuf,
-    pub firmware: PathBuf,
+    /// `None` for the image's own.
+    pub firmware: Option<PathBuf>,
 }
 
 impl BootFiles {
@@ -38,9 +42,17 @@ impl BootFiles {
                     "job {job}'s receipt does not say how its guest started; give --measurement"
                 )
             })?;
+        // The two boot files alone are an image of format 1.
+        let image =
+            self.image.join(MANIFEST).exists().then(|| Image::open_any(&self.image)).transpose()?;
+        let firmware_file = self.firmware.clone().or_else(|| image.as_ref()?.firmware(tee));
+        let firmware_file =
+            firmware_file.context("the image holds no firmware; give --firmware")?;
+        let allowed =
+            image.map_or_else(KernelOptions::of_format_1, |own| own.manifest.kernel_options);
         let (kernel, initrd) = (self.image.join(KERNEL), self.image.join(INITRAMFS));
         let measurement = snp_measurement(&SnpLaunch {
-            firmware: &self.firmware,
+            firmware: &firmware_file,
             kernel: &kernel,
             initrd: &initrd,
             command_line: &settings.kernel_options,
@@ -49,7 +61,7 @@ impl BootFiles {
             guest_features: settings.guest_features,
         })?;
 
-        let firmware = Firmware::read(&self.firmware)?;
+        let firmware = Firmware::read(&firmware_file)?;
         if !firmware.checks_kernel() {
             let detail =
                 format!("this firmware boots any kernel under one measurement; use {AMDSEV}");
@@ -62,13 +74,13 @@ impl BootFiles {
             result.note(Topic::Boot, Status::Warning, detail);
         }
         let digests = &recorded["image"]["sha256"];
-        compare(&self.firmware, &recorded["firmware_sha256"], result)?;
+        compare(&firmware_file, &recorded["firmware_sha256"], result)?;
         compare(&kernel, &digests[KERNEL], result)?;
         compare(&initrd, &digests[INITRAMFS], result)?;
         // The host wrote the receipt, and options such as rdinit= change what the same files do.
-        if ![false, true].map(launch::kernel_options).contains(&settings.kernel_options) {
+        if ![false, true].map(|polls| allowed.ordinary(polls)).contains(&settings.kernel_options) {
             let options = &settings.kernel_options;
-            let detail = format!("this release never gives a kernel the options {options:?}");
+            let detail = format!("this image never gives its kernel the options {options:?}");
             result.note(Topic::Boot, Status::Failed, detail);
         }
         result.claims.insert("kernel_options", settings.kernel_options);
@@ -78,7 +90,7 @@ impl BootFiles {
 
 /// Names the file that is to blame for another measurement.
 fn compare(file: &Path, recorded: &Value, result: &mut Verification) -> Result<()> {
-    let digest = sha256_hex(&files::read_bytes(file, MAX_BOOT_FILE_BYTES)?);
+    let digest = sha256_hex(&files::read_bytes(file, MAX_FILE_BYTES)?);
     if let Some(other) = recorded.as_str().filter(|recorded| *recorded != digest) {
         let detail = format!("{} is not the job's, whose SHA-256 is {other}", file.display());
         result.note(Topic::Boot, Status::Failed, detail);

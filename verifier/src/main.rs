@@ -29,7 +29,7 @@ struct Options {
     at: Option<u64>,
     #[arg(long, value_parser = hexadecimal)]
     measurement: Option<Box<[u8]>>,
-    #[arg(long, requires = "firmware", conflicts_with = "measurement")]
+    #[arg(long, conflicts_with = "measurement")]
     image: Option<PathBuf>,
     #[arg(long, requires = "image")]
     firmware: Option<PathBuf>,
@@ -61,14 +61,16 @@ fn verifier(options: &Options) -> Result<Verifier> {
             bail!("{} holds no certificate; give a PEM or DER file", path.display());
         }
     }
-    let boot = options.image.clone().zip(options.firmware.clone());
     Ok(Verifier {
         strict: options.strict,
         certificates,
         collateral: options.collateral.as_deref().map(input::collateral).transpose()?,
         expected: Expected {
             measurement: options.measurement.as_deref().map(Vec::from),
-            boot: boot.map(|(image, firmware)| BootFiles { image, firmware }),
+            boot: options
+                .image
+                .clone()
+                .map(|image| BootFiles { image, firmware: options.firmware.clone() }),
             report_data: options.report_data.as_deref().map(Vec::from),
             script_sha256: options.script.as_deref().map(script_digest).transpose()?,
         },

@@ -15,8 +15,9 @@ use sev::measurement::vcpu_types::{CpuType, cpu_sig};
 use sev::measurement::vmsa::{GuestFeatures, VMMType, VMSA};
 use sha2::{Digest, Sha384};
 use teesched_common::files;
-use teesched_common::firmware::{AMDSEV, Firmware};
 use teesched_common::receipt::launch::VcpuType;
+use teesched_image::MAX_FILE_BYTES;
+use teesched_image::firmware::{AMDSEV, Firmware};
 
 pub type Measurement = [u8; 48];
 
@@ -27,7 +28,6 @@ const VMSA_ADDRESS: u64 = 0xffff_ffff_f000;
 const RDX_OFFSET: usize = 0x310;
 /// KVM's largest configurable number.
 const MAX_VCPUS: u32 = 4096;
-pub(crate) const MAX_BOOT_FILE_BYTES: u64 = 1 << 30;
 
 /// All that the measurement depends on.
 #[derive(Debug, Clone, Copy)]
@@ -94,7 +94,7 @@ fn kernel_hashes(launch: &SnpLaunch) -> Result<SevHashes> {
         "the kernel's command line {line:?} has a NUL, or white space at an end; remove that"
     );
     for path in [launch.kernel, launch.initrd] {
-        files::read_bytes(path, MAX_BOOT_FILE_BYTES)?;
+        files::read_bytes(path, MAX_FILE_BYTES)?;
     }
     SevHashes::new(launch.kernel.into(), Some(launch.initrd.into()), Some(line))
         .map_err(|error| anyhow!("cannot hash {}: {error}", launch.kernel.display()))

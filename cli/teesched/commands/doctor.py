@@ -2,7 +2,7 @@
 
 Run it on the controller and on one node of each kind, and before restarting Slurm after an
 upgrade. With --try it launches one platform on this node instead, and checks its protection, files,
-speed and attestation. It exits 1 if any check fails.
+speed and attestation, and runs a sealed job. It exits 1 if any check fails.
 """
 
 import argparse
@@ -44,11 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     detected = hardware(args.sysfs)
-    vendor = [f"--{key}={path}" for key in ("certs", "collateral") if (path := getattr(args, key))]
+    vendor = {key: path for key in ("certs", "collateral") if (path := getattr(args, key))}
     if args.platform is not None:
         return _try(args, detected, vendor)
     if vendor:
-        raise TeeschedError(f"{vendor[0]} serves only a trial; add --try PLATFORM")
+        raise TeeschedError(f"--{min(vendor)} serves only a trial; add --try PLATFORM")
     findings = list(_findings(args.config, detected))
     failed = any(finding.status == "fail" for finding in findings)
     if args.json:
@@ -60,10 +60,10 @@ def run(args: argparse.Namespace) -> int:
     return int(failed)
 
 
-def _try(args: argparse.Namespace, detected: Hardware, vendor_options: list[str]) -> int:
+def _try(args: argparse.Namespace, detected: Hardware, vendor: dict[str, str]) -> int:
     from teesched.doctor.trial.run import Trial
 
-    trial = Trial(load_site(args.config), args.platform, detected, vendor_options)
+    trial = Trial(load_site(args.config), args.platform, detected, vendor)
     for status, check, message, remedy in trial.run():
         if not args.json:
             print(f"{status:<4}  {check}: {'; '.join(filter(None, (message, remedy)))}", flush=True)

@@ -72,9 +72,6 @@ def check_platforms(site: Site, detected: Hardware) -> Iterator[Finding]:
             yield Finding("warn", subject, "is emulated, as in any sandbox: it protects nothing")
         elif platform["emulated"]:
             yield Finding("fail", subject, "is emulated, so its jobs run unprotected; remove it")
-        if platform["qemu"]["file_sharing"] == "9p":
-            risk = "shares files over 9p, which loses locks and can give wrong results in silence"
-            yield Finding("warn", subject, f"{risk}; remove `qemu.file_sharing`")
         features = here.get("AvailableFeatures", "").split(",")
         serves = in_sandbox or (
             platform["partition"] in here.get("Partitions", "").split(",")

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::bytes::{Bytes, Digest};
 use crate::keys::{PublicKey, Signature};
 
+/// The version of these messages. A queued bundle's guest speaks the one that it was sealed with.
+pub const PROTOCOL: u32 = 1;
 /// Room for a quote, or a report and its certificates, in hexadecimal.
 pub const MAX_LINE_BYTES: u64 = 128 << 10;
 /// What an emulated guest gives as its measurement.

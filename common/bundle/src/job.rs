@@ -5,11 +5,12 @@ use std::ffi::OsString;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::FORMAT;
 use crate::bytes::Digest;
 use crate::envelope::Fingerprint;
 use crate::keys::{PublicKey, Purpose, Signature, SigningKey};
 
+/// Of the result and its signature.
+const RESULT_FORMAT: u32 = 1;
 /// The user and group that own the root and run the script: `nobody`.
 pub const USER: u32 = 65_534;
 pub const SCRIPT: &str = "script";
@@ -57,12 +58,12 @@ fn statement(manifest: &Digest, result: &Fingerprint) -> Vec<u8> {
 impl SignedResult {
     pub fn write(key: &SigningKey, manifest: Digest, result: Fingerprint) -> Result<Vec<u8>> {
         let signature = key.sign(Purpose::Result, &statement(&manifest, &result));
-        Ok(serde_json::to_vec(&Self { format: FORMAT, manifest, result, signature })?)
+        Ok(serde_json::to_vec(&Self { format: RESULT_FORMAT, manifest, result, signature })?)
     }
 
     pub fn check(json: &[u8], key: &PublicKey, manifest: &Digest) -> Result<Fingerprint> {
         let signed: Self = serde_json::from_slice(json).ok().context("its signature is damaged")?;
-        ensure!(signed.format == FORMAT, "its signature is in an unknown format");
+        ensure!(signed.format == RESULT_FORMAT, "its signature is in an unknown format");
         ensure!(signed.manifest == *manifest, "it is another job's");
         let statement = statement(manifest, &signed.result);
         ensure!(

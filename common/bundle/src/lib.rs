@@ -2,7 +2,6 @@
 //! docs/sealing-protocol.md describes it as a whole.
 
 pub mod archive;
-pub mod boot;
 pub mod broker;
 pub mod bytes;
 pub mod envelope;
@@ -10,8 +9,4 @@ pub mod job;
 pub mod keys;
 pub mod manifest;
 mod pipe;
-pub mod port;
 pub mod tls;
-
-/// The version of the bundle, the result and every message. Raise it with any change to them.
-pub const FORMAT: u32 = 1;

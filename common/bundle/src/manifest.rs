@@ -3,10 +3,13 @@
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::FORMAT;
 use crate::bytes::{Bytes, Digest, digest};
 use crate::envelope::Fingerprint;
 use crate::keys::PublicKey;
+
+/// Format 1 has no kernel options. A guest's init reads the manifest, so raise the image's protocol
+/// with this.
+pub const FORMAT: u32 = 2;
 
 /// The files of a bundle.
 pub mod file {
@@ -37,6 +40,7 @@ pub struct Manifest {
     pub scratch_mib: Option<u32>,
     pub kernel: Digest,
     pub initramfs: Digest,
+    pub kernel_options: Option<CommandLines>,
     /// `None` where the node supplies it.
     pub firmware: Option<Digest>,
     pub root: Root,
@@ -45,6 +49,16 @@ pub struct Manifest {
     pub result_recipient: String,
     /// Its private half is in the payload.
     pub result_signer: PublicKey,
+}
+
+/// The kernel's command line on each kind of platform.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CommandLines {
+    pub sev_snp: String,
+    pub tdx: String,
+    /// The manifest's digest follows it.
+    pub emulated: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -70,7 +84,10 @@ impl Manifest {
         ensure!(digest(bytes) == *expected, "the manifest is not the one that was sealed");
         let json: serde_json::Value =
             serde_json::from_slice(bytes).context("the manifest is unreadable")?;
-        ensure!(json["format"] == FORMAT, "the manifest is from another version of teesched");
+        ensure!(
+            (1..=FORMAT).any(|known| json["format"] == known),
+            "the bundle was sealed by a newer teesched; upgrade this one"
+        );
         serde_json::from_value(json).context("the manifest is unreadable")
     }
 }

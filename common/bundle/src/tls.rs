@@ -14,8 +14,7 @@ use rustls::{
     StreamOwned,
 };
 
-use crate::FORMAT;
-use crate::broker::{Greeting, Nonce, Reply, Request, read_line, write_line};
+use crate::broker::{Greeting, Nonce, PROTOCOL, Reply, Request, read_line, write_line};
 use crate::keys::PublicKey;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -81,7 +80,7 @@ impl<S: Read + Write> Call<S> {
         let mut stream = BufReader::new(StreamOwned::new(connection, transport));
         let Greeting { format, nonce } = read_line(&mut stream)?;
         let key = *pinned.proved.get().ok_or(Fault::Impostor)?;
-        if format == FORMAT { Ok(Self { stream, key, nonce }) } else { Err(Fault::Version) }
+        if format == PROTOCOL { Ok(Self { stream, key, nonce }) } else { Err(Fault::Version) }
     }
 
     pub fn ask(mut self, request: &Request) -> Result<Reply, Fault> {

@@ -174,8 +174,15 @@ fn check_levels(site: &Site) -> Result<()> {
     Ok(())
 }
 
-/// Refuses a name in a rule or an access list that no job can have.
+/// Refuses a name in a rule or an access list that no job can have, and a way to share files that
+/// no guest has.
 pub(super) fn check_entries(site: &Site) -> Result<()> {
+    for (name, platform) in &site.platforms {
+        if let Some(way) = platform.qemu.file_sharing.as_ref().filter(|way| *way != "virtiofs") {
+            let why = if way == "9p" { ", since it loses locks and writes" } else { "" };
+            fail!("platform {name}: qemu.file_sharing = {way:?} is refused{why}; remove that key");
+        }
+    }
     let rules = site.minimums.iter().flat_map(|rule| {
         [
             ("accounts", &rule.accounts),

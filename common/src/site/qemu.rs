@@ -22,19 +22,12 @@ pub struct QemuSettings {
     pub teardown_s_per_gib: Option<f64>,
     pub pin_vcpus: Option<bool>,
     pub huge_pages: Option<HugePages>,
-    pub file_sharing: FileSharing,
+    /// Only "virtiofs" is accepted. Stored site files and verdicts have the key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file_sharing: Option<String>,
     /// Makes an emulated guest copy its I/O, as a confidential one must.
     pub bounce_buffers: bool,
     pub ports: Option<Ports>,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum FileSharing {
-    #[default]
-    Virtiofs,
-    #[serde(rename = "9p")]
-    NineP,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -48,7 +48,7 @@ pub fn run() -> Result<()> {
     bail!("the launcher has gone")
 }
 
-/// Returns the socket that the stand-ins for Slurm's commands call.
+/// Returns the socket that our copies of Slurm's commands call.
 fn set_up(boot: &Boot) -> Result<UnixListener> {
     system::configure(boot)?;
     network::start(boot.network)?;

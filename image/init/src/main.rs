@@ -1,6 +1,9 @@
 //! `teesched-init`: a guest's first process, which sets the guest up like the node. Under other
 //! names it runs one task, loads a module, or stands in for one of Slurm's commands.
 
+#[cfg(not(any(target_feature = "crt-static", test, clippy)))]
+compile_error!("an image has no C library, so cargo must run from a checkout, with image/rustc.sh");
+
 mod environment;
 mod files;
 mod init;

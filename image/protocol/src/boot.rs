@@ -6,6 +6,9 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+/// The name by which the guest mounts the host's root.
+pub const FILES_TAG: &str = "host";
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromInit {
     /// Stays first and unchanged, so that any two versions can tell each other apart.
@@ -21,16 +24,14 @@ pub struct Boot {
     pub uid: u32,
     pub hostname: OsString,
     pub now: SystemTime,
-    /// Files come over 9p, and not virtiofs.
-    pub ninep: bool,
-    /// The host's root, then directories on it, parents first.
-    pub shares: Vec<Share>,
+    /// The host's directories that the job may write, parents first.
+    pub shared: Vec<OsString>,
     /// Directories that start empty and live in the guest's memory.
     pub private: Vec<OsString>,
     /// Files that read differently in the guest.
     pub files: Vec<Replacement>,
     /// The scheduler's commands, whose place init takes.
-    pub stand_ins: Vec<OsString>,
+    pub commands: Vec<OsString>,
     pub network: Network,
 }
 
@@ -39,14 +40,6 @@ pub enum Network {
     /// An address that leads nowhere: the node's own, if it has one.
     None(Option<Ipv4Addr>),
     User,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Share {
-    /// The name by which the guest mounts it.
-    pub tag: String,
-    pub path: OsString,
-    pub writable: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

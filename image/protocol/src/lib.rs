@@ -7,6 +7,7 @@ mod boot;
 pub mod channels;
 pub mod ioctl;
 mod limit;
+pub mod sealed;
 pub mod slurm;
 mod task;
 
@@ -15,12 +16,13 @@ use std::io::{self, Read, Write};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use boot::{Boot, FromInit, Network, Replacement, Share};
+pub use boot::{Boot, FILES_TAG, FromInit, Network, Replacement};
 pub use limit::Limit;
 pub use task::{Attest, Audience, End, Stream, Streams, Task, ToGuest, ToHost, Window};
 
-/// Raise it with any change to this crate's messages: an image may be older than the launcher.
-pub const PROTOCOL: u32 = 6;
+/// Raise it with any change to what either init reads or says: an image may be older than the
+/// launcher or `seal`.
+pub const PROTOCOL: u32 = 7;
 /// Holds the platform and the levels that it meets, as JSON, for the guest's `srun`.
 pub const PROTECTION_FILE: &str = "/dev/teesched-protection";
 /// Room for Slurm's largest usual script and a full argument list.

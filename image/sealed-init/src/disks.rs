@@ -1,18 +1,18 @@
 //! The root under dm-verity, and the scratch space (Documentation/admin-guide/device-mapper).
 
+use std::ffi::{CString, c_char, c_long};
 use std::fs::{self, File};
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, chown};
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use nix::mount::MsFlags;
-use teesched_bundle::boot::disk;
 use teesched_bundle::bytes::Bytes;
 use teesched_bundle::job::USER;
 use teesched_bundle::manifest::{BLOCK_BYTES, Root};
 use teesched_guest::system;
+use teesched_protocol::sealed::disk;
 
 use crate::mapper::Device;
 use crate::{ROOT, SCRATCH};
@@ -110,17 +110,7 @@ fn encrypted_disk() -> Result<String> {
         "crypt",
         &format!("capi:gcm(aes)-random {key} 0 {} 0 {options}", tagged.path),
     )?;
-    // mke2fs reads the first blocks.
-    let mut start = File::options().write(true).open(&plain.path)?;
-    start.write_all(&vec![0; 1 << 20]).and_then(|()| start.sync_all())?;
-    drop(start);
-    let made = Command::new("/mke2fs")
-        .args(["-qF", "-b4096", "-I256", "-m0", "-O"])
-        .arg("none,extent,flex_bg,64bit,huge_file,large_file,dir_index,dir_nlink,filetype,uninit_bg,sparse_super,sparse_super2")
-        .args(["-E", "nodiscard,lazy_itable_init=1,num_backup_sb=0", &plain.path])
-        .output()?;
-    let said = String::from_utf8_lossy(&made.stderr);
-    ensure!(made.status.success(), "cannot format the scratch disk: {}", said.trim());
+    format(&plain.path, sectors * 512)?;
     let log = kernel_log()?;
     let records: Vec<String> = std::iter::from_fn(|| next_record(&log)).collect();
     let count = |fault: &str| records.iter().filter(|record| record.contains(fault)).count();
@@ -133,6 +123,21 @@ fn encrypted_disk() -> Result<String> {
     );
     LOG.get_or_init(|| log);
     Ok(plain.path)
+}
+
+unsafe extern "C" {
+    fn make_ext4(device: *const c_char, blocks: u64) -> c_long;
+}
+
+fn format(device: &str, bytes: u64) -> Result<()> {
+    // The first blocks are read before they are written.
+    let mut start = File::options().write(true).open(device)?;
+    start.write_all(&vec![0; 1 << 20]).and_then(|()| start.sync_all())?;
+    let name = CString::new(device)?;
+    // SAFETY: the name outlives the call.
+    let error = unsafe { make_ext4(name.as_ptr(), bytes / BLOCK_BYTES) };
+    ensure!(error == 0, "cannot format the scratch disk (error {error}); check the node's TMPDIR");
+    Ok(())
 }
 
 /// How the kernel reports a changed block and a failed request, and how many of each it reports
@@ -167,4 +172,23 @@ pub fn check_scratch() -> Result<(), &'static str> {
         return Err("the scratch disk was changed, or the node has no room for it");
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    /// e2fsck would add the `lost+found` that nobody needs, and must find nothing else.
+    #[test]
+    fn a_scratch_disk_of_any_size_passes_e2fsck() {
+        for bytes in [64 << 20, (129 << 20) + 4096, 300 << 30] {
+            let disk = tempfile::NamedTempFile::new().unwrap();
+            disk.as_file().set_len(bytes).unwrap();
+            super::format(disk.path().to_str().unwrap(), bytes).unwrap();
+            let mut check = std::process::Command::new("/sbin/e2fsck");
+            let said = check.env_clear().arg("-fn").arg(disk.path()).output().unwrap().stdout;
+            let said = String::from_utf8(said).unwrap();
+            let questions: Vec<_> = said.lines().filter(|line| line.contains('?')).collect();
+            assert_eq!(questions, ["/lost+found not found.  Create? no"], "{said}");
+            assert!(said.contains("Pass 5"), "{said}");
+        }
+    }
 }

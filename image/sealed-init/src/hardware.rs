@@ -4,10 +4,10 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
-use teesched_bundle::boot::Kind;
 use teesched_bundle::broker::{EMULATED_MEASUREMENT, Evidence};
 use teesched_bundle::bytes::{Bytes, Digest};
 use teesched_guest::{attest, system};
+use teesched_image::options::Kind;
 use teesched_protocol::Attest;
 
 /// HOST_DATA in an SEV-SNP report (AMD's firmware ABI, 56860).

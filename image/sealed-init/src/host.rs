@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Write};
 
-use teesched_bundle::port::{ByteBuf, FromGuest};
+use teesched_protocol::sealed::{ByteBuf, FromGuest};
 use teesched_protocol::{receive, send};
 
 pub struct Host(pub File);

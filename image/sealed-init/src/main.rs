@@ -1,6 +1,9 @@
 //! `teesched-sealed-init`: the first process of a sealed guest. It takes no orders from the host.
 //! All that it does follows from the manifest whose digest is in the guest's launch data.
 
+#[cfg(not(any(target_feature = "crt-static", test, clippy)))]
+compile_error!("an image has no C library, so cargo must run from a checkout, with image/rustc.sh");
+
 mod disks;
 mod hardware;
 mod host;
@@ -15,16 +18,16 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use teesched_bundle::archive::{self, Fault, Item};
-use teesched_bundle::boot::{Kind, disk};
 use teesched_bundle::broker::{Reply, Request, report_data};
 use teesched_bundle::bytes::Digest;
 use teesched_bundle::job::{Job, SignedResult, USER};
 use teesched_bundle::keys::{self, Identity, SigningKey};
 use teesched_bundle::manifest::Manifest;
-use teesched_bundle::port::FromGuest;
 use teesched_bundle::{envelope, tls};
 use teesched_guest::{network, system};
+use teesched_image::options::Kind;
 use teesched_protocol::Network;
+use teesched_protocol::sealed::{FromGuest, disk};
 
 use host::Host;
 

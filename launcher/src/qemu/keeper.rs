@@ -1,11 +1,11 @@
 //! The keeper: the process that owns a guest. It boots the guest, connects each task to it, and
-//! ends it when the last *resident*, a task of the step that started it, has left.
+//! ends it when the last task of the step that started it has left.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -17,35 +17,38 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::SigSet;
 use nix::unistd::{self, ForkResult, Pid};
 use serde_json::{Value, json};
-use teesched_common::site::Tee;
+use teesched_common::site::{QemuSettings, Tee};
 use teesched_common::tmpdir;
+use teesched_image::{Image, OTHER_VERSION};
 use teesched_protocol::channels::{Channels, Service, Side};
 use teesched_protocol::{Boot, FromInit, PROTOCOL, receive, send};
 
-use super::machine::Machine;
-use super::meeting::{self, Notice};
+use super::files::virtiofs;
 use super::monitor::Monitor;
-use super::process::{Devices, Qemu};
-use super::{ports, spec};
-use crate::job::{Company, Job};
+use super::process::{DeviceFiles, Qemu};
+use super::rendezvous::{self, Notice};
+use super::runtime::Runtime;
+use super::{ordinary, ports, spec};
+use crate::job::{Job, Step};
 
 /// The boot is timed in these, so the time for which a job is suspended does not count.
 const TICK: Duration = Duration::from_secs(1);
 
 pub type Settings = BTreeMap<String, Value>;
 
-/// Where residents come from.
-pub enum Door {
-    Step(UnixListener),
-    OneTask(UnixStream),
+/// The tasks that the guest is started for.
+pub enum OwnTasks {
+    OfStep(UnixListener),
+    One(UnixStream),
 }
 
 pub struct Keeper<'a> {
     job: &'a Job,
-    machine: Machine,
-    devices: Devices,
-    /// Only the first of a job's guests takes visitors.
-    visitors: Option<UnixListener>,
+    runtime: Runtime,
+    image: Image,
+    devices: DeviceFiles,
+    /// Only the first of a job's guests takes the tasks of other steps.
+    other_steps: Option<UnixListener>,
     ports: ports::Listeners,
 }
 
@@ -54,7 +57,8 @@ struct Task {
     /// Until the guest is given it.
     channel: Option<OwnedFd>,
     pid: Pid,
-    is_resident: bool,
+    /// Whether it is of the step that started the guest.
+    is_own: bool,
 }
 
 enum Event {
@@ -70,24 +74,25 @@ enum Event {
 }
 
 impl<'a> Keeper<'a> {
-    pub fn prepare(job: &'a Job, machine: Machine, devices: Devices) -> Result<Self> {
-        let found =
-            job.company.as_ref().map(|company| meeting::gather(&company.job)).transpose()?;
+    pub fn prepare(job: &'a Job, runtime: Runtime, devices: DeviceFiles) -> Result<Self> {
+        let image = runtime.image.clone()?;
+        let found = job.step.as_ref().map(|step| rendezvous::connect_or_listen(&step.job_socket));
+        let found = found.transpose()?;
         let is_first = found.as_ref().is_none_or(|(_, listener)| listener.is_some());
         let ports = ports::listen(job, is_first)?;
-        let visitors = found.and_then(|(_, listener)| listener);
-        Ok(Self { job, machine, devices, visitors, ports })
+        let other_steps = found.and_then(|(_, listener)| listener);
+        Ok(Self { job, runtime, image, devices, other_steps, ports })
     }
 
     /// Call it before starting any thread. The new process closes `own_connection`.
-    pub fn fork(self, door: Door, own_connection: UnixStream) -> Result<(Pid, UnixStream)> {
+    pub fn fork(self, own: OwnTasks, own_connection: UnixStream) -> Result<(Pid, UnixStream)> {
         // SAFETY: the process has one thread.
         if let ForkResult::Parent { child } = unsafe { unistd::fork() }? {
             return Ok((child, own_connection));
         }
         drop(own_connection);
         let (job, mut tasks, mut qemu) = (self.job, BTreeMap::new(), None);
-        let reason = match detach(job).and_then(|()| self.keep(door, &mut tasks, &mut qemu)) {
+        let reason = match detach(job).and_then(|()| self.keep(own, &mut tasks, &mut qemu)) {
             Ok(()) => "the guest that this step joined has ended".into(),
             Err(error) => format!("{error:#}"),
         };
@@ -106,28 +111,28 @@ impl<'a> Keeper<'a> {
     /// Leaves the tasks that are still waiting in `tasks`, and QEMU in `qemu`.
     fn keep(
         mut self,
-        door: Door,
+        own: OwnTasks,
         tasks: &mut BTreeMap<usize, Task>,
         qemu: &mut Option<Qemu>,
     ) -> Result<()> {
         let (report, events) = mpsc::channel();
-        match door {
-            Door::OneTask(task) => admit([task].into_iter(), true, report.clone()),
-            Door::Step(listener) => admit(incoming(listener), true, report.clone()),
+        match own {
+            OwnTasks::One(task) => admit([task].into_iter(), true, report.clone()),
+            OwnTasks::OfStep(listener) => admit(incoming(listener), true, report.clone()),
         }
-        let company = self.job.company.as_ref();
-        await_residents(&events, &report, company.map_or(1, |c| c.tasks as usize), tasks);
-        if let Some(company) = company.filter(|company| company.tasks > 1) {
-            take_cpus(company, tasks)?;
+        let step = self.job.step.as_ref();
+        await_own_tasks(&events, &report, step.map_or(1, |step| step.tasks as usize), tasks);
+        if let Some(step) = step.filter(|step| step.tasks > 1) {
+            take_cpus(step, tasks)?;
         }
-        if let Some(listener) = self.visitors.take() {
+        if let Some(listener) = self.other_steps.take() {
             admit(incoming(listener), false, report.clone());
         }
-        self.machine.follow_affinity(&self.job.platform);
-        let mut settings = self.machine.settings()?;
-        let qemu = qemu.insert(self.boot(&report)?);
+        let (started, mut settings) = self.boot(&report)?;
+        let qemu = qemu.insert(started);
 
-        let timeout_s = self.job.platform.qemu.boot_timeout_s(self.machine.mem_mib);
+        let timeout_s =
+            self.job.platform.qemu.boot_timeout_s(QemuSettings::guest_mib(self.job.mem_mib));
         let (mut guest, mut ticks) = (None, 0);
         loop {
             let event =
@@ -136,11 +141,11 @@ impl<'a> Keeper<'a> {
             match event {
                 Some(Event::Arrived(id, task)) => drop(tasks.insert(id, task)),
                 Some(Event::Left(id)) => {
-                    let farewell = Notice::Farewell(qemu.console.last_from_qemu());
-                    let _ = tasks.get(&id).map(|task| send(&*task.control, &farewell));
-                    // The last resident waits for the guest's end, and so stays on the list.
-                    let residents = tasks.iter().filter(|(_, task)| task.is_resident);
-                    if residents.map(|(resident, _)| *resident).eq([id]) {
+                    let last = Notice::LastMessages(qemu.console.last_from_qemu());
+                    let _ = tasks.get(&id).map(|task| send(&*task.control, &last));
+                    // The last of its own tasks waits for the guest's end, and so stays on the list.
+                    let own = tasks.iter().filter(|(_, task)| task.is_own);
+                    if own.map(|(id, _)| *id).eq([id]) {
                         return Ok(());
                     }
                     tasks.remove(&id).map(|task| task.control.shutdown(Shutdown::Both));
@@ -176,18 +181,23 @@ impl<'a> Keeper<'a> {
         }
     }
 
-    /// Starts QEMU, and a thread that talks to its guest.
-    fn boot(&self, report: &Sender<Event>) -> Result<Qemu> {
+    /// Starts QEMU, and a thread that talks to its guest. Also returns the machine's settings.
+    fn boot(&self, report: &Sender<Event>) -> Result<(Qemu, Settings)> {
+        let Self { job, runtime, image, devices, .. } = self;
         let ((port, port_end), (monitor, monitor_end)) = (UnixStream::pair()?, UnixStream::pair()?);
-        let (boot, reporter) = (spec::boot(self.job, &self.machine)?, report.clone());
+        let (boot, reporter) = (spec::boot(job)?, report.clone());
+        let (server, files) = virtiofs::server(&boot, QemuSettings::guest_mib(job.mem_mib))?;
+        let machine = ordinary::machine(job, runtime, image, files.as_raw_fd());
+        let mut settings = machine.settings()?;
+        settings.insert("image".into(), json!(image.manifest));
+        settings.insert("image_dir".into(), json!(image.folder.to_string_lossy()));
         let stopped = move || drop(reporter.send(Event::Lost));
-        let ends = [port_end, monitor_end];
-        let qemu = Qemu::start(&self.machine, Some(&boot), ends, &self.devices, stopped.clone())?;
+        let qemu =
+            Qemu::start(&machine, Some(server), [port_end, monitor_end], devices, stopped.clone())?;
 
-        let (tee, report) = (self.machine.runtime.tee, report.clone());
-        let too_old = self.machine.runtime.image.remedy("is from another version of teesched");
-        let answer = self.job.stand_ins.answer.clone();
-        let (pinned, watcher) = (self.machine.vcpus.pinned.clone(), report.clone());
+        let (tee, report, too_old) = (machine.tee, report.clone(), image.fault(OTHER_VERSION));
+        let answer = job.scheduler.answer.clone();
+        let (pinned, watcher) = (machine.vcpus.pinned, report.clone());
         let start = move |port: &UnixStream| {
             let paused = move |state| drop(watcher.send(Event::Paused(state)));
             let settings = take_charge(monitor, tee, &pinned, paused)?;
@@ -209,7 +219,7 @@ impl<'a> Keeper<'a> {
                 stopped();
             }
         });
-        Ok(qemu)
+        Ok((qemu, settings))
     }
 }
 
@@ -233,17 +243,17 @@ fn incoming(listener: UnixListener) -> impl Iterator<Item = UnixStream> {
 /// Reports each task that arrives, and when it leaves.
 fn admit(
     arrivals: impl Iterator<Item = UnixStream> + Send + 'static,
-    is_resident: bool,
+    is_own: bool,
     report: Sender<Event>,
 ) {
     thread::spawn(move || {
         let own =
-            arrivals.filter_map(|control| Some((meeting::peer(&control)?, Arc::new(control))));
+            arrivals.filter_map(|control| Some((rendezvous::peer(&control)?, Arc::new(control))));
         for (count, (pid, control)) in own.enumerate() {
-            let (id, report) = (2 * count + usize::from(is_resident), report.clone());
+            let (id, report) = (2 * count + usize::from(is_own), report.clone());
             thread::spawn(move || {
-                let channel = meeting::take_channel(&control);
-                let task = Task { control: Arc::clone(&control), channel, pid, is_resident };
+                let channel = rendezvous::take_channel(&control);
+                let task = Task { control: Arc::clone(&control), channel, pid, is_own };
                 let _ = report.send(Event::Arrived(id, task));
                 let _ = (&*control).read(&mut [0]);
                 let _ = report.send(Event::Left(id));
@@ -253,7 +263,7 @@ fn admit(
 }
 
 /// A task that has failed never comes, so the wait is short.
-fn await_residents(
+fn await_own_tasks(
     events: &Receiver<Event>,
     report: &Sender<Event>,
     expected: usize,
@@ -274,13 +284,13 @@ fn await_residents(
 
 /// Each task may be bound to CPUs of its own, and the guest needs those of all. For a task that is
 /// late it takes the scheduler's list, or else every CPU, which the job's cgroup then narrows.
-fn take_cpus(company: &Company, tasks: &BTreeMap<usize, Task>) -> Result<()> {
+fn take_cpus(step: &Step, tasks: &BTreeMap<usize, Task>) -> Result<()> {
     let bound: Vec<CpuSet> =
         tasks.values().filter_map(|task| sched_getaffinity(task.pid).ok()).collect();
-    let is_late = bound.len() < company.tasks as usize;
+    let is_late = bound.len() < step.tasks as usize;
     let is_needed = |cpu: &usize| {
         bound.iter().any(|cpus| cpus.is_set(*cpu) == Ok(true))
-            || (is_late && company.cpus.as_ref().is_none_or(|listed| listed.contains(cpu)))
+            || (is_late && step.cpus.as_ref().is_none_or(|listed| listed.contains(cpu)))
     };
     let mut cpus = CpuSet::new();
     (0..CpuSet::count()).filter(is_needed).try_for_each(|cpu| cpus.set(cpu))?;
@@ -305,7 +315,7 @@ pub fn take_charge(
 }
 
 /// Describes the machine to init.
-fn set_up(port: &UnixStream, boot: Boot, too_old: String) -> Result<()> {
+fn set_up(port: &UnixStream, boot: Boot, too_old: teesched_common::Error) -> Result<()> {
     ensure!(matches!(receive(port)?, FromInit::Hello(PROTOCOL)), too_old);
     send(port, &Boot { now: SystemTime::now(), ..boot }).context("cannot set the guest up")?;
     match receive(port)? {

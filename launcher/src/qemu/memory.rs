@@ -6,29 +6,20 @@ use std::os::fd::{OwnedFd, RawFd};
 use anyhow::{Result, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use teesched_common::procfs;
-use teesched_common::site::{FileSharing, HugePages, Platform};
+use teesched_common::site::HugePages;
 
 const POOL: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB";
-const TRANSPARENT: &str = "/sys/kernel/mm/transparent_hugepage";
+const TRANSPARENT: &str = "/sys/kernel/mm/transparent_hugepage/shmem_enabled";
 
+/// It is shared memory: the file server maps it too, or KVM keeps the private pages beside it.
 #[derive(Debug, Clone, Copy)]
-pub struct Backing {
-    pub huge_pages: HugePages,
-    /// The file server maps it too, or KVM keeps the private pages in a file beside it.
-    is_shared: bool,
-}
+pub struct Backing(pub HugePages);
 
 impl Backing {
-    pub fn of(platform: &Platform) -> Self {
-        let has_server = platform.qemu.file_sharing == FileSharing::Virtiofs;
-        let huge_pages = platform.huge_pages();
-        Self { huge_pages, is_shared: has_server || huge_pages != HugePages::Transparent }
-    }
-
     /// A file to hold the memory, unless QEMU is to make its own. It maps its own off a huge page's
     /// boundary, where the kernel can map only small pages.
     pub fn file(self) -> nix::Result<Option<OwnedFd>> {
-        let is_needed = self.is_shared && self.huge_pages == HugePages::Transparent;
+        let is_needed = self.0 == HugePages::Transparent;
         is_needed.then(|| memfd_create("guest-memory", MFdFlags::MFD_CLOEXEC)).transpose()
     }
 
@@ -37,12 +28,10 @@ impl Backing {
         let mut object = if let Some(fd) = file {
             let path = format!("mem-path=/proc/self/fd/{fd},align=2M");
             format!("memory-backend-file,id=ram,{path},size={mib}M,share=on")
-        } else if self.is_shared {
-            format!("memory-backend-memfd,id=ram,size={mib}M,share=on")
         } else {
-            format!("memory-backend-ram,id=ram,size={mib}M")
+            format!("memory-backend-memfd,id=ram,size={mib}M,share=on")
         };
-        if self.huge_pages == HugePages::Pool {
+        if self.0 == HugePages::Pool {
             // Taken at once, so that a shortage stops the launch and not the job.
             object.push_str(",hugetlb=on,hugetlbsize=2M,prealloc=on");
         }
@@ -60,7 +49,7 @@ impl Backing {
         let [free, promised] = ["free_hugepages", "resv_hugepages"].map(|n| count(n).unwrap_or(0));
         let free_mib = 2 * free.saturating_sub(promised);
         ensure!(
-            self.huge_pages != HugePages::Pool || free_mib >= mib,
+            self.0 != HugePages::Pool || free_mib >= mib,
             "the guest needs {mib} MiB of huge pages, and {free_mib} MiB are free; raise \
              vm.nr_hugepages, or remove `qemu.huge_pages`"
         );
@@ -69,12 +58,9 @@ impl Backing {
 
     /// Why this node will not give the transparent huge pages that are asked for.
     pub fn withheld(self) -> Option<String> {
-        let (file, wanted) =
-            if self.is_shared { ("shmem_enabled", "advise") } else { ("enabled", "madvise") };
-        let modes = procfs::read(format!("{TRANSPARENT}/{file}")).unwrap_or("[never]".into());
+        let modes = procfs::read(TRANSPARENT).unwrap_or("[never]".into());
         let is_off = modes.contains("[never]") || modes.contains("[deny]");
-        (self.huge_pages == HugePages::Transparent && is_off).then(|| {
-            format!("its guests get no huge pages here; write {wanted} to {TRANSPARENT}/{file}")
-        })
+        (self.0 == HugePages::Transparent && is_off)
+            .then(|| format!("its guests get no huge pages here; write advise to {TRANSPARENT}"))
     }
 }

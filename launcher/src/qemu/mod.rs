@@ -2,15 +2,15 @@
 
 mod console;
 mod files;
-mod image;
 mod keeper;
 mod machine;
-mod meeting;
 mod memory;
 mod monitor;
+mod ordinary;
 mod ports;
 mod process;
 mod quotes;
+mod rendezvous;
 mod runtime;
 mod sealed;
 mod session;
@@ -34,7 +34,9 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use teesched_common::process::warn;
 use teesched_common::receipt::{Evidence, Usage};
-use teesched_common::site::{FileSharing, Network, Platform, Tee};
+use teesched_common::site::{Network, Platform, QemuSettings, Tee};
+use teesched_image::Image;
+use teesched_image::manifest::{Driver, Manifest};
 use teesched_protocol::{End, receive};
 
 use crate::backend::{Backend, Outcome, shell_words};
@@ -43,11 +45,11 @@ use crate::node::devices;
 use crate::node::hardware::Hardware;
 use crate::signals::SignalWatcher;
 pub use files::virtiofs::{FileServer, SERVE_FILES};
-use keeper::{Door, Keeper};
-use machine::{Descriptors, Machine};
-use meeting::Notice;
+use keeper::{Keeper, OwnTasks};
+use machine::Descriptors;
 use memory::Backing;
-use process::Devices;
+use process::DeviceFiles;
+use rendezvous::Notice;
 use runtime::Runtime;
 pub use runtime::usual_version;
 use session::Ended;
@@ -61,15 +63,22 @@ pub struct Guest {
 impl Backend for Guest {
     fn missing(&self, platform: &Platform) -> Vec<anyhow::Error> {
         let runtime = Runtime::find(platform);
-        let missing = runtime.missing();
-        if missing.is_empty() { runtime.shortcomings(platform) } else { missing }
+        let mut missing = runtime.missing(runtime.firmware.as_deref());
+        match &runtime.image {
+            Ok(image) if missing.is_empty() => missing = runtime.shortcomings(image, platform),
+            Ok(_) => {}
+            Err(fault) => missing.push(fault.clone().into()),
+        }
+        missing
     }
 
     fn advice(&self, platform: &Platform) -> Vec<String> {
         let runtime = Runtime::find(platform);
         let quotes = runtime.quote_socket.as_ref().and_then(quotes::shuts_users_out);
-        let pages = runtime.tee.and_then(|_| Backing::of(platform).withheld());
-        let polling = (platform.idle_poll() && runtime.image.lacks("idle-poll")).then(|| {
+        let pages = runtime.tee.and_then(|_| Backing(platform.huge_pages()).withheld());
+        let polling = (platform.idle_poll()
+            && runtime.image.is_ok_and(|image| !image.has(Driver::IdlePoll)))
+        .then(|| {
             "its guests cannot poll; use a kernel with HALTPOLL_CPUIDLE=y, or set idle_poll = false"
                 .into()
         });
@@ -77,26 +86,30 @@ impl Backend for Guest {
     }
 
     fn describe(&self, job: &Job) -> Result<String> {
-        let machine = Machine::plan(job, &Hardware::at(Path::new("/")));
+        let runtime = Runtime::find(&job.platform);
+        let machine = if let Some(bundle) = &job.bundle {
+            sealed::machine(job, &runtime, bundle, 7..)
+        } else {
+            let folder = teesched_image::folder(job.platform.qemu.image.as_deref());
+            let image =
+                runtime.image.clone().unwrap_or(Image { folder, manifest: Manifest::default() });
+            ordinary::machine(job, &runtime, &image, 5)
+        };
         if job.platform.emulated {
             warn(format_args!("platform {}", job.platform.label()));
-        } else if machine.is_amd() && machine.c_bit.is_none() {
+        } else if job.platform.tee != Tee::Tdx && machine.c_bit.is_none() {
             warn("this CPU has no SEV, so cbitpos is an example; a launch reads it from CPUID");
         }
-        let mut words = vec![machine.runtime.binary.clone().into()];
-        let files = (machine.file_sharing == FileSharing::Virtiofs).then_some(5);
         let memory = machine.backing.file()?.map(|_| 6);
-        words.extend(machine.arguments(Descriptors { guest: 3, monitor: 4, files, memory })?);
-        Ok(shell_words(&words))
+        let arguments = machine.arguments(Descriptors { guest: 3, monitor: 4, memory });
+        Ok(shell_words(&[vec![machine.binary.into()], arguments].concat()))
     }
 
     fn run(&self, job: &Job, signals: &mut SignalWatcher) -> Result<Outcome> {
         if let Some(bundle) = &job.bundle {
-            let hardware = Hardware::at(Path::new("/"));
-            let mut machine = Machine::plan(job, &hardware);
-            sealed::adapt(&mut machine, job, bundle);
-            let devices = preflight(job, &machine, &hardware)?;
-            return sealed::run(job, bundle, machine, &devices, signals);
+            let runtime = Runtime::find(&job.platform);
+            let devices = preflight(job, &runtime, sealed::firmware(&runtime, bundle).as_deref())?;
+            return sealed::run(job, bundle, &runtime, &devices, signals);
         }
         let started = Instant::now();
         let (keeper, child) = find_keeper(job)?;
@@ -106,11 +119,11 @@ impl Backend for Guest {
         let lacks_report =
             ended.as_ref().is_ok_and(|ended| matches!(ended.end.report, Some(Err(_))));
         let said = match lacks_report.then(|| receive(&keeper)) {
-            Some(Ok(Notice::Farewell(said))) if !said.is_empty() => format!(" ({said})"),
+            Some(Ok(Notice::LastMessages(said))) if !said.is_empty() => format!(" ({said})"),
             _ => String::new(),
         };
         // The guest's CPU time is counted for whoever waits. A failure must be reported at once.
-        let is_alone = job.company.as_ref().is_none_or(|company| company.tasks == 1);
+        let is_alone = job.step.as_ref().is_none_or(|step| step.tasks == 1);
         let waits = is_alone || ended.as_ref().is_ok_and(|ended| ended.end.status == 0);
         self.left.set(Some((keeper, child.filter(|_| waits))));
 
@@ -149,8 +162,8 @@ impl Backend for Guest {
 
 /// A connection to the keeper of the job's guest, and its process if this task has started it.
 fn find_keeper(job: &Job) -> Result<(UnixStream, Option<Pid>)> {
-    if let Some((company, patience)) = job.company.as_ref().and_then(|c| Some((c, c.visits?))) {
-        if let Some(keeper) = meeting::visit(&company.job, patience) {
+    if let Some((step, patience)) = job.step.as_ref().and_then(|step| Some((step, step.joins?))) {
+        if let Some(keeper) = rendezvous::await_keeper(&step.job_socket, patience) {
             return Ok((keeper, None));
         }
         // A guest of this step's would take the ports from one that is about to start.
@@ -160,29 +173,33 @@ fn find_keeper(job: &Job) -> Result<(UnixStream, Option<Pid>)> {
         );
         warn("warning: the job has no running guest, so this step gets one of its own");
     }
-    let hardware = Hardware::at(Path::new("/"));
-    let machine = Machine::plan(job, &hardware);
-    let devices = preflight(job, &machine, &hardware)?;
-    let (connection, door) = match &job.company {
-        None => UnixStream::pair().map(|(ours, theirs)| (ours, Door::OneTask(theirs)))?,
-        Some(company) => match meeting::gather(&company.step)? {
-            (connection, Some(listener)) => (connection, Door::Step(listener)),
+    let (runtime, private) = (Runtime::find(&job.platform), files::directories(job).private);
+    let devices = preflight(job, &runtime, runtime.firmware.as_deref())?;
+    runtime.image.as_ref().map_err(Clone::clone)?;
+    let folder = job.recorder.as_ref().and_then(|recorder| recorder.folder.canonicalize().ok());
+    if let Some(folder) = folder.filter(|folder| private.contains(folder)) {
+        bail!("{} ends with the job's guest; give --tee-record a name instead", folder.display());
+    }
+    let (connection, own) = match &job.step {
+        None => UnixStream::pair().map(|(ours, theirs)| (ours, OwnTasks::One(theirs)))?,
+        Some(step) => match rendezvous::connect_or_listen(&step.socket)? {
+            (connection, Some(listener)) => (connection, OwnTasks::OfStep(listener)),
             (connection, None) => return Ok((connection, None)),
         },
     };
-    if machine.directories.private.contains(&job.cwd) {
+    if private.contains(&job.cwd) {
         warn(format_args!(
             "warning: the working directory {} is private to this job, so it starts empty and its \
              files end with the job; start elsewhere to keep them",
             job.cwd.display()
         ));
     }
-    if machine.runtime.tee == Some(Tee::Tdx) && job.report_data.is_some() {
-        if let Err(fault) = quotes::check(machine.runtime.quote_socket.as_ref()) {
+    if runtime.tee == Some(Tee::Tdx) && job.report_data.is_some() {
+        if let Err(fault) = quotes::check(runtime.quote_socket.as_ref()) {
             warn(format_args!("warning: {fault}"));
         }
     }
-    let (child, connection) = Keeper::prepare(job, machine, devices)?.fork(door, connection)?;
+    let (child, connection) = Keeper::prepare(job, runtime, devices)?.fork(own, connection)?;
     Ok((connection, Some(child)))
 }
 
@@ -205,8 +222,9 @@ fn advise(job: &Job, end: &End, settings: &BTreeMap<String, Value>) {
 }
 
 /// What must hold before a guest starts; nothing falls back to a weaker one. Opens its devices.
-fn preflight(job: &Job, machine: &Machine, hardware: &Hardware) -> Result<Devices> {
-    let tee = machine.runtime.tee;
+fn preflight(job: &Job, runtime: &Runtime, firmware: Option<&Path>) -> Result<DeviceFiles> {
+    let (tee, hardware) = (runtime.tee, Hardware::at(Path::new("/")));
+    let guest_mib = QemuSettings::guest_mib(job.mem_mib);
     if let Some((tee, why)) = tee.and_then(|tee| Some((tee, hardware.obstacle(tee)?))) {
         bail!(
             "this node cannot run {} guests: {why}; the job was not started. \
@@ -214,17 +232,13 @@ fn preflight(job: &Job, machine: &Machine, hardware: &Hardware) -> Result<Device
             tee.name().to_uppercase()
         );
     }
-    if let Some(fault) = machine.runtime.missing().into_iter().next() {
+    if let Some(fault) = runtime.missing(firmware).into_iter().next() {
         return Err(fault);
     }
     if matches!(tee, Some(Tee::Sev | Tee::SevEs)) {
-        devices::check_pinning(machine.mem_mib)?;
+        devices::check_pinning(guest_mib)?;
     }
-    let folder = job.recorder.as_ref().and_then(|recorder| recorder.folder.canonicalize().ok());
-    if let Some(folder) = folder.filter(|folder| machine.directories.private.contains(folder)) {
-        bail!("{} ends with the job's guest; give --tee-record a name instead", folder.display());
-    }
-    machine.backing.check_pool(machine.mem_mib)?;
+    Backing(job.platform.huge_pages()).check_pool(guest_mib)?;
     let open = |path: PathBuf| devices::open(&path, &job.devices).map(|device| (path, device));
     job.platform.devices().into_iter().map(open).collect()
 }

@@ -13,17 +13,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
-use teesched_common::site::{FileSharing, HugePages};
-use teesched_protocol::{Boot, Limit};
+use teesched_common::site::HugePages;
+use teesched_protocol::Limit;
 
 use super::console::Console;
-use super::files::{ninep, virtiofs};
 use super::machine::{Descriptors, Machine};
 use crate::node::numa;
 use crate::process::{inherit, read_only_copy};
 
 /// Device files by their path, open.
-pub type Devices = Vec<(PathBuf, OwnedFd)>;
+pub type DeviceFiles = Vec<(PathBuf, OwnedFd)>;
 
 const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
 
@@ -46,24 +45,19 @@ impl Drop for Running {
 impl Qemu {
     /// Both processes die with the calling thread. `lost` is called from another, if the file
     /// server ends or the firmware gives up.
-    /// A guest without a `boot` shares no files.
     pub fn start(
         machine: &Machine,
-        boot: Option<&Boot>,
+        file_server: Option<Command>,
         [guest, monitor]: [UnixStream; 2],
-        devices: &Devices,
+        devices: &DeviceFiles,
         lost: impl Fn() + Clone + Send + 'static,
     ) -> Result<Self> {
         let (console, console_end) = os_pipe::pipe()?;
-        let mut libraries = vec![PRELOAD];
-        let (mut server, mut files) = (None, None);
-        if machine.file_sharing == FileSharing::NineP {
-            libraries.push(ninep::PRELOAD);
-        } else if let Some(boot) = boot {
-            let (mut command, connection) = virtiofs::server(boot, machine.mem_mib)?;
+        let mut server = None;
+        if let Some(mut command) = file_server {
             let (mut alive, alive_end) = os_pipe::pipe()?;
             command.stdout(alive_end).stderr(console_end.try_clone()?);
-            (server, files) = (Some(spawn(command.env_clear(), machine)?), Some(connection));
+            server = Some(spawn(command.env_clear(), machine)?);
             let lost = lost.clone();
             thread::spawn(move || {
                 let _ = io::copy(&mut alive, &mut io::sink());
@@ -73,20 +67,15 @@ impl Qemu {
 
         let [guest, monitor] = [&guest, &monitor].map(AsRawFd::as_raw_fd);
         let memory = machine.backing.file()?;
-        let fds = Descriptors {
-            guest,
-            monitor,
-            files: files.as_ref().map(AsRawFd::as_raw_fd),
-            memory: memory.as_ref().map(AsRawFd::as_raw_fd),
-        };
-        let mut command = Command::new(&machine.runtime.binary);
-        command.args(machine.arguments(fds)?).env_clear();
+        let fds = Descriptors { guest, monitor, memory: memory.as_ref().map(AsRawFd::as_raw_fd) };
+        let mut command = Command::new(&machine.binary);
+        command.args(machine.arguments(fds)).env_clear();
         command.stdin(Stdio::null()).stdout(console_end.try_clone()?).stderr(console_end);
         inherit(
             &mut command,
-            [guest, monitor].into_iter().chain(fds.files).chain(fds.memory).collect(),
+            [guest, monitor].into_iter().chain(machine.device_files()).chain(fds.memory).collect(),
         );
-        let _libraries = preload(&mut command, &libraries, devices)?;
+        let _library = preload(&mut command, devices)?;
         let child = spawn(&mut command, machine)?;
         Ok(Self { child, server, console: Console::watch(console, lost) })
     }
@@ -127,7 +116,7 @@ impl Qemu {
 
 fn spawn(command: &mut Command, machine: &Machine) -> Result<Running> {
     let (nodes, limits) = (machine.nodes.clone(), Limit::all()?);
-    let small_pages = machine.backing.huge_pages == HugePages::Off;
+    let small_pages = machine.backing.0 == HugePages::Off;
     // SAFETY: the closure only makes system calls.
     unsafe {
         command.pre_exec(move || {
@@ -154,19 +143,17 @@ fn spawn(command: &mut Command, machine: &Machine) -> Result<Running> {
     started.with_context(|| format!("cannot run {}", command.get_program().to_string_lossy()))
 }
 
-/// Adds these libraries, and hands preload.c the devices. Keep the result until QEMU has started.
-fn preload(command: &mut Command, libraries: &[&[u8]], devices: &Devices) -> Result<Vec<File>> {
-    let copy = |library: &&[u8]| read_only_copy("preload.so", library);
-    let libraries = libraries.iter().map(copy).collect::<io::Result<Vec<_>>>()?;
-    let mut fds: Vec<_> = libraries.iter().map(AsRawFd::as_raw_fd).collect();
-    let paths: Vec<_> = fds.iter().map(|fd| format!("/proc/self/fd/{fd}")).collect();
-    command.env("LD_PRELOAD", paths.join(":"));
+/// Hands preload.c the device files. Keep the result until QEMU has started.
+fn preload(command: &mut Command, devices: &DeviceFiles) -> Result<File> {
+    let library = read_only_copy("preload.so", PRELOAD)?;
+    let mut fds = vec![library.as_raw_fd()];
+    command.env("LD_PRELOAD", format!("/proc/self/fd/{}", fds[0]));
     for (path, fd) in devices {
         command.env(format!("TEESCHED_FD_{}", fd.as_raw_fd()), path);
         fds.push(fd.as_raw_fd());
     }
     inherit(command, fds);
-    Ok(libraries)
+    Ok(library)
 }
 
 #[cfg(test)]
@@ -186,7 +173,7 @@ mod tests {
             command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
             let device = ("/nonexistent/device".into(), File::open("/dev/zero").unwrap().into());
             let devices = if lent { vec![device] } else { Vec::new() };
-            let _library = preload(&mut command, &[PRELOAD], &devices).unwrap();
+            let _library = preload(&mut command, &devices).unwrap();
             let mut qemu = command.spawn().unwrap();
             let _ = qemu.stdin.as_ref().unwrap().write_all(b"quit\n");
             qemu.wait().unwrap().success()

@@ -4,25 +4,25 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use teesched_common::firmware::{AMDSEV, Firmware};
-use teesched_common::site::{FileSharing, Platform, QuoteSocket, Tee};
+use teesched_common::site::{Network, Platform, QuoteSocket, Tee};
+use teesched_image::Image;
+use teesched_image::firmware::{self, AMDSEV, Firmware};
+use teesched_image::manifest::Driver;
 
-use super::image::Image;
 use super::quotes;
 use crate::programs::system_program;
 
 pub const BINARY: &str = "qemu-system-x86_64";
 /// Red Hat's relatives install it under this name alone.
 const RED_HAT_BINARY: &str = "/usr/libexec/qemu-kvm";
-/// Where Debian, then Fedora and its relatives, keep firmware for confidential guests.
-const FIRMWARE_FOLDERS: [&str; 2] = ["/usr/share/ovmf", "/usr/share/edk2/ovmf"];
 
 pub struct Runtime {
     /// `None` if emulated.
     pub tee: Option<Tee>,
     pub binary: PathBuf,
     pub firmware: Option<PathBuf>,
-    pub image: Image,
+    /// A sealed guest can do without it.
+    pub image: teesched_common::Result<Image>,
     /// For TDX.
     pub quote_socket: Option<QuoteSocket>,
 }
@@ -32,41 +32,42 @@ impl Runtime {
         let (tee, settings) = (Some(platform.tee).filter(|_| !platform.emulated), &platform.qemu);
         let binary = settings.binary.clone().unwrap_or_else(usual_binary);
         let quote_socket = || settings.quote_socket.clone().or_else(quotes::usual);
+        let image = Image::open(&teesched_image::folder(settings.image.as_deref()));
+        let images = |tee| image.as_ref().ok()?.firmware(tee);
+        let firmware = tee.map(|tee| images(tee).unwrap_or_else(|| firmware::usual(tee)));
         Self {
             tee,
             binary: system_program(&binary).unwrap_or(binary),
-            firmware: settings.firmware.clone().or_else(|| tee.map(usual_firmware)),
-            image: Image::find(settings.image.as_deref()),
+            firmware: settings.firmware.clone().or(firmware),
+            image,
             quote_socket: (tee == Some(Tee::Tdx)).then(quote_socket).flatten(),
         }
     }
 
-    pub fn missing(&self) -> Vec<anyhow::Error> {
+    /// Of QEMU, and of the firmware that a guest is to boot.
+    pub fn missing(&self, firmware: Option<&Path>) -> Vec<anyhow::Error> {
         let qemu = system_program(&self.binary)
             .and_then(|path| self.tee.map_or(Ok(()), |tee| check_version(tee, &version(&path)?)));
-        let firmware = self.firmware.as_ref().filter(|path| !path.is_file()).map(|path| {
+        let firmware = firmware.filter(|path| !path.is_file()).map(|path| {
             let build = if self.tee.is_none_or(|tee| tee == Tee::Tdx) { "OVMF" } else { AMDSEV };
             anyhow!(
                 "the firmware {} is missing; install {build}, or set `qemu.firmware`",
                 path.display()
             )
         });
-        [qemu.err(), firmware, self.image.manifest().err()].into_iter().flatten().collect()
+        [qemu.err(), firmware].into_iter().flatten().collect()
     }
 
     /// What else is wrong, once nothing is missing. Finding out is too slow for every launch.
-    pub fn shortcomings(&self, platform: &Platform) -> Vec<anyhow::Error> {
-        let (device, group) = match platform.qemu.file_sharing {
-            FileSharing::Virtiofs => ("vhost-user-fs-pci", None),
-            FileSharing::NineP => ("virtio-9p-pci", Some("9p")),
-        };
-        let reports = self.tee.filter(|tee| matches!(tee, Tee::SevSnp | Tee::Tdx)).map(Tee::name);
-        let lacking = group.into_iter().chain(reports).filter(|group| self.image.lacks(group));
-        let mut checks = vec![self.check_device(device), self.check_firmware()];
-        checks.extend(lacking.map(|group| {
+    pub fn shortcomings(&self, image: &Image, platform: &Platform) -> Vec<anyhow::Error> {
+        let mut checks =
+            vec![self.check_device(), self.check_firmware(), image.check().map_err(Into::into)];
+        let network = (platform.network == Network::User).then_some(Driver::Network);
+        let needed = network.into_iter().chain(self.tee.and_then(Driver::for_reports));
+        checks.extend(needed.filter(|driver| !image.has(*driver)).map(|driver| {
             Err(anyhow!(
                 "{} with another --kernel",
-                self.image.remedy(&format!("has no {group} driver"))
+                image.fault(&format!("has no {driver} driver"))
             ))
         }));
         if self.tee == Some(Tee::Tdx) {
@@ -75,12 +76,13 @@ impl Runtime {
         checks.into_iter().filter_map(Result::err).collect()
     }
 
-    fn check_device(&self, device: &str) -> Result<()> {
+    fn check_device(&self) -> Result<()> {
+        let device = "vhost-user-fs-pci";
         // Listing all devices would load every module, and another QEMU's can crash it.
         let help = output(&self.binary, &["-device", &format!("{device},help")]);
         ensure!(
             help.is_some_and(|help| help.contains(device)),
-            "{} has no {device} device; change `qemu.file_sharing`, or `qemu.binary`",
+            "{} has no {device} device; set `qemu.binary` to a QEMU that has",
             self.binary.display()
         );
         Ok(())
@@ -104,15 +106,6 @@ impl Runtime {
 fn usual_binary() -> PathBuf {
     let found = [BINARY, RED_HAT_BINARY].iter().find_map(|name| system_program(name.as_ref()).ok());
     found.unwrap_or_else(|| BINARY.into())
-}
-
-/// Debian's only build for TDX has Secure Boot on, and refuses the image. Its ordinary one serves.
-fn usual_firmware(tee: Tee) -> PathBuf {
-    let names: &[&str] =
-        if tee == Tee::Tdx { &["OVMF.inteltdx.fd", "OVMF.fd"] } else { &["OVMF.amdsev.fd"] };
-    let mut paths = names.iter().flat_map(|name| FIRMWARE_FOLDERS.map(|f| Path::new(f).join(name)));
-    let last_resort = || Path::new(FIRMWARE_FOLDERS[0]).join(names[names.len() - 1]);
-    paths.find(|path| path.exists()).unwrap_or_else(last_resort)
 }
 
 /// The version of the QEMU that is used unless the site names another.

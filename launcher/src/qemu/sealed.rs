@@ -4,85 +4,82 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::poll::{PollFd, PollFlags, poll};
-use serde_json::{Value, json};
-use teesched_bundle::boot::{Kind, disk};
+use serde_json::json;
 use teesched_bundle::manifest::file;
-use teesched_bundle::port::{ByteBuf, FromGuest};
 use teesched_bundle::tls;
-use teesched_common::decision::sha256_hex;
 use teesched_common::process::{exited, warn};
 use teesched_common::site::Tee;
 use teesched_common::tmpdir;
+use teesched_image::Image;
+use teesched_image::manifest::file::KERNEL;
+use teesched_image::options::Kind;
+use teesched_protocol::sealed::{ByteBuf, FromGuest, disk};
 use teesched_protocol::{CHUNK_BYTES, receive, send};
 
 use super::keeper::take_charge;
-use super::machine::{Machine, Sealed};
-use super::process::{Devices, Qemu};
+use super::machine::{BootFiles, Device, Machine};
+use super::process::{DeviceFiles, Qemu};
+use super::runtime::Runtime;
+use super::vcpus::Vcpus;
 use crate::backend::Outcome;
 use crate::bundle::{BrokerUnavailable, Bundle};
 use crate::job::Job;
+use crate::node::cpus::Cpus;
 use crate::signals::{Event, SignalWatcher};
 
-/// Names a file that gets a copy of every byte that passes between the launcher and the guest.
-const RELAY_LOG: &str = "TEESCHED_RELAY_LOG";
 const ENDINGS: [i32; 4] = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGQUIT];
 
-/// Makes `machine` the one that the bundle was sealed for.
-pub fn adapt(machine: &mut Machine, job: &Job, bundle: &Bundle) {
-    let (manifest, runtime) = (&bundle.manifest, &mut machine.runtime);
-    if manifest.cpus > machine.vcpus.count {
-        warn(format_args!(
-            "warning: the job was sealed for {} CPUs, which now share {}",
-            manifest.cpus, machine.vcpus.count
-        ));
-    }
-    let (mut kernel, mut launch_data) = (bundle.path(file::KERNEL), bundle.digest.0.to_vec());
-    let kind = match runtime.tee {
-        Some(Tee::Tdx) => {
-            launch_data.resize(48, 0);
-            Kind::Tdx
-        }
-        Some(_) => {
-            runtime.firmware =
-                manifest.firmware.map(|_| bundle.path(file::FIRMWARE)).or(runtime.firmware.take());
-            Kind::Snp
-        }
-        None => {
-            // The node may have the same kernel unpacked, which emulation boots much faster.
-            let own =
-                std::fs::read(&kernel).map(|content| sha256_hex(&content)).unwrap_or_default();
-            if runtime.image.manifest().is_ok_and(|image| image["sha256"][file::KERNEL] == own) {
-                kernel = runtime.image.kernel(runtime.firmware.is_none());
-            }
-            Kind::Emulated(bundle.digest)
-        }
-    };
-    machine.vcpus.count = manifest.cpus;
-    machine.follow_affinity(&job.platform);
-    // Polling is a kernel option, and those were fixed when the job was sealed.
-    (machine.vcpus.idle_poll, machine.network) = (false, false);
-    machine.sealed = Some(Sealed {
-        kernel,
-        initramfs: bundle.path(file::INITRAMFS),
-        kernel_options: kind.kernel_options(manifest.cpus),
-        launch_data: BASE64_STANDARD.encode(launch_data),
-        disks: Vec::new(),
-    });
+/// An SEV-SNP bundle may bring the firmware that it was sealed for.
+pub fn firmware(runtime: &Runtime, bundle: &Bundle) -> Option<PathBuf> {
+    let own = bundle.manifest.firmware.filter(|_| runtime.tee == Some(Tee::SevSnp));
+    own.map(|_| bundle.path(file::FIRMWARE)).or_else(|| runtime.firmware.clone())
 }
 
-/// QEMU opens the file through the launcher's descriptor, so it needs no name, or none in UTF-8.
-fn drive(file: &File, read_only: bool) -> Value {
-    let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
-    json!({"driver": "file", "filename": path, "read-only": read_only, "locking": "off"})
+/// The machine that the bundle was sealed for. `disks` are its root, its payload and any scratch.
+pub fn machine(
+    job: &Job,
+    runtime: &Runtime,
+    bundle: &Bundle,
+    disks: impl Iterator<Item = RawFd>,
+) -> Machine {
+    let (manifest, firmware) = (&bundle.manifest, firmware(runtime, bundle));
+    if manifest.cpus > job.cpus.max(1) {
+        warn(format_args!(
+            "warning: the job was sealed for {} CPUs, which now share {}",
+            manifest.cpus, job.cpus
+        ));
+    }
+    let kind = match runtime.tee {
+        Some(Tee::Tdx) => Kind::Tdx,
+        Some(_) => Kind::Snp,
+        None => Kind::Emulated(bundle.digest),
+    };
+    // The node may have the same kernel unpacked.
+    let has_it =
+        |image: &&Image| image.manifest.sha256.get(KERNEL) == Some(&manifest.kernel.to_string());
+    let image = runtime.image.as_ref().ok().filter(|_| firmware.is_none()).filter(has_it);
+    let boot = BootFiles {
+        firmware,
+        kernel: image.map_or_else(|| bundle.path(file::KERNEL), Image::emulated_kernel),
+        initramfs: bundle.path(file::INITRAMFS),
+        kernel_options: kind.kernel_options(manifest),
+        launch_data: Some(bundle.digest),
+    };
+    let serials =
+        [disk::ROOT, disk::PAYLOAD].into_iter().chain(manifest.scratch_mib.map(|_| disk::SCRATCH));
+    let disk = |(serial, file)| Device::Disk { serial, file, read_only: serial != disk::SCRATCH };
+    // Polling is a kernel option, and those were fixed when the job was sealed.
+    let mut vcpus = Vcpus::plan(&job.platform, manifest.cpus, &Cpus::own());
+    vcpus.idle_poll = false;
+    Machine::new(job, runtime, vcpus, boot, serials.zip(disks).map(disk).collect())
 }
 
 fn scratch_folder(job: &Job) -> &Path {
@@ -101,8 +98,8 @@ fn scratch_disk(job: &Job, mib: u32) -> Result<File> {
 pub fn run(
     job: &Job,
     bundle: &Bundle,
-    mut machine: Machine,
-    devices: &Devices,
+    runtime: &Runtime,
+    devices: &DeviceFiles,
     signals: &mut SignalWatcher,
 ) -> Result<Outcome> {
     let started = Instant::now();
@@ -116,30 +113,23 @@ pub fn run(
         let path = bundle.path(name);
         File::open(&path).with_context(|| format!("cannot read {}; copy it again", path.display()))
     };
-    let mut disks = vec![(disk::ROOT, open(file::ROOT)?), (disk::PAYLOAD, open(file::PAYLOAD)?)];
-    if let Some(mib) = bundle.manifest.scratch_mib {
-        disks.push((disk::SCRATCH, scratch_disk(job, mib)?));
-    }
-    let drives = disks.iter().map(|(name, file)| (*name, drive(file, *name != disk::SCRATCH)));
-    machine.sealed.as_mut().context("the machine is not a sealed one")?.disks = drives.collect();
-    let log =
-        job.variable(RELAY_LOG).map(|path| File::options().append(true).create(true).open(path));
-    let log =
-        log.transpose().with_context(|| format!("cannot write {RELAY_LOG}; check its path"))?;
+    let mut disks = vec![open(file::ROOT)?, open(file::PAYLOAD)?];
+    disks.extend(bundle.manifest.scratch_mib.map(|mib| scratch_disk(job, mib)).transpose()?);
+    let machine = machine(job, runtime, bundle, disks.iter().map(File::as_raw_fd));
 
-    let ((socket, port_end), (monitor, monitor_end)) = (UnixStream::pair()?, UnixStream::pair()?);
-    let shared = Arc::new(socket.try_clone()?);
+    let ((port, port_end), (monitor, monitor_end)) = (UnixStream::pair()?, UnixStream::pair()?);
+    let shared = Arc::new(port.try_clone()?);
     let hang_up = move || drop(shared.shutdown(Shutdown::Both));
     let mut qemu = Qemu::start(&machine, None, [port_end, monitor_end], devices, hang_up.clone())?;
-    let (mut port, mut settings) = (Port { socket, log }, machine.settings()?);
+    let mut settings = machine.settings()?;
     // Until the guest speaks, then for as long as the job takes.
     let mut patience_s = Some(job.platform.qemu.boot_timeout_s(machine.mem_mib));
     let (mut stage, pause) = ("started", Arc::<OnceLock<String>>::default());
     let signature = loop {
-        if !port.wait(signals, patience_s.take())? {
+        if !wait(&port, signals, patience_s.take())? {
             return Err(qemu.explain("the guest did not boot in time (`qemu.boot_timeout_s`)"));
         }
-        let Ok(message) = receive(&mut port) else {
+        let Ok(message) = receive(&port) else {
             // QEMU pauses a guest for no error but a full disk, and it writes no other.
             if pause.get().is_some_and(|state| state == "io-error") {
                 bail!(
@@ -153,17 +143,17 @@ pub fn run(
         };
         match message {
             FromGuest::Hello => {
-                let (tee, pinned) = (machine.runtime.tee, &machine.vcpus.pinned);
+                let (tee, pinned) = (machine.tee, &machine.vcpus.pinned);
                 let (hang_up, pause) = (hang_up.clone(), Arc::clone(&pause));
                 let paused = move |state| {
                     let _ = pause.set(state);
                     hang_up();
                 };
                 settings.extend(take_charge(monitor.try_clone()?, tee, pinned, paused)?);
-                send(&mut port, &ByteBuf::from(bundle.text.clone()))?;
+                send(&port, &ByteBuf::from(bundle.text.clone()))?;
             }
             FromGuest::ToBroker(bytes) => broker.write(&bytes)?,
-            FromGuest::Listen => send(&mut port, &broker.read()?)?,
+            FromGuest::Listen => send(&port, &broker.read()?)?,
             FromGuest::Released => (stage, broker.connection) = ("ended", None),
             FromGuest::Result(bytes) => bundle.add_to_result(&mut result, &bytes)?,
             FromGuest::Done(signature) => break signature,
@@ -172,67 +162,39 @@ pub fn run(
         }
     };
     bundle.finish_result(result, &signature)?;
-    let _ = port.socket.shutdown(Shutdown::Both);
+    let _ = port.shutdown(Shutdown::Both);
     warn(format_args!(
         "platform {}: the result and the exit status are sealed in {}; run `teesched unseal`",
         job.platform.label(),
         bundle.folder.display()
     ));
-    settings.retain(|key, _| !["file_sharing", "image", "image_dir"].contains(&key.as_str()));
     settings.insert("manifest".into(), json!(bundle.digest));
     let elapsed = started.elapsed();
     Ok(Outcome { status: exited(0), elapsed, settings, ..Outcome::default() })
 }
 
-struct Port {
-    socket: UnixStream,
-    log: Option<File>,
-}
-
-impl Port {
-    /// Whether the guest spoke, or stopped, in time. The time of a suspended job does not count.
-    fn wait(&self, signals: &mut SignalWatcher, patience_s: Option<u32>) -> Result<bool> {
-        let mut waited_s = 0;
-        while patience_s.is_none_or(|patience_s| waited_s < patience_s) {
-            let mut ready =
-                [self.socket.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            poll(&mut ready, 1000_u16)?;
-            match ready.map(|fd| fd.any() == Some(true)) {
-                [_, true] => match signals.wait()? {
-                    Event::Child => {}
-                    Event::ForLeader(signal) | Event::ForAll(signal) => {
-                        if ENDINGS.contains(&signal) {
-                            bail!("signal {signal} ended the sealed job, so it has no result");
-                        }
-                        warn(format_args!("warning: signal {signal} cannot reach a sealed job"));
+/// Whether the guest spoke, or stopped, in time. The time of a suspended job does not count.
+fn wait(port: &UnixStream, signals: &mut SignalWatcher, patience_s: Option<u32>) -> Result<bool> {
+    let mut waited_s = 0;
+    while patience_s.is_none_or(|patience_s| waited_s < patience_s) {
+        let mut ready =
+            [port.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        poll(&mut ready, 1000_u16)?;
+        match ready.map(|fd| fd.any() == Some(true)) {
+            [_, true] => match signals.wait()? {
+                Event::Child => {}
+                Event::ForLeader(signal) | Event::ForAll(signal) => {
+                    if ENDINGS.contains(&signal) {
+                        bail!("signal {signal} ended the sealed job, so it has no result");
                     }
-                },
-                [true, _] => return Ok(true),
-                _ => waited_s += 1,
-            }
+                    warn(format_args!("warning: signal {signal} cannot reach a sealed job"));
+                }
+            },
+            [true, _] => return Ok(true),
+            _ => waited_s += 1,
         }
-        Ok(false)
     }
-
-    fn note(&self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.log.as_ref().map_or(Ok(()), |mut log| log.write_all(bytes)).map(|()| bytes.len())
-    }
-}
-
-impl Read for Port {
-    fn read(&mut self, bytes: &mut [u8]) -> std::io::Result<usize> {
-        self.socket.read(bytes).and_then(|count| self.note(&bytes[..count]))
-    }
-}
-
-impl Write for Port {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.socket.write(bytes).and_then(|count| self.note(&bytes[..count]))
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
+    Ok(false)
 }
 
 struct Broker<'a> {

@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow, bail};
 use nix::errno::Errno;
 use teesched_protocol::{Audience, End, Streams, ToGuest, ToHost, receive, send};
 
-use super::meeting::{self, Notice};
+use super::rendezvous::{self, Notice};
 use super::spec;
 use super::streams::{self, RawTerminal};
 use crate::job::{Job, LISTENING, StepSignals};
@@ -54,7 +54,7 @@ struct Session<'a> {
 
 pub fn run(job: &Job, keeper: &UnixStream, signals: &mut SignalWatcher) -> Result<Ended> {
     let task = spec::task(job)?;
-    let guest = meeting::offer_channel(keeper).map_err(|_| explanation(keeper))?;
+    let guest = rendezvous::offer_channel(keeper).map_err(|_| explanation(keeper))?;
     let (lost_output, mut settings) = (Arc::default(), None);
     let mut session = Session {
         job,
@@ -121,7 +121,7 @@ fn notice(keeper: &UnixStream) -> Result<String> {
     match receive(keeper) {
         Ok(Notice::Ready(settings)) => Ok(settings),
         Ok(Notice::Failed(why)) => bail!(why),
-        Ok(Notice::Farewell(_)) | Err(_) => bail!(
+        Ok(Notice::LastMessages(_)) | Err(_) => bail!(
             "the guest stopped before the job ended; look for the cause in the output of the job's other tasks, or raise --mem"
         ),
     }
@@ -174,7 +174,7 @@ impl Session<'_> {
     }
 
     fn start_relay(&mut self) {
-        self.relay = self.job.stand_ins.step_signals.as_ref().and_then(|listen| listen());
+        self.relay = self.job.scheduler.step_signals.as_ref().and_then(|listen| listen());
         let wait = if self.relay.is_some() { RELAY_START } else { Duration::ZERO };
         self.later.push((Instant::now() + wait, ToGuest::StepMayStart));
     }

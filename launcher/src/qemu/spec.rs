@@ -11,19 +11,19 @@ use anyhow::Result;
 use nix::unistd::{self, Gid, Group, User};
 use teesched_common::process::umask;
 use teesched_common::receipt::ReportData;
-use teesched_common::site::{FileSharing, Tee};
+use teesched_common::site::{self, Tee};
 use teesched_protocol::{Attest, Boot, Network, Replacement, Task};
 
-use super::machine::Machine;
-use super::streams;
+use super::{files, streams};
 use crate::job::Job;
 
 /// What `su -` starts a login shell with.
 const LOGIN_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
-pub fn boot(job: &Job, machine: &Machine) -> Result<Boot> {
-    let hostname = unistd::gethostname()?;
-    let network = if machine.network { Network::User } else { Network::None(address(&hostname)) };
+pub fn boot(job: &Job) -> Result<Boot> {
+    let (hostname, directories) = (unistd::gethostname()?, files::directories(job));
+    let has_network = job.platform.network == site::Network::User;
+    let network = if has_network { Network::User } else { Network::None(address(&hostname)) };
     let mut files: Vec<Replacement> = [
         extended("/etc/passwd", passwd_entry()),
         extended("/etc/group", group_entries(&unistd::getgroups()?)),
@@ -32,10 +32,10 @@ pub fn boot(job: &Job, machine: &Machine) -> Result<Boot> {
     .into_iter()
     .flatten()
     .collect();
-    if machine.network {
+    if has_network {
         files.extend(resolver());
     }
-    files.extend(job.stand_ins.files.iter().cloned());
+    files.extend(job.scheduler.files.iter().cloned());
     if let Some(script) = &job.script {
         files.push(Replacement { path: job.program.clone().into(), content: script.clone() });
     }
@@ -43,11 +43,10 @@ pub fn boot(job: &Job, machine: &Machine) -> Result<Boot> {
         uid: unistd::getuid().as_raw(),
         hostname,
         now: SystemTime::now(),
-        ninep: machine.file_sharing == FileSharing::NineP,
-        shares: machine.directories.shares.clone(),
-        private: machine.directories.private.iter().map(Into::into).collect(),
+        shared: directories.shared.iter().map(Into::into).collect(),
+        private: directories.private.iter().map(Into::into).collect(),
         files,
-        stand_ins: job.stand_ins.commands.clone(),
+        commands: job.scheduler.commands.clone(),
         network,
     })
 }
@@ -69,7 +68,7 @@ pub fn task(job: &Job) -> Result<Task> {
         umask: umask(),
         limits: job.limits.clone(),
         streams: streams::kind(),
-        announce_steps: job.stand_ins.step_signals.is_some(),
+        announce_steps: job.scheduler.step_signals.is_some(),
         attest: job.report_data.filter(|_| has_report).map(attest),
         needs_report: job.needs_report,
     })
@@ -127,7 +126,7 @@ fn group_entries(groups: &[Gid]) -> Vec<String> {
 
 /// Programs look their node up by name, and a guest has no DNS.
 fn own_names(job: &Job, hostname: &OsString, network: Network) -> String {
-    let node = &job.stand_ins.node_name;
+    let node = &job.scheduler.node_name;
     let address = if let Network::None(Some(own)) = network { own } else { Ipv4Addr::LOCALHOST };
     format!("{address} {} {}", hostname.to_string_lossy(), node.to_string_lossy())
 }

@@ -10,16 +10,16 @@ use teesched_protocol::{PROTECTION_FILE, Replacement};
 use super::commands::{self, Commands};
 use super::proxy::{self, Proxy};
 use super::relay::Relay;
-use crate::job::{Job, StandIns};
+use crate::job::{Job, Scheduler};
 
 /// `meets` names the levels that the platform meets. `teesched launch` has no order.
-pub fn stand_ins(job: &Job, meets: &[String], order: Option<&Order>) -> Result<StandIns> {
+pub fn scheduler(job: &Job, meets: &[String], order: Option<&Order>) -> Result<Scheduler> {
     if job.platform.launcher() != Launcher::Qemu {
-        return Ok(StandIns::default());
+        return Ok(Scheduler::default());
     }
     let content = serde_json::to_vec(&(&job.platform, meets, &job.ports))?;
     let programs = commands::all(job);
-    let mut stand_ins = StandIns {
+    let mut scheduler = Scheduler {
         commands: programs.iter().map(Into::into).collect(),
         files: vec![Replacement { path: PROTECTION_FILE.into(), content }],
         node_name: job.variable("SLURMD_NODENAME").unwrap_or_default().into(),
@@ -30,12 +30,12 @@ pub fn stand_ins(job: &Job, meets: &[String], order: Option<&Order>) -> Result<S
         let commands = Commands { programs, slurm_conf: order.slurm_conf.clone() };
         let (level, cluster) = (order.decision.level.clone(), order.decision.cluster.clone());
         let proxy = Proxy { commands: commands.clone(), level, cluster };
-        stand_ins.answer = Some(Arc::new(move |guest| proxy.answer(&guest)));
+        scheduler.answer = Some(Arc::new(move |guest| proxy.answer(&guest)));
         if job.script.is_some() {
             let job_id = order.job_id;
-            stand_ins.step_signals =
+            scheduler.step_signals =
                 Some(Box::new(move || Some(Box::new(Relay::start(&commands, job_id)?))));
         }
     }
-    Ok(stand_ins)
+    Ok(scheduler)
 }

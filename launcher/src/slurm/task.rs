@@ -21,7 +21,7 @@ use teesched_common::site::{Launcher, Property};
 use teesched_common::{files, held, tmpdir};
 
 use super::{guest, limits, record, sealed};
-use crate::job::{Company, Environment, Job};
+use crate::job::{Environment, Job, Step};
 
 const MAX_ORDER_BYTES: u64 = 1 << 20;
 const BINDINGS: [&str; 2] = ["SLURM_CPU_BIND", "SLURM_MEM_BIND"];
@@ -60,7 +60,7 @@ pub fn job(order_fd: i32, mut argv: Vec<OsString>) -> Result<(Job, Order)> {
     job.devices.clone_from(&order.devices);
     job.ports.clone_from(&decision.ports);
     if order.platform.launcher() == Launcher::Qemu {
-        job.company = Some(company(&order, bound)?);
+        job.step = Some(step(&order, bound)?);
         // They name the node's CPUs and memory, which have other numbers in a guest.
         let binds =
             |name: &OsString| BINDINGS.iter().any(|b| name.as_bytes().starts_with(b.as_bytes()));
@@ -70,7 +70,7 @@ pub fn job(order_fd: i32, mut argv: Vec<OsString>) -> Result<(Job, Order)> {
         order.record.as_deref().map(|file| record::recorder(&job, &order, file)).transpose()?;
     job.report_data = Some(report_data(&order));
     job.needs_report = decision.needs.contains(&Property::Attestation);
-    job.stand_ins = guest::stand_ins(&job, &order.meets, Some(&order))?;
+    job.scheduler = guest::scheduler(&job, &order.meets, Some(&order))?;
     set_tmpdir(&mut job, &order, came_with_tmpdir)?;
     Ok((job, order))
 }
@@ -143,16 +143,16 @@ fn private_folder(order: &Order) -> Result<&Path> {
     order.folder.as_deref().context("the plugin made no directory for the job; submit it again")
 }
 
-fn company(order: &Order, cpus: Option<BTreeSet<usize>>) -> Result<Company> {
+fn step(order: &Order, cpus: Option<BTreeSet<usize>>) -> Result<Step> {
     let folder = private_folder(order)?;
-    let visits = match (order.step_id, &order.decision.script_sha256) {
+    let joins = match (order.step_id, &order.decision.script_sha256) {
         (Some(_), Some(_)) => Some(BATCH_START),
         (Some(_), None) if order.joins => Some(Duration::ZERO),
         _ => None,
     };
     let step = order.step_id.map_or_else(|| "batch".into(), |id| id.to_string());
-    let [step, job] = [&step, "job"].map(|name| folder.join(format!("{name}.socket")));
-    Ok(Company { step, job, tasks: order.tasks, cpus, visits })
+    let [socket, job_socket] = [&step, "job"].map(|name| folder.join(format!("{name}.socket")));
+    Ok(Step { socket, job_socket, tasks: order.tasks, cpus, joins })
 }
 
 fn verified_script(spooled: &Path, decision: &Decision) -> Result<Vec<u8>> {

@@ -5,7 +5,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
-use teesched_bundle::FORMAT;
 use teesched_bundle::broker::{
     Deposit, Evidence, Nonce, Reply, Request, deposit_statement, report_data,
 };
@@ -14,7 +13,7 @@ use teesched_bundle::keys::{self, PublicKey, Purpose, Signature};
 use teesched_common::process::warn;
 
 use super::judge::{self, Context};
-use super::store::{Record, Store};
+use super::store::{RECORD_FORMAT, Record, Store};
 use crate::now;
 
 pub struct Broker {
@@ -108,7 +107,7 @@ impl Broker {
             refuse!("this job has been deposited before; seal it again");
         }
         self.store.save(&Record {
-            format: FORMAT,
+            format: RECORD_FORMAT,
             depositor,
             policy,
             released: 0,

@@ -10,8 +10,7 @@ use anyhow::{Context, Result};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::json;
-use teesched_bundle::FORMAT;
-use teesched_bundle::broker::{Greeting, Nonce, read_line, write_line};
+use teesched_bundle::broker::{Greeting, Nonce, PROTOCOL, read_line, write_line};
 use teesched_bundle::tls::provider;
 
 use super::limits::Limits;
@@ -88,7 +87,7 @@ pub fn converse(
 ) -> Result<()> {
     let mut stream = BufReader::new(StreamOwned::new(ServerConnection::new(config)?, transport));
     let nonce = Nonce::random()?;
-    write_line(stream.get_mut(), &Greeting { format: FORMAT, nonce })?;
+    write_line(stream.get_mut(), &Greeting { format: PROTOCOL, nonce })?;
     let request = match read_line(&mut stream) {
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => Err(error.to_string()),
         request => Ok(request?),

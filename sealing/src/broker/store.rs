@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use nix::fcntl::{Flock, FlockArg};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use teesched_bundle::FORMAT;
 use teesched_bundle::broker::Policy;
 use teesched_bundle::bytes::Digest;
 use teesched_bundle::keys::{PublicKey, SigningKey};
@@ -18,6 +17,8 @@ use teesched_verify::guest::Endorsements;
 
 use crate::{now, printable};
 
+pub const RECORD_FORMAT: u32 = 1;
+const LOG_FORMAT: u32 = 1;
 /// In place of a depositor's key.
 pub const ANYONE: &str = "anyone";
 const KEY: &str = "key.der";
@@ -123,7 +124,7 @@ impl Store {
             return Ok(None);
         }
         let record = serde_json::from_slice::<Record>(&files::read_bytes(&path, MAX_FILE_BYTES)?);
-        let record = record.ok().filter(|record| record.format == FORMAT);
+        let record = record.ok().filter(|record| record.format == RECORD_FORMAT);
         record.map(Some).with_context(|| format!("{} is damaged or too new", path.display()))
     }
 
@@ -144,7 +145,7 @@ impl Store {
 
     /// `entry` is an object, which gains the time.
     pub fn log(&self, mut entry: Value) -> Result<()> {
-        (entry["format"], entry["time"]) = (json!(FORMAT), json!(now()));
+        (entry["format"], entry["time"]) = (json!(LOG_FORMAT), json!(now()));
         self.append(LOG, &format!("{entry}\n"))
     }
 

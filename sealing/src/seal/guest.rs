@@ -5,16 +5,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use teesched_bundle::boot::Kind;
 use teesched_bundle::bytes::{Digest, digest};
-use teesched_bundle::manifest::file;
-use teesched_common::files;
-use teesched_common::firmware::{Bypass, Firmware};
+use teesched_bundle::manifest::{CommandLines, file};
 use teesched_common::process::warn;
 use teesched_common::receipt::launch::{SNP_FEATURES, VcpuType};
+use teesched_common::site::Tee;
+use teesched_image::Image;
+use teesched_image::firmware::{self, Bypass, Firmware};
+use teesched_image::manifest::{self as image, Driver};
 use teesched_verify::measurement::{SnpLaunch, snp_measurement};
 
-const MAX_BYTES: u64 = 256 << 20;
 /// The measurement covers the vCPU's family, model and stepping, and the job may get any node.
 /// These are Milan, Genoa, Bergamo and Turin, and QEMU's EPYC-v4, EPYC-Genoa and EPYC-Turin.
 const VCPU_TYPES: &str = "25,1,1 25,1,2 25,17,1 25,17,2 25,160,1 25,160,2 26,2,1 26,17,0 \
@@ -23,11 +23,9 @@ const VCPU_TYPES: &str = "25,1,1 25,1,2 25,17,1 25,17,2 25,160,1 25,160,2 26,2,1
 #[derive(clap::Args)]
 pub struct Options {
     #[arg(long)]
-    image: PathBuf,
+    image: Option<PathBuf>,
     #[arg(long)]
     firmware: Option<PathBuf>,
-    #[arg(long)]
-    default_firmware: Option<PathBuf>,
     #[arg(long, value_parser = vcpu_type, default_values = VCPU_TYPES.split(' '))]
     vcpu_type: Vec<VcpuType>,
     #[arg(long, value_parser = measurement)]
@@ -37,6 +35,7 @@ pub struct Options {
 pub struct Guest {
     pub kernel: Digest,
     pub initramfs: Digest,
+    pub kernel_options: CommandLines,
     pub firmware: Option<Digest>,
     pub measurements: Vec<String>,
 }
@@ -62,37 +61,46 @@ fn vcpu_type(text: &str) -> Result<VcpuType> {
 }
 
 impl Options {
+    pub fn image(&self, has_scratch: bool) -> Result<Image> {
+        let folder = teesched_image::folder(self.image.as_deref());
+        let remedy = "run `teesched image build -o DIR`, and give --image DIR";
+        let lacks = |what| format!("{} has no {what}; {remedy}", folder.display());
+        ensure!(folder.join(image::file::SEALED_INITRAMFS).exists(), lacks("sealed guest"));
+        let image = Image::open(&folder)?;
+        ensure!(!has_scratch || image.has(Driver::Scratch), lacks("driver for --scratch"));
+        Ok(image)
+    }
+
     /// Copies the boot files into `bundle`, so the cluster needs no image that matches the user's.
     /// The broker has `listed` measurements of its own.
     pub fn install(
         &self,
+        image: &Image,
         bundle: &Path,
         cpus: u32,
         is_trial: bool,
         listed: usize,
     ) -> Result<Guest> {
-        // A host presents the weakest measurement that is allowed, so none is added unasked.
-        let has_none = self.measurement.is_empty() && listed == 0;
-        let firmware =
-            self.firmware.as_ref().or(self.default_firmware.as_ref().filter(|_| has_none));
-        ensure!(
-            self.image.join(file::INITRAMFS).exists(),
-            "{} has no sealed guest; run `teesched image build -o DIR`, and give --image DIR",
-            self.image.display()
-        );
-        let copy = |source: &Path, name| -> Result<Digest> {
-            let content = files::read_bytes(source, MAX_BYTES)?;
-            fs::write(bundle.join(name), &content)?;
-            Ok(digest(&content))
-        };
+        let copy =
+            |content: &[u8], name| fs::write(bundle.join(name), content).map(|()| digest(content));
         let mut guest = Guest {
-            kernel: copy(&self.image.join(file::KERNEL), file::KERNEL)?,
-            initramfs: copy(&self.image.join(file::INITRAMFS), file::INITRAMFS)?,
-            firmware: firmware.map(|path| copy(path, file::FIRMWARE)).transpose()?,
+            kernel: copy(&image.read(image::file::KERNEL)?, file::KERNEL)?,
+            initramfs: copy(&image.read(image::file::SEALED_INITRAMFS)?, file::INITRAMFS)?,
+            kernel_options: image.manifest.kernel_options.sealed(cpus),
+            firmware: None,
             measurements: self.measurement.clone(),
         };
-        let Some(firmware) = firmware else { return Ok(guest) };
+        // A host presents the weakest measurement that is allowed, so none is added unasked.
+        let has_none = self.measurement.is_empty() && listed == 0;
+        let firmware = match (&self.firmware, image.firmware(Tee::SevSnp)) {
+            (Some(chosen), _) => Some(chosen.clone()),
+            _ if !has_none => None,
+            (_, Some(own)) => image.read(image::file::FIRMWARE).map(|_| Some(own))?,
+            _ => Some(firmware::usual(Tee::SevSnp)).filter(|path| path.exists()),
+        };
+        let Some(firmware) = &firmware else { return Ok(guest) };
         let build = Firmware::read(firmware)?;
+        guest.firmware = Some(copy(&build.bytes, file::FIRMWARE)?);
         ensure!(
             build.checks_kernel(),
             "the firmware {} does not check the kernel that it boots, so a host could boot its \
@@ -110,10 +118,10 @@ impl Options {
         }
         for &vcpu_type in &self.vcpu_type {
             guest.measurements.push(hex::encode(snp_measurement(&SnpLaunch {
-                firmware,
+                firmware: &bundle.join(file::FIRMWARE),
                 kernel: &bundle.join(file::KERNEL),
                 initrd: &bundle.join(file::INITRAMFS),
-                command_line: &Kind::Snp.kernel_options(cpus),
+                command_line: &guest.kernel_options.sev_snp,
                 vcpus: cpus,
                 vcpu_type,
                 guest_features: SNP_FEATURES,

@@ -13,10 +13,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use teesched_bundle::broker::{Deposit, Policy};
 use teesched_bundle::bytes::digest;
+use teesched_bundle::envelope;
 use teesched_bundle::job::Job;
 use teesched_bundle::keys::{self, Identity, Purpose, SigningKey};
-use teesched_bundle::manifest::{BLOCK_BYTES, Manifest, file};
-use teesched_bundle::{FORMAT, envelope};
+use teesched_bundle::manifest::{BLOCK_BYTES, FORMAT, Manifest, file};
 use teesched_common::process::{umask, warn};
 use teesched_common::sealed::{self, Header};
 use teesched_verify::input::tcb_levels;
@@ -72,11 +72,13 @@ pub fn run(options: &Options) -> Result<()> {
     let input_mib = inputs::stored_mib(&items);
     let source = Source::find(&options.root)?;
     options.check(&source, &keyring, input_mib)?;
+    let image = options.guest.image(options.scratch.is_some())?;
     let (broker, listed) = client::introduce(&options.broker, &keyring)?;
 
     let staging = Staging::new(&options.output)?;
     let path = |name| staging.path().join(name);
-    let guest = options.guest.install(staging.path(), cpus, options.allow_emulated, listed)?;
+    let guest =
+        options.guest.install(&image, staging.path(), cpus, options.allow_emulated, listed)?;
     let interpreter = script.interpreter.as_deref().unwrap_or(SHELL);
     let (root, mut start) = source.build(interpreter, &options.env, &path(file::ROOT))?;
     start.prefix.extend(script.interpreter.is_none().then(|| SHELL.into()));
@@ -95,6 +97,7 @@ pub fn run(options: &Options) -> Result<()> {
         scratch_mib: options.scratch,
         kernel: guest.kernel,
         initramfs: guest.initramfs,
+        kernel_options: Some(guest.kernel_options),
         firmware: guest.firmware,
         root,
         payload,

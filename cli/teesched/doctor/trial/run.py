@@ -2,13 +2,13 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from teesched import _core
 from teesched._core import TeeschedError
-from teesched.doctor.trial import attestation, speed, visit
+from teesched.doctor.trial import attestation, sealed, speed, visit
 from teesched.doctor.trial.launch import Launches, choose_cpus
 from teesched.doctor.trial.redact import redacted
 from teesched.doctor.trial.step import Step, from_fault
@@ -27,18 +27,19 @@ AFTER_LAUNCH = (
     "tuning",
     "speed",
     "attestation",
+    "sealed",
 )
 HARDWARE = ("cpu", "cpus", "sockets", "kernel", "versions", "tees", "c_bit", "key_slots", "numa")
 
 
 class Trial:
-    """`vendor_options` are those of `teesched verify` that name certificates and collateral."""
+    """`vendor` has the paths of `certs` and `collateral`, as `teesched verify` takes them."""
 
     def __init__(
-        self, site: Site, name: str, detected: Hardware, vendor_options: Sequence[str]
+        self, site: Site, name: str, detected: Hardware, vendor: Mapping[str, str]
     ) -> None:
         self.site, self.platform, self.detected = site, site.platform(name), detected
-        self.vendor_options = vendor_options
+        self.vendor = vendor
         self.steps: list[Step] = []
         self.settings: dict[str, Any] = {}
         self.console: list[str] = []
@@ -112,7 +113,7 @@ class Trial:
         yield speed.startup(launches, seen.startup_s)
         yield visit.files(seen)
         if self.platform["launcher"] == "qemu":
-            yield visit.locks(seen, self.settings)
+            yield visit.locks(seen)
             yield visit.numa(seen, self.settings)
             yield visit.memory(seen, emulated=self.platform["emulated"])
             yield visit.tuning(seen, self.settings)
@@ -122,7 +123,12 @@ class Trial:
             yield speed.benchmark(launches)
         except TeeschedError as error:
             yield from_fault("fail", "speed", str(error))
-        yield from attestation.check(launches, said, self.vendor_options)
+        options = [f"--{key}={path}" for key, path in self.vendor.items()]
+        yield from attestation.check(launches, said, options)
+        if self.passed:
+            yield sealed.check(launches, self.settings, self.vendor)
+        else:
+            yield Step("skip", "sealed", "it is tried only once all else passes")
 
     def _protection(self) -> Step:
         """The launcher starts nothing without what is said here."""

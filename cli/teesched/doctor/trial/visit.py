@@ -105,14 +105,10 @@ def files(seen: Visit) -> Step:
     return Step("fail", "files", "a file did not pass from the node into it and back", remedy)
 
 
-def locks(seen: Visit, settings: Mapping[str, Any]) -> Step:
+def locks(seen: Visit) -> Step:
     if seen.locks_agree:
         return Step("ok", "locks", "the guest and the node respect each other's")
-    remedy = (
-        "remove `qemu.file_sharing`"
-        if settings["file_sharing"] == "9p"
-        else "check that flock is installed, and works on the file system of TMPDIR"
-    )
+    remedy = "check that flock is installed, and works on the file system of TMPDIR"
     return Step("fail", "locks", "the guest and the node do not see each other's", remedy)
 
 

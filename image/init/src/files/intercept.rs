@@ -7,7 +7,6 @@ use std::thread;
 use libc::{seccomp_data, seccomp_notif, sock_filter};
 use nix::errno::Errno;
 
-pub const X86_64: u32 = 0xc000_003e;
 pub const I386: u32 = 0x4000_0003;
 pub const ARCHITECTURE: sock_filter = load(offset_of!(seccomp_data, arch));
 pub const NUMBER: sock_filter = load(offset_of!(seccomp_data, nr));
@@ -20,7 +19,6 @@ const SYNC_WAKE_UP: u64 = 1;
 nix::ioctl_readwrite!(receive, b'!', 0, seccomp_notif);
 nix::ioctl_readwrite!(reply, b'!', 1, libc::seccomp_notif_resp);
 nix::ioctl_write_ptr!(is_valid, b'!', 2, u64);
-nix::ioctl_write_ptr!(add_descriptor, b'!', 3, libc::seccomp_notif_addfd);
 
 pub const fn step(code: u32, k: u32) -> sock_filter {
     sock_filter { code: code as u16, jt: 0, jf: 0, k }
@@ -106,19 +104,6 @@ impl Call {
     pub fn is_awaited(&self) -> bool {
         // SAFETY: the pointer is to a live integer.
         unsafe { is_valid(self.listener, &raw const self.id) }.is_ok()
-    }
-
-    /// Gives the caller a descriptor of `file`, and returns its number.
-    pub fn give(&self, file: &OwnedFd, flags: i32) -> nix::Result<i32> {
-        let addition = libc::seccomp_notif_addfd {
-            id: self.id,
-            flags: 0,
-            srcfd: file.as_raw_fd() as u32,
-            newfd: 0,
-            newfd_flags: flags as u32,
-        };
-        // SAFETY: the pointer is to a live structure of the request's type.
-        unsafe { add_descriptor(self.listener, &raw const addition) }
     }
 
     fn end(&self, answer: &Answer) {

@@ -4,7 +4,6 @@ mod calls;
 mod errands;
 mod intercept;
 mod locks;
-mod ninep;
 mod transfer;
 
 use std::collections::BTreeMap;
@@ -19,17 +18,15 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::mount::MsFlags;
 use nix::sys::stat::Mode;
-use teesched_protocol::{Boot, Share, ioctl};
+use teesched_protocol::{Boot, FILES_TAG, ioctl};
 
 use crate::system::{self, attach};
 
 const NEW_ROOT: &str = "/host";
-const SHARED: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 
 /// What goes on a directory of the node's tree.
-enum Cover<'a> {
+enum Cover {
     Private,
-    NineP(&'a Share),
     /// A directory of the node, which something else would hide.
     Uncovered(OwnedFd),
 }
@@ -45,13 +42,8 @@ pub fn enter_host_tree(boot: &Boot) -> Result<()> {
         replacements.push((File::open(path)?, &file.path));
     }
 
-    let root = boot.shares.first().context("the launcher shared no root")?;
-    if boot.ninep {
-        system::load_modules("9p")?;
-        ninep::mount(root, Path::new(NEW_ROOT))?;
-    } else {
-        system::mount(&root.tag, Path::new(NEW_ROOT), "virtiofs", SHARED, "")?;
-    }
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    system::mount(FILES_TAG, Path::new(NEW_ROOT), "virtiofs", flags, "")?;
     let covers = covers(boot)?;
     for kept in ["/dev", "/proc", "/sys"] {
         attach(kept, Path::new(&format!("{NEW_ROOT}{kept}")), MsFlags::MS_MOVE)?;
@@ -66,14 +58,13 @@ pub fn enter_host_tree(boot: &Boot) -> Result<()> {
             Cover::Private => {
                 system::mount("tmpfs", target, "tmpfs", MsFlags::MS_NOSUID, "size=100%")?;
             }
-            Cover::NineP(share) => ninep::mount(share, target)?,
             Cover::Uncovered(folder) => {
                 fs::create_dir_all(target)?;
                 bind(&folder, target)?;
             }
         }
     }
-    let commands = boot.stand_ins.iter().map(|path| (&init, path));
+    let commands = boot.commands.iter().map(|path| (&init, path));
     for (source, target) in replacements.iter().map(|(file, path)| (file, *path)).chain(commands) {
         let target = Path::new(target);
         if !target.exists() {
@@ -84,8 +75,7 @@ pub fn enter_host_tree(boot: &Boot) -> Result<()> {
         }
         bind(source, target)?;
     }
-    if boot.ninep { ninep::appends::serve(&boot.shares) } else { help_server() }
-        .context("the guest's kernel lacks seccomp; build the image from another")
+    help_server().context("the guest's kernel lacks seccomp; build the image from another")
 }
 
 /// Does for the file server what virtiofs has no message for.
@@ -105,14 +95,11 @@ pub fn flush() {
 }
 
 /// Parents first, since any kind of directory may lie inside another.
-fn covers(boot: &Boot) -> Result<BTreeMap<&Path, Cover<'_>>> {
+fn covers(boot: &Boot) -> Result<BTreeMap<&Path, Cover>> {
     let private = boot.private.iter().map(Path::new);
     let mut covers: BTreeMap<_, _> = private.clone().map(|path| (path, Cover::Private)).collect();
-    for share in boot.shares.iter().skip(1) {
-        let path = Path::new(&share.path);
-        if boot.ninep {
-            covers.insert(path, Cover::NineP(share));
-        } else if private.clone().chain([Path::new("/dev")]).any(|up| path.starts_with(up)) {
+    for path in boot.shared.iter().map(Path::new) {
+        if private.clone().chain([Path::new("/dev")]).any(|up| path.starts_with(up)) {
             let on_node = Path::new(NEW_ROOT).join(path.strip_prefix("/")?);
             let folder = open(&on_node, OFlag::O_PATH | OFlag::O_DIRECTORY, Mode::empty())
                 .with_context(|| format!("cannot reach {} from the guest", path.display()))?;

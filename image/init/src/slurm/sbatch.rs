@@ -6,14 +6,13 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::statfs::{FUSE_SUPER_MAGIC, FsType, fstatfs};
+use nix::sys::statfs::{FUSE_SUPER_MAGIC, fstatfs};
 use teesched_common::asked::{Asked, command};
 use teesched_common::site::is_tag;
 use teesched_protocol::slurm::Script;
 
 /// Slurm's `max_script_size` is 4 MiB unless a site raises it.
 const MAX_BYTES: u64 = 32 << 20;
-const NINEP: FsType = FsType(0x0102_1997);
 /// sbatch's options that never take the next word as their value.
 const LONG_FLAGS: &str = "consolidate-segments contiguous exclusive get-user-env help hold \
     ignore-pbs nice no-kill no-requeue oom-kill-step overcommit oversubscribe parsable propagate \
@@ -96,9 +95,7 @@ fn on_path(name: &OsStr) -> Option<PathBuf> {
 /// A name such as /dev/stdin means something else there.
 fn is_on_node(name: &OsString, file: &File) -> bool {
     let is_special = ["/dev", "/proc"].iter().any(|top| Path::new(name).starts_with(top));
-    !is_special
-        && fstatfs(file)
-            .is_ok_and(|system| [FUSE_SUPER_MAGIC, NINEP].contains(&system.filesystem_type()))
+    !is_special && fstatfs(file).is_ok_and(|system| system.filesystem_type() == FUSE_SUPER_MAGIC)
 }
 
 fn source(arguments: &[OsString]) -> Source {

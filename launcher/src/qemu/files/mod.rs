@@ -1,14 +1,11 @@
 //! File sharing: which of the host's directories a guest sees.
 
-pub mod ninep;
 pub mod virtiofs;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{self, User};
-use teesched_common::site::FileSharing;
-use teesched_protocol::Share;
 
 use crate::job::Job;
 
@@ -16,23 +13,19 @@ use crate::job::Job;
 pub const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
 const TEMPORARY: [&str; 2] = ["/tmp", "/var/tmp"];
 
-/// What a guest mounts over the host's root, which is the first share.
+/// What a guest mounts over the host's root.
 pub struct Directories {
-    /// The host's directories that the job may write, parents first.
-    pub shares: Vec<Share>,
+    /// The host's directories that the job may write.
+    pub shared: BTreeSet<PathBuf>,
     /// Those that start empty and stay in the guest's memory.
     pub private: BTreeSet<PathBuf>,
 }
 
 pub fn directories(job: &Job) -> Directories {
-    let can_share = match job.platform.qemu.file_sharing {
-        FileSharing::Virtiofs => Path::is_dir,
-        FileSharing::NineP => ninep::can_share,
-    };
     // A site's list may name directories that this node lacks, or that this user may not enter.
     let real = |path: &Path| {
         let path = job.cwd.join(path).canonicalize().ok()?;
-        (can_share(&path) && !is_kernel_filesystem(&path)).then_some(path)
+        (path.is_dir() && !is_kernel_filesystem(&path)).then_some(path)
     };
     let below_root = |path: &Path| real(path).filter(|path| path.parent().is_some());
     let named = |variable| below_root(Path::new(job.variable(variable)?));
@@ -62,19 +55,11 @@ pub fn directories(job: &Job) -> Directories {
         if stays_inside { &mut private } else { &mut wanted }.insert(tmpdir);
     }
 
-    let share = |index: usize, path: &Path| Share {
-        tag: format!("share{index}"),
-        path: path.into(),
-        writable: wanted.contains(path),
+    // The root does not count: the guest's own /dev/shm covers a part of it.
+    let is_topmost = |path: &&PathBuf| {
+        path.parent().is_none_or(|up| is_private(up, &private, &wanted) != Some(false))
     };
-    let mut shares = vec![share(0, Path::new("/"))];
-    for path in &wanted {
-        // The root does not count: the guest's own /dev/shm covers a part of it.
-        if path.parent().is_some_and(|up| is_private(up, &private, &wanted) != Some(false)) {
-            shares.push(share(shares.len(), path));
-        }
-    }
-    Directories { shares, private }
+    Directories { shared: wanted.iter().filter(is_topmost).cloned().collect(), private }
 }
 
 fn is_kernel_filesystem(path: &Path) -> bool {

@@ -56,12 +56,12 @@ pub fn server(boot: &Boot, guest_mib: u64) -> Result<(Command, UnixStream)> {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("teesched-files").arg(SERVE_FILES).stdin(OwnedFd::from(listener));
     command.arg(format!("--queue-size={}", queue_size(guest_mib)));
-    for share in boot.shares.iter().filter(|share| share.writable) {
-        command.arg("--writable").arg(&share.path);
+    for path in &boot.shared {
+        command.arg("--writable").arg(path);
     }
     let kernel = KERNEL_FOLDERS.map(Into::into);
     let replaced = boot.files.iter().map(|file| &file.path);
-    for path in kernel.iter().chain(&boot.private).chain(&boot.stand_ins).chain(replaced) {
+    for path in kernel.iter().chain(&boot.private).chain(&boot.commands).chain(replaced) {
         command.arg("--covered").arg(path);
     }
     Ok((command, connection))

@@ -1,11 +1,12 @@
 //! Raising a native job's time and memory for a platform, within that platform's limits.
 
 use super::rules::Rules;
-use super::{Placement, Reason, Request, sealed};
+use super::{Placement, Reason, Request};
 use crate::model::Prediction;
 use crate::sizing;
 use crate::workload::Workload;
 use teesched_common::decision::Enclave;
+use teesched_common::sealed::Header;
 use teesched_common::site::Platform;
 
 /// For platforms that set no default of their own.
@@ -234,7 +235,7 @@ fn memory(
     if whole_node {
         return (None, enclave);
     }
-    let input_mib = sealed::input_mib(request.bundle);
+    let input_mib = request.bundle.map_or(0, Header::memory_mib);
     let total = each_mib
         .max(enclave.as_ref().map_or(0, |enclave| enclave.memory_mib))
         .saturating_add(input_mib)

@@ -1,8 +1,7 @@
-//! What sealing adds to a job: time before its script starts, and memory for its inputs.
+//! The time that sealing adds before a job's script starts.
 //!
 //! The constants are judgements. No sealed job has been timed in a TEE.
 
-use teesched_common::sealed::Header;
 use teesched_common::site::Requirement;
 
 use super::Request;
@@ -22,9 +21,4 @@ pub(super) fn startup_s(requirement: &Requirement, request: &Request) -> f64 {
     }
     let known = request.bundle.map(|b| f64::from(b.root_mib) + f64::from(b.input_mib));
     RELEASE_S + known.or(request.workload().mem_mib).unwrap_or(USUAL_MIB) / MIB_PER_S
-}
-
-/// Natively the inputs are on a disk, so the job's own request leaves them out.
-pub(super) fn input_mib(bundle: Option<&Header>) -> u64 {
-    bundle.filter(|bundle| !bundle.on_disk).map_or(0, |bundle| bundle.input_mib.into())
 }

@@ -1,11 +1,11 @@
 //! What a build of OVMF can do, told from its bytes. The identifiers are from edk2's OvmfPkg.
 
 use std::cell::OnceCell;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use teesched_common::site::Tee;
+use teesched_common::{Result, files};
 use uuid::{Uuid, uuid};
-
-use crate::{Result, files};
 
 const MAX_BYTES: u64 = 16 << 20;
 const MAX_UNPACKED_BYTES: usize = 64 << 20;
@@ -20,6 +20,19 @@ const FAT_DRIVER: Uuid = uuid!("961578fe-b6b7-44c3-af35-6bc705cd2b1f");
 
 pub const AMDSEV: &str = "OVMF's AmdSev build, which Debian calls OVMF.amdsev.fd";
 
+/// Where Debian, then Fedora and its relatives, keep firmware for confidential guests.
+const FOLDERS: [&str; 2] = ["/usr/share/ovmf", "/usr/share/edk2/ovmf"];
+
+/// This machine's firmware for a TEE, or where it would be. Debian's only build for TDX has Secure
+/// Boot on, and refuses the image. Its ordinary one serves.
+pub fn usual(tee: Tee) -> PathBuf {
+    let names: &[&str] =
+        if tee == Tee::Tdx { &["OVMF.inteltdx.fd", "OVMF.fd"] } else { &["OVMF.amdsev.fd"] };
+    let mut paths = names.iter().flat_map(|name| FOLDERS.map(|f| Path::new(f).join(name)));
+    let last_resort = || Path::new(FOLDERS[0]).join(names[names.len() - 1]);
+    paths.find(|path| path.exists()).unwrap_or_else(last_resort)
+}
+
 pub struct Firmware {
     pub bytes: Vec<u8>,
     unpacked: OnceCell<Vec<u8>>,
@@ -28,6 +41,15 @@ pub struct Firmware {
 impl Firmware {
     pub fn read(path: &Path) -> Result<Self> {
         Ok(Self { bytes: files::read_bytes(path, MAX_BYTES)?, unpacked: OnceCell::new() })
+    }
+
+    /// The TEEs that it is made for. An AmdSev build has TDX's table too, but not its drivers.
+    pub fn serves(&self) -> Vec<Tee> {
+        if self.checks_kernel() {
+            vec![Tee::Sev, Tee::SevEs, Tee::SevSnp]
+        } else {
+            Vec::from_iter(self.runs_tdx().then_some(Tee::Tdx))
+        }
     }
 
     pub fn runs_tdx(&self) -> bool {

@@ -31,13 +31,13 @@ pub enum Notice {
     Ready(String),
     Failed(String),
     /// Answers a task that leaves, with QEMU's own last messages.
-    Farewell(String),
+    LastMessages(String),
 }
 
 /// A connection to the keeper that listens at `path`. The caller that is to be that keeper, since
 /// there was none, also gets the listener.
-pub fn gather(path: &Path) -> Result<(UnixStream, Option<UnixListener>)> {
-    let connect_or_bind = || {
+pub fn connect_or_listen(path: &Path) -> Result<(UnixStream, Option<UnixListener>)> {
+    let attempt = || {
         let folder = File::open(folder_of(path))?;
         let _turn = Flock::lock(folder, FlockArg::LockExclusive).map_err(|(_, error)| error)?;
         if let Some(keeper) = connect(path) {
@@ -48,12 +48,12 @@ pub fn gather(path: &Path) -> Result<(UnixStream, Option<UnixListener>)> {
         let listener = UnixListener::bind(path)?;
         io::Result::Ok((UnixStream::connect(path)?, Some(listener)))
     };
-    connect_or_bind()
+    attempt()
         .with_context(|| format!("cannot listen at {}; tell your administrator", path.display()))
 }
 
 /// `None` if nobody has come to listen within `patience`.
-pub fn visit(path: &Path, patience: Duration) -> Option<UnixStream> {
+pub fn await_keeper(path: &Path, patience: Duration) -> Option<UnixStream> {
     let began = Instant::now();
     loop {
         let keeper = connect(path);

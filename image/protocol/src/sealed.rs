@@ -1,7 +1,15 @@
 //! What a sealed guest says to its launcher. The launcher only answers, always with plain bytes.
+//! A queued bundle has an init of its own, so messages may be added at the end, and never changed.
 
 use serde::{Deserialize, Serialize};
 pub use serde_bytes::ByteBuf;
+
+/// The serial numbers by which init tells the disks apart.
+pub mod disk {
+    pub const ROOT: &str = "root";
+    pub const PAYLOAD: &str = "job";
+    pub const SCRATCH: &str = "scratch";
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromGuest {

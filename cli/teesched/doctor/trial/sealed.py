@@ -1,0 +1,74 @@
+"""Sealing a small job, running it in the platform on trial, and opening its result."""
+
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from teesched._core import TeeschedError
+from teesched.doctor.trial.launch import Launches
+from teesched.doctor.trial.step import Step, from_fault
+from teesched.system import native
+
+CHECK = "sealed"
+SCRIPT = '#!/bin/sh\necho "$1"\n'
+WORD = "opened"
+
+
+def check(launches: Launches, settings: Mapping[str, Any], vendor: Mapping[str, str]) -> Step:
+    """`settings` are an ordinary guest's, and `vendor` names certificates and collateral."""
+    if launches.platform["launcher"] != "qemu" or launches.platform["tee"] in ("sev", "sev-es"):
+        return Step("skip", CHECK, "this kind of platform takes no sealed job")
+    try:
+        said = _run(launches, settings, vendor)
+    except TeeschedError as error:
+        return from_fault("fail", CHECK, str(error))
+    if said != f"{WORD}\n":
+        return Step("fail", CHECK, f"a sealed job printed {said!r}", "report it with `--json`")
+    return Step("ok", CHECK, "a sealed job got its key from a broker, and its result opened")
+
+
+def _run(launches: Launches, settings: Mapping[str, Any], vendor: Mapping[str, str]) -> str:
+    folder, program = launches.folder, native.find("teesched-seal")
+    (folder / "job.sh").write_text(SCRIPT)
+    _copy_shell(folder / "root")
+    launches.output([program, "broker", "init", "broker"])
+    for path in map(Path, vendor.values()):
+        for file in filter(Path.is_file, [path, *path.glob("*")]):
+            shutil.copy(file, folder / "broker/certs")
+    # The job holds no secret, so it may take any firmware that the node's guests take.
+    options = ["--root=root", "--allow-emulated", f"--image={settings['image_dir']}"]
+    if launches.platform["tee"] == "sev-snp" and not launches.platform["emulated"]:
+        vcpu = "{family},{model},{stepping}".format(**settings["vcpu_type"])
+        options += [f"--firmware={settings['firmware']}", f"--vcpu-type={vcpu}"]
+
+    def attempt(bundle: str, *more: str) -> str:
+        launches.output([program, "seal", "job.sh", *options, *more, "-o", bundle, "--", WORD])
+        launches.output(launches.inside(f"--bundle={bundle}"))
+        launches.output([program, "unseal", bundle, "-o", "result"])
+        return (folder / "result/stdout").read_text()
+
+    serve = [str(program), "broker", "serve", "broker", "--listen=127.0.0.1:0"]
+    with subprocess.Popen(serve, cwd=folder, stdout=subprocess.PIPE, text=True) as broker:
+        try:
+            assert broker.stdout
+            options.append(f"--broker={broker.stdout.readline().removeprefix('serving').strip()}")
+            return attempt("bundle")
+        except TeeschedError as error:
+            # Nothing computes TDX's measurement, so the refusal is what tells it.
+            seen = re.search(r"measurement: ([0-9a-f]{384}) ", str(error))
+            if not seen:
+                raise
+            return attempt("measured", f"--measurement={seen[1]}")
+        finally:
+            broker.kill()
+
+
+def _copy_shell(root: Path) -> None:
+    libraries = subprocess.run(["ldd", "/bin/sh"], capture_output=True, text=True, check=False)
+    for path in ["/bin/sh", *re.findall(r"(/\S+) \(0x", libraries.stdout)]:
+        copy = root / path.lstrip("/")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy)

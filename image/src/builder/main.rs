@@ -1,0 +1,115 @@
+//! `teesched image`: builds what guests boot.
+
+mod contents;
+mod cpio;
+mod kernel;
+mod package;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Parser};
+use nix::sys::stat::{Mode, umask};
+use teesched_common::process::warn;
+use teesched_image::manifest::{Manifest, file};
+use teesched_image::{INSTALLED, Image};
+
+use kernel::Kernel;
+
+const EXAMPLES: &str = "examples:
+  teesched image build
+  teesched image build -o /opt/guest --kernel linux-image-6.12-amd64
+  teesched image build -o /opt/guest --kernel ./linux-image-custom.deb";
+
+/// Build the kernel and initramfs that guests boot. The kernel's package is downloaded and unpacked,
+/// never installed, so this needs no root. The same kernel
+/// and the same build of teesched give the same bytes.
+#[derive(Parser)]
+#[command(name = "teesched image", bin_name = "teesched image", after_help = EXAMPLES)]
+enum Cli {
+    /// Write an image
+    #[command(after_help = EXAMPLES)]
+    Build(Options),
+}
+
+#[derive(Args)]
+struct Options {
+    /// Where to write the image
+    #[arg(short, long, value_name = "DIR", default_value = INSTALLED)]
+    output: PathBuf,
+    /// An apt package, a .deb, or a directory with boot/ and lib/modules/ of Linux 6.12 or later
+    /// [default: Debian's kernel]
+    #[arg(long, value_name = "PACKAGE|DEB|DIR")]
+    kernel: Option<PathBuf>,
+    /// A build of OVMF to keep in the image, which guests, `seal` and `verify` then take
+    #[arg(long, value_name = "FILE")]
+    firmware: Option<PathBuf>,
+    /// Keep the unpacked kernel here for later builds
+    #[arg(long, value_name = "DIR")]
+    cache: Option<PathBuf>,
+    /// Print the image's manifest
+    #[arg(long)]
+    json: bool,
+}
+
+fn main() -> ExitCode {
+    let Cli::Build(options) = teesched_options::parse();
+    // Every user's job reads the image.
+    umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    build(&options).map_or_else(
+        |error| {
+            warn(format_args!("{error:#}"));
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn build(Options { output, kernel, firmware, cache, json }: &Options) -> Result<()> {
+    check_replaceable(output)?;
+    let unwritable =
+        || format!("cannot write to {}; run as its owner, or give -o DIR", output.display());
+    let scratch = fs::create_dir_all(output).and_then(|()| tempfile::tempdir_in(output));
+    let scratch = scratch.with_context(unwritable)?;
+    let cache = cache.clone().unwrap_or_else(|| scratch.path().join("kernel"));
+    let linux = Kernel::newest_in(&package::unpacked(kernel.as_deref(), &cache)?)?;
+    let (manifest, mut files) = contents::assemble(&linux, firmware.as_deref())?;
+    let text = serde_json::to_string_pretty(&manifest)? + "\n";
+    files.push((file::MANIFEST, text.clone().into()));
+
+    // Running guests keep the old files, and nothing is replaced until all has been written.
+    let staged = |name: &str| scratch.path().join(name);
+    for (name, content) in &files {
+        fs::write(staged(name), content).with_context(unwritable)?;
+    }
+    for name in file::ALL {
+        if staged(name).exists() {
+            fs::rename(staged(name), output.join(name)).with_context(unwritable)?;
+        } else if output.join(name).exists() {
+            fs::remove_file(output.join(name)).with_context(unwritable)?;
+        }
+    }
+    if *json {
+        print!("{text}");
+    } else {
+        println!("Wrote a guest image with Linux {} to {}", manifest.kernel, output.display());
+    }
+    Ok(())
+}
+
+/// A directory such as /boot has files of the same names.
+fn check_replaceable(output: &Path) -> Result<()> {
+    let earlier = Image::open_any(output).map(|image| image.manifest).ok();
+    for name in file::ALL {
+        let is_its = |own: &Manifest| name == file::MANIFEST || own.sha256.contains_key(name);
+        ensure!(
+            output.join(name).symlink_metadata().is_err() || earlier.as_ref().is_some_and(is_its),
+            "the guest image would overwrite {}, which is not part of one; give another directory \
+             to -o, or remove that file",
+            output.join(name).display()
+        );
+    }
+    Ok(())
+}
