@@ -1,6 +1,5 @@
 //! `srun` inside a guest: the step's tasks run here, so they never leave the TEE.
 
-mod amounts;
 mod io;
 mod multi_prog;
 mod options;

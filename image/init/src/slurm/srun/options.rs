@@ -7,9 +7,10 @@ use anyhow::{Result, anyhow, bail, ensure};
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 use teesched_common::asked::{self, Asked, command};
 use teesched_common::step::StepOptions;
+use teesched_common::units;
 use teesched_protocol::PROTECTION_FILE;
 
-use super::{amounts, variable};
+use super::variable;
 
 /// Options that the job's own allocation settled, and those that only place tasks on its CPUs.
 const IGNORED_VALUES: &str = "A:account B:extra-node-info comment C:constraint cores-per-socket \
@@ -66,7 +67,7 @@ pub struct Options {
     pub job_name: Option<OsString>,
     #[arg(long)]
     pub multi_prog: bool,
-    #[arg(short = 't', long, value_parser = amounts::minutes, allow_negative_numbers = true)]
+    #[arg(short = 't', long, value_parser = units::minutes, allow_negative_numbers = true)]
     pub time: Option<u64>,
     #[arg(short = 'W', long)]
     pub wait: Option<u32>,
@@ -75,10 +76,10 @@ pub struct Options {
     #[arg(short = 'E', long)]
     pub preserve_env: bool,
     /// Only the job's own, or 0
-    #[arg(long, value_parser = amounts::mib)]
+    #[arg(long, value_parser = whole_mib)]
     mem: Option<u64>,
     /// Only the job's own, or 0
-    #[arg(long, value_parser = amounts::mib)]
+    #[arg(long, value_parser = whole_mib)]
     mem_per_cpu: Option<u64>,
     #[arg(short = 'x', long)]
     exclude: Option<String>,
@@ -110,6 +111,12 @@ pub struct Options {
     pub command: Vec<OsString>,
 }
 
+/// The real `srun` takes no fraction, space or `GiB`.
+fn whole_mib(text: &str) -> Result<u64> {
+    ensure!(!text.contains(['.', ' ', 'i', 'I']), "give a size such as 500M or 4G");
+    Ok(units::mib(text)?)
+}
+
 impl Options {
     pub fn read() -> Result<Self> {
         let flag = |arg: Arg| arg.num_args(0..=1).require_equals(true);
@@ -133,8 +140,8 @@ impl Options {
         options.wait = options.wait.or_else(|| variable("SLURM_WAIT"));
         if let Some(text) = variable::<String>("SLURM_TIMELIMIT").filter(|_| options.time.is_none())
         {
-            let fault = |remedy| anyhow!("SLURM_TIMELIMIT={text} is not a time; {remedy}");
-            options.time = Some(amounts::minutes(&text).map_err(fault)?);
+            let fault = |fault| anyhow!("SLURM_TIMELIMIT: {fault}");
+            options.time = Some(units::minutes(&text).map_err(fault)?);
         }
         options.check()?;
         Ok(options)
