@@ -22,13 +22,19 @@ const VCPU_TYPES: &str = "25,1,1 25,1,2 25,17,1 25,17,2 25,160,1 25,160,2 26,2,1
 
 #[derive(clap::Args)]
 pub struct Options {
-    #[arg(long)]
+    /// What `teesched image build` wrote [default: this machine's image, else the package's]
+    #[arg(long, value_name = "DIR")]
     image: Option<PathBuf>,
-    #[arg(long)]
+    /// OVMF's AmdSev build, for SEV-SNP's measurement [default: the image's or this machine's, if
+    /// neither the job nor the broker has a measurement]
+    #[arg(long, value_name = "FILE")]
     firmware: Option<PathBuf>,
-    #[arg(long, value_parser = vcpu_type, default_values = VCPU_TYPES.split(' '))]
+    /// The family, model and stepping of the nodes [default: Milan to Turin]
+    #[arg(long, value_name = "F,M,S", value_parser = vcpu_type)]
+    #[arg(default_values = VCPU_TYPES.split(' '), hide_default_value = true)]
     vcpu_type: Vec<VcpuType>,
-    #[arg(long, value_parser = measurement)]
+    /// Also allow this measurement, such as TDX's
+    #[arg(long, value_name = "HEX", value_parser = measurement)]
     measurement: Vec<String>,
 }
 
