@@ -19,24 +19,27 @@ place = cmp -s $(1) $(2) || { cp $(1) $(2).new && mv $(2).new $(2); }
 all: rust
 
 setup:
-	@scripts/setup.sh build $(if $(filter demo test% bench,$(MAKECMDGOALS)),demo) \
-		$(if $(filter test% lint bench,$(MAKECMDGOALS)),test) $(filter lint bench rpm,$(MAKECMDGOALS))
+	@scripts/setup.sh build $(if $(filter-out %client,$(or $(MAKECMDGOALS),all)),plugins) \
+		$(if $(filter rpm%,$(MAKECMDGOALS)),rpm) $(if $(filter demo test% bench,$(MAKECMDGOALS)),demo) \
+		$(if $(filter test% lint bench,$(MAKECMDGOALS)),test) $(filter lint bench test-packages,$(MAKECMDGOALS))
 
-$(VENV)/teesched: requirements.lock Makefile | setup
+$(VENV)/teesched-python: requirements.lock Makefile | setup
 	test -x $(VENV)/pip || $(PYTHON) -m venv .venv
 	$(VENV)/pip install --quiet --requirement requirements.lock
 	printf '%s\n' "$(CURDIR)/predictor" "$(CURDIR)/cli" > "$$($(VENV)/python -c 'import site; print(site.getsitepackages()[0])')/teesched.pth"
 	printf '#!%s\nfrom teesched.cli import main\n\nraise SystemExit(main())\n' "$(PYO3_PYTHON)" > $@
 	chmod +x $@
 
-rust: $(VENV)/teesched
+rust: $(VENV)/teesched-python
 	cargo build --release --workspace
 	@mkdir -p build
 	@$(call place,$(RELEASE)/libteesched_bindings.so,predictor/teesched/_core.abi3.so)
 	@$(call place,$(RELEASE)/libteesched_plugin.a,build/libteesched_plugin.a)
 	@$(call place,$(RELEASE)/teesched.h,build/teesched.h)
-	@for program in $$(find $(RELEASE) -maxdepth 1 -type f -executable -name 'teesched-*' -printf '%f\n'); do \
+	@for program in $$(find $(RELEASE) -maxdepth 1 -type f -executable -name 'teesched*' -printf '%f\n'); do \
 		$(call place,$(RELEASE)/$$program,build/$$program); done
+	@ln -sf ../$(VENV)/teesched-python build/
+	@ln -sf ../../build/teesched $(VENV)/
 
 include $(wildcard */rules.mk)
 

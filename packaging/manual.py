@@ -1,15 +1,18 @@
 """Write the man pages and shell completions into a directory, from the CLI and from docs/."""
 
 import argparse
+import json
 import re
+import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import shtab
 from argparse_manpage.manpage import Manpage
 
-from teesched import __version__
-from teesched.cli import COMMANDS, build_parser
+from teesched import __version__, cli
+from teesched.system import native
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PAGES = {
@@ -54,13 +57,52 @@ def _from_parser(parser: argparse.ArgumentParser, name: str, summary: str) -> st
     return str(Manpage(parser, format="single-commands-section", _data=data))
 
 
+def _described(*command: str) -> Any:
+    """Return what clap knows of a command; common/options writes it."""
+    argv = [str(native.find("teesched")), *command, "--describe-for-manual"]
+    return json.loads(subprocess.check_output(argv))
+
+
+def _declare(parser: argparse.ArgumentParser, described: Any) -> dict[str, argparse.ArgumentParser]:
+    """Copy that into `parser`, and return the parsers of its commands."""
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.description, parser.epilog = described["about"], described["epilog"]
+    for option in described["options"]:
+        value, default = option["value"], option["default"]
+        kind: dict[str, Any] = {"metavar": value, "nargs": "+" if option["many"] else None}
+        parser.add_argument(
+            *option["flags"] or [value],
+            help=option["help"] + (f" [default: {default}]" if default else ""),
+            **kind if value else {"action": "store_true"},
+        )
+    commands = {}
+    if described["commands"]:
+        subparsers = parser.add_subparsers(metavar="COMMAND")
+        for command in described["commands"]:
+            name = command["name"]
+            commands[name] = subparsers.add_parser(name, help=command["about"])
+    parser.usage = described["usage"].removeprefix("Usage: ")
+    return commands
+
+
+def _declare_all(parser: argparse.ArgumentParser, *command: str) -> None:
+    for name, action in _declare(parser, _described(*command)).items():
+        _declare_all(action, *command, name)
+
+
 def main(folder: Path) -> None:
-    parser = build_parser()
-    files = {shell: shtab.complete(parser, shell) for shell in ("bash", "zsh")}
+    parser, front, files = argparse.ArgumentParser(prog="teesched"), _described(), {}
+    summaries = {command["name"]: command["about"] for command in front["commands"]}
+    for name, command in _declare(parser, front).items():
+        if name in cli.COMMANDS:
+            cli.declare(command, name)
+        else:
+            _declare_all(command, name)
+        files[f"man1/teesched-{name}.1"] = _from_parser(
+            command, f"teesched-{name}", summaries[name]
+        )
+    files |= {shell: shtab.complete(parser, shell) for shell in ("bash", "zsh")}
     files["man1/teesched.1"] = _from_parser(parser, "teesched", "run sensitive Slurm jobs in TEEs")
-    (commands,) = (a.choices for a in parser._actions if isinstance(a, argparse._SubParsersAction))
-    for name, summary in COMMANDS.items():
-        files[f"man1/teesched-{name}.1"] = _from_parser(commands[name], f"teesched-{name}", summary)
     for page, (source, summary) in PAGES.items():
         name, _, section = Path(page).name.rpartition(".")
         files[page] = from_markdown(name, section, summary, (DOCS / source).read_text())

@@ -1,5 +1,7 @@
 """`python -m teesched`."""
 
-from teesched.cli import main
+import sys
 
-raise SystemExit(main())
+from teesched.system import native
+
+native.become([native.find("teesched"), *sys.argv[1:]])

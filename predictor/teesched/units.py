@@ -4,38 +4,24 @@ import math
 import re
 import signal
 
-from teesched._core import TeeschedError
+from teesched._core import TeeschedError, mib, minutes
 
-_MEMORY = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) ?(?:([KMGT])(?:i?B)?)?", re.IGNORECASE)
-_MIB = {"K": 1 / 1024, "M": 1, "G": 1024, "T": 1024**2}
-_TIME = re.compile(r"(?:(\d{1,6})-)?(\d{1,9}(?::\d{1,9}){0,2})")
 _SIGNAL = re.compile(r"(?:[BR]{1,2}:)?(?:(\d{1,2})|(?:SIG)?([A-Z]\w*))(?:@\d+)?")
-MAX_MIB = 1 << 40
 
 
 def parse_memory(text: str) -> int:
     """Return the MiB of a value for `--mem`. As in Slurm, 0 is the whole node."""
-    found = _MEMORY.fullmatch(text.strip())
-    mib = math.ceil(float(found[1]) * _MIB[(found[2] or "M").upper()]) if found else -1
-    if not 0 <= mib <= MAX_MIB:
-        raise TeeschedError(f"{text!r} is not an amount of memory; write it like 500M or 8G")
-    return mib
+    return mib(_printable(text))
 
 
 def parse_time(text: str) -> float:
     """Return the seconds of a value for `--time`, which Slurm rounds up to a minute."""
-    if text.strip().lower() in ("unlimited", "infinite", "-1"):
-        return math.inf
-    found = _TIME.fullmatch(text.strip())
-    if not found:
-        raise TeeschedError(
-            f"{text!r} is not a time; write minutes (90), hours:minutes:seconds (1:30:00) "
-            "or days-hours (2-12)"
-        )
-    parts = [int(part) for part in found[2].split(":")]
-    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    seconds = int(found[1] or 0) * 86_400 + sum(map(math.prod, zip(parts, units, strict=False)))
-    return 60.0 * math.ceil(seconds / 60) or math.inf
+    return 60.0 * minutes(_printable(text)) or math.inf
+
+
+def _printable(text: str) -> str:
+    """Rust takes no surrogates, which stand for an argument's bytes that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def parse_signal(text: str) -> int:

@@ -37,9 +37,18 @@ use crate::output::Output;
 use crate::run::Run;
 use crate::signals::Relay;
 
-/// Run a command and measure what would make it slow in a TEE.
+const USAGE: &str = "teesched profile [OPTIONS] -- CMD...    (`--` ends the options)
+       teesched profile --import FILE... [-o FILE|NAME]";
+const EXAMPLES: &str = "examples:
+  teesched profile -o align.json -- ./align.sh sample.fq
+  teesched profile -o align --probe -- ./align.sh sample.fq    # for --tee-profile=align
+  teesched profile -o large --smaller align -- ./align.sh larger.fq
+  teesched profile --import perf.txt time.txt -o align.json";
+
+/// Run a command natively, on sample data, and measure what would make it slow in a TEE. The
+/// command keeps its own streams, signals and exit code.
 #[derive(Parser)]
-#[command(name = "teesched-profile", version)]
+#[command(name = "teesched", override_usage = USAGE, after_help = EXAMPLES)]
 struct Options {
     /// A file, or a name in your data directory [default: profile.json]
     #[arg(short, long, value_name = "FILE|NAME")]
@@ -62,10 +71,11 @@ struct Options {
     import: Vec<PathBuf>,
     /// Measure one part of a Slurm job, as the SPANK plugin does for --tee-record
     #[arg(long, value_name = "FILE|NAME", allow_hyphen_values = true, requires_all = ["job", "step"])]
-    #[arg(conflicts_with_all = ["output", "probe", "import", "smaller"])]
+    #[arg(hide = true, conflicts_with_all = ["output", "probe", "import", "smaller"])]
     record: Option<OsString>,
     #[command(flatten)]
     part: record::Part,
+    /// The command and its arguments
     #[arg(last = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
@@ -149,7 +159,7 @@ fn profile(options: &Options) -> Result<ExitStatus> {
 }
 
 fn main() {
-    let options = Options::parse();
+    let options: Options = teesched_options::parse();
     let result = match &options.record {
         Some(target) => Command::as_slurm_finds_it(&options.command)
             .and_then(|command| record::record(Path::new(target), &options.part, &command)),

@@ -1,41 +1,74 @@
-//! `teesched-seal`: what `teesched seal`, `unseal` and `broker` run. Their `--help` has the options.
+//! `teesched-seal`: what `teesched seal`, `unseal` and `broker` run.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{Parser, Subcommand};
 use teesched_bundle::keys::PublicKey;
 use teesched_common::EXIT_REFUSED;
 use teesched_common::process::warn;
 use teesched_seal::broker::{server, store::Store};
 use teesched_seal::{seal, unseal};
 
+const UNSEAL_EXAMPLES: &str = "examples:
+  teesched unseal bundle -o result";
+const BROKER_EXAMPLES: &str = "examples:
+  teesched broker init keys
+  teesched broker allow keys KEY --name imaging-group
+  teesched broker serve keys --listen 0.0.0.0:7443";
+
 #[derive(Parser)]
-#[command(name = "teesched", version)]
+#[command(name = "teesched", bin_name = "teesched")]
 enum Cli {
     Seal(Box<seal::Options>),
+    /// Check a sealed job's result, and decrypt it into stdout, stderr and output/. Run it where
+    /// the job was sealed. It exits with the job's exit code, or with 78 if the result is missing,
+    /// altered or another job's. It then writes nothing.
+    #[command(after_help = UNSEAL_EXAMPLES)]
     Unseal {
+        /// The bundle, with the result that the job wrote there
         bundle: PathBuf,
-        #[arg(long)]
+        /// A new directory
+        #[arg(short, long, value_name = "RESULT")]
         output: PathBuf,
+        /// Take a trial job's result, even at another path than it was sealed into
         #[arg(long)]
         allow_emulated: bool,
     },
+    /// Keep the keys of sealed jobs, and release each only to a guest that its policy allows. Run
+    /// it on the data owner's machine, where the cluster's nodes can reach it and the cluster's
+    /// administrators cannot log in. Whoever can read DIR can read the jobs.
+    #[command(subcommand, after_help = BROKER_EXAMPLES)]
+    Broker(Broker),
+}
+
+#[derive(Subcommand)]
+enum Broker {
+    /// Make a broker that takes your own jobs
     Init {
-        directory: PathBuf,
-        #[arg(long)]
+        /// For its keys, settings and log
+        dir: PathBuf,
+        /// Take anyone's jobs, as the sandbox's broker does
+        #[arg(long, hide = true)]
         anyone: bool,
     },
+    /// Let another user deposit
     Allow {
-        directory: PathBuf,
+        /// The broker's directory
+        dir: PathBuf,
+        /// As that user's `teesched seal` printed it
         key: PublicKey,
-        #[arg(long, default_value = "")]
-        name: String,
-    },
-    Serve {
-        directory: PathBuf,
+        /// A note beside the key in DIR/depositors
         #[arg(long)]
+        name: Option<String>,
+    },
+    /// Print the broker's URL, and answer requests
+    Serve {
+        /// The broker's directory
+        dir: PathBuf,
+        /// Where to listen; port 0 takes a free one
+        #[arg(long, value_name = "ADDRESS:PORT")]
         listen: String,
     },
 }
@@ -46,11 +79,11 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Unseal { bundle, output, allow_emulated } => {
             return unseal::run(&bundle, &output, allow_emulated);
         }
-        Cli::Init { directory, anyone } => teesched_seal::broker::init(&directory, anyone)?,
-        Cli::Allow { directory, key, name } => {
-            Store::open(&directory)?.allow(&key.to_string(), &name)?;
+        Cli::Broker(Broker::Init { dir, anyone }) => teesched_seal::broker::init(&dir, anyone)?,
+        Cli::Broker(Broker::Allow { dir, key, name }) => {
+            Store::open(&dir)?.allow(&key.to_string(), &name.unwrap_or_default())?;
         }
-        Cli::Serve { directory, listen } => server::serve(Store::open(&directory)?, &listen)?,
+        Cli::Broker(Broker::Serve { dir, listen }) => server::serve(Store::open(&dir)?, &listen)?,
     }
     Ok(0)
 }
@@ -58,7 +91,7 @@ fn run(cli: Cli) -> Result<u8> {
 fn main() -> ExitCode {
     // A core file would hold keys.
     let _ = nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_CORE, 0, 0);
-    ExitCode::from(run(Cli::parse()).unwrap_or_else(|error| {
+    ExitCode::from(run(teesched_options::parse()).unwrap_or_else(|error| {
         warn(format_args!("{error:#}"));
         if error.is::<unseal::Rejected>() { EXIT_REFUSED } else { 1 }
     }))

@@ -34,7 +34,7 @@ impl Drop for Server {
 
 fn serve(folder: &Path) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_teesched-seal"));
-    command.args(["serve", "--listen=127.0.0.1:0"]).arg(folder);
+    command.args(["broker", "serve", "--listen=127.0.0.1:0"]).arg(folder);
     command
 }
 

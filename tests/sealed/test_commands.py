@@ -7,7 +7,6 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 from uuid import UUID
 
 import pytest
@@ -209,12 +208,10 @@ def test_this_machine_s_firmware_is_used_only_for_want_of_a_measurement():
     laptop, tdx = Laptop(), "ab" * 192
     with laptop.scratch, laptop.broker() as laptop.url:
         firmware = laptop.write("OVMF.amdsev.fd", evidence.firmware())
-        program = "import teesched.cli as cli, teesched.commands.seal as seal\n"
-        program += f"seal._FIRMWARE = [seal.Path('{firmware}')]; cli.main()"
-        laptop.program = [sys.executable, "-c", program]
 
         def measurements(*options):
-            laptop.seal("true", "--vcpu-type=25,1,1", *options, emulated=False)
+            own = f"--default-firmware={firmware}"
+            laptop.seal("true", "--vcpu-type=25,1,1", own, *options, emulated=False)
             return newest_policy(laptop)["measurements"]
 
         assert [len(digits) for digits in measurements()] == [96]

@@ -7,6 +7,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail};
 use clap::Parser;
+use jiff::Timestamp;
+use jiff::fmt::temporal::Pieces;
+use jiff::tz::Offset;
 use serde_json::json;
 use teesched_common::decision::sha256_hex;
 use teesched_verify::input::{self, Input};
@@ -15,34 +18,69 @@ use teesched_verify::{BootFiles, Expected, Verifier};
 /// Slurm's own upper limit for max_script_size.
 const MAX_SCRIPT_BYTES: u64 = 512 << 20;
 
-/// Check receipts and attestation evidence; `teesched verify --help` describes the options.
+const EXAMPLES: &str = "examples:
+  teesched verify 4021
+  teesched verify receipt.json --script job.sh --certs vcek.der
+  teesched verify 4021 --image /var/lib/teesched/guest --firmware OVMF.amdsev.fd
+  teesched verify quote.bin --collateral collateral.json --at 2025-06-20T10:00Z";
+
+/// Check a job's receipt, or a bare SEV-SNP report or SGX or TDX quote, without a network. Only
+/// AMD's and Intel's built-in roots are trusted. The output says what is and is not proved. The
+/// exit code is 0 if everything verifies, and 1 otherwise. An emulated job never verifies.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "teesched", bin_name = "teesched verify", after_help = EXAMPLES)]
 struct Options {
-    #[arg(required = true)]
+    /// A receipt, JOBID[.STEP[.TASK]], an array's id, or evidence with its certificates
+    #[arg(required = true, value_name = "RECEIPT")]
     targets: Vec<PathBuf>,
-    #[arg(long)]
+    /// A VCEK or VLEK certificate, or a directory of them [default: those beside the file]
+    #[arg(long, value_name = "PATH")]
     certs: Vec<PathBuf>,
-    #[arg(long)]
+    /// Intel's collateral [default: NAME_collateral.json beside the file]
+    #[arg(long, value_name = "FILE")]
     collateral: Option<PathBuf>,
-    #[arg(long, value_name = "UNIX_TIME")]
+    /// Check as of this date or Unix time, not now
+    #[arg(long, value_name = "TIME", value_parser = unix_time)]
     at: Option<u64>,
-    #[arg(long, value_parser = hexadecimal)]
+    /// Require this launch measurement
+    #[arg(long, value_name = "HEX", value_parser = hexadecimal)]
     measurement: Option<Box<[u8]>>,
-    #[arg(long, conflicts_with = "measurement")]
+    /// Compute an SEV-SNP receipt's measurement from this guest image
+    #[arg(long, value_name = "DIR", conflicts_with = "measurement")]
     image: Option<PathBuf>,
-    #[arg(long, requires = "image")]
+    /// The firmware to compute it from, with --image [default: the image's]
+    #[arg(long, value_name = "FILE", requires = "image")]
     firmware: Option<PathBuf>,
-    #[arg(long, value_parser = hexadecimal)]
+    /// Require this report data
+    #[arg(long, value_name = "HEX", value_parser = hexadecimal)]
     report_data: Option<Box<[u8]>>,
-    #[arg(long)]
+    /// Require that the decision names this batch script
+    #[arg(long, value_name = "FILE")]
     script: Option<PathBuf>,
-    #[arg(long, value_parser = input::tcb_levels)]
+    /// The lowest SEV-SNP bootloader, TEE, firmware, microcode and FMC levels
+    #[arg(long, value_name = "B,T,S,M[,F]", value_parser = input::tcb_levels)]
     min_tcb: Option<Box<[u8]>>,
+    /// Count a warning as a failure
     #[arg(long)]
     strict: bool,
+    /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+/// From Unix time or an ISO 8601 date, which is in UTC unless it has an offset.
+fn unix_time(text: &str) -> Result<u64> {
+    let text = text.trim();
+    let from_date = || {
+        let date = Pieces::parse(text).ok().filter(|date| date.time_zone_annotation().is_none())?;
+        let moment = date.date().to_datetime(date.time().unwrap_or_default());
+        date.to_numeric_offset().unwrap_or(Offset::UTC).to_timestamp(moment).ok()
+    };
+    let seconds = text.trim_start_matches('@').parse().ok();
+    let moment = seconds.map_or_else(from_date, |seconds| Timestamp::from_second(seconds).ok());
+    moment
+        .and_then(|moment| moment.as_second().try_into().ok())
+        .context("it is not a time; give Unix seconds or a date such as 2025-06-20T10:00Z")
 }
 
 fn hexadecimal(text: &str) -> Result<Box<[u8]>> {
@@ -102,7 +140,7 @@ fn run(options: &Options) -> Result<bool> {
 }
 
 fn main() -> ExitCode {
-    match run(&Options::parse()) {
+    match run(&teesched_options::parse()) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {

@@ -1,4 +1,7 @@
-"""The `teesched` command: parse, run one command, print one error."""
+"""The commands that are written in Python: parse, run one, print one error.
+
+`teesched` itself is cli/src. It passes these their name and their words.
+"""
 
 import argparse
 import errno
@@ -6,84 +9,41 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Collection, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from teesched._core import TeeschedError, __version__
+from teesched import commands
+from teesched._core import TeeschedError
 
-COMMANDS = {
-    "profile": "measure a native run",
-    "predict": "show each platform's slowdown, and the decision",
-    "explain": "show where a job went and why",
-    "launch": "run a command in a platform, outside Slurm",
-    "verify": "check a job's attestation evidence",
-    "audit": "show which of a study's jobs ran protected",
-    "seal": "encrypt a job, so that the cluster cannot read it",
-    "unseal": "check and decrypt a sealed job's result",
-    "broker": "keep sealed jobs' keys, and release them to attested guests",
-    "evaluate": "score the models on held-out programs",
-    "calibrate": "time the benchmark suite on a platform",
-    "train": "fit a model to published and site measurements",
-    "model": "list, show, promote or roll back models",
-    "report": "write an HTML page on how well a model fits",
-    "stats": "count decisions, and how finished jobs fitted their limits",
-    "load": "write the snapshot of the queue that routing reads",
-    "init": "draft teesched.toml from the running cluster",
-    "doctor": "check the installation and this node's hardware",
-    "image": "build the guest kernel and initramfs",
-    "sandbox": "run a private Slurm cluster on loopback",
-}
+COMMANDS = sorted(path.stem for path in Path(commands.__file__).parent.glob("[!_]*.py"))
 
 # These get the words after `--` as `args.command`. For the others, `--` only ends the options.
-TAKE_WORDS = ("profile", "predict", "launch", "verify", "seal", "sandbox")
-
-EPILOG = """\
-examples:
-  teesched profile -o align.json -- ./align.sh sample.fq
-  teesched predict align.json --mem 8G --cpus 4 --time 2:00:00
-  sbatch --tee=confidential --tee-profile=align.json job.sh
-
-exit codes:
-  0   success
-  1   a check failed, or the input was wrong
-  2   an option was unknown or malformed
-  78  a launch was refused, or a sealed result was rejected
-  profile, launch, unseal, sandbox run and sandbox shell pass on the exit code of their command.
-"""
+TAKE_WORDS = ("predict", "sandbox")
 
 
-def build_parser(loaded: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
-    """Build the parser. Only the commands in `loaded` are imported, which keeps start-up short."""
-    parser = argparse.ArgumentParser(
-        prog="teesched",
-        description="Run sensitive Slurm jobs in the cheapest TEE that protects them enough.",
-        epilog=EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="version", version=f"teesched {__version__}")
-    _add_config(parser, default=None)
-    commands = parser.add_subparsers(dest="command_name", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, formatter_class=parser.formatter_class)
-        if name in loaded:
-            module = importlib.import_module(f"teesched.commands.{name}")
-            command.description = module.__doc__
-            command.epilog = f"examples:\n{module.EXAMPLES}"
-            command.set_defaults(run=module.run)
-            _add_config(command, default=argparse.SUPPRESS)
-            module.add_arguments(command)
-    return parser
-
-
-def _add_config(parser: argparse.ArgumentParser, default: str | None) -> None:
+def declare(parser: argparse.ArgumentParser, name: str) -> None:
+    """Give `parser` the help and the options of a command."""
+    module = importlib.import_module(f"teesched.commands.{name}")
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.description = module.__doc__
+    parser.epilog = f"examples:\n{module.EXAMPLES}"
+    parser.set_defaults(run=module.run)
     parser.add_argument(
         "--config",
         type=Path,
-        default=default,
         metavar="FILE",
         help="the site file (default: $TEESCHED_CONFIG, else teesched.toml beside slurm.conf)",
     )
+    module.add_arguments(parser)
+
+
+def build_parser(names: Iterable[str] = COMMANDS) -> argparse.ArgumentParser:
+    """Build the parser. Only the commands in `names` are imported, which keeps start-up short."""
+    parser = argparse.ArgumentParser(prog="teesched")
+    subparsers = parser.add_subparsers(dest="command_name", metavar="COMMAND", required=True)
+    for name in names:
+        declare(subparsers.add_parser(name), name)
+    return parser
 
 
 def _fill_closed_streams() -> None:
@@ -99,16 +59,9 @@ def _discard_output() -> None:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    split = words.index("--") if "--" in words else len(words)
-    # Before the command's name, only --config takes a value.
-    names = (
-        word
-        for before, word in pairwise(["", *words[:split]])
-        if word in COMMANDS and not (before and "--config".startswith(before))
-    )
-    name = next(names, "")
-    own = words[:split] if name in TAKE_WORDS else words
-    args = build_parser(loaded=[name]).parse_args(own)
+    name = words[0] if words else ""
+    own = words[: words.index("--")] if name in TAKE_WORDS and "--" in words else words
+    args = build_parser([name] if name in COMMANDS else COMMANDS).parse_args(own)
     args.command = words[len(own) + 1 :]
     return args
 

@@ -21,6 +21,7 @@ def find(name: str) -> Path:
         _PACKAGE.parents[1],
         Path(sysconfig.get_path("scripts")),
         Path(sys.argv[0]).resolve().parent,
+        Path(sysconfig.get_path("scripts", "posix_user")),
     ]
     for folder in folders:
         if (folder / name).exists():

@@ -16,7 +16,7 @@ mod _core {
     use pyo3::prelude::*;
     use teesched_common::load::{self, Load};
     use teesched_common::site::{self, Platform, QemuSettings, Site, Tee};
-    use teesched_common::{comment, files, slurm};
+    use teesched_common::{comment, files, slurm, units};
 
     #[pymodule_export]
     use crate::convert::TeeschedError;
@@ -85,6 +85,16 @@ mod _core {
     #[pyfunction]
     fn has_refusal(text: &str, job_id: u32, submitted: i64) -> bool {
         comment::has_refusal(text, job_id, submitted)
+    }
+
+    #[pyfunction]
+    fn mib(text: &str) -> PyResult<u64> {
+        units::mib(text).map_err(raise)
+    }
+
+    #[pyfunction]
+    fn minutes(text: &str) -> PyResult<u64> {
+        units::minutes(text).map_err(raise)
     }
 
     #[pyfunction]

@@ -36,16 +36,17 @@ struct Recorder {
 #[derive(clap::Args)]
 pub struct Part {
     /// With --record: the job, as ID.RESTARTCOUNT
-    #[arg(long, requires = "record")]
+    #[arg(long, hide = true, requires = "record")]
     job: Option<String>,
     /// With --record: `batch`, or the step's number
-    #[arg(long, requires = "record")]
+    #[arg(long, hide = true, requires = "record")]
     step: Option<String>,
     /// With --record: the task's rank
-    #[arg(long, requires = "record")]
+    #[arg(long, hide = true, requires = "record")]
     task: Option<String>,
     /// With --record: the platform that this runs in, as JSON
-    #[arg(long, requires = "record", value_parser = |json: &str| serde_json::from_str::<Guest>(json))]
+    #[arg(long, hide = true, requires = "record")]
+    #[arg(value_parser = |json: &str| serde_json::from_str::<Guest>(json))]
     guest: Option<Guest>,
 }
 

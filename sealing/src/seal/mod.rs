@@ -19,6 +19,7 @@ use teesched_bundle::keys::{self, Identity, Purpose, SigningKey};
 use teesched_bundle::manifest::{BLOCK_BYTES, FORMAT, Manifest, file};
 use teesched_common::process::{umask, warn};
 use teesched_common::sealed::{self, Header};
+use teesched_common::units;
 use teesched_verify::input::tcb_levels;
 
 use crate::keyring::Keyring;
@@ -30,39 +31,75 @@ use script::Script;
 /// For a script without a `#!` line.
 const SHELL: &str = "/bin/sh";
 
-/// cli/teesched/commands/seal.py describes them, and has their defaults.
+const POLICY: &str = "Who gets the key";
+const EXAMPLES: &str = "examples:
+  teesched seal job.sh --root tools.sif --input cohort/ --broker URL -o bundle
+  teesched seal job.sh --root oci:v2 --input a.bam b.bam --scratch 200G -o bundle -- chr7";
+
+/// Encrypt a script and its inputs into a bundle, and deposit its key with a broker. Run it on your
+/// own machine. The root and the script's #SBATCH lines are not secret. Copy the bundle to the
+/// cluster, and submit its job.sbatch there.
 #[derive(clap::Args)]
 #[group(skip)]
+#[command(after_help = EXAMPLES)]
 pub struct Options {
+    /// It finds its inputs in /input, by their base names, and writes to /output
     script: PathBuf,
+    /// The script's arguments
+    #[arg(last = true)]
     arguments: Vec<OsString>,
+    /// A directory, an OCI layout (DIR or DIR:TAG) or a SIF
     #[arg(long)]
     root: PathBuf,
-    #[arg(long)]
+    /// A file or a directory
+    #[arg(long, value_name = "PATH", num_args = 1..)]
     input: Vec<PathBuf>,
-    #[arg(long)]
-    broker: String,
-    #[arg(long)]
+    /// As `broker serve` prints it [default: $TEESCHED_BROKER]
+    #[arg(long, value_name = "URL")]
+    broker: Option<String>,
+    /// A new directory
+    #[arg(short, long, value_name = "BUNDLE")]
     output: PathBuf,
-    #[arg(long)]
+    /// A secret variable for the script
+    #[arg(long, value_name = "NAME=VALUE")]
     env: Vec<String>,
-    #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u32).range(64..))]
+    /// Keep the job's files on an encrypted disk of this size, and not in its memory
+    #[arg(long, value_name = "SIZE", value_parser = scratch_mib)]
     scratch: Option<u32>,
-    #[arg(long, value_name = "SECONDS")]
-    expires: u64,
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
-    releases: u32,
-    #[arg(long)]
+    /// How often to requeue the job if the broker cannot be reached
+    #[arg(long, value_name = "N", default_value_t = 2)]
     requeues: u32,
-    #[arg(long, value_parser = tcb_levels)]
+    /// The job must start within this time, written as for sbatch's --time
+    #[arg(long, value_name = "TIME", default_value = "14-0", help_heading = POLICY)]
+    #[arg(value_parser = limit_seconds)]
+    expires: u64,
+    /// How often the job may start, requeues included
+    #[arg(long, value_name = "N", default_value_t = 3, help_heading = POLICY)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    releases: u32,
+    /// The least SEV-SNP firmware, as for `verify`
+    #[arg(long, value_name = "B,T,S,M[,F]", value_parser = tcb_levels, help_heading = POLICY)]
     min_tcb: Option<Box<[u8]>>,
-    #[arg(long)]
+    /// Also an emulated guest, which protects nothing: for test data only
+    #[arg(long, help_heading = POLICY)]
     allow_emulated: bool,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = POLICY)]
     guest: guest::Options,
 }
 
+fn scratch_mib(text: &str) -> Result<u32> {
+    let mib = u32::try_from(units::mib(text)?).ok();
+    mib.filter(|mib| *mib >= 64).context("give a size from 64M to 4095T")
+}
+
+fn limit_seconds(text: &str) -> Result<u64> {
+    let minutes = units::minutes(text)?;
+    ensure!(minutes > 0, "that is no limit; give a time, such as 30-0");
+    Ok(60 * minutes)
+}
+
 pub fn run(options: &Options) -> Result<()> {
+    let url = options.broker_url()?;
     let mode = 0o777 & !umask();
     let script = Script::read(&options.script)?;
     let [tasks, cpus_per_task] = script.shape()?;
@@ -73,7 +110,7 @@ pub fn run(options: &Options) -> Result<()> {
     let source = Source::find(&options.root)?;
     options.check(&source, &keyring, input_mib)?;
     let image = options.guest.image(options.scratch.is_some())?;
-    let (broker, listed) = client::introduce(&options.broker, &keyring)?;
+    let (broker, listed) = client::introduce(&url, &keyring)?;
 
     let staging = Staging::new(&options.output)?;
     let path = |name| staging.path().join(name);
@@ -139,6 +176,12 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 impl Options {
+    fn broker_url(&self) -> Result<String> {
+        let given = [self.broker.clone(), std::env::var("TEESCHED_BROKER").ok()];
+        let url = given.into_iter().flatten().find(|url| !url.is_empty());
+        url.context("there is no broker; give --broker URL, or set TEESCHED_BROKER")
+    }
+
     fn check(&self, source: &Source, keyring: &Keyring, input_mib: u64) -> Result<()> {
         let has_no_name = |entry: &&String| entry.find('=').is_none_or(|at| at == 0);
         if let Some(entry) = self.env.iter().find(has_no_name) {
