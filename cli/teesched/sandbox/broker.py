@@ -12,13 +12,13 @@ NAME = "broker"
 
 def start(daemons: Daemons, patience_s: float) -> bool:
     """Return whether it serves. If it has served since `up`, it keeps its address."""
-    layout, program = daemons.layout, native.find("teesched-seal")
+    layout, broker = daemons.layout, [str(native.find("teesched-seal")), "broker"]
     if not layout.broker.exists():
-        subprocess.run([program, "init", "--anyone", layout.broker], stdout=subprocess.DEVNULL)
+        subprocess.run([*broker, "init", "--anyone", layout.broker], stdout=subprocess.DEVNULL)
     url = layout.broker_url.read_text() if layout.broker_url.exists() else "//127.0.0.1:0"
     output = layout.log / f"{NAME}.out"
     output.write_text("")
-    daemons.start(NAME, [program, "serve", layout.broker, f"--listen={urlsplit(url).netloc}"])
+    daemons.start(NAME, [*broker, "serve", layout.broker, f"--listen={urlsplit(url).netloc}"])
 
     def serving() -> re.Match[str] | None:
         return re.search(r"serving (\S+)\n", output.read_text())
