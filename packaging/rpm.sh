@@ -1,5 +1,6 @@
 #!/bin/bash
-# rpm.sh DIR: builds the three RPMs there, for the Slurm release that is installed.
+# rpm.sh DIR client|cluster: builds teesched-client there, or the three RPMs for the Slurm release
+# that is installed.
 set -euo pipefail
 umask 022
 mkdir -p "$1"
@@ -12,13 +13,19 @@ fi
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-slurm=$(.venv/bin/python -c 'from teesched import slurm; print("%d.%02d.%d" % slurm.release())')
-slurm_plugins=$(.venv/bin/python -c 'from teesched import slurm; print(slurm.plugin_dir())')
-# OpenHPC and some vendors give Slurm's package a name of their own.
-slurm_package=$(rpm --query --queryformat '%{NAME}' --file "$slurm_plugins/auth_munge.so" 2>/dev/null) ||
-    slurm_package=slurm
-
-packaging/stage.sh "$work/stage" "$slurm_plugins"
+if [[ $2 = client ]]; then
+    packaging/stage.sh "$work/stage"
+    spec=(packaging/client.spec)
+else
+    slurm=$(.venv/bin/python -c 'from teesched import slurm; print("%d.%02d.%d" % slurm.release())')
+    slurm_plugins=$(.venv/bin/python -c 'from teesched import slurm; print(slurm.plugin_dir())')
+    # OpenHPC and some vendors give Slurm's package a name of their own.
+    slurm_package=$(rpm --query --queryformat '%{NAME}' --file "$slurm_plugins/auth_munge.so" 2>/dev/null) ||
+        slurm_package=slurm
+    packaging/stage.sh "$work/stage" "$slurm_plugins"
+    spec=(packaging/cluster.spec --define "cli_python ${CLI_PYTHON:-/usr/bin/python3}"
+        --define "slurm_package $slurm_package" --define "slurm $slurm" --define "slurm_major ${slurm%.*}")
+fi
 for root in "$work"/stage/*; do
     find "$root" -mindepth 1 \
         -type d \( -regex "$root/usr/.*teesched.*" -printf '%%dir /%P\n' -o -true \) -o \
@@ -26,9 +33,6 @@ for root in "$work"/stage/*; do
         -printf '/%P\n' >"$root.files"
 done
 
-rpmbuild --quiet -bb packaging/teesched.spec \
-    --define "_topdir $work/top" --define "stage $work/stage" \
-    --define "teesched_version $(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)" \
-    --define "slurm_package $slurm_package" --define "slurm $slurm" --define "slurm_major ${slurm%.*}" \
-    --define "cli_python ${CLI_PYTHON:-/usr/bin/python3}"
+rpmbuild --quiet -bb --load packaging/macros.rpm --define "_topdir $work/top" --define "stage $work/stage" \
+    --define "teesched_version $(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)" "${spec[@]}"
 mv "$work"/top/RPMS/*/*.rpm "$out"

@@ -1,9 +1,9 @@
 #!/bin/bash
-# stage.sh DIR PLUGINS: puts the files of each of the three packages in a folder under DIR.
-# PLUGINS is the directory of Slurm's own plugins.
+# stage.sh DIR [PLUGINS]: puts the files of each package in a folder under DIR. With PLUGINS, the
+# directory of Slurm's own plugins, those are the cluster's three packages. Without, the client.
 set -euo pipefail
 umask 022
-stage=$1 slurm_plugins=$2
+stage=$1 slurm_plugins=${2:-}
 cd "$(dirname "$0")/.."
 
 stage_files() {
@@ -12,8 +12,12 @@ stage_files() {
     [[ ! -d $stage/$1/usr/share/man ]] || gzip -9nr "$stage/$1/usr/share/man"
 }
 
+if [[ -z $slurm_plugins ]]; then
+    stage_files teesched-client client
+    exit
+fi
 stage_files teesched-node node
-stage_files teesched cli
+stage_files teesched python
 stage_files teesched-controller controller
 root=$stage/teesched-controller
 mkdir -p "$root$slurm_plugins"

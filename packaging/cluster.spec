@@ -1,30 +1,18 @@
-# rpm.sh stages the files, and defines the macros that name Slurm and Python.
-
-# The files go in as they were built and tested: nothing is stripped, compiled or rewritten.
-%global __os_install_post %{nil}
-%global debug_package %{nil}
-%global _build_id_links none
-%global _binary_payload w6.gzdio
-# The plugins and the Python module are no libraries for others.
-%global __provides_exclude_from ^/usr/lib/teesched/
-%global about teesched runs sensitive Slurm jobs in the cheapest trusted execution\
-environment that protects them enough.
+# rpm.sh stages the files, loads macros.rpm, and defines the macros that name Slurm and Python.
 
 Name: teesched
 Version: %{teesched_version}
 Release: 1.slurm%{slurm}%{?dist}
-Summary: teesched's command line: profile, predict, calibrate and train
+Summary: teesched's commands to predict, calibrate, train and audit
 License: GPL-3.0-or-later
 ExclusiveArch: x86_64
-Requires: teesched-node = %{version}-%{release}, xz
+Requires: teesched-client = %{version}, teesched-node = %{version}-%{release}
 # Any other interpreter brings its own libraries.
 %if "%{cli_python}" == "/usr/bin/python3"
 Requires: python3 >= 3.11
 Requires: python3dist(matplotlib), python3dist(numpy), python3dist(pyelftools), python3dist(scipy)
 Requires: python3dist(scikit-learn), python3dist(threadpoolctl), python3dist(tomli-w)
 %endif
-Recommends: squashfs-tools, veritysetup
-Suggests: bash-completion
 
 %description
 %{about}

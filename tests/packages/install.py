@@ -1,5 +1,7 @@
-"""What `make install`, `make deb` and `make rpm` deliver."""
+"""What `make install`, `make deb`, `make rpm` and pip deliver."""
 
+import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -7,9 +9,11 @@ from io import BytesIO
 
 import pytest
 
-from cluster import ROOT, TEESCHED
-from teesched import slurm
-from teesched.cli import COMMANDS
+from cluster import ROOT
+from sealing import Laptop
+from teesched import __version__, slurm
+
+PARTS = ("client", "node", "controller")
 
 
 def output(*argv, **options):
@@ -35,6 +39,9 @@ def test_an_installation_works_by_itself_and_uninstalls_whole(tmp_path):
 
     for page, says in [
         ("teesched-predict", "--json"),
+        ("teesched-seal", "14-0"),
+        ("teesched-broker", "--listen"),
+        ("teesched", "unseal"),
         ("teesched.toml", "key_slot_gres"),
         ("spank_tee", "--tee-record"),
     ]:
@@ -42,33 +49,24 @@ def test_an_installation_works_by_itself_and_uninstalls_whole(tmp_path):
             ["man", "--warnings", "-M", prefix / "share/man", page], capture_output=True, text=True
         )
         assert (says in shown.stdout, shown.stderr) == (True, "")
-    complete = (
-        'source "$0"; COMP_WORDS=(teesched pre); COMP_CWORD=1; _shtab_teesched; echo $COMPREPLY'
-    )
-    assert (
-        output("bash", "-c", complete, prefix / "share/bash-completion/completions/teesched")
-        == "predict\n"
-    )
+    complete = 'source "$0"; COMP_WORDS=(teesched "$@"); COMP_CWORD=$#; _shtab_teesched'
+    script = prefix / "share/bash-completion/completions/teesched"
+    for words, word in [
+        ("pre", "predict"),
+        ("seal --scr", "--scratch"),
+        ("broker serve --l", "--listen"),
+    ]:
+        said = output("bash", "-c", f"{complete}; echo $COMPREPLY", script, *words.split())
+        assert said == f"{word}\n"
+    script = prefix / "share/zsh/vendor-completions/_teesched"
+    assert "--scratch" in script.read_text()
+    output("zsh", "-n", script)
 
     # It is the installed copy that runs, not the checkout.
     (prefix / "lib/teesched/teesched-profile").unlink()
     assert subprocess.run([cli, "profile", "--", "/bin/true"], cwd=tmp_path).returncode == 1
     make("uninstall", *where)
     assert files(tmp_path / "stage") == []
-
-
-@pytest.fixture(scope="module")
-def debs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("debs")
-    output(ROOT / "packaging/deb.sh", folder)
-    return {deb.name.split("_")[0]: deb for deb in folder.iterdir()}
-
-
-@pytest.fixture(scope="module")
-def rpms(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("rpms")
-    output(ROOT / "packaging/rpm.sh", folder)
-    return {rpm.name.rsplit("-", 2)[0]: rpm for rpm in folder.iterdir()}
 
 
 def contents(archive):
@@ -82,7 +80,7 @@ def contents(archive):
 
 
 def test_the_rpms_hold_the_same_files_as_the_debs(debs, rpms):
-    assert rpms.keys() == debs.keys() == {"teesched", "teesched-node", "teesched-controller"}
+    assert rpms.keys() == debs.keys() == {"teesched", *(f"teesched-{part}" for part in PARTS)}
     for name, rpm in rpms.items():
         ours = contents(subprocess.check_output(["rpm2archive", "-n", "-"], input=rpm.read_bytes()))
         theirs = contents(subprocess.check_output(["dpkg-deb", "--fsys-tarfile", debs[name]]))
@@ -107,24 +105,36 @@ def test_debs_are_tied_to_slurm_and_keep_python_off_the_nodes(debs):
     assert [name for name, needs in depends.items() if "python" in needs] == ["teesched"]
 
 
-@pytest.mark.parametrize("plugin", ["spank_tee.so", "job_submit_tee.so"])
-def test_plugins_export_only_slurms_symbols(plugin):
-    names = output(
-        "nm", "-D", "--defined-only", "--format=just-symbols", ROOT / "build" / plugin
-    ).split()
-    assert "plugin_version" in names
-    slurms = (
-        "plugin_",
-        "slurm_spank_",
-        "spank_plugin_version",
-        "job_submit",
-        "job_modify",
-        "init",
-        "fini",
-    )
-    assert [name for name in names if not name.startswith(slurms)] == []
+def test_the_client_is_tied_to_no_cluster(debs, rpms):
+    deb, rpm = debs["teesched-client"], rpms["teesched-client"]
+    needs = output("dpkg-deb", "-f", deb, "Depends") + output("rpm", "-qp", "--requires", rpm)
+    assert re.findall("slurm|munge|python|teesched", needs) == []
+    assert deb.name.startswith(f"teesched-client_{__version__}_")
+    assert rpm.name.startswith(f"teesched-client-{__version__}-1.") and "slurm" not in rpm.name
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_help_has_examples(command):
-    assert f"teesched {command}" in output(TEESCHED, command, "--help").partition("examples:")[2]
+def test_no_file_is_in_two_packages(debs):
+    paths = [
+        path
+        for deb in debs.values()
+        for path in contents(subprocess.check_output(["dpkg-deb", "--fsys-tarfile", deb]))
+    ]
+    assert "./usr/bin/teesched" in paths and len(paths) == len(set(paths))
+
+
+@pytest.mark.timeout(1800)
+def test_pip_gives_the_clients_commands(tmp_path):
+    """From a git URL, so only what is committed takes part."""
+    output(sys.executable, "-m", "venv", tmp_path)
+    pip = [tmp_path / "bin/pip", "install", f"git+file://{ROOT}"]
+    output(*pip, env=os.environ | {"CARGO_TARGET_DIR": str(ROOT / "build/pip")})
+    laptop = Laptop()
+    laptop.program, laptop.entry = [tmp_path / "bin/teesched"], []
+    with laptop.scratch, laptop.broker() as laptop.url:
+        assert laptop.teesched("--version") == f"teesched {__version__}\n"
+        assert f"\nVersion: {__version__}\n" in output(pip[0], "show", "teesched")
+        laptop.teesched("image", "build", "-o", "guest", "--cache", ROOT / "build/kernel")
+        assert "missing" in laptop.rejection(laptop.seal("true", "--image=guest"))
+        assert "not a receipt" in laptop.teesched("verify", "job.sh", code=1)
+        laptop.teesched("profile", "--", "true")
+        assert "sev-snp" in laptop.teesched("predict", "profile.json")

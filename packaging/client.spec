@@ -1,0 +1,21 @@
+# rpm.sh stages the files, and loads macros.rpm.
+
+Name: teesched-client
+Version: %{teesched_version}
+Release: 1%{?dist}
+Summary: teesched's seal, unseal, broker and verify, which need no cluster
+License: GPL-3.0-or-later
+ExclusiveArch: x86_64
+Requires: squashfs-tools, veritysetup, xz
+Suggests: bash-completion, umoci
+# These had its files.
+Conflicts: teesched < 0.2.0, teesched-node < 0.2.0
+
+%description
+%{about}
+
+%install
+mkdir -p %{buildroot}
+cp -a %{stage}/*/. %{buildroot}
+
+%files -f %{stage}/teesched-client.files
