@@ -1,8 +1,6 @@
 # The guest image. GUEST_KERNEL is an apt package, a .deb or a directory; Debian's kernel by default.
 
 .PHONY: guest
-# A machine that builds RPMs may have no apt to fetch its kernel.
-all: $(if $(filter rpm,$(MAKECMDGOALS)),,guest)
 
 # `rust` renews a program only when it changes, so the comparison must come after it.
 guest: rust

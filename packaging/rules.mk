@@ -7,7 +7,7 @@ LIB = $(DESTDIR)$(PREFIX)/lib/teesched
 SHARE = $(DESTDIR)$(PREFIX)/share
 # The installed CLI's interpreter. It needs the packages that pyproject.toml lists.
 CLI_PYTHON ?= /usr/bin/python3
-CLIENT_PROGRAMS = build/teesched $(addprefix build/teesched-,seal verify init sealed-init)
+CLIENT_PROGRAMS = build/teesched $(addprefix build/teesched-,seal verify image init sealed-init)
 NODE_PROGRAMS = $(addprefix build/teesched-,launch profile suite) $(wildcard build/teesched-count-*-linux)
 BROKER_UNIT = etc/teesched-broker.service
 # Installs example files, with the paths in them under PREFIX.
@@ -42,7 +42,7 @@ install-client: build/share/bash.exists
 	install -D -m 644 build/share/bash $(SHARE)/bash-completion/completions/teesched
 	install -D -m 644 build/share/zsh $(SHARE)/zsh/vendor-completions/_teesched
 	install -D -m 644 -t $(SHARE)/doc/teesched/docs docs/*.*
-	install -m 644 -t $(SHARE)/doc/teesched README.md
+	install -m 644 -t $(SHARE)/doc/teesched README.md CHANGELOG.md
 
 install-node: build/spank_tee.so.exists
 	install -D -t $(LIB) $(NODE_PROGRAMS)

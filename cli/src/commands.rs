@@ -18,6 +18,7 @@ const PYTHON: Program = program("teesched-python", "teesched", FirstWord::Name);
 const PROFILER: Program = program("teesched-profile", "teesched-node", FirstWord::Nothing);
 const LAUNCHER: Program = program("teesched-launch", "teesched-node", FirstWord::Other("run"));
 const SEALING: Program = program("teesched-seal", "teesched-client", FirstWord::Name);
+const BUILDER: Program = program("teesched-image", "teesched-client", FirstWord::Nothing);
 const VERIFIER: Program = program("teesched-verify", "teesched-client", FirstWord::Nothing);
 
 const fn program(file: &'static str, package: &'static str, first_word: FirstWord) -> Program {
@@ -44,6 +45,6 @@ pub const COMMANDS: &[(&str, Program, &str)] = &[
     ("load", PYTHON, "write the snapshot of the queue that routing reads"),
     ("init", PYTHON, "draft teesched.toml from the running cluster"),
     ("doctor", PYTHON, "check the installation and this node's hardware"),
-    ("image", PYTHON, "build the guest kernel and initramfs"),
+    ("image", BUILDER, "build the guest kernel and initramfs"),
     ("sandbox", PYTHON, "run a private Slurm cluster on loopback"),
 ];

@@ -5,6 +5,7 @@ import os
 import random
 import re
 import shutil
+import subprocess
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -206,14 +207,11 @@ class Sandbox:
 
 
 def _guest_image() -> Path:
-    try:
-        return native.find("guest")
-    except TeeschedError:
-        if native.GUEST_IMAGE.is_dir():
-            return native.GUEST_IMAGE
-        raise TeeschedError(
-            "there is no guest image; run `teesched image build`, or add --no-vm"
-        ) from None
+    argv = [str(native.find("teesched-image")), "path"]
+    done = subprocess.run(argv, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise TeeschedError(f"{done.stderr.strip().removeprefix('teesched: ')}, or add --no-vm")
+    return Path(done.stdout.removesuffix("\n"))
 
 
 def _free_ports() -> Iterator[int]:

@@ -10,7 +10,6 @@ from typing import NoReturn, TextIO
 
 from teesched._core import TeeschedError
 
-GUEST_IMAGE = Path("/var/lib/teesched/guest")
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 

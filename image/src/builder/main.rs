@@ -32,6 +32,8 @@ enum Cli {
     /// Write an image
     #[command(after_help = EXAMPLES)]
     Build(Options),
+    /// Print the directory of the image that is used unless another is named
+    Path,
 }
 
 #[derive(Args)]
@@ -55,10 +57,11 @@ struct Options {
 }
 
 fn main() -> ExitCode {
-    let Cli::Build(options) = teesched_options::parse();
-    // Every user's job reads the image.
-    umask(Mode::S_IWGRP | Mode::S_IWOTH);
-    build(&options).map_or_else(
+    let done = match teesched_options::parse() {
+        Cli::Build(options) => build(&options),
+        Cli::Path => print_path(),
+    };
+    done.map_or_else(
         |error| {
             warn(format_args!("{error:#}"));
             ExitCode::FAILURE
@@ -67,7 +70,14 @@ fn main() -> ExitCode {
     )
 }
 
+fn print_path() -> Result<()> {
+    println!("{}", Image::open(&teesched_image::folder(None))?.folder.display());
+    Ok(())
+}
+
 fn build(Options { output, kernel, firmware, cache, json }: &Options) -> Result<()> {
+    // Every user's job reads the image.
+    umask(Mode::S_IWGRP | Mode::S_IWOTH);
     check_replaceable(output)?;
     let unwritable =
         || format!("cannot write to {}; run as its owner, or give -o DIR", output.display());
