@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use teesched_common::asked::script::scan;
+use teesched_common::asked::script::{directives, scan, words};
 
 #[test]
 fn header_directives_are_read_as_slurm_reads_them() {
@@ -10,6 +10,13 @@ fn header_directives_are_read_as_slurm_reads_them() {
                   #SBATCH --tee=b --tee-profile=p --comment=\"see --tee=c\"\ntrue\n";
     let found = scan(script);
     assert_eq!((found.levels, found.ignored_line), (vec!["a".into(), "b".into()], None));
+}
+
+#[test]
+fn the_header_gives_the_words_that_sbatch_gets() {
+    let script = "#!/bin/sh\n#SBATCH -J it\\'s\\#1 -c 8 # -n4\n #SBATCH -n2\ntrue\n#SBATCH -n3\n";
+    let all: Vec<String> = directives(script.as_bytes()).flat_map(|line| words(&line)).collect();
+    assert_eq!(all, ["-J", "it's#1", "-c", "8"]);
 }
 
 #[test]

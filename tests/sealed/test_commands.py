@@ -50,6 +50,12 @@ def test_seal_says_what_is_not_protected_and_copies_only_directives(laptop):
     assert "missing" in laptop.rejection(bundle)
 
 
+@pytest.mark.parametrize("words", ["--cpus-per-t=8", "-Qc4 --ntasks-per-n 2", "--tasks=8"])
+def test_an_abbreviated_option_sizes_the_guest(laptop, words):
+    bundle = laptop.seal(f"#SBATCH {words}\ntrue")
+    assert json.loads((bundle / "manifest.json").read_text())["cpus"] == 8
+
+
 def test_the_policy_has_the_measurement_that_the_public_tool_computes(laptop):
     firmware, tdx = laptop.write("OVMF.fd", evidence.firmware()), ["ab" * 48] * 4
     options = ["--firmware", firmware, "--vcpu-type=25,1,1", f"--measurement={','.join(tdx)}"]
@@ -73,6 +79,7 @@ def test_the_policy_has_the_measurement_that_the_public_tool_computes(laptop):
         ("#!/usr/bin/python3\n", [], "the root has no /usr/bin/python3"),
         ("#!/bin/sh\r\ntrue\r\n", [], "DOS line breaks"),
         ("#!/bin/sh\n#SBATCH -a 1-3\n", [], "is a job array"),
+        ("#!/bin/sh\n#SBATCH --arr=1-3\n", [], "is a job array"),
         ("#!/bin/sh\n#SBATCH -c many\n", [], "many` is not a count"),
         (HEADER, ["--input", "absent"], "--input absent"),
         (HEADER, ["--input", "a/data", "b/data"], "the same base name"),

@@ -82,7 +82,7 @@ def _platforms(
 
 def _platform(tee: str, partition: Fields, nodes: list[Fields], config: Fields) -> dict[str, Any]:
     def fewest(gres: str) -> int:
-        return min(scontrol.gres(node).get(gres, 0) for node in nodes)
+        return min(scontrol.gres(node, gres) for node in nodes)
 
     memory = scontrol.memory_rules(partition, config)
     keys = {

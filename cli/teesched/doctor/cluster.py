@@ -84,7 +84,7 @@ def _faults(
         short = [
             node
             for node, fields in own.items()
-            if gres and scontrol.gres(fields).get(gres, 0) < (needed or 1)
+            if gres and scontrol.gres(fields, gres) < (needed or 1)
         ]
         if short:
             yield (

@@ -147,11 +147,9 @@ def tasks(job: Job) -> Iterator[Job]:
     if not bracket:
         yield job
         return
-    for part in re.split(r"[%\]]", listed)[0].split(","):
-        if not (match := re.fullmatch(r"(\d+)(?:-(\d+)(?::(\d+))?)?", part)):
-            raise TeeschedError(f"Slurm lists an array's tasks as {part!r}; report this as a bug")
-        for index in range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)):
-            yield job._replace(id=f"{array}_{index}")
+    if not (indices := _core.array_indices(listed)):
+        raise TeeschedError(f"Slurm lists an array's tasks as {job.id!r}; report this as a bug")
+    yield from (job._replace(id=f"{array}_{index}") for index in indices)
 
 
 def _separator() -> str:

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Collection, Mapping
 
+from teesched import _core
 from teesched.slurm import ask
 
 Fields = Mapping[str, str]
 
-_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 # A value may hold spaces, and text that looks like a key, so each kind has its own end.
 _FIELD = re.compile(
     r"""
@@ -97,14 +97,8 @@ def capacity(partition: Fields, nodes: Collection[Fields]) -> dict[str, int]:
     }
 
 
-def gres(node: Fields) -> dict[str, int]:
-    return gres_counts(node.get("Gres", ""))
-
-
-def gres_counts(text: str) -> dict[str, int]:
-    """Read a node's or a job's list of GRES. Slurm prints 65536 as 64K."""
-    items = re.findall(r"(?:^|,)(?:gres[:/])?([\w.-]+)(?::[\w.-]+)*[:=](\d+)([KMGT]?)", text)
-    return {name: int(n) * _UNITS[unit] for name, n, unit in items}
+def gres(node: Fields, name: str) -> int:
+    return _core.gres_total(node.get("Gres", ""), name)
 
 
 def kernels(partition: str) -> dict[str, str]:

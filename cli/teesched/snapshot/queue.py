@@ -40,10 +40,10 @@ def stock(
     shared = {name for fields in nodes.values() for name in fields["Partitions"].split(",")}
     # Jobs with the same choice of nodes are added up first, since both lists can be long.
     totals: Counter[tuple[str, str, str, str, str]] = Counter()
-    for jobs in _jobs(shared) if shared else ():
+    for jobs in _jobs(shared, resources) if shared else ():
         where = (jobs.nodes if jobs.nodes in all_nodes else "", jobs.partitions, jobs.features)
         for resource in set(resources) - (set() if counts_memory else {"mem_mib"}):
-            amount = jobs.amounts.get(resource, 0)
+            amount = jobs.amounts[resource]
             totals[*where, resource, "work"] += round(amount * jobs.seconds)
             if not jobs.running:
                 totals[*where, resource, "asked"] += round(amount)
@@ -52,7 +52,7 @@ def stock(
 
     @cache
     def choice(partitions: str, features: str) -> list[str]:
-        wanted = set() if re.search(r"[][|(*]", features) else set(re.findall("[^&,]+", features))
+        wanted = set(_core.needed_features(features))
         return [
             name
             for name, fields in all_nodes.items()
@@ -77,7 +77,7 @@ def stock(
 
 
 def _idle(node: Fields, resources: Sequence[str]) -> dict[str, dict[str, float]]:
-    sizes = scontrol.gres(node) | {
+    sizes = {
         "cpus": int(node.get("CPUEfctv", node["CPUTot"])),
         "mem_mib": int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0)),
     }
@@ -85,7 +85,7 @@ def _idle(node: Fields, resources: Sequence[str]) -> dict[str, dict[str, float]]
     return {
         name: {"size": size, "free": size - used.get(name, 0), "asked": 0, "work": 0}
         for name in resources
-        for size in [sizes.get(name, 0)]
+        for size in [sizes.get(name, scontrol.gres(node, name))]
     }
 
 
@@ -94,7 +94,7 @@ def _is_down(node: Fields) -> bool:
     return "REBOOT" not in state and bool(re.search("DRAIN|FAIL|FUTURE|INVAL|^DOWN", state))
 
 
-def _jobs(partitions: set[str]) -> Iterator[_Jobs]:
+def _jobs(partitions: set[str], resources: Sequence[str]) -> Iterator[_Jobs]:
     columns = ",".join(f"{name}:\t" for name in _COLUMNS.split())
     table = slurm.ask(
         *("squeue", "--noheader", "--all", "--array", "--states=PD,R,CF,S"),
@@ -108,7 +108,7 @@ def _jobs(partitions: set[str]) -> Iterator[_Jobs]:
         if state == "PENDING" and not reason.startswith(_IN_LINE):
             continue
         cpus, memory = re.search(r"\bcpu=(\d+)", tres), re.search(r"\bmem=([\d.]+)([KMGTP]?)", tres)
-        amounts = {name: float(n) for name, n in scontrol.gres_counts(gres).items()}
+        amounts = {name: float(_core.gres_total(gres, name)) for name in resources}
         amounts["cpus"] = int(cpus[1]) if cpus else 0
         if memory:
             amounts["mem_mib"] = float(memory[1]) * 1024.0 ** ("KMGTP".index(memory[2] or "M") - 1)

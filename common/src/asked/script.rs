@@ -1,9 +1,12 @@
-//! Finding `#SBATCH --tee` in a batch script: those that Slurm honours, and those it ignores.
+//! A batch script's `#SBATCH` lines, and each `--tee` in it that Slurm honours or ignores.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use super::command::has;
 use crate::decision::SCRIPT_GUARD;
 use crate::site::is_tag;
+use crate::slurm::options;
 
 /// Each unclosed quote or here-document costs a scan to the end, so only so many are followed.
 const MAX_UNCLOSED: u32 = 16;
@@ -36,7 +39,7 @@ pub fn scan(script: &str) -> Directives {
         let is_command = !text.is_empty() && !text.starts_with('#');
         let directive =
             text.split_at_checked(MARK.len()).filter(|(mark, _)| mark.eq_ignore_ascii_case(MARK));
-        let levels = directive.map(|(_, words)| levels_in(words)).unwrap_or_default();
+        let levels = directive.map(|_| levels_among(&words(text))).unwrap_or_default();
         let is_meant = continued || looks_like_a_directive(text, in_header);
         if is_meant {
             let hidden = mentions(text).filter(|level| !levels.iter().any(|read| read == level));
@@ -122,12 +125,14 @@ pub(super) fn header_of(script: &str) -> &str {
     script.get(..length).unwrap_or(script)
 }
 
+/// The `#SBATCH` lines that Slurm reads.
+pub fn directives(script: &[u8]) -> impl Iterator<Item = Cow<'_, str>> {
+    header(script).filter(|line| line.starts_with(MARK.as_bytes())).map(String::from_utf8_lossy)
+}
+
 /// Whether the script's header describes a heterogeneous job.
 pub fn has_components(script: &[u8]) -> bool {
-    header(script).any(|line| {
-        let word = line.strip_prefix(MARK.as_bytes()).unwrap_or_default().trim_ascii();
-        word.eq_ignore_ascii_case(b"hetjob") || word.eq_ignore_ascii_case(b"packjob")
-    })
+    directives(script).any(|line| has("hetjob packjob", &line[MARK.len()..].trim().to_lowercase()))
 }
 
 /// Whether it has a burst buffer's directive, which Slurm would not see behind the guard.
@@ -135,11 +140,13 @@ pub fn has_burst_buffer(script: &[u8]) -> bool {
     header(script).any(|line| line.starts_with(b"#BB") || line.starts_with(b"#DW"))
 }
 
-/// The values of `--tee` among a directive's words, which may be quoted and end in a comment.
-fn levels_in(directive: &str) -> Vec<String> {
+/// The words after a directive's mark, which may be quoted or escaped, and end in a comment.
+pub fn words(directive: &str) -> Vec<String> {
     let (mut words, mut word, mut quote) = (Vec::new(), String::new(), None);
-    for c in directive.chars() {
+    let mut rest = directive.chars().skip(MARK.len()).peekable();
+    while let Some(c) = rest.next() {
         match (c, quote) {
+            ('\\', _) => word.extend(rest.next_if(|next| !next.is_whitespace())),
             ('"' | '\'', None) => quote = Some(c),
             (_, Some(open)) if c == open => quote = None,
             ('#', None) => break,
@@ -147,21 +154,12 @@ fn levels_in(directive: &str) -> Vec<String> {
             _ => word.push(c),
         }
     }
-    words.push(word);
-    levels_among(words.iter().map(String::as_str).filter(|word| !word.is_empty()))
+    words.into_iter().chain([word]).filter(|word| !word.is_empty()).collect()
 }
 
 /// The values of `--tee=LEVEL` and `--tee LEVEL`.
-pub fn levels_among<'a>(mut words: impl Iterator<Item = &'a str>) -> Vec<String> {
-    let mut levels = Vec::new();
-    while let Some(word) = words.next() {
-        if word == "--tee" {
-            levels.push(words.next().unwrap_or_default().into());
-        } else if let Some(level) = word.strip_prefix("--tee=") {
-            levels.push(level.into());
-        }
-    }
-    levels
+pub fn levels_among(words: &[String]) -> Vec<String> {
+    options::values(words, "--tee", None, |_| false).into_iter().map(String::from).collect()
 }
 
 /// Just enough of the shell's syntax to step over quoted text and here-documents. Whatever is not

@@ -103,6 +103,21 @@ mod _core {
     }
 
     #[pyfunction]
+    fn array_indices(text: &str) -> Option<Vec<usize>> {
+        Some(slurm::array::ranges(text)?.into_iter().flatten().collect())
+    }
+
+    #[pyfunction]
+    fn gres_total(listed: &str, name: &str) -> u64 {
+        slurm::gres::total(listed, name)
+    }
+
+    #[pyfunction]
+    fn needed_features(constraint: &str) -> Vec<&str> {
+        teesched_predictor::policy::needed_features(constraint)
+    }
+
+    #[pyfunction]
     fn munge_socket(auth_info: &str) -> Option<&str> {
         slurm::munge_socket(auth_info)
     }

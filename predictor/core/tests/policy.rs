@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 use teesched_common::profile::Profile;
 use teesched_common::site::Site;
 use teesched_predictor::model::Model;
-use teesched_predictor::policy::{Request, decide};
+use teesched_predictor::policy::{Request, decide, needed_features};
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
@@ -58,4 +58,12 @@ fn a_prediction_that_rests_on_the_profiles_time_says_so() {
     };
     assert!(says_so(Some(&sample), None));
     assert!(!says_so(Some(&sample), Some(600.0)) && !says_so(None, None));
+}
+
+#[test]
+fn only_a_plain_list_of_features_is_sure_to_be_met() {
+    assert_eq!(needed_features("sev&big,fast"), ["sev", "big", "fast"]);
+    for expression in ["", "sev|big", "[plain*1&sev*1]&sev", "(a&b)"] {
+        assert_eq!(needed_features(expression), [""; 0], "{expression}");
+    }
 }

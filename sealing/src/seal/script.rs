@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use teesched_common::asked::script::{directives, words};
 use teesched_common::files;
 use teesched_common::sealed::{Header, MAX_SCRIPT_BYTES};
+use teesched_common::slurm::options::for_sbatch;
 
 /// It runs only where the launcher does not know sealed jobs.
 const BODY: &str = "echo 'teesched: this job is sealed, and was not started at a level for sealed \
@@ -30,47 +32,31 @@ impl Script {
             !text.contains("\r\n") && !text.starts_with('\u{feff}'),
             "{shown} has DOS line breaks or a byte order mark; convert it with dos2unix"
         );
-        let header =
-            text.lines().take_while(|line| matches!(line.trim().chars().next(), None | Some('#')));
-        let directives: Vec<String> =
-            header.filter(|line| line.starts_with("#SBATCH")).map(Into::into).collect();
-        let words = directives.iter().flat_map(|line| shlex::Shlex::new(&line[7..])).collect();
+        let directives: Vec<String> = directives(&bytes).map(Into::into).collect();
+        let words: Vec<String> = directives.iter().flat_map(|line| words(line)).collect();
+        ensure!(
+            for_sbatch(&words, "--ar[ray]", Some('a')).is_none(),
+            "{shown} is a job array, but a sealed guest takes no task id from the cluster; seal each task by itself"
+        );
         let first = text.lines().next().and_then(|line| line.strip_prefix("#!"));
         let interpreter = first.and_then(|line| line.split_whitespace().next()).map(Into::into);
-        let script = Self { interpreter, directives, words };
-        if script.option("--array", "-a").is_some() {
-            bail!(
-                "{shown} is a job array, but a sealed guest takes no task id from the cluster; seal each task by itself"
-            );
-        }
-        Ok(script)
+        Ok(Self { interpreter, directives, words })
     }
 
-    /// The last value of an option of sbatch.
-    fn option(&self, long: &str, short: &str) -> Option<&str> {
-        self.words.iter().enumerate().rev().find_map(|(index, word)| {
-            if word == long || word == short {
-                return self.words.get(index + 1).map(String::as_str);
-            }
-            word.strip_prefix(long)
-                .map_or_else(|| word.strip_prefix(short), |rest| rest.strip_prefix('='))
-        })
-    }
-
-    fn count(&self, long: &str, short: &str) -> Result<Option<u32>> {
+    fn count(&self, long: &str, short: Option<char>) -> Result<Option<u32>> {
+        let name = long.split(' ').next().unwrap_or(long).replace(['[', ']'], "");
         let parse = |text: &str| {
             let count = text.parse().ok().filter(|count| (1..=4096).contains(count));
-            count.with_context(|| format!("`#SBATCH {long}={text}` is not a count; give 1 to 4096"))
+            count.with_context(|| format!("`#SBATCH {name}={text}` is not a count; give 1 to 4096"))
         };
-        self.option(long, short).map(parse).transpose()
+        for_sbatch(&self.words, long, short).map(parse).transpose()
     }
 
     /// The number of tasks, and the CPUs of each.
     pub fn shape(&self) -> Result<[u32; 2]> {
-        let on_the_node = "--ntasks-per-node";
-        let tasks =
-            self.count("--ntasks", "-n")?.or(self.count(on_the_node, "--ntasks-per-node=")?);
-        Ok([tasks, self.count("--cpus-per-task", "-c")?].map(|count| count.unwrap_or(1)))
+        let on_the_node = self.count("--ntasks-per-n[ode] --tas[ks-per-node]", None)?;
+        let tasks = self.count("--ntasks", Some('n'))?.or(on_the_node);
+        Ok([tasks, self.count("--cpus-per-t[ask]", Some('c'))?].map(|count| count.unwrap_or(1)))
     }
 
     pub fn batch_script(&self, header: &Header) -> Result<String> {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use teesched_common::asked::command::{self, Program, has};
 use teesched_common::asked::{self, Asked, script};
-use teesched_common::slurm;
+use teesched_common::slurm::{self, options::is_long};
 
 pub const ONLY_STEPS: &str = "only srun steps are protected, so start each command with srun";
 /// None of these works on a file's content.
@@ -50,7 +50,7 @@ pub struct Reading {
 impl CommandLine<'_> {
     pub fn read(&self) -> Reading {
         let (options, command) = self.words.split_at(self.options_end.min(self.words.len()));
-        let given = script::levels_among(options.iter().map(String::as_str));
+        let given = script::levels_among(options);
         let has_shell = self.client == Client::Salloc && !self.no_shell;
         let is_bare = has_shell && command.is_empty();
         let is_heterogeneous = self.words.iter().any(|word| word == ":");
@@ -88,13 +88,8 @@ fn is_only_srun(command: &[String], cwd: &Path) -> bool {
     let real = std::env::current_exe().and_then(|own| own.with_file_name("srun").canonicalize());
     let given = command::in_words(command.get(..1).unwrap_or_default(), cwd).pop();
     let given = given.and_then(|program| program.file?.canonicalize().ok());
-    let is_hook = |word: &String| {
-        let name = word.split('=').next().unwrap_or(word);
-        name.len() >= "--ep".len()
-            && ["--prolog", "--epilog"].iter().any(|all| all.starts_with(name))
-    };
     real.is_ok_and(|real| given == Some(real))
-        && !command.iter().any(is_hook)
+        && !command.iter().any(|word| is_long(word, "--pr[olog] --ep[ilog]"))
         && !HOOK_VARIABLES.iter().any(|name| std::env::var_os(name).is_some())
 }
 

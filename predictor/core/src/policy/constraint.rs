@@ -7,14 +7,14 @@ use super::{Reason, Request};
 use teesched_common::site::{Platform, Site};
 
 /// The features of `a&b` or `a,b`; `None` for any richer expression.
-pub(super) fn conjunction(expression: &str) -> Option<Vec<&str>> {
+fn conjunction(expression: &str) -> Option<Vec<&str>> {
     (!expression.contains(['|', '[', ']', '(', ')', '*']))
-        .then(|| expression.split(['&', ',']).collect())
+        .then(|| expression.split(['&', ',']).filter(|term| !term.is_empty()).collect())
 }
 
-/// Whether every node that satisfies `expression` has `feature`.
-pub fn guarantees(expression: &str, feature: &str) -> bool {
-    conjunction(expression).is_some_and(|terms| terms.contains(&feature))
+/// Features that every node which satisfies `expression` has.
+pub fn needed_features(expression: &str) -> Vec<&str> {
+    conjunction(expression).unwrap_or_default()
 }
 
 pub(super) fn combine(

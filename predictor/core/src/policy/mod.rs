@@ -10,12 +10,12 @@ mod rules;
 mod sealed;
 mod wording;
 
-pub use constraint::guarantees;
+pub use constraint::needed_features;
 pub use evidence::{Evidence, Need};
 pub use limits::Limits;
 pub use queue::Booking;
 pub use reason::Reason;
-pub use request::{Array, Cluster, Placement, Request};
+pub use request::{Cluster, Placement, Request};
 
 use crate::model::{Model, Prediction};
 use queue::Queue;

@@ -4,9 +4,10 @@
 
 use teesched_common::load::{Load, Node, Stock};
 use teesched_common::site::Platform;
+use teesched_common::slurm::array::Array;
 
-use super::constraint::conjunction;
-use super::{Array, Limits, Reason, Request};
+use super::constraint::needed_features;
+use super::{Limits, Reason, Request};
 
 /// The nodes that a job may use on one platform.
 pub(super) struct Queue<'a> {
@@ -53,7 +54,7 @@ impl<'a> Queue<'a> {
             let known = load.reservations.get(*name);
             known.is_none_or(|r| !r.confines || r.nodes.binary_search(&at).is_ok())
         };
-        let features = request.constraint.and_then(conjunction).unwrap_or_default();
+        let features = request.constraint.map(needed_features).unwrap_or_default();
         let is_in = |names: &[&str], node: &Node| names.binary_search(&node.name.as_str()).is_ok();
         let fault = (queue.keep(Reason::Reservation, |at, _| {
             let names = &placement.reservations;

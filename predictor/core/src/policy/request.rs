@@ -6,6 +6,7 @@ use teesched_common::load::{Load, MemoryRules};
 use teesched_common::profile::Profile;
 use teesched_common::sealed::Header;
 use teesched_common::site::{Launcher, Owner, Platform, Site};
+use teesched_common::slurm::array::Array;
 
 use crate::workload::Workload;
 
@@ -74,12 +75,6 @@ pub struct Placement<'a> {
     /// Seconds until `--deadline`.
     pub deadline_s: Option<f64>,
     pub array: Option<Array>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Array {
-    pub tasks: u32,
-    pub at_once: u32,
 }
 
 #[derive(Debug, Clone, Copy, Default)]

@@ -7,6 +7,7 @@ use std::ptr;
 
 use teesched_common::profile::{self, Profile};
 use teesched_common::site::{is_tag, split_levels};
+use teesched_common::slurm::options::is_long;
 use teesched_common::{Error, Result};
 
 use super::{CRASHED, Text, give};
@@ -46,8 +47,8 @@ extern "C" fn teesched_locate_record(name: Text, path: &mut *mut c_char, error: 
 /// Whether this is `srun --jobid=N --overlap`. Slurm cannot say: it takes `SLURM_JOB_ID` for `--jobid`.
 #[unsafe(no_mangle)]
 extern "C" fn teesched_step_joins() -> bool {
-    let has = |option: &[u8]| std::env::args_os().any(|word| word.into_vec().starts_with(option));
-    has(b"--jobi") && (has(b"--overl") || std::env::var_os("SLURM_OVERLAP").is_some())
+    let has = |long| std::env::args_os().any(|word| is_long(&word.to_string_lossy(), long));
+    has("--jobi[d]") && (has("--overl[ap]") || std::env::var_os("SLURM_OVERLAP").is_some())
 }
 
 /// What Slurm has parsed of this process's command line.

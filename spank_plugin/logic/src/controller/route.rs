@@ -3,11 +3,12 @@
 use teesched_common::decision::Decision;
 use teesched_common::refusal::Code;
 use teesched_common::site::Platform;
+use teesched_common::slurm::gres;
 use teesched_common::{comment, step};
 use teesched_predictor::policy::{Candidate, Choice, Limits, Reason};
 
 use super::refusal::Refusal;
-use super::submission::{Memory, Submission, gres_name, without_prefix};
+use super::submission::{Memory, Submission};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Route {
@@ -61,13 +62,13 @@ pub fn gres(
         return (job.tres_per_node.map(String::from), None);
     }
     let is_own = |item: &&str| {
-        gres_name(item) != "none" && added.iter().all(|(name, _)| *name != gres_name(item))
+        gres::name(item) != "none" && added.iter().all(|(name, _)| *name != gres::name(item))
     };
     let own: Vec<&str> =
         job.tres_per_node.iter().flat_map(|list| list.split(',')).filter(is_own).collect();
     let ours = added.iter().map(|(name, count)| format!("{prefix}{name}:{count}"));
     let all: Vec<String> = own.iter().map(ToString::to_string).chain(ours).collect();
-    let inherited: Vec<&str> = own.into_iter().map(without_prefix).collect();
+    let inherited: Vec<&str> = own.into_iter().map(gres::without_prefix).collect();
     (
         Some(all.join(",")),
         Some(if inherited.is_empty() { "none".into() } else { inherited.join(",") }),

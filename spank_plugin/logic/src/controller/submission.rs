@@ -5,8 +5,9 @@ use teesched_common::profile::Profile;
 use teesched_common::refusal::Code;
 use teesched_common::sealed::Header;
 use teesched_common::site::split_levels;
+use teesched_common::slurm::{array::Array, gres};
 use teesched_common::step;
-use teesched_predictor::policy::{Array, Placement, Request};
+use teesched_predictor::policy::{Placement, Request};
 
 use super::refusal::Refusal;
 use crate::daemon::Settings;
@@ -98,15 +99,6 @@ pub fn sets_level(entry: &[u8]) -> bool {
     asked::VARIABLES.iter().chain(&[OPTION_VARIABLE]).any(is_named)
 }
 
-/// The name in `gres:gpu:a100:2`, `gres/gpu=2` or `gpu`.
-pub fn gres_name(item: &str) -> &str {
-    without_prefix(item).split([':', '=']).next().unwrap_or_default()
-}
-
-pub fn without_prefix(item: &str) -> &str {
-    item.strip_prefix("gres:").or_else(|| item.strip_prefix("gres/")).unwrap_or(item)
-}
-
 impl<'a> Submission<'a> {
     /// The levels from options and the environment.
     pub fn levels(&self) -> Vec<String> {
@@ -145,7 +137,8 @@ impl<'a> Submission<'a> {
 
     /// Slurm checks a job after the plugins have, and rejects an array that is too large.
     pub fn joins_the_queue(&self, settings: &Settings, now: f64) -> bool {
-        let fits = self.array.and_then(array).is_none_or(|a| a.tasks <= settings.max_array_size);
+        let array = self.array.and_then(Array::parse);
+        let fits = array.is_none_or(|array| array.tasks <= settings.max_array_size);
         fits && !self.options.test_only && !self.held && self.begin <= Some(now)
     }
 
@@ -153,7 +146,7 @@ impl<'a> Submission<'a> {
     pub fn check_shape(&self, settings: &Settings) -> Result<(), Refusal> {
         let tres =
             self.tres_per_node.iter().chain(&self.other_tres).flat_map(|list| list.split(','));
-        let tres = tres.filter(|item| item.rsplit([':', '=']).next() != Some("0"));
+        let tres = tres.filter(|item| gres::count(item) > 0);
         // `sbatch --test-only` sends each component as a job of its own.
         let (code, text) = if self.heterogeneous || self.script.is_some_and(script::has_components)
         {
@@ -166,7 +159,7 @@ impl<'a> Submission<'a> {
                     self.min_nodes
                 ),
             )
-        } else if let Some(gpu) = tres.map(gres_name).find(|name| GPU_GRES.contains(name)) {
+        } else if let Some(gpu) = tres.map(gres::name).find(|name| GPU_GRES.contains(name)) {
             (
                 Code::Gpu,
                 format!(
@@ -260,7 +253,7 @@ impl<'a> Submission<'a> {
             reservations: self.reservation.map(|all| all.split(',').collect()).unwrap_or_default(),
             begin_s: self.begin.map_or(0.0, |begin| (begin - now).max(0.0)),
             deadline_s: self.deadline.map(|deadline| deadline - now),
-            array: self.array.and_then(array),
+            array: self.array.and_then(Array::parse),
             ..Placement::default()
         }
     }
@@ -304,21 +297,6 @@ impl<'a> Submission<'a> {
     }
 }
 
-/// Reads `--array`, such as `1-99:2,200%10`. Slurm rejects a malformed one after this.
-fn array(text: &str) -> Option<Array> {
-    let (ranges, throttle) = text.split_once('%').unwrap_or((text, "0"));
-    let count = |range: &str| {
-        let (range, step) = range.split_once(':').unwrap_or((range, "1"));
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let span = last.trim().parse::<u32>().ok()?.checked_sub(first.trim().parse().ok()?)?;
-        span.checked_div(step.parse().ok()?)?.checked_add(1)
-    };
-    let mut ranges = ranges.trim_matches(['[', ']']).split(',');
-    let tasks = ranges.try_fold(0u32, |sum, range| sum.checked_add(count(range)?))?;
-    let throttle: u32 = throttle.parse().ok()?;
-    Some(Array { tasks, at_once: if throttle == 0 { tasks } else { throttle.min(tasks) } })
-}
-
 /// Reads `1.5`, `1,5` or `1.5x`. `1,500` could be either of two numbers.
 fn ceiling(text: &str) -> Result<f64, Refusal> {
     let number = text.trim().trim_end_matches(['x', 'X']);
@@ -340,14 +318,5 @@ mod tests {
         assert!(Submission::default().check_shape(&settings).is_ok());
         let external = Submission { external: true, ..Submission::default() };
         assert!(external.check_shape(&settings).unwrap_err().message.contains("--external"));
-    }
-
-    #[test]
-    fn an_array_is_counted_with_its_steps_and_throttle() {
-        assert_eq!(array("1-99:2,200%10"), Some(Array { tasks: 51, at_once: 10 }));
-        assert_eq!(array("7"), Some(Array { tasks: 1, at_once: 1 }));
-        for malformed in ["9-1", "1-5:0", "x", "0-4294967295", "1%x"] {
-            assert_eq!(array(malformed), None, "{malformed}");
-        }
     }
 }

@@ -3,7 +3,7 @@
 use teesched_common::decision::Decision;
 use teesched_common::site::{Owner, Platform, Requirement, Site, is_tag, split_levels};
 use teesched_common::{Error, Result, asked, comment, fail};
-use teesched_predictor::policy::guarantees;
+use teesched_predictor::policy::needed_features;
 
 use super::lineage::Question;
 use super::verdict::Verdict;
@@ -187,9 +187,8 @@ fn check_place(site: &Site, platform: &Platform, decision: &Decision, facts: &Fa
             facts.partition
         );
     }
-    if let Some(feature) =
-        platform.constraint.as_ref().filter(|feature| !guarantees(facts.constraints, feature))
-    {
+    let needed = needed_features(facts.constraints);
+    if let Some(feature) = platform.constraint.as_deref().filter(|own| !needed.contains(own)) {
         fail!(
             "the job was routed to {label}, but no longer has its constraint {feature}; submit it again"
         );

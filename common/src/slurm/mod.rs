@@ -1,4 +1,8 @@
-//! Slurm's commands, where it keeps its configuration, and which munged it uses.
+//! Slurm's commands and their syntax, where it keeps its configuration, and which munged it uses.
+
+pub mod array;
+pub mod gres;
+pub mod options;
 
 use std::path::{Path, PathBuf};
 
