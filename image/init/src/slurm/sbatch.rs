@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::statfs::{FUSE_SUPER_MAGIC, fstatfs};
 use teesched_common::asked::{Asked, command};
 use teesched_common::site::is_tag;
+use teesched_common::slurm::options::{SBATCH_FLAGS, for_sbatch, is_long};
 use teesched_protocol::slurm::Script;
 
 /// Slurm's `max_script_size` is 4 MiB unless a site raises it.
@@ -18,7 +19,7 @@ const LONG_FLAGS: &str = "consolidate-segments contiguous exclusive get-user-env
     ignore-pbs nice no-kill no-requeue oom-kill-step overcommit oversubscribe parsable propagate \
     quiet reboot requeue resv-ports spread-job spread-segments stepmgr test-only usage \
     use-min-nodes verbose version wait";
-const SHORT_FLAGS: &str = "hHOQsvVW";
+const WRAP: &str = "--wr[ap]";
 
 #[derive(Debug, PartialEq)]
 enum Source {
@@ -56,30 +57,13 @@ pub fn script(arguments: &mut [OsString]) -> Result<Option<Script>> {
 /// A `--tee` for each level that the programs of `--wrap` ask for. The node has neither the guest's
 /// `PATH` nor its own files.
 pub fn wrapped_levels(arguments: &[OsString]) -> Vec<OsString> {
-    let wrap = value_of(arguments, "--wrap", None).filter(|_| source(arguments) == Source::None);
+    let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy()).collect();
+    let wrap = for_sbatch(&words, WRAP, None).filter(|_| source(arguments) == Source::None);
     let Some(wrap) = wrap else { return Vec::new() };
-    let cwd = value_of(arguments, "--chdir", Some("-D")).unwrap_or_else(|| ".".into());
-    let asked = Asked::of(&command::in_shell(&wrap, cwd.as_ref()), &[], None);
+    let cwd = for_sbatch(&words, "--ch[dir]", Some('D')).unwrap_or(".");
+    let asked = Asked::of(&command::in_shell(wrap, cwd.as_ref()), &[], None);
     let tags = asked.levels.iter().filter(|level| is_tag(level));
     tags.map(|level| format!("--tee={level}").into()).collect()
-}
-
-/// The last value of an option.
-fn value_of(arguments: &[OsString], long: &str, short: Option<&str>) -> Option<String> {
-    arguments.iter().enumerate().rev().find_map(|(at, word)| {
-        let word = word.to_string_lossy();
-        let joined = if abbreviates(&word, long) {
-            word.split_once('=').map(|(_, value)| value)
-        } else {
-            Some(word.strip_prefix(short?)?).filter(|value| !value.is_empty())
-        };
-        joined.map(String::from).or_else(|| Some(arguments.get(at + 1)?.to_string_lossy().into()))
-    })
-}
-
-fn abbreviates(word: &str, long: &str) -> bool {
-    let name = word.split('=').next().unwrap_or(word);
-    name.len() >= "--wr".len() && long.starts_with(name)
 }
 
 /// As sbatch looks for a script that is not in the working directory. It need not be executable.
@@ -105,7 +89,7 @@ fn source(arguments: &[OsString]) -> Source {
         let takes_next = if word == "--" {
             return words.next().map_or(otherwise, |(at, _)| Source::Argument(at));
         } else if let Some(long) = word.strip_prefix("--") {
-            if abbreviates(&word, "--wrap") || ["help", "usage", "version"].contains(&long) {
+            if is_long(&word, WRAP) || ["help", "usage", "version"].contains(&long) {
                 otherwise = Source::None;
             }
             let is_flag = LONG_FLAGS.split_whitespace().any(|flag| flag.starts_with(long));
@@ -114,7 +98,7 @@ fn source(arguments: &[OsString]) -> Source {
             if ["h", "V"].contains(&letters) {
                 otherwise = Source::None;
             }
-            let rest = letters.trim_start_matches(|letter| SHORT_FLAGS.contains(letter));
+            let rest = letters.trim_start_matches(|letter| SBATCH_FLAGS.contains(letter));
             rest.len() == 1 && rest != "k"
         } else {
             return Source::Argument(at);

@@ -4,6 +4,7 @@
 use std::ffi::{OsStr, OsString};
 
 use anyhow::{Result, bail};
+use teesched_common::slurm::options;
 use teesched_protocol::slurm::Call;
 
 const VARIABLES: [&str; 2] = ["SLURM_CLUSTERS", "SBATCH_CLUSTERS"];
@@ -37,21 +38,9 @@ pub fn check(call: &Call, own: &str) -> Result<()> {
 /// Whatever getopt could take for a value of `-M`, `--clusters` or `--sibling`.
 fn in_options(arguments: &[OsString]) -> Vec<String> {
     let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy()).collect();
-    let value = |(at, word): (usize, &str)| {
-        let attached = if let Some(long) = word.strip_prefix("--") {
-            let (name, value) = long.split_once('=').unwrap_or((long, ""));
-            let names_one = |full: &&str| name.len() > 1 && full.starts_with(name);
-            ["clusters", "sibling"].iter().find(|full| names_one(full)).map(|_| value)?
-        } else {
-            let letters = word.strip_prefix('-')?;
-            letters
-                .trim_start_matches(|letter| !VALUE_LETTERS.contains(letter))
-                .strip_prefix('M')?
-        };
-        let next = || words.get(at + 1).map(AsRef::as_ref);
-        Some(attached).filter(|value| !value.is_empty()).or_else(next).map(String::from)
-    };
-    words.iter().map(AsRef::as_ref).enumerate().filter_map(value).collect()
+    let is_flag = |letter| !VALUE_LETTERS.contains(letter);
+    let values = options::values(&words, "--cl[usters] --si[bling]", Some('M'), is_flag);
+    values.into_iter().map(String::from).collect()
 }
 
 #[cfg(test)]
