@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use crate::site::{Owner, Platform, lineage};
 use crate::{Error, Result, fail, files};
@@ -36,8 +37,7 @@ pub struct Load {
     pub parents: BTreeMap<String, String>,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
+#[derive(Debug, Clone, Deserialize)]
 pub struct Node {
     pub name: String,
     pub features: Vec<String>,
@@ -47,8 +47,7 @@ pub struct Node {
 }
 
 /// One resource of one node.
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
-#[serde(default)]
+#[derive(Debug, Clone, Copy, Deserialize)]
 pub struct Stock {
     pub size: f64,
     pub free: f64,
@@ -83,15 +82,13 @@ pub struct Partition {
 
 /// `DefMemPerCPU`, `DefMemPerNode` and `MaxMemPerCPU`, of a partition or of the cluster.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
-#[serde(default)]
 pub struct MemoryRules {
     pub default_per_cpu_mib: Option<u64>,
     pub default_per_node_mib: Option<u64>,
     pub max_per_cpu_mib: Option<u64>,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
+#[derive(Debug, Clone, Deserialize)]
 pub struct Reservation {
     /// Unix times.
     pub start: f64,
@@ -106,14 +103,12 @@ pub struct Reservation {
 
 /// Limits on one job's time that Slurm enforces.
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
-#[serde(default)]
 pub struct TimeLimits {
     pub wall_min: Option<u32>,
     pub cpu_min: Option<u64>,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
+#[derive(Debug, Clone, Deserialize)]
 pub struct Qos {
     pub limits: TimeLimits,
     /// The flags `OverPartQOS` and `PartitionTimeLimit`.
@@ -121,8 +116,7 @@ pub struct Qos {
     pub over_partition_time: bool,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
+#[derive(Debug, Clone, Deserialize)]
 pub struct Association {
     pub account: String,
     pub partition: Option<String>,
@@ -141,6 +135,19 @@ fn seconds(time: SystemTime) -> f64 {
 }
 
 impl Load {
+    /// Adds the format and the time to a new snapshot's other keys. A reader passes over keys that
+    /// a later release adds, but here one that is not known is misspelt.
+    pub fn stamp(json: &str) -> Result<String> {
+        let bug = |fault: String| Error(format!("the new snapshot has {fault}; report this bug"));
+        let wrong = |error| bug(format!("a fault ({error})"));
+        let mut keys: Map<String, Value> = serde_json::from_str(json).map_err(wrong)?;
+        keys.extend([("format".into(), FORMAT.into()), ("time".into(), now().into())]);
+        let (keys, mut unknown) = (Value::Object(keys), None);
+        serde_ignored::deserialize::<_, _, Self>(&keys, |key| unknown = Some(key.to_string()))
+            .map_err(wrong)?;
+        unknown.map_or_else(|| Ok(keys.to_string()), |key| Err(bug(format!("an unknown {key}"))))
+    }
+
     pub fn read(path: &Path) -> Result<Self> {
         let shown = path.display();
         let mut load: Self = serde_json::from_slice(&files::read_bytes(path, MAX_BYTES)?)

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeAlias, final
 _File: TypeAlias = str | PathLike[str]
 
 __version__: str
+LEVEL_VARIABLES: list[str]
 
 class TeeschedError(ValueError): ...
 
@@ -69,8 +70,8 @@ def label(name: str, emulated: bool) -> str:
     """Return a platform's name as messages give it: an emulated one always says so."""
 
 def load_profile(path: _File) -> dict[str, Any]: ...
-def load_site(config: _File | None) -> tuple[str | None, str, str, dict[str, Any]]:
-    """Return the paths of the site file, live model and snapshot, and the filled-in settings."""
+def load_site(config: _File | None) -> tuple[str | None, str, str, bool, dict[str, Any]]:
+    """Return the site file's, live model's and snapshot's paths, then what else `Site` holds."""
 
 def mib(text: str) -> int: ...
 def minutes(text: str) -> int: ...
@@ -95,5 +96,8 @@ def signals(
     """Return the measurement columns of a profile, scaled to the job if one is described."""
 
 def slurm_conf() -> Path: ...
+def stamp_load(json: str) -> str:
+    """Return a new snapshot with its format and time, or raise for a key that Rust lacks."""
+
 def tees() -> list[tuple[str, str | None]]:
     """Return each TEE, with the GRES that counts its key slots."""

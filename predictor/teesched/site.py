@@ -51,6 +51,7 @@ class Site(NamedTuple):
     platforms: dict[str, Platform]
     minimums: list[Minimum]
     load_path: Path
+    has_rules_by_account: bool
 
     def platform(self, name: str) -> Platform:
         """Return a platform's keys, or raise with the names that exist."""
@@ -62,7 +63,7 @@ class Site(NamedTuple):
 
 def load_site(config: Path | None = None) -> Site:
     """Load `config`, else $TEESCHED_CONFIG, else the file beside slurm.conf, else the reference."""
-    path, model_path, load_path, site = _core.load_site(config)
+    path, model_path, load_path, by_account, site = _core.load_site(config)
     return Site(
         path=Path(path) if path else None,
         state_dir=Path(site["state_dir"]),
@@ -72,6 +73,7 @@ def load_site(config: Path | None = None) -> Site:
         platforms=site["platform"],
         minimums=site["minimum"],
         load_path=Path(load_path),
+        has_rules_by_account=by_account,
     )
 
 

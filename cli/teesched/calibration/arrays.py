@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from teesched._core import LEVEL_VARIABLES
 from teesched.site import Platform
 from teesched.slurm import ask
 
@@ -16,8 +17,8 @@ NICE = 1_000_000
 CANCEL_WAIT_S = 60
 # These would tag the job, tie it to one that we are running in, or change what the commands do.
 INHERITED = (
-    "TEESCHED_LEVEL", "TEESCHED_PLATFORM", "SLURM_", "_SLURM_", "OMP_", "GOMP_",
-    "SBATCH_TEE", "SRUN_TEE", "SALLOC_TEE", "SBATCH_WAIT", "SQUEUE_", "SCANCEL_",
+    *LEVEL_VARIABLES, "TEESCHED_PLATFORM", "SLURM_", "_SLURM_", "OMP_", "GOMP_",
+    "SBATCH_WAIT", "SQUEUE_", "SCANCEL_",
 )  # fmt: skip
 KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 

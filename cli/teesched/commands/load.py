@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
         raise TeeschedError("there is no site file; draft one with `teesched init`")
     taken = snapshot.take(site)
     if args.json:
-        print(json.dumps(taken.content, indent=2))
+        print(json.dumps(json.loads(taken.text), indent=2))
     else:
         snapshot.write(taken, site.load_path)
     if taken.fault:

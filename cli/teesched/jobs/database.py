@@ -41,8 +41,7 @@ class Database:
     def parents(self) -> dict[str, str]:
         """Each account's parent. A deleted account's jobs still belong to the study."""
         columns, own = "User,Account,ParentName", f"cluster={self.cluster}"
-        rows = sacctmgr.rows("associations", columns, own, "withdeleted")
-        return {row["Account"]: row["ParentName"] for row in rows if not row["User"]}
+        return sacctmgr.parents(sacctmgr.rows("associations", columns, own, "withdeleted"))
 
     def jobs(self, scope: Scope, now: int) -> tuple[list[Job], list[Gap]]:
         """Return the period's runs, and what could not be asked. A long run may come twice."""

@@ -25,6 +25,11 @@ def rows(entity: str, columns: str, *conditions: str) -> list[Fields]:
     return [dict(zip(names, line.split("|"), strict=True)) for line in table.splitlines()]
 
 
+def parents(associations: Iterable[Fields]) -> dict[str, str]:
+    """Return each account's parent, from rows that have User, Account and ParentName."""
+    return {a["Account"].lower(): a["ParentName"].lower() for a in associations if not a["User"]}
+
+
 def with_descendants(accounts: Iterable[str], parents: Mapping[str, str]) -> list[str]:
     found = {name.lower() for name in accounts}
     while children := {child for child, parent in parents.items() if parent in found} - found:

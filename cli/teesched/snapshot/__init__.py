@@ -4,7 +4,6 @@ import json
 import os
 import pwd
 import tempfile
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +15,11 @@ from teesched.slurm import scontrol
 from teesched.slurm.scontrol import Fields
 from teesched.snapshot import accounting, queue
 
-FORMAT = 1
-
 
 class Snapshot(NamedTuple):
     """`fault` says why accounting's limits are missing. Only `reader` may read it, if given."""
 
-    content: dict[str, Any]
+    text: str
     fault: str | None
     reader: str | None
 
@@ -49,7 +46,6 @@ def take(site: Site) -> Snapshot:
     kinds = {keys[k] for keys in site.platforms.values() for k in ("key_slot_gres", "epc_gres")}
     resources = ["cpus", "mem_mib", *sorted(filter(None, kinds))]
     content: dict[str, Any] = {
-        "format": FORMAT,
         "default_partition": next(
             (n for n, p in partitions.items() if p["Default"] == "YES"), None
         ),
@@ -58,11 +54,8 @@ def take(site: Site) -> Snapshot:
         "reservations": _reservations(places),
     }
     fault = None
-    by_account = any(rule["accounts"] for rule in site.minimums) or any(
-        keys["allow_accounts"] for keys in site.platforms.values()
-    )
     try:
-        content |= accounting.limits(config, platforms.values(), by_account=by_account)
+        content |= accounting.limits(config, platforms.values(), by_account=site.has_rules_by_account)
     except TeeschedError as error:
         fault = str(error)
         # Without default accounts, these lists would keep out everyone who names no account.
@@ -72,7 +65,7 @@ def take(site: Site) -> Snapshot:
     content["nodes"] = queue.stock(nodes, all_nodes, resources, counts_memory=counts_memory)
     is_private = config["PrivateData"] != "none"
     reader = config["SlurmUser"].partition("(")[0] if is_private else None
-    return Snapshot(content | {"time": time.time()}, fault, reader)
+    return Snapshot(_core.stamp_load(json.dumps(content)), fault, reader)
 
 
 def _partition(fields: Fields, config: Fields) -> dict[str, Any]:
@@ -123,7 +116,7 @@ def write(snapshot: Snapshot, path: Path) -> None:
         path.parent.mkdir(mode=0o755, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".teesched-", dir=path.parent) as folder:
             staged = Path(folder, path.name)
-            staged.write_text(json.dumps(snapshot.content, separators=(",", ":")))
+            staged.write_text(snapshot.text)
             staged.chmod(0o600 if snapshot.reader else 0o644)
             if snapshot.reader:
                 os.chown(staged, pwd.getpwnam(snapshot.reader).pw_uid, -1)

@@ -31,7 +31,7 @@ def limits(
         if has_database
         else []
     )
-    parents = {row["Account"].lower(): row["ParentName"].lower() for row in rows if not row["User"]}
+    parents = sacctmgr.parents(rows)
     if slurm.release() >= _HIERARCHICAL:
         for partition in partitions:
             for key in ("allow_accounts", "deny_accounts"):

@@ -16,7 +16,7 @@ mod _core {
     use pyo3::prelude::*;
     use teesched_common::load::{self, Load};
     use teesched_common::site::{self, Platform, QemuSettings, Site, Tee};
-    use teesched_common::{comment, files, slurm, units};
+    use teesched_common::{asked, comment, files, slurm, units};
 
     #[pymodule_export]
     use crate::convert::TeeschedError;
@@ -32,6 +32,7 @@ mod _core {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.add("LEVEL_VARIABLES", asked::VARIABLES)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 
@@ -54,7 +55,8 @@ mod _core {
                 ..platform.clone()
             };
         }
-        to_python(py, &(Site::find(config.as_deref()), site.model_path(), site.load_path(), site))
+        let (path, by_account) = (Site::find(config.as_deref()), site.has_rules_by_account());
+        to_python(py, &(path, site.model_path(), site.load_path(), by_account, site))
     }
 
     #[pyfunction]
@@ -65,6 +67,11 @@ mod _core {
     #[pyfunction]
     fn check_load(path: PathBuf) -> PyResult<bool> {
         Load::read(&path).map(|snapshot| snapshot.is_fresh(load::now())).map_err(raise)
+    }
+
+    #[pyfunction]
+    fn stamp_load(json: &str) -> PyResult<String> {
+        Load::stamp(json).map_err(raise)
     }
 
     #[pyfunction]
