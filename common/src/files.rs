@@ -6,9 +6,8 @@ use std::io::{Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
-use encoding_rs::Encoding;
 use nix::fcntl::OFlag;
+use toml_parser::{Source, lexer::TokenKind};
 
 use crate::{Error, Result, fail};
 
@@ -47,15 +46,24 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     text.ok_or_else(|| Error(format!("{} is not text; save it as UTF-8", path.display())))
 }
 
-/// The text of a file that a person saved, or `None` if it is not text. Every reader uses this.
+/// UTF-8, or what a byte order mark says. Any other byte becomes U+FFFD. `None` if it is not text.
 pub fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
-    // The guess is slow, so it is made on the start of what is not ASCII. A word or two could be in
-    // many encodings; "fr" tips that towards Western European, which most such files are.
-    let sample = &bytes[..bytes.len().min(Encoding::ascii_valid_up_to(bytes) + (64 << 10))];
-    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
-    detector.feed(sample, sample.len() == bytes.len());
-    let (text, _, malformed) = detector.guess(Some(b"fr"), Utf8Detection::Allow).decode(bytes);
-    (!malformed && !text.contains('\0')).then_some(text)
+    Some(encoding_rs::UTF_8.decode(bytes).0).filter(|text| !text.contains('\0'))
+}
+
+/// Refuses TOML in which [`decode`] lost a letter of a name or a path. A comment may lose one.
+pub fn check_letters(toml: &str, path: &Path) -> Result<()> {
+    for token in Source::new(toml).lex().filter(|token| token.kind() != TokenKind::Comment) {
+        let (start, end) = (token.span().start(), token.span().end());
+        if let Some(at) = toml[start..end].find(char::REPLACEMENT_CHARACTER) {
+            let (file, line) = (path.display(), toml[..start + at].split('\n').count());
+            fail!(
+                "{file}: line {line}: {:.80} is not UTF-8; save the file as UTF-8",
+                &toml[start..end]
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Checks that only root and `admin` can change `path`: they own it and every directory above

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use teesched_common::files::{check_trusted, decode, read_text};
+use teesched_common::files::{check_trusted, read_text};
 use teesched_common::site::{Property, Site};
 
 const SEV: &str = "[platform.a]\ntee = \"sev\"\n";
@@ -69,7 +69,8 @@ fn format_1_opens_however_an_editor_saved_it() {
     let path = folder.path().join("teesched.toml");
     let clean = Site::from_toml(text, &path).unwrap();
     assert_eq!((clean.platforms.len(), &clean.state_dir), (3, &folder.path().join("state")));
-    for saved in [windows.into_bytes(), wide] {
+    let latin_1 = [b"# Lo\xefc\n", text.trim_end().as_bytes(), b" # caf\xe9"].concat();
+    for saved in [windows.into_bytes(), wide, latin_1] {
         fs::write(&path, saved).unwrap();
         assert_eq!(Site::load(&path).unwrap(), clean);
     }
@@ -107,14 +108,19 @@ proptest! {
 }
 
 #[test]
-fn a_word_or_two_in_an_older_encoding_reads_rightly() {
-    let western =
-        ["Loïc", "naïve", "µs", "5µm", "±1", "£5", "œuvre", "Müller", "Größe", "año", "°C"];
-    let others = [(encoding_rs::WINDOWS_1251, "Расчёт нагрузки"), (encoding_rs::UTF_8, "Loïc")];
-    for (encoding, word) in
-        western.map(|word| (encoding_rs::WINDOWS_1252, word)).into_iter().chain(others)
-    {
-        let text = format!("tee,workload\nsev,{word}\n");
-        assert_eq!(decode(&encoding.encode(&text).0).as_deref(), Some(text.as_str()));
+fn a_name_or_path_that_is_not_utf_8_is_refused_by_its_line() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let load = |setting: &[u8]| {
+        fs::write(&file, [b"# caf\xe9\n", setting, b"\n", SEV.as_bytes()].concat()).unwrap();
+        Site::load(file.path()).map_err(|e| e.0)
+    };
+    assert_eq!(load("state_dir = '/café'".as_bytes()).unwrap().state_dir, Path::new("/café"));
+    for setting in [
+        &b"state_dir = \"/caf\xe9\""[..],
+        b"state_dir = '/#caf\xe9'",
+        b"minimum = [{ level = 'enclave', accounts = ['caf\xe9'] }]",
+    ] {
+        let message = load(setting).unwrap_err();
+        assert!(message.contains("line 2: ") && message.ends_with("as UTF-8"), "{message}");
     }
 }

@@ -61,9 +61,6 @@ def decide(
 ) -> tuple[list[dict[str, Any]], dict[str, Any], str]:
     """Return each platform's answer, the decision, and the model's version."""
 
-def decode(data: bytes) -> str | None:
-    """Return the text of a file's bytes, or None if they are not text."""
-
 def gres_total(listed: str, name: str) -> int: ...
 def group_exists(name: str) -> bool: ...
 def label(name: str, emulated: bool) -> str:
@@ -99,5 +96,8 @@ def slurm_conf() -> Path: ...
 def stamp_load(json: str) -> str:
     """Return a new snapshot with its format and time, or raise for a key that Rust lacks."""
 
+def table_text(bytes: bytes, path: _File) -> str: ...
 def tees() -> list[tuple[str, str | None]]:
     """Return each TEE, with the GRES that counts its key slots."""
+
+def toml_text(bytes: bytes, path: _File) -> str: ...

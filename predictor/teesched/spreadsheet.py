@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from teesched import userfiles
+from teesched import _core, userfiles
 from teesched._core import TeeschedError
 
 MAX_BYTES = 128 << 20
@@ -30,7 +30,7 @@ _FORMULA = re.compile(r"\s*([=@\uff1d\uff20]|[+\uff0b\uff0d-](?![\d.,]*([eE][+-]
 
 def read_text(path: Path) -> str:
     """Read a file, or standard input for `-`."""
-    return userfiles.decode(userfiles.read_bytes(path, MAX_BYTES), path, "CSV")
+    return _core.table_text(userfiles.read_bytes(path, MAX_BYTES), path)
 
 
 def column_key(heading: str) -> str:

@@ -31,17 +31,9 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return data
 
 
-def decode(data: bytes, path: Path, kind: str) -> str:
-    """Return the text of a file that should be of this `kind`, such as CSV."""
-    text = _core.decode(data)
-    if text is None:
-        raise TeeschedError(f"{path} is not text; save it as {kind}, in UTF-8")
-    return text
-
-
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(decode(read_bytes(path, MAX_TOML_BYTES), path, "TOML"))
+        return tomllib.loads(_core.toml_text(read_bytes(path, MAX_TOML_BYTES), path))
     except tomllib.TOMLDecodeError as error:
         raise TeeschedError(f"{path} is not valid TOML: {error}; correct that line") from error
 

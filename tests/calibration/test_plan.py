@@ -78,3 +78,12 @@ def test_a_wrong_command_file_is_explained(tmp_path, text, message):
 def test_a_run_of_format_1_still_reads():
     run = load_run(Path(__file__).parent / "data" / "run-1.json")
     assert [case.kind for case in run.cases[:2]] == ["survey", "startup"]
+
+
+def test_only_a_comment_may_be_in_another_encoding(tmp_path):
+    path = tmp_path / "calibration.toml"
+    path.write_text('# café\n[command.a]\nrun = ["xz", "cafe"]\n', "latin-1")
+    assert len(read_programs(path)) == 1
+    path.write_text('# café\n[command.a]\nrun = ["xz", "café"]\n', "latin-1")
+    with pytest.raises(TeeschedError, match=r"line 3: .* save the file as UTF-8"):
+        read_programs(path)

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from cluster import TEESCHED
-from teesched import TeeschedError, predict_table, spreadsheet, table
+from teesched import TeeschedError, _core, predict_table, spreadsheet, table
 from teesched.cli import main
 
 CLEAN = "workload,tee,resident_mib,native_s,tee_s\ncafé,sgx1,1500,1.5,3.75\nb,sev-snp,,0.25,0.5\n"
@@ -218,3 +218,11 @@ def test_what_may_have_been_misread_is_named(tmp_path, capfd, text, says):
     (tmp_path / "t.csv").write_text(text)
     assert main(["predict", "--table", "t.csv"]) == 0
     assert says in capfd.readouterr().err
+
+
+def test_a_word_or_two_in_an_older_encoding_reads_rightly():
+    western = ["Loïc", "naïve", "µs", "5µm", "±1", "£5", "œuvre", "Müller", "Größe", "año", "°C"]
+    others = [("cp1251", "Расчёт нагрузки"), ("utf-8", "Loïc")]
+    for encoding, word in [("cp1252", word) for word in western] + others:
+        text = f"tee,workload\nsev,{word}\n"
+        assert _core.table_text(text.encode(encoding), "saved.csv") == text

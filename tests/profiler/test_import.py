@@ -59,12 +59,13 @@ def test_samples_import_to_their_true_values(profiler, name):
         REPORT,
         REPORT.translate(str.maketrans(",.", ".,")),
         REPORT.translate(str.maketrans(",.", "\u202f,")),
+        REPORT.translate(str.maketrans(",.", "\xa0,")).encode("latin-1"),
         REPORT.translate(str.maketrans(",.", " ,")),
         REPORT.replace("\n", "\r\n").encode("utf-8-sig"),
         REPORT.encode("utf-16"),
         "12 instructions\nsolved in 3 seconds user time\n" + REPORT,
     ],
-    ids=["plain", "german", "french", "spaces", "windows", "utf-16", "after-output"],
+    ids=["plain", "german", "french", "latin-1", "spaces", "windows", "utf-16", "after-output"],
 )
 def test_a_report_reads_alike_however_it_was_saved(profiler, content):
     profile = imported(profiler, written(profiler, content))

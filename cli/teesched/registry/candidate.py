@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from teesched import spreadsheet, training, userfiles
+from teesched import _core, spreadsheet, training, userfiles
 from teesched._core import TeeschedError, __version__
 from teesched.registry.compare import CALIBRATION, TIMINGS, compare, flatten, label
 from teesched.registry.drift import stamps
@@ -28,7 +28,7 @@ def train(site: Site, files: Sequence[Path], recipe: str) -> Version:
     sources = []
     for path in dict.fromkeys(p.resolve() if p.is_file() else p for p in [*kept, *files]):
         data = userfiles.read_bytes(path, spreadsheet.MAX_BYTES)
-        read = parse_measurements(userfiles.decode(data, path, "CSV"), str(path), site.platforms)
+        read = parse_measurements(_core.table_text(data, path), str(path), site.platforms)
         if not read and path not in map(Path.resolve, kept):
             raise TeeschedError(f"{path} has a heading but no rows; add timings, or leave it out")
         digest = hashlib.sha256(data).hexdigest()

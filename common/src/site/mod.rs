@@ -78,6 +78,7 @@ impl Site {
 
     /// Parses and checks the text of the site file at `path`, which relative paths start from.
     pub fn from_toml(text: &str, path: &Path) -> Result<Self> {
+        files::check_letters(text, path)?;
         let site = Self::from_accepted_toml(text, path)?;
         check::check_entries(&site).map_err(|e| Error(format!("{}: {e}", path.display())))?;
         Ok(site)

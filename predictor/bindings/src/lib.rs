@@ -7,10 +7,10 @@ mod convert;
 mod decide;
 mod model;
 mod receipts;
+mod text;
 
 #[pyo3::pymodule]
 mod _core {
-    use std::borrow::Cow;
     use std::path::PathBuf;
 
     use pyo3::prelude::*;
@@ -29,6 +29,8 @@ mod _core {
     };
     #[pymodule_export]
     use crate::receipts::{Receipts, read_receipt};
+    #[pymodule_export]
+    use crate::text::{table_text, toml_text};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -132,19 +134,5 @@ mod _core {
     #[pyfunction]
     fn check_trusted(path: PathBuf, admin: u32) -> PyResult<()> {
         files::check_trusted(&path, admin).map_err(raise)
-    }
-
-    #[pyfunction]
-    fn decode<'py>(py: Python<'py>, data: &[u8]) -> PyResult<Option<Bound<'py, PyAny>>> {
-        // PyO3's own conversion panics where Python would raise MemoryError.
-        let convert = |text: Cow<str>| {
-            // SAFETY: the pointer and length are those of live UTF-8, and the result is a new object.
-            unsafe {
-                let made =
-                    pyo3::ffi::PyUnicode_FromStringAndSize(text.as_ptr().cast(), text.len() as _);
-                Bound::from_owned_ptr_or_err(py, made)
-            }
-        };
-        files::decode(data).map(convert).transpose()
     }
 }

@@ -3,8 +3,10 @@
 
 use anyhow::{Result, bail};
 
-/// Comma, point, apostrophes, spaces (plain, no-break, thin, narrow) and the Arabic marks.
-const MARKS: [char; 10] = [',', '.', '\'', '’', ' ', '\u{a0}', '\u{2009}', '\u{202f}', '٬', '٫'];
+/// Comma, point, apostrophes, spaces (plain, no-break, thin, narrow), the Arabic marks, and what a
+/// locale's mark becomes if it is not in UTF-8.
+const MARKS: [char; 11] =
+    [',', '.', '\'', '’', ' ', '\u{a0}', '\u{2009}', '\u{202f}', '٬', '٫', '\u{fffd}'];
 const DECIMAL_MARKS: [char; 3] = [',', '.', '٫'];
 
 fn is_digits(text: &str) -> bool {
