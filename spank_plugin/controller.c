@@ -152,8 +152,8 @@ static void apply(job_desc_msg_t *desc, const struct teesched_route *route)
         desc->pn_min_cpus = route->cpus < NO_VAL16 ? (uint16_t)route->cpus : NO_VAL16 - 1;
     if (route->tasks != 0)
         desc->num_tasks = route->tasks;
-    desc->min_nodes = 1;
-    desc->max_nodes = 1;
+    desc->min_nodes = route->nodes;
+    desc->max_nodes = route->nodes;
 
     /* Room for the decision and for the NULL that ends the list. */
     slurm_xrecalloc((void **)&desc->spank_job_env, desc->spank_job_env_size + 2, sizeof(char *),

@@ -114,7 +114,8 @@ fn submit(text: &str) {
 fn prolog(text: &str) {
     drop(VerdictFile::from_json(text));
     if let Some(facts) = Facts::from_prolog(&text.lines().collect::<Vec<_>>()) {
-        let left_alone = matches!(node::judge(&daemon(), &facts), node::Verdict::Leave { .. });
+        let verdict = node::judge(&daemon(), &node::read_site(&daemon()), &facts);
+        let left_alone = matches!(verdict, node::Verdict::Leave { .. });
         assert!(!left_alone || facts.options.decision.is_none());
     }
 }

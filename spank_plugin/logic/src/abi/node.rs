@@ -2,16 +2,15 @@ use std::borrow::Cow;
 use std::ffi::c_char;
 use std::ops::RangeInclusive;
 
-use teesched_common::comment;
 use teesched_common::site::Site;
 use teesched_common::step::StepOptions;
+use teesched_common::{Result, asked, comment};
 
 use super::{Action, CDaemon, CRASHED, Text, give, take, terminated, texts};
 use crate::catch_panic;
-use crate::last_good::LastGood;
 use crate::node::{
     Facts, JobFolder, JobState, Plan, Question, Start, Step, User, Verdict, VerdictFile, judge,
-    judge_unrecorded, misplaced_level, open_question,
+    judge_unrecorded, open_question, read_site,
 };
 
 /// The ids that `srun --no-allocate` makes up (`MIN_NOALLOC_JOBID` and `MAX_NOALLOC_JOBID`).
@@ -45,10 +44,17 @@ struct CStep {
 }
 
 impl CStep {
-    fn plan(&self, daemon: &CDaemon, verdict: Verdict) -> Box<Plan> {
+    /// Few steps need the `site`.
+    fn plan(
+        &self,
+        daemon: &CDaemon,
+        site: impl FnOnce() -> Result<Site>,
+        verdict: Verdict,
+    ) -> Box<Plan> {
         let misplaced = self.misplaced.owned().filter(|_| !self.batch);
-        let objection =
-            misplaced.and_then(|values| misplaced_level(&daemon.daemon(), values, &verdict));
+        let objection = misplaced.zip(verdict.meets()).and_then(|(values, meets)| {
+            asked::objection(&site().unwrap_or_else(|_| Site::reference()), &[values], meets)
+        });
         Box::new(Plan::new(self.step(daemon), verdict, objection))
     }
 
@@ -100,10 +106,7 @@ struct CJobInfo {
 /// Keeps a last good copy of the site file.
 #[unsafe(no_mangle)]
 extern "C" fn teesched_start_node(c_daemon: &CDaemon) {
-    catch_panic(|| {
-        let daemon = c_daemon.daemon();
-        let _ = LastGood::<Site>::default().get(&daemon, &daemon.config);
-    });
+    catch_panic(|| read_site(&c_daemon.daemon()));
 }
 
 /// Judges a job from the prolog's environment, leaves the verdict for its steps, and makes a guest's
@@ -122,8 +125,9 @@ unsafe extern "C" fn teesched_prolog(c_daemon: &CDaemon, job_id: u32, environmen
             unsafe { texts(environment, length) }.iter().filter_map(Text::given).collect();
         let entries: Vec<&str> = entries.iter().map(AsRef::as_ref).collect();
         let Some(facts) = Facts::from_prolog(&entries) else { return };
-        let mut record = VerdictFile::new(facts.uid, judge(&daemon, &facts));
-        record.question = open_question(&daemon, &facts, &record.verdict);
+        let site = read_site(&daemon);
+        let mut record = VerdictFile::new(facts.uid, judge(&daemon, &site, &facts));
+        record.question = open_question(&site, &facts, &record.verdict);
         if let Err(error) = record.write(&daemon, JobState::Running, job_id) {
             daemon.log(&format!("job {job_id} is not on record: {error}"));
         }
@@ -149,19 +153,20 @@ extern "C" fn teesched_epilog(c_daemon: &CDaemon, job_id: u32) {
 #[unsafe(no_mangle)]
 extern "C" fn teesched_plan(daemon: &CDaemon, step: &CStep) -> Option<Box<Plan>> {
     catch_panic(|| {
+        let plan = |verdict| Some(step.plan(daemon, || read_site(&daemon.daemon()), verdict));
         if UNALLOCATED.contains(&step.job_id) && [0, daemon.slurm_uid].contains(&step.uid) {
-            return Some(step.plan(daemon, Verdict::Leave { record: None }));
+            return plan(Verdict::Leave { record: None });
         }
         let mut record = VerdictFile::read(&daemon.daemon(), JobState::Running, step.job_id)
             .filter(|record| record.uid == step.uid)?;
         if let Some(question) = record.question.take() {
             if let Some(refusal) = step.refusal(&question) {
-                return Some(step.plan(daemon, refusal));
+                return plan(refusal);
             }
             // Otherwise the job's next step asks again.
             let _ = record.write(&daemon.daemon(), JobState::Running, step.job_id);
         }
-        Some(step.plan(daemon, record.verdict))
+        plan(record.verdict)
     })?
 }
 
@@ -187,9 +192,10 @@ extern "C" fn teesched_plan_unrecorded(
         };
         let earlier =
             VerdictFile::read(&daemon, JobState::Ended, step.job_id).map(|record| record.verdict);
-        let verdict = judge_unrecorded(&daemon, &facts, &comment, earlier);
-        let refusal = open_question(&daemon, &facts, &verdict).and_then(|q| step.refusal(&q));
-        step.plan(c_daemon, refusal.unwrap_or(verdict))
+        let site = read_site(&daemon);
+        let verdict = judge_unrecorded(&daemon, &site, &facts, &comment, earlier);
+        let refusal = open_question(&site, &facts, &verdict).and_then(|q| step.refusal(&q));
+        step.plan(c_daemon, || site, refusal.unwrap_or(verdict))
     })
 }
 

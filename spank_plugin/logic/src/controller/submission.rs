@@ -151,7 +151,7 @@ impl<'a> Submission<'a> {
         let (code, text) = if self.heterogeneous || self.script.is_some_and(script::has_components)
         {
             (Code::Heterogeneous, "a heterogeneous job (hetjob) cannot run in one TEE; submit each component as a job of its own".into())
-        } else if self.min_nodes > 1 {
+        } else if self.min_nodes > crate::NODES {
             (
                 Code::MultiNode,
                 format!(

@@ -2,7 +2,7 @@
 
 use teesched_common::decision::Decision;
 use teesched_common::site::{Owner, Platform, Requirement, Site, is_tag, split_levels};
-use teesched_common::{Error, Result, asked, comment, fail};
+use teesched_common::{Error, Result, comment, fail};
 use teesched_predictor::policy::needed_features;
 
 use super::lineage::Question;
@@ -43,10 +43,15 @@ impl<'a> Facts<'a> {
     }
 }
 
-pub fn judge(daemon: &Daemon, facts: &Facts) -> Verdict {
+/// The site file, or its last good copy. Each of Slurm's calls is in a new process, and reads it once.
+pub fn read_site(daemon: &Daemon) -> Result<Site> {
+    LastGood::default().get(daemon, &daemon.config).cloned()
+}
+
+pub fn judge(daemon: &Daemon, site: &Result<Site>, facts: &Facts) -> Verdict {
     match facts.options.decision {
-        Some(credential) => tagged(daemon, facts, |site| verify(daemon, site, credential, facts)),
-        None => untagged(daemon, facts),
+        Some(credential) => tagged(site, facts, |site| verify(daemon, site, credential, facts)),
+        None => untagged(daemon, site, facts),
     }
     .unwrap_or_else(refuse)
 }
@@ -56,15 +61,16 @@ pub fn judge(daemon: &Daemon, facts: &Facts) -> Verdict {
 /// case `earlier` is its previous run. Users cannot set AdminComment, so it can be believed.
 pub fn judge_unrecorded(
     daemon: &Daemon,
+    site: &Result<Site>,
     facts: &Facts,
     admin_comment: &str,
     earlier: Option<Verdict>,
 ) -> Verdict {
     match earlier {
-        _ if !admin_comment.contains(comment::MARK) => untagged(daemon, facts),
+        _ if !admin_comment.contains(comment::MARK) => untagged(daemon, site, facts),
         Some(Verdict::Launch { decision, record, .. }) if admin_comment.contains(&decision.id) => {
             let options = Options { record: record.as_deref(), ..Options::default() };
-            tagged(daemon, &Facts { options, ..facts.clone() }, |_| Ok(*decision))
+            tagged(site, &Facts { options, ..facts.clone() }, |_| Ok(*decision))
         }
         _ => Err(Error(format!(
             "this node has no record of the job's decision; ask your administrator to check {}",
@@ -75,31 +81,23 @@ pub fn judge_unrecorded(
 }
 
 /// What the controller must say about the job's account before this verdict holds.
-pub fn open_question(daemon: &Daemon, facts: &Facts, verdict: &Verdict) -> Option<Question> {
+pub fn open_question(site: &Result<Site>, facts: &Facts, verdict: &Verdict) -> Option<Question> {
     let account = facts.account?;
-    let mut stored = LastGood::<Site>::default();
-    let site = stored.get(daemon, &daemon.config).ok().filter(|s| s.has_rules_by_account())?;
+    let site = site.as_ref().ok().filter(|site| site.has_rules_by_account())?;
     Question::new(site, &site.owner(facts.uid, facts.gid, Some(account)), verdict.meets()?)
-}
-
-/// The reason to refuse a step whose command has these `values` of `--tee` among its arguments.
-pub fn misplaced_level(daemon: &Daemon, values: String, verdict: &Verdict) -> Option<String> {
-    let mut stored = LastGood::<Site>::default();
-    let site = stored.get(daemon, &daemon.config).map_or_else(|_| Site::reference(), Site::clone);
-    asked::objection(&site, &[values], verdict.meets()?)
 }
 
 fn refuse(Error(reason): Error) -> Verdict {
     Verdict::Refuse { reason }
 }
 
-fn untagged(daemon: &Daemon, facts: &Facts) -> Result<Verdict> {
+fn untagged(daemon: &Daemon, site: &Result<Site>, facts: &Facts) -> Result<Verdict> {
     if facts.options.levels.iter().any(|level| is_tag(level)) {
         fail!(
             "the job is tagged but carries no decision; ask your administrator to check JobSubmitPlugins=tee"
         );
     }
-    match LastGood::<Site>::default().get(daemon, &daemon.config) {
+    match site {
         Ok(site) => {
             let (_, minimum) = minimum(site, facts, &[])?;
             if !minimum.is_none() {
@@ -120,12 +118,11 @@ fn untagged(daemon: &Daemon, facts: &Facts) -> Result<Verdict> {
 }
 
 fn tagged(
-    daemon: &Daemon,
+    site: &Result<Site>,
     facts: &Facts,
     decision: impl FnOnce(&Site) -> Result<Decision>,
 ) -> Result<Verdict> {
-    let mut stored = LastGood::<Site>::default();
-    let site = stored.get(daemon, &daemon.config).map_err(|e| {
+    let site = site.as_ref().map_err(|e| {
         Error(format!("this node's site file is unusable; tell your administrator: {e}"))
     })?;
     let decision = decision(site)?;
@@ -174,7 +171,7 @@ fn check_place(site: &Site, platform: &Platform, decision: &Decision, facts: &Fa
     if !unchanged || !decision.needs.iter().all(|need| platform.provides(need)) {
         fail!("platform {label} has changed since the job was routed to it; submit the job again");
     }
-    if facts.nodes > 1 {
+    if facts.nodes > crate::NODES {
         fail!(
             "the job now has {} nodes, but a TEE does not protect traffic between nodes; submit it again",
             facts.nodes

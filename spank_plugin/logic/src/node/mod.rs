@@ -7,7 +7,7 @@ mod lineage;
 mod plan;
 mod verdict;
 
-pub use admit::{Facts, judge, judge_unrecorded, misplaced_level, open_question};
+pub use admit::{Facts, judge, judge_unrecorded, open_question, read_site};
 pub use folder::{FolderRecord, JobFolder, User};
 pub use lineage::Question;
 pub use plan::{Plan, Start, Step};
