@@ -103,10 +103,7 @@ impl Witness {
         let (received, has_waited) = (Instant::now(), self.waiting.remove(&signal));
         loop {
             // On a busy node the witness may have the signal, and still be waiting for a CPU.
-            let asleep = || {
-                let stat = crate::procfs::read(format!("/proc/{}/stat", self.pid));
-                !stat.is_some_and(|stat| stat.contains(") R "))
-            };
+            let asleep = || !crate::procfs::is_runnable(format!("/proc/{}/stat", self.pid));
             let is_last_look = received.elapsed() > BROADCAST_SPREAD && asleep();
             let mut report = [0];
             while matches!(self.reports.read(&mut report), Ok(1)) {

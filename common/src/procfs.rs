@@ -4,6 +4,10 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
+use std::str::FromStr;
+
+/// The first field of `stat` after the program's name, which may hold any character.
+pub const STATE: usize = 3;
 
 /// A process may give itself a name that is not UTF-8.
 pub fn read(path: impl AsRef<Path>) -> Option<String> {
@@ -17,6 +21,16 @@ pub fn read(path: impl AsRef<Path>) -> Option<String> {
 pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines()
         .find_map(|line| Some(line.strip_prefix(key)?.trim_start().strip_prefix(':')?.trim()))
+}
+
+/// A field of a process's `stat`, as proc_pid_stat(5) numbers them.
+pub fn stat_field<T: FromStr>(stat: &str, number: usize) -> Option<T> {
+    stat.rsplit_once(") ")?.1.split(' ').nth(number - STATE)?.parse().ok()
+}
+
+/// Whether the process or thread with this `stat` file runs, or waits for a CPU.
+pub fn is_runnable(stat: impl AsRef<Path>) -> bool {
+    read(stat).and_then(|text| stat_field(&text, STATE)) == Some('R')
 }
 
 /// Reads a list of CPUs or NUMA nodes, such as `0-3,8`.

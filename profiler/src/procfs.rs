@@ -5,6 +5,7 @@ use std::io::Read;
 use std::ops::{AddAssign, Sub};
 
 use nix::unistd::Pid;
+use teesched_common::procfs::{STATE, is_runnable, stat_field};
 pub use teesched_common::procfs::{field, read};
 
 /// `PF_FORKNOEXEC` in linux/sched.h.
@@ -36,15 +37,13 @@ pub struct Stat {
 
 pub fn stat(pid: Pid) -> Option<Stat> {
     let text = read(format!("/proc/{pid}/stat"))?;
-    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
-    // Numbered as in proc_pid_stat(5), where the state is field 3.
-    let at = |n: usize| fields.get(n - 3)?.parse::<u64>().ok();
+    let (state, at) = (stat_field::<char>(&text, STATE)?, |n| stat_field::<u64>(&text, n));
     // SAFETY: sysconf has no preconditions.
     let hertz = unsafe { libc::sysconf(libc::_SC_CLK_TCK) } as f64;
     Some(Stat {
         parent: Pid::from_raw(i32::try_from(at(4)?).ok()?),
-        zombie: fields[0] == "Z" && at(20)? <= 1,
-        runnable: fields[0] == "R",
+        zombie: state == 'Z' && at(20)? <= 1,
+        runnable: state == 'R',
         forked_without_exec: at(9)? & FORKED_WITHOUT_EXEC != 0,
         minor_faults: at(10)? + at(11)?,
         major_faults: at(12)? + at(13)?,
@@ -58,12 +57,9 @@ pub fn stat(pid: Pid) -> Option<Stat> {
 /// How many of a process's threads run or wait for a CPU. Of very many, some stand for the rest.
 pub fn runnable_threads(pid: Pid, threads: u64) -> f64 {
     let step = threads.div_ceil(32).max(1) as usize;
-    let is_runnable = |thread: &i32| {
-        let text = read(format!("/proc/{pid}/task/{thread}/stat")).unwrap_or_default();
-        text.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('R'))
-    };
-    (numbered_entries(&format!("/proc/{pid}/task")).step_by(step).filter(is_runnable).count()
-        * step) as f64
+    let runs = |thread: &i32| is_runnable(format!("/proc/{pid}/task/{thread}/stat"));
+    (numbered_entries(&format!("/proc/{pid}/task")).step_by(step).filter(runs).count() * step)
+        as f64
 }
 
 /// Resident MiB now, and the largest address space so far.

@@ -162,22 +162,17 @@ impl Meter {
 type Figures = [i64; size_of::<Usage>() / size_of::<i64>()];
 
 // Fields of `stat`, as proc_pid_stat(5) numbers them.
-pub const STATE: usize = 3;
 const MINOR_FAULTS: usize = 10;
 const MAJOR_FAULTS: usize = 12;
 const USER_TICKS: usize = 14;
 const SYSTEM_TICKS: usize = 15;
-
-pub fn stat_field(stat: &str, number: usize) -> Option<i64> {
-    stat.rsplit_once(") ")?.1.split(' ').nth(number - STATE)?.parse().ok()
-}
 
 impl Task {
     /// Like Linux, divides the exact time as the ticks fell, and lets neither part run backwards.
     fn update(&mut self, folder: &str, exact_ns: i64, sees_memory: bool) -> Option<()> {
         let [stat, status, io] =
             ["stat", "status", "io"].map(|name| procfs::read(format!("{folder}/{name}")));
-        let at = |number| stat_field(stat.as_ref()?, number);
+        let at = |number| procfs::stat_field::<i64>(stat.as_ref()?, number);
         let named = |text: &Option<String>, key| {
             procfs::field(text.as_ref()?, key)?.split(' ').next()?.parse::<i64>().ok()
         };

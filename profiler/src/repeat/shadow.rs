@@ -14,7 +14,7 @@ use std::path::{Component, Path, PathBuf};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 use rustc_hash::{FxHashMap, FxHashSet};
-use tempfile::TempDir;
+use teesched_common::tmpdir;
 
 use super::tracee::Tracee;
 
@@ -32,7 +32,6 @@ pub struct Shadow {
     /// Real directories of the user's whose modes the repeat may have changed.
     pub unlocked: FxHashSet<PathBuf>,
     working_directory: PathBuf,
-    _folder: TempDir,
 }
 
 /// Where a name leads.
@@ -47,16 +46,18 @@ impl Shadow {
     /// Nothing is at the `hidden` paths, until the repeat makes them.
     pub fn new(hidden: &BTreeSet<PathBuf>) -> io::Result<Self> {
         let private = Permissions::from_mode(0o700);
-        let folder =
-            tempfile::Builder::new().prefix("teesched-repeat-").permissions(private).tempdir()?;
+        let parent = std::env::temp_dir().canonicalize()?;
+        let folder = tempfile::Builder::new()
+            .prefix("teesched-repeat-")
+            .permissions(private)
+            .tempdir_in(parent)?;
         let mut shadow = Self {
-            root: folder.path().canonicalize()?,
+            root: folder.keep(),
             taken: FxHashMap::default(),
             hidden: hidden.clone(),
             linked: FxHashMap::default(),
             unlocked: FxHashSet::default(),
             working_directory: std::env::current_dir().unwrap_or_else(|_| "/".into()),
-            _folder: folder,
         };
         // A directory comes before what is in it.
         for path in hidden {
@@ -252,16 +253,8 @@ impl Shadow {
 }
 
 impl Drop for Shadow {
-    /// A directory that the repeat made read-only could not be emptied.
     fn drop(&mut self) {
-        let mut left = vec![self.root.clone()];
-        while let Some(directory) = left.pop() {
-            let _ = fs::set_permissions(&directory, Permissions::from_mode(0o700));
-            let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-            left.extend(
-                entries.filter(|e| e.file_type().is_ok_and(|t| t.is_dir())).map(|e| e.path()),
-            );
-        }
+        let _ = tmpdir::remove(&self.root);
     }
 }
 

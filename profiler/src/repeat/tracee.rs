@@ -157,9 +157,7 @@ impl Tracee {
 
     /// The device number of its controlling terminal, or 0.
     pub fn terminal(self) -> u64 {
-        let stat = procfs::read(self.proc("stat")).unwrap_or_default();
-        let field = stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(4));
-        field.and_then(|number| number.parse().ok()).unwrap_or(0)
+        procfs::read(self.proc("stat")).and_then(|stat| procfs::stat_field(&stat, 7)).unwrap_or(0)
     }
 
     pub fn forbid_core(self) {

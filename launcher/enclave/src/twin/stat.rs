@@ -6,10 +6,10 @@ use std::os::fd::{IntoRawFd, RawFd};
 use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::uio::pwrite;
+use teesched_common::procfs::{STATE, stat_field};
 
 use super::Twin;
 use crate::descriptors::Kind;
-use crate::usage::{STATE, stat_field};
 use crate::wire::TICK_NS;
 
 /// Linux cuts a program's name to this.
