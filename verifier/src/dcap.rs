@@ -46,6 +46,7 @@ pub fn check(
         }
         Err(error) => {
             let reason = with_dates(&format!("{error:#}"));
+            // dcap-qvl reports these faults only as text.
             let says = |words: &[&str]| words.iter().any(|w| reason.to_lowercase().contains(w));
             let (name, remedy) = if says(&["tcb level", "tcb status"]) {
                 (Topic::Tcb, "the node's firmware or microcode needs an update")

@@ -9,7 +9,7 @@ use dcap_qvl::quote::Quote;
 use x509_cert::Certificate;
 
 use crate::judge::{Claims, Kind};
-use crate::verification::{Status, Topic, Verification};
+use crate::verification::{Check, Status, Topic, Verification};
 use crate::{dcap, input, snp};
 
 /// Certificates and collateral. They are only candidates: trust comes from the built-in roots.
@@ -43,7 +43,7 @@ impl Endorsements {
         table: &[u8],
         min_tcb: Option<&[u8]>,
         now: u64,
-    ) -> (Option<Guest>, Vec<String>) {
+    ) -> (Option<Guest>, Vec<Check>) {
         let (claims, mut result) = if report.len() == snp::REPORT_BYTES {
             let certificates = [self.certificates.clone(), snp::table(table)].concat();
             attempt(|result| snp::check(report, &certificates, min_tcb, now, result))
@@ -62,13 +62,11 @@ impl Endorsements {
         if let Err(why) = &guest {
             result.check(Topic::Evidence, Err(why.clone()));
         }
-        let failed = result.checks.iter().filter(|check| check.status == Status::Failed);
-        let mut faults: Vec<_> =
-            failed.map(|check| format!("{}: {}", check.name, check.detail)).collect();
-        if faults.is_empty() && !result.verified {
-            faults.push("signature: it was not checked".into());
+        if !result.verified && result.checks.iter().all(|check| check.status != Status::Failed) {
+            result.check(Topic::Signature, Err("it was not checked".into()));
         }
-        (guest.ok(), faults)
+        result.checks.retain(|check| check.status == Status::Failed);
+        (guest.ok(), result.checks)
     }
 }
 

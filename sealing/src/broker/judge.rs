@@ -2,6 +2,7 @@
 
 use teesched_bundle::broker::{EMULATED_MEASUREMENT, Evidence, Policy};
 use teesched_verify::guest::{Endorsements, Guest};
+use teesched_verify::verification::{Check, Topic};
 
 /// What the broker knows beside the policy and the evidence.
 pub struct Context<'a> {
@@ -33,9 +34,15 @@ pub fn faults(policy: &Policy, evidence: &Evidence, context: &Context) -> Vec<St
     let (guest, mut faults, allowed) = match *evidence {
         Evidence::Hardware { ref report, ref certificates } => {
             let min_tcb = policy.min_tcb.as_deref();
-            let (guest, faults) =
+            let (guest, failed) =
                 context.endorsements.check(report, certificates, min_tcb, context.now);
-            (guest, faults, own)
+            let explained = |Check { name, detail, .. }| match name {
+                Topic::Signature | Topic::Chain => format!(
+                    "{name}: {detail}. The broker's owner can add certificates and collateral to its certs/"
+                ),
+                _ => format!("{name}: {detail}"),
+            };
+            (guest, failed.into_iter().map(explained).collect(), own)
         }
         Evidence::Emulated { debug, measurement, launch_data, report_data } => {
             let (measurement, launch_data) = (measurement.0.into(), launch_data.0);

@@ -140,18 +140,10 @@ impl Broker {
             report_data: report_data(nonce, manifest, recipient).0,
             now: now(),
         };
-        let mut faults = judge::faults(&policy, evidence, &context);
+        let faults = judge::faults(&policy, evidence, &context);
         if !faults.is_empty() {
             if let Evidence::Hardware { report, .. } = evidence {
                 self.store.keep_refused(manifest, report)?;
-            }
-            if faults
-                .iter()
-                .any(|fault| fault.starts_with("signature") || fault.starts_with("chain"))
-            {
-                faults.push(
-                    "The broker's owner can add certificates and collateral to its certs/".into(),
-                );
             }
             refuse!("{}", faults.join(". "));
         }
