@@ -15,10 +15,12 @@ pub mod receipt;
 pub mod refusal;
 pub mod sealed;
 pub mod site;
+pub mod sizing;
 pub mod slurm;
 pub mod step;
 pub mod tmpdir;
 pub mod units;
+pub mod workload;
 
 /// A fault that is shown to a person: it names the value and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

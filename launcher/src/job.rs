@@ -16,9 +16,9 @@ use teesched_common::profile::Profile;
 use teesched_common::receipt::ReportData;
 use teesched_common::sealed::{BATCH_SCRIPT, Header};
 use teesched_common::site::{Launcher, Platform, Property};
+use teesched_common::sizing;
 use teesched_common::tmpdir;
-use teesched_predictor::sizing;
-use teesched_predictor::workload::Workload;
+use teesched_common::workload::Workload;
 use teesched_protocol::{Limit, Replacement};
 
 use crate::bundle::Bundle;

@@ -24,7 +24,7 @@ use teesched_common::decision::Enclave;
 use teesched_common::process::warn;
 use teesched_common::receipt::Evidence;
 use teesched_common::site::Platform;
-use teesched_predictor::sizing;
+use teesched_common::sizing;
 
 pub use self::entry::Entry;
 use self::install::Installation;

@@ -8,8 +8,8 @@ use pyo3::types::PyBytes;
 use teesched_common::decision::Tier;
 use teesched_common::profile::Profile;
 use teesched_common::site::Platform;
+use teesched_common::workload::Workload;
 use teesched_predictor::model::{self, Cause, Features, Input, PlatformColumns, Row, Signals};
-use teesched_predictor::workload::Workload;
 
 use crate::convert::{from_python, raise, to_python};
 

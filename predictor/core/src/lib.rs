@@ -2,5 +2,3 @@
 
 pub mod model;
 pub mod policy;
-pub mod sizing;
-pub mod workload;

@@ -6,11 +6,11 @@ use super::causes::{Cause, Features};
 use super::input::Input;
 use super::prediction::Fits;
 use super::signals::Signals;
-use crate::sizing;
-use crate::workload::Workload;
 use teesched_common::decision::Enclave;
 use teesched_common::decision::Tier;
 use teesched_common::site::{NumaPolicy, Platform};
+use teesched_common::sizing;
+use teesched_common::workload::Workload;
 
 /// A cause is named from this share of the overhead, and a change from this saving.
 const WORTH_SAYING: f64 = 0.05;

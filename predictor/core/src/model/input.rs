@@ -6,9 +6,9 @@ use super::growth::{FIXED_FORKS, Growth};
 use super::signals::{Signals, extent, figure};
 use super::target::Target;
 use super::warning::Warning;
-use crate::workload::Workload;
 use teesched_common::profile::{BySize, COUNTER, Footprint, Profile, TLB_REACH_MIB};
 use teesched_common::site::Platform;
+use teesched_common::workload::Workload;
 
 /// People ask for more memory than a job uses. Up to this factor, a request is the same job.
 const HEADROOM: f64 = 1.25;

@@ -31,11 +31,11 @@ pub use signals::Signals;
 pub use target::PlatformColumns;
 pub use warning::Warning;
 
-use crate::workload::Workload;
 use fit::Fit;
 use prediction::Fits;
 use teesched_common::decision::Tier;
 use teesched_common::site::{Platform, Site, Tee};
+use teesched_common::workload::Workload;
 use teesched_common::{Error, Result, fail, files};
 
 /// Format 1 lacks the counted causes, and is read as it is.

@@ -8,10 +8,10 @@ use super::regression::MAX_SLOWDOWN;
 use super::signals::{Signals, extent, figure};
 use super::target::Target;
 use super::warning::Warning;
-use crate::sizing;
-use crate::workload::Workload;
 use teesched_common::decision::Tier;
 use teesched_common::site::Platform;
+use teesched_common::sizing;
+use teesched_common::workload::Workload;
 
 /// Assumed for start-up where nothing gives the job's memory.
 const USUAL_MIB: f64 = 1024.0;

@@ -2,9 +2,9 @@
 
 use super::Model;
 use super::regression::MAX_SLOWDOWN;
-use crate::workload::Workload;
 use teesched_common::profile::Profile;
 use teesched_common::site::{Platform, Site};
+use teesched_common::workload::Workload;
 
 /// Enough to find the slowdown to a tenth of a percent.
 const HALVINGS: usize = 14;

@@ -3,11 +3,11 @@
 use super::rules::Rules;
 use super::{Placement, Reason, Request};
 use crate::model::Prediction;
-use crate::sizing;
-use crate::workload::Workload;
 use teesched_common::decision::Enclave;
 use teesched_common::sealed::Header;
 use teesched_common::site::Platform;
+use teesched_common::sizing;
+use teesched_common::workload::Workload;
 
 /// For platforms that set no default of their own.
 const DEFAULT_TIME_MIN: u32 = 60;

@@ -7,8 +7,7 @@ use teesched_common::profile::Profile;
 use teesched_common::sealed::Header;
 use teesched_common::site::{Launcher, Owner, Platform, Site};
 use teesched_common::slurm::array::Array;
-
-use crate::workload::Workload;
+use teesched_common::workload::Workload;
 
 /// The memory of a node whose platform sets no limit.
 const USUAL_NODE_MIB: u64 = 64 << 10;

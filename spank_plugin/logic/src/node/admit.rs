@@ -43,7 +43,7 @@ impl<'a> Facts<'a> {
     }
 }
 
-/// The site file, or its last good copy. Each of Slurm's calls is in a new process, and reads it once.
+/// The site file, or its last good copy.
 pub fn read_site(daemon: &Daemon) -> Result<Site> {
     LastGood::default().get(daemon, &daemon.config).cloned()
 }

@@ -1,6 +1,6 @@
 //! What prediction and enclave sizing know of a job.
 
-use teesched_common::profile::Profile;
+use crate::profile::Profile;
 
 /// The native job, as far as it is known. `None` means that the request does not say.
 #[derive(Debug, Clone, Copy, Default)]
