@@ -30,7 +30,8 @@ fn an_array_is_counted_with_its_steps_and_throttle() {
 #[test]
 fn an_arrays_tasks_are_listed_as_squeue_shows_them() {
     for listed in ["[1-6:2,9]", "[1-6:2,9%2]"] {
-        assert_eq!(Vec::from_iter(ranges(listed).unwrap().into_iter().flatten()), [1, 3, 5, 9]);
+        let tasks: Vec<usize> = ranges(listed).unwrap().into_iter().flatten().collect();
+        assert_eq!(tasks, [1, 3, 5, 9]);
     }
 }
 

@@ -55,7 +55,7 @@ def take(site: Site) -> Snapshot:
     }
     fault = None
     try:
-        content |= accounting.limits(config, platforms.values(), by_account=site.has_rules_by_account)
+        content |= accounting.limits(config, platforms.values(), site)
     except TeeschedError as error:
         fault = str(error)
         # Without default accounts, these lists would keep out everyone who names no account.

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from teesched import slurm
+from teesched.site import Site
 from teesched.slurm import sacctmgr, scontrol
 from teesched.slurm.scontrol import Fields
 
@@ -16,13 +17,8 @@ _LISTS = ("allow_accounts", "deny_accounts", "allow_qos", "deny_qos")
 _HIERARCHICAL = (23, 2)
 
 
-def limits(
-    config: Fields, partitions: Collection[dict[str, Any]], *, by_account: bool
-) -> dict[str, Any]:
-    """Return the snapshot's keys from accounting, and complete the partitions' lists.
-
-    `by_account` says that the site file has rules which go by a job's account.
-    """
+def limits(config: Fields, partitions: Collection[dict[str, Any]], site: Site) -> dict[str, Any]:
+    """Return the snapshot's keys from accounting, and complete the partitions' lists."""
     enforced = config["AccountingStorageEnforce"]
     has_database = "slurmdbd" in config["AccountingStorageType"]
     columns = "User,Account,ParentName,Partition,DefaultQOS,QOS,MaxWall,MaxTRESMins"
@@ -55,7 +51,7 @@ def limits(
     }
     # A site may have many thousands of associations, so they are left out where they do nothing.
     if not (
-        by_account
+        site.has_rules_by_account
         or any(partition[key] for partition in partitions for key in _LISTS)
         or any(own["limits"] or own["over_partition_time"] for own in qos.values())
         or any(time_limits(row) or row["Partition"] for row in rows)

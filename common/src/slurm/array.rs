@@ -1,7 +1,7 @@
 //! The tasks of a job array, such as `1-99:2,200%10`, as `--array` takes them and squeue lists them.
 
 use std::iter::StepBy;
-use std::ops::Range;
+use std::ops::RangeInclusive;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Array {
@@ -12,20 +12,21 @@ pub struct Array {
 impl Array {
     /// `None` if it is malformed, which Slurm rejects.
     pub fn parse(text: &str) -> Option<Self> {
-        let tasks = ranges(text)?.iter().map(StepBy::len).sum::<usize>().try_into().ok()?;
+        let tasks =
+            ranges(text)?.iter().map(|range| range.size_hint().0).sum::<usize>().try_into().ok()?;
         let throttle = text.split_once('%').map_or(Ok(0), |(_, most)| most.parse::<u32>()).ok()?;
         Some(Self { tasks, at_once: if throttle == 0 { tasks } else { throttle.min(tasks) } })
     }
 }
 
 /// The indices of the tasks.
-pub fn ranges(text: &str) -> Option<Vec<StepBy<Range<usize>>>> {
+pub fn ranges(text: &str) -> Option<Vec<StepBy<RangeInclusive<usize>>>> {
     let range = |item: &str| {
         let (span, step) = item.split_once(':').unwrap_or((item, "1"));
         let (first, last) = span.split_once('-').unwrap_or((span, span));
         let number = |word: &str| Some(word.trim().parse::<u32>().ok()? as usize);
         let (first, last, step) = (number(first)?, number(last)?, number(step)?);
-        (first <= last && step > 0).then(|| (first..last + 1).step_by(step))
+        (first <= last && step > 0).then(|| (first..=last).step_by(step))
     };
     text.split('%').next()?.trim_matches(['[', ']']).split(',').map(range).collect()
 }
