@@ -107,7 +107,7 @@ def test_a_wheel_gets_every_package_of_the_command_line():
 
 def test_pythons_types_name_only_keys_that_rust_writes():
     site = load_site(ROOT / "common/tests/data/site-1.toml")
-    entries = Reader().entries([ROOT / "tests/slurm/data/audit-1.jsonl"])
+    entries = Reader().entries([ROOT / "tests/slurm/data/audit-1-every-key.jsonl"])
     entry = next(entry for entry in entries if entry["decision"])
     written = {
         Platform: next(iter(site.platforms.values())),
@@ -117,6 +117,5 @@ def test_pythons_types_name_only_keys_that_rust_writes():
         Decision: entry["decision"],
     }
     for kind, value in written.items():
-        newer = {"wait_s", "native_s", "native_mem_mib", "test_only"}
-        assert kind.__annotations__.keys() - newer <= value.keys()
+        assert kind.__annotations__.keys() <= value.keys()
     assert not load_site(ROOT / "etc/occlum.toml").platform("occlum")["can_fork"]

@@ -13,6 +13,17 @@ fn a_format_1_decision_opens_whole() {
     }
 }
 
+/// Python's types are checked against this sample.
+#[test]
+fn the_audit_logs_sample_has_only_keys_that_a_decision_still_has() {
+    let line = include_str!("../../../tests/slurm/data/audit-1-every-key.jsonl");
+    let stored = &serde_json::from_str::<serde_json::Value>(line).unwrap()["decision"];
+    let again = serde_json::to_value(Decision::from_json(&stored.to_string()).unwrap()).unwrap();
+    for (key, value) in stored.as_object().unwrap() {
+        assert_eq!(again.get(key), Some(value), "{key}");
+    }
+}
+
 #[test]
 fn a_format_1_verdict_still_launches() {
     let record = VerdictFile::from_json(include_str!("data/verdict-1.json")).unwrap();
