@@ -38,6 +38,40 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def program_text(path):
+    """Without its unit tests, and with each string whole that is written over several lines."""
+    text = path.read_text().partition("#[cfg(test)]\nmod tests {")[0]
+    return re.sub(r'\\\n\s*|"\s*\n\s*f?"', "", text)
+
+
+def test_each_error_that_the_manual_quotes_is_in_the_source():
+    folders = (
+        "cli",
+        "common",
+        "image",
+        "launcher",
+        "predictor",
+        "sealing",
+        "spank_plugin",
+        "verifier",
+    )
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*")]
+    texts = [
+        program_text(path)
+        for path in paths
+        if path.suffix in (".c", ".py", ".rs") and "tests" not in path.relative_to(ROOT).parts
+    ]
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/errors.md").read_text(), re.MULTILINE)
+    quotes = [quote for cell in cells for quote in re.findall(r"`(.*?)`", cell)]
+    assert len(quotes) > 50
+
+    def is_in_source(quote):
+        pattern = re.compile(".*".join(map(re.escape, quote.split(" … "))))
+        return any(map(pattern.search, texts))
+
+    assert [quote for quote in quotes if not is_in_source(quote)] == []
+
+
 def test_every_platform_key_is_documented():
     manual = "".join(page.read_text() for page in PAGES)
     platform = load_site(ROOT / "etc/teesched.toml").platforms["snp"]
