@@ -38,3 +38,18 @@ test-sealed: all
 # Gramine is no Debian package, so it must be on PATH already.
 test-enclaves: all
 	$(VENV)/pytest --gramine --numprocesses=2 tests/enclave/gramine.py $(wildcard tests/enclave/test_*.py)
+
+# The release that `make test-upgrade` starts from. It is built once, from the repository's history.
+RELEASED := ff69313
+RELEASED_TREE ?= build/release-$(RELEASED)
+
+$(RELEASED_TREE)/built:
+	mkdir -p $(@D)
+	git archive --output=$(abspath $(@D))/source.tar $(RELEASED)
+	tar --extract --touch --file=$(@D)/source.tar --directory=$(@D)
+	$(MAKE) -C $(@D) all
+	touch $@
+
+.PHONY: test-upgrade
+test-upgrade: all $(RELEASED_TREE)/built
+	TEESCHED_RELEASED=$(abspath $(RELEASED_TREE)) $(VENV)/pytest tests/admin/upgrade.py
