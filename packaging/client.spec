@@ -6,7 +6,7 @@ Release: 1%{?dist}
 Summary: teesched's seal, unseal, broker and verify, which need no cluster
 License: GPL-3.0-or-later
 ExclusiveArch: x86_64
-Requires: squashfs-tools, veritysetup, xz
+Requires: squashfs-tools, veritysetup, xz, zstd
 Suggests: bash-completion, umoci
 # These had its files.
 Conflicts: teesched < 0.2.0, teesched-node < 0.2.0

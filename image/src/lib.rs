@@ -8,6 +8,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use nix::unistd::getuid;
 use teesched_common::decision::sha256_hex;
 use teesched_common::site::Tee;
 use teesched_common::{Error, Result, files};
@@ -60,13 +61,15 @@ impl Image {
         self.manifest.drivers.contains(&driver)
     }
 
-    pub fn holds(&self, name: &str) -> bool {
-        self.manifest.sha256.contains_key(name)
+    /// Whether the manifest has this file, with this content.
+    pub fn lists(&self, name: &str, content: &[u8]) -> bool {
+        self.manifest.sha256.get(name) == Some(&sha256_hex(content))
     }
 
     /// The kernel for a guest without firmware. Unpacking one under emulation is slow.
     pub fn emulated_kernel(&self) -> PathBuf {
-        self.path(if self.holds(file::UNPACKED) { file::UNPACKED } else { file::KERNEL })
+        let has_it = self.manifest.sha256.contains_key(file::UNPACKED);
+        self.path(if has_it { file::UNPACKED } else { file::KERNEL })
     }
 
     pub fn firmware(&self, tee: Tee) -> Option<PathBuf> {
@@ -76,8 +79,8 @@ impl Image {
     /// One of its files, if that still has the digest in the manifest.
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
         let content = files::read_bytes(&self.path(name), MAX_FILE_BYTES).ok();
-        let is_whole = |bytes: &Vec<u8>| self.manifest.sha256.get(name) == Some(&sha256_hex(bytes));
-        content.filter(is_whole).ok_or_else(|| self.fault(&format!("has lost or changed {name}")))
+        let whole = content.filter(|bytes| self.lists(name, bytes));
+        whole.ok_or_else(|| self.fault(&format!("has lost or changed {name}")))
     }
 
     /// Whether a user's job finds every file as it was built. It is too slow for each launch.
@@ -85,14 +88,19 @@ impl Image {
         let listed = self.manifest.sha256.keys().map(String::as_str);
         let names = listed.chain([file::KERNEL, file::INITRAMFS]);
         names.clone().try_for_each(|name| self.read(name).map(drop))?;
-        let is_roots_alone = |path: &&Path| {
-            let others = if path.is_dir() { 0o011 } else { 0o044 };
-            fs::metadata(path).is_ok_and(|found| found.uid() == 0 && found.mode() & others == 0)
+        // A group other than root's may be that of the users. One's own image serves oneself.
+        let is_closed = |path: &&Path| {
+            let others = if path.is_dir() { 0o001 } else { 0o004 };
+            fs::metadata(path).is_ok_and(|found| {
+                let readers = if found.gid() == 0 { others } else { others | others << 3 };
+                found.mode() & readers == 0
+                    && (getuid().is_root() || found.uid() != getuid().as_raw())
+            })
         };
         let paths: Vec<_> = names.chain([file::MANIFEST]).map(|name| self.path(name)).collect();
         let mut reached = paths.iter().map(PathBuf::as_path).chain(self.folder.ancestors());
-        reached.find(is_roots_alone).map(Path::display).map_or(Ok(()), |path| {
-            Err(Error(format!("only root can read the guest image; run `chmod go+rX {path}`")))
+        reached.find(is_closed).map(Path::display).map_or(Ok(()), |path| {
+            Err(Error(format!("users cannot read the guest image; run `chmod go+rX {path}`")))
         })
     }
 

@@ -14,8 +14,6 @@ use teesched_common::process::umask;
 use teesched_common::sealed::Header;
 use tempfile::NamedTempFile;
 
-const MAX_BOOT_FILE_BYTES: u64 = 256 << 20;
-
 /// A failure that another attempt may not have.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot reach the job's broker at {address}: {why}")]
@@ -59,7 +57,7 @@ impl Bundle {
         let boot_files = [(file::KERNEL, kernel), (file::INITRAMFS, initramfs)];
         for (name, expected) in boot_files.into_iter().chain(firmware.map(|d| (file::FIRMWARE, d)))
         {
-            let content = files::read_bytes(&self.path(name), MAX_BOOT_FILE_BYTES)?;
+            let content = files::read_bytes(&self.path(name), teesched_image::MAX_FILE_BYTES)?;
             ensure!(digest(&content) == expected, changed(name));
         }
         let bytes = fs::metadata(self.path(file::PAYLOAD)).map(|metadata| metadata.len());

@@ -102,6 +102,9 @@ def test_an_images_firmware_is_the_one_that_its_tee_boots(tmp_path):
     (tmp_path / "amd.fd").write_bytes(evidence.firmware())
     manifest = json.loads(build(tmp_path, KERNEL, f"--firmware={tmp_path}/amd.fd").stdout)
     assert manifest["firmware"] == ["sev", "sev-es", "sev-snp"]
+    (tmp_path / "out/.build").mkdir()
+    assert json.loads(build(tmp_path, KERNEL).stdout) == manifest
+    assert not (tmp_path / "out/.build").exists()
     for tee, boots_it in (("sev-snp", True), ("tdx", False)):
         faults(tmp_path / "out", tee, emulated="false")
         launch = [TEESCHED, "launch", f"--config={tmp_path}/site.toml", "--platform=p", "--dry-run"]
@@ -123,5 +126,5 @@ def test_doctor_fails_an_image_that_no_job_can_boot(launcher):
         assert f"{fault}; run `teesched image build -o {image}`" in faults(image)
         shutil.copy(IMAGE / name, image)
     if os.geteuid() == 0:
-        (image / "vmlinuz").chmod(0o600)
-        assert "only root can read the guest image" in faults(image)
+        (image / "vmlinuz").chmod(0o640)
+        assert "users cannot read the guest image" in faults(image)

@@ -1,7 +1,6 @@
 """`seal`, `unseal` and `broker` on the user's machine, with no cluster."""
 
 import base64
-import hashlib
 import json
 import os
 import shlex
@@ -124,7 +123,8 @@ def test_a_real_platform_is_launched_with_the_manifests_digest(laptop, tee, key,
     firmware = laptop.write("OVMF.fd", evidence.firmware())
     bundle = laptop.seal("#SBATCH -c 2\n", "--scratch=1G", "--firmware", firmware, emulated=False)
     words, text = qemu_words(laptop, bundle, tee), (bundle / "manifest.json").read_bytes()
-    launch_data = base64.b64encode(hashlib.sha256(text).digest().ljust(size, b"\0")).decode()
+    digest = bytes.fromhex(newest_policy(laptop)["manifest"])
+    launch_data = base64.b64encode(digest.ljust(size, b"\0")).decode()
     assert f"{key}={launch_data}" in after(words, "-object")[1].split(",")
     assert after(words, "-append") == [json.loads(text)["kernel_options"][tee.replace("-", "_")]]
     assert after(words, "-kernel") + after(words, "-initrd") == [
@@ -146,17 +146,10 @@ def test_a_bundle_keeps_the_kernel_options_of_its_image(laptop):
     assert " later=1 " in after(qemu_words(laptop, bundle, "sev-snp"), "-append")[0]
 
 
-def test_a_bundle_of_format_1_gets_the_options_that_it_was_measured_with(laptop):
-    bundle = laptop.seal("true")
-    new = (bundle / "manifest.json").read_bytes()
-    manifest = json.loads(new) | {"format": 1}
-    del manifest["kernel_options"]
-    old = json.dumps(manifest).encode()
-    (bundle / "manifest.json").write_bytes(old)
-    digests = [hashlib.sha256(text).hexdigest() for text in (new, old)]
-    (bundle / "job.sbatch").write_text((bundle / "job.sbatch").read_text().replace(*digests))
-    expected = (DATA / "kernel-options-1.txt").read_text().strip()
-    assert after(qemu_words(laptop, bundle, "sev-snp"), "-append") == [expected]
+def test_an_emulated_guest_boots_the_nodes_unpacked_copy_of_its_kernel(laptop):
+    site = laptop.write("emulated.toml", '[platform.p]\ntee = "tdx"\nemulated = true\n')
+    launch = ["launch", "--config", site, "--platform=p", "--bundle", laptop.seal("true")]
+    assert "/guest/vmlinux " in laptop.teesched(*launch, "--dry-run")
 
 
 def test_an_impostor_or_an_absent_broker_gets_no_deposit(laptop):
@@ -215,10 +208,11 @@ def test_this_machine_s_firmware_is_used_only_for_want_of_a_measurement():
     laptop, tdx = Laptop(), "ab" * 192
     with laptop.scratch, laptop.broker() as laptop.url:
         firmware = laptop.write("OVMF.amdsev.fd", evidence.firmware())
+        kernel = next((ROOT / "build/kernel").glob("*/boot")).parent
+        laptop.teesched("image", "build", "-o", "own", "--kernel", kernel, "--firmware", firmware)
 
         def measurements(*options):
-            own = f"--default-firmware={firmware}"
-            laptop.seal("true", "--vcpu-type=25,1,1", own, *options, emulated=False)
+            laptop.seal("true", "--vcpu-type=25,1,1", "--image=own", *options, emulated=False)
             return newest_policy(laptop)["measurements"]
 
         assert [len(digits) for digits in measurements()] == [96]

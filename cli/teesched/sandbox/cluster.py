@@ -5,8 +5,8 @@ import os
 import random
 import re
 import shutil
-import subprocess
 import socket
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress

@@ -5,12 +5,13 @@ mod cpio;
 mod kernel;
 mod package;
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser};
+use nix::fcntl::{Flock, FlockArg};
 use nix::sys::stat::{Mode, umask};
 use teesched_common::process::warn;
 use teesched_image::manifest::{Manifest, file};
@@ -46,6 +47,7 @@ struct Options {
     #[arg(long, value_name = "PACKAGE|DEB|DIR")]
     kernel: Option<PathBuf>,
     /// A build of OVMF to keep in the image, which guests, `seal` and `verify` then take
+    /// [default: the one that the image has now]
     #[arg(long, value_name = "FILE")]
     firmware: Option<PathBuf>,
     /// Keep the unpacked kernel here for later builds
@@ -78,10 +80,19 @@ fn print_path() -> Result<()> {
 fn build(Options { output, kernel, firmware, cache, json }: &Options) -> Result<()> {
     // Every user's job reads the image.
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
-    check_replaceable(output)?;
+    let earlier = Image::open_any(output).ok();
+    check_replaceable(output, earlier.as_ref().map(|image| &image.manifest))?;
+    let kept = earlier.filter(|image| firmware.is_none() && !image.manifest.firmware.is_empty());
+    let kept = kept.map(|image| image.read(file::FIRMWARE).map(|_| image.path(file::FIRMWARE)));
+    let firmware = kept.transpose().context("give --firmware again")?.or(firmware.clone());
     let unwritable =
         || format!("cannot write to {}; run as its owner, or give -o DIR", output.display());
-    let scratch = fs::create_dir_all(output).and_then(|()| tempfile::tempdir_in(output));
+    // Builds take turns, so files that are there now are an interrupted one's.
+    let folder =
+        fs::create_dir_all(output).and_then(|()| File::open(output)).with_context(unwritable)?;
+    let _turn = Flock::lock(folder, FlockArg::LockExclusive);
+    let _ = fs::remove_dir_all(output.join(".build"));
+    let scratch = tempfile::Builder::new().prefix(".build").rand_bytes(0).tempdir_in(output);
     let scratch = scratch.with_context(unwritable)?;
     let cache = cache.clone().unwrap_or_else(|| scratch.path().join("kernel"));
     let linux = Kernel::newest_in(&package::unpacked(kernel.as_deref(), &cache)?)?;
@@ -110,12 +121,11 @@ fn build(Options { output, kernel, firmware, cache, json }: &Options) -> Result<
 }
 
 /// A directory such as /boot has files of the same names.
-fn check_replaceable(output: &Path) -> Result<()> {
-    let earlier = Image::open_any(output).map(|image| image.manifest).ok();
+fn check_replaceable(output: &Path, earlier: Option<&Manifest>) -> Result<()> {
     for name in file::ALL {
         let is_its = |own: &Manifest| name == file::MANIFEST || own.sha256.contains_key(name);
         ensure!(
-            output.join(name).symlink_metadata().is_err() || earlier.as_ref().is_some_and(is_its),
+            output.join(name).symlink_metadata().is_err() || earlier.is_some_and(is_its),
             "the guest image would overwrite {}, which is not part of one; give another directory \
              to -o, or remove that file",
             output.join(name).display()

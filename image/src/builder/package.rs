@@ -18,9 +18,13 @@ const PARTS: [&str; 3] = ["linux-base-", "linux-binary-", "linux-modules-"];
 /// A program's output, or an error with its last words.
 pub fn run(command: &mut Command) -> Result<Vec<u8>> {
     let name = command.get_program().to_string_lossy().into_owned();
+    let hint = if name.starts_with("apt") || name.starts_with("dpkg") {
+        ", or give --kernel DIR"
+    } else {
+        ""
+    };
     let done = command.output().ok();
-    let done =
-        done.with_context(|| format!("{name} is not installed; install it, or give --kernel DIR"))?;
+    let done = done.with_context(|| format!("{name} is not installed; install it{hint}"))?;
     let said = String::from_utf8_lossy(&done.stderr);
     ensure!(done.status.success(), "{name} failed: {}", said.lines().last().unwrap_or_default());
     Ok(done.stdout)

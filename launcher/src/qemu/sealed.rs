@@ -1,7 +1,7 @@
 //! A sealed guest. The launcher gives it its disks and its manifest, carries its TLS stream to the
 //! broker, and stores its result. It can read none of the job.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
@@ -63,12 +63,12 @@ pub fn machine(
         None => Kind::Emulated(bundle.digest),
     };
     // The node may have the same kernel unpacked.
-    let has_it =
-        |image: &&Image| image.manifest.sha256.get(KERNEL) == Some(&manifest.kernel.to_string());
+    let kernel = bundle.path(file::KERNEL);
+    let has_it = |image: &&Image| fs::read(&kernel).is_ok_and(|own| image.lists(KERNEL, &own));
     let image = runtime.image.as_ref().ok().filter(|_| firmware.is_none()).filter(has_it);
     let boot = BootFiles {
         firmware,
-        kernel: image.map_or_else(|| bundle.path(file::KERNEL), Image::emulated_kernel),
+        kernel: image.map_or_else(|| kernel.clone(), Image::emulated_kernel),
         initramfs: bundle.path(file::INITRAMFS),
         kernel_options: kind.kernel_options(manifest),
         launch_data: Some(bundle.digest),

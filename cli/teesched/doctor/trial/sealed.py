@@ -13,7 +13,7 @@ from teesched.doctor.trial.step import Step, from_fault
 from teesched.system import native
 
 CHECK = "sealed"
-SCRIPT = '#!/bin/sh\necho "$1"\n'
+SCRIPT = '#!/bin/sh\n#SBATCH --cpus-per-task={}\necho "$1"\n'
 WORD = "opened"
 
 
@@ -32,7 +32,7 @@ def check(launches: Launches, settings: Mapping[str, Any], vendor: Mapping[str, 
 
 def _run(launches: Launches, settings: Mapping[str, Any], vendor: Mapping[str, str]) -> str:
     folder, program = launches.folder, native.find("teesched-seal")
-    (folder / "job.sh").write_text(SCRIPT)
+    (folder / "job.sh").write_text(SCRIPT.format(len(launches.cpus)))
     _copy_shell(folder / "root")
     launches.output([program, "broker", "init", "broker"])
     for path in map(Path, vendor.values()):
@@ -54,7 +54,9 @@ def _run(launches: Launches, settings: Mapping[str, Any], vendor: Mapping[str, s
     with subprocess.Popen(serve, cwd=folder, stdout=subprocess.PIPE, text=True) as broker:
         try:
             assert broker.stdout
-            options.append(f"--broker={broker.stdout.readline().removeprefix('serving').strip()}")
+            if not (url := broker.stdout.readline().removeprefix("serving").strip()):
+                raise TeeschedError("the trial's broker did not start; check that loopback is up")
+            options.append(f"--broker={url}")
             return attempt("bundle")
         except TeeschedError as error:
             # Nothing computes TDX's measurement, so the refusal is what tells it.
