@@ -62,9 +62,9 @@ def check_platforms(site: Site, detected: Hardware) -> Iterator[Finding]:
     """Check for emulation, and for what each platform that this host serves needs."""
     in_sandbox = Layout(slurm_conf().parent).marker.exists()
     try:
-        here = scontrol.show("node").get(detected["node"], {})
+        nodes = scontrol.show("node")
     except TeeschedError:
-        here = {}
+        nodes = {}
     missing = launcher.missing(site.path)
     for name, platform in site.platforms.items():
         subject = f"platform {name}"
@@ -72,11 +72,8 @@ def check_platforms(site: Site, detected: Hardware) -> Iterator[Finding]:
             yield Finding("warn", subject, "is emulated, as in any sandbox: it protects nothing")
         elif platform["emulated"]:
             yield Finding("fail", subject, "is emulated, so its jobs run unprotected; remove it")
-        features = here.get("AvailableFeatures", "").split(",")
-        serves = in_sandbox or (
-            platform["partition"] in here.get("Partitions", "").split(",")
-            and platform["constraint"] in (None, *features)
-        )
+        own = scontrol.nodes_in(platform["partition"], nodes, platform["constraint"])
+        serves = in_sandbox or detected["node"] in own
         if not platform["emulated"] and (why := detected["unavailable"].get(platform["tee"])):
             missing[name].insert(0, f"{platform['tee']} is not available here: {why}")
         for fault in missing[name]:
