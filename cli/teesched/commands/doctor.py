@@ -7,7 +7,7 @@ speed and attestation, and runs a sealed job. It exits 1 if any check fails.
 
 import argparse
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from teesched._core import TeeschedError
@@ -72,10 +72,10 @@ def _try(args: argparse.Namespace, detected: Hardware, vendor: dict[str, str]) -
     return int(not trial.passed)
 
 
-def _attempt(name: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
+def _attempt(name: str, check: Iterator[Finding]) -> Iterator[Finding]:
     """One check that cannot finish must not hide the others."""
     try:
-        yield from check()
+        yield from check
     except (TeeschedError, OSError) as error:
         yield Finding("fail", name, str(error))
 
@@ -89,7 +89,7 @@ def _findings(config: Path | None, detected: Hardware) -> Iterator[Finding]:
         conf = {}
         yield Finding("fail", "slurm.conf", str(error))
     else:
-        yield from _attempt("plugins", lambda: plugins.check(conf))
+        yield from _attempt("plugins", plugins.check(conf))
     try:
         site = load_site(config)
     except TeeschedError as error:
@@ -99,13 +99,11 @@ def _findings(config: Path | None, detected: Hardware) -> Iterator[Finding]:
         yield Finding("fail", "site file", "there is none; draft one with `teesched init`")
         return
     yield Finding("ok", "site file", f"{site.path} has platforms {', '.join(site.platforms)}")
-    yield from _attempt("model", lambda: _model(site))
-    yield from _attempt("runtimes", lambda: host.check_platforms(site, detected))
+    yield from _attempt("model", _model(site))
+    yield from _attempt("runtimes", host.check_platforms(site, detected))
     if conf:
-        yield from _attempt(
-            "permissions", lambda: host.check_files(site, conf, plugins.installed(conf))
-        )
-        yield from _attempt("guests", lambda: guests.check(site, conf, detected))
+        yield from _attempt("permissions", host.check_files(site, conf))
+        yield from _attempt("guests", guests.check(site, conf, detected))
         yield from routing.check(site, conf)
         yield from munge.check(site, conf)
         yield from cluster.check(site)

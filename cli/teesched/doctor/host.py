@@ -9,6 +9,7 @@ from pathlib import Path
 from teesched import _core, slurm
 from teesched._core import TeeschedError, slurm_conf
 from teesched.doctor import Finding
+from teesched.doctor.plugins import installed
 from teesched.sandbox.layout import Layout
 from teesched.site import Site
 from teesched.slurm import scontrol
@@ -16,9 +17,9 @@ from teesched.system import launcher
 from teesched.system.launcher import Hardware
 
 
-def check_files(site: Site, conf: Mapping[str, str], plugins: list[Path]) -> Iterator[Finding]:
+def check_files(site: Site, conf: Mapping[str, str]) -> Iterator[Finding]:
     """Check that users cannot change what root reads, and that the controller can use its files."""
-    name = conf.get("slurmuser", "root")
+    plugins, name = installed(conf), conf.get("slurmuser", "root")
     try:
         controller = pwd.getpwnam(name)
     except KeyError:
