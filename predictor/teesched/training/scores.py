@@ -55,16 +55,8 @@ def constant(rows: Sequence[Row]) -> Floats:
     """Predict each row as the median slowdown of the other families; NaN if there are none."""
     slowdown = np.array([row.get("slowdown", np.nan) for row in rows])
     _, family = np.unique([row["family"] for row in rows], return_inverse=True)
-    order = np.argsort(slowdown)[: np.isfinite(slowdown).sum()]
-    ranked, by_family = slowdown[order], np.argsort(family[order], kind="stable")
-    sizes = np.bincount(family[order], minlength=family.max(initial=-1) + 1)
-    medians = np.full(len(sizes), np.nan)
-    for number, own in enumerate(np.split(by_family, np.cumsum(sizes)[:-1])):
-        if others := len(ranked) - len(own):
-            # The k-th of the others lies as many places on as the family has rows before it.
-            middle = np.array([(others - 1) // 2, others // 2])
-            before = np.searchsorted(own - np.arange(len(own)), middle, side="right")
-            medians[number] = ranked[middle + before].mean()
+    others = (slowdown[np.isfinite(slowdown) & (family != own)] for own in np.unique(family))
+    medians = np.array([np.median(each) if each.size else np.nan for each in others])
     return medians[family]
 
 
