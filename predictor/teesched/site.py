@@ -17,7 +17,6 @@ class Platform(TypedDict):
     emulated: bool
     partition: str
     constraint: str | None
-    allow_accounts: list[str]
     key_slot_gres: str | None
     epc_gres: str | None
     can_fork: bool

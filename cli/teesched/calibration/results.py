@@ -16,7 +16,7 @@ TIMES = {"native_cpu_s", "native_system_s", "native_ssbd_s"}
 
 def row(config: Path | None, platform: Platform, case: Case, work: WorkDir, task: int) -> Row:
     """Return the case's row. `platform` is as it was when the run began."""
-    pairs, stamp = work.pairs(task), work.stamp(task)
+    pairs, (ended, node) = work.pairs(task), work.stamp(task)
     result: Row = {"study": "site", "platform": platform["name"]}
     result |= {"workload": case.workload, "family": case.family, "variant": case.variant}
     if case.kind == "startup":
@@ -36,7 +36,7 @@ def row(config: Path | None, platform: Platform, case: Case, work: WorkDir, task
         result["threads"] = max(case.threads, result.get("threads", 1))
     result |= platform_columns(platform)
     result |= {"repeats": len(pairs), "baseline": "bare-metal"}
-    result |= {"node": stamp.node, "measured_at": state.timestamp(stamp.ended)}
+    result |= {"node": node, "measured_at": state.timestamp(ended)}
     return result | versions(platform, work.detected(task))
 
 

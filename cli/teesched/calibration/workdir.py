@@ -25,12 +25,6 @@ class Pair(NamedTuple):
     overhead_s: float
 
 
-class Stamp(NamedTuple):
-    began: int
-    ended: int
-    node: str
-
-
 @dataclass(frozen=True)
 class WorkDir:
     path: Path
@@ -115,9 +109,10 @@ class WorkDir:
     def pairs(self, task: int) -> list[Pair]:
         return [Pair(*map(float, line.split())) for line in self._read(task, "times").splitlines()]
 
-    def stamp(self, task: int) -> Stamp:
-        began, ended, node = self._read(task, "stamp").split()
-        return Stamp(int(began), int(ended), node)
+    def stamp(self, task: int) -> tuple[int, str]:
+        """Return when the task ended, and on which node."""
+        _, ended, node = self._read(task, "stamp").split()
+        return int(ended), node
 
     def _output(self, task: int) -> Path:
         return self.path / "cases" / str(task)

@@ -44,8 +44,7 @@ def assess(found: Found, options: Sequence[str]) -> list[Finding]:
     """Return a finding for each run, the worst first. `options` go to the verifier."""
     on_hardware = (job for job in found.jobs if job.decision and not job.decision["emulated"])
     paths = {
-        _key(job): [receipt.path for receipt in receipts.of_job(job, found.cluster)]
-        for job in on_hardware
+        _key(job): [path for path, _ in receipts.of_job(job, found.cluster)] for job in on_hardware
     }
     faults = _faults([path for own in paths.values() for path in own], options)
     findings = [_finding(job, paths.get(_key(job), ()), faults) for job in found.jobs]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from teesched import _core
 from teesched._core import TeeschedError
@@ -17,12 +17,7 @@ from teesched.jobs.records import INTERRUPTED, Job
 USUAL_FOLDER = ".local/share/teesched/receipts"
 
 
-class Found(NamedTuple):
-    path: Path
-    content: dict[str, Any]
-
-
-def of_job(job: Job, cluster: str) -> Iterator[Found]:
+def of_job(job: Job, cluster: str) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Yield a run's receipts. Ids are reused, so each must hold the decision that Slurm has."""
     paths = list(_folder(job.user).of_job(job.raw_id, cluster))
     is_one_of_several = job.is_rerun or job.state in INTERRUPTED
@@ -35,7 +30,7 @@ def of_job(job: Job, cluster: str) -> Iterator[Found]:
             if is_one_of_several:
                 is_own &= job.submitted <= content["started_at"] <= (job.ended or math.inf)
             if is_own and job.decision and content["decision"]["id"] == job.decision["id"]:
-                yield Found(path, content)
+                yield path, content
 
 
 @cache
