@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from teesched import training
 from teesched.registry.versions import DEFAULT_RECIPE, Version
 from teesched.site import short_label
 from teesched.table import Row
 from teesched.training import paper
-from teesched.training.design import Design
+from teesched.training.design import Design, Floats
 
 CALIBRATION = "calibration"
 TIMINGS = "timings"
@@ -23,8 +22,6 @@ PUBLISHED = "published"
 TOLERANCE = 1.02
 # Fewer rows than this cannot show that one model is worse than another.
 MIN_ROWS = 3
-
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)

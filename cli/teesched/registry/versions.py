@@ -8,7 +8,7 @@ import hashlib
 import json
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
@@ -40,7 +40,7 @@ class Version:
 
     def rows(self) -> dict[str, list[Row]]:
         """Return the site's rows that it was fitted to, by where they came from."""
-        if self.folder is None:
+        if self.folder is None or "recipe" not in self.record:
             return {}
         path = self.folder / "rows.json.gz"
         try:
@@ -90,10 +90,8 @@ class Registry:
         """Return the record of each version, oldest first. A damaged one is no version."""
         records = []
         for path in self.path.glob("*/record.json"):
-            try:
+            with suppress(TeeschedError):
                 records.append(state.read_json(path, FORMAT, ""))
-            except TeeschedError:
-                continue
         # A clock may be wrong, so the time orders only the records that have no number.
         return sorted(records, key=lambda record: (record.get("sequence", 0), record["trained_s"]))
 
@@ -121,7 +119,7 @@ class Registry:
         if _digest(text) != record["sha256"]:
             raise TeeschedError(f"{folder / 'model.json'} has changed since it was made; {remedy}")
         _core.Model(text)
-        return Version(name, text, record, folder if "recipe" in record else None)
+        return Version(name, text, record, folder)
 
     def damage(self) -> str | None:
         """Say what is wrong with the live file, if anything is."""
@@ -148,8 +146,7 @@ class Registry:
         digest = _digest(text)
         for record in self.records():
             if record["sha256"] == digest:
-                folder = self.path / record["version"] if "recipe" in record else None
-                return Version(record["version"], text, record, folder)
+                return Version(record["version"], text, record, self.path / record["version"])
         return Version(f"other-{digest[:8]}", text)
 
     def previous(self) -> Version:
@@ -206,10 +203,8 @@ class Registry:
 
     def _newest_intact(self, names: Sequence[str]) -> Version:
         for name in reversed(names):
-            try:
+            with suppress(TeeschedError, OSError):
                 return shipped() if name == SHIPPED else self._load(name)
-            except (TeeschedError, OSError):
-                continue
         return shipped()
 
 

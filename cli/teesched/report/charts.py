@@ -10,8 +10,9 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from teesched.registry.compare import Floats, Group
+from teesched.registry.compare import Group
 from teesched.report.html import ACCENT
+from teesched.training.design import Floats
 
 # Blue and orange stay apart under the common kinds of colour blindness.
 MODEL, MEASURED, OTHER = ACCENT, "#c8600a", "#80868f"

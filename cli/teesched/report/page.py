@@ -8,11 +8,12 @@ from html import escape
 import numpy as np
 
 from teesched.jobs.outcomes import Table
-from teesched.registry.compare import Floats, Group
+from teesched.registry.compare import Group
 from teesched.registry.drift import LABELS
 from teesched.registry.text import row_counts
 from teesched.registry.versions import Version
 from teesched.report import charts, html
+from teesched.training.design import Floats
 
 MAX_FAMILIES = 30
 STYLE = f"""
