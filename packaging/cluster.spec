@@ -21,7 +21,8 @@ Requires: python3dist(scikit-learn), python3dist(threadpoolctl), python3dist(tom
 Summary: teesched's SPANK plugin and launcher, for nodes and submit hosts
 Requires: %{slurm_package} >= %{slurm_major}, %{slurm_package} < %{slurm_major}.99
 Recommends: valgrind
-Suggests: qemu-kvm-core, perf
+Suggests: teesched-client, qemu-kvm-core, perf
+Conflicts: teesched-client < %{version}, teesched-client > %{version}
 
 %description node
 %{about}

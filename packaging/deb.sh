@@ -48,7 +48,9 @@ version=$release+slurm$slurm
 packaging/stage.sh "$stage" "$(dirname "${auth##*: }")"
 
 pack teesched-node "$version" "teesched's SPANK plugin and launcher, for nodes and submit hosts" \
-    "libmunge2, libgomp1, $same_major" "Recommends: valgrind" "Suggests: qemu-system-x86, linux-perf"
+    "libmunge2, libgomp1, $same_major" "Recommends: valgrind" \
+    "Suggests: teesched-client, qemu-system-x86, linux-perf" \
+    "Breaks: teesched-client (<< $release), teesched-client (>> $release)"
 
 root=$stage/teesched-controller
 install -D packaging/controller-postinst.sh "$root/DEBIAN/postinst"

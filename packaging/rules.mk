@@ -18,8 +18,8 @@ examples = install -D -m 644 -t $(SHARE)/teesched $(1) && cd $(SHARE)/teesched &
 	uninstall deb rpm deb-client rpm-client test-packages
 all: client
 
-# A machine that builds RPMs may have no apt to fetch the image's kernel.
-client: manual $(if $(filter rpm%,$(MAKECMDGOALS)),$(if $(wildcard build/guest),guest),guest)
+# Without apt, only GUEST_KERNEL can give the image a kernel.
+client: manual $(if $(GUEST_KERNEL)$(shell command -v apt-get),guest)
 
 manual: rust
 	@$(VENV)/python packaging/manual.py build/share
