@@ -5,8 +5,10 @@ use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::fcntl::OFlag;
+use tempfile::TempDir;
 use toml_parser::{Source, lexer::TokenKind};
 
 use crate::{Error, Result, fail};
@@ -123,6 +125,21 @@ pub fn folder_of(file: &Path) -> &Path {
 pub fn make_private_dir(path: &Path, remedy: &str) -> Result<()> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
     made.map_err(|e| Error(format!("cannot create {}: {e}; {remedy}", path.display())))
+}
+
+/// A new directory in `parent`, for this user alone. The rest of its name is random.
+pub fn private_tempdir(parent: impl AsRef<Path>, prefix: &str) -> std::io::Result<TempDir> {
+    let private = Permissions::from_mode(0o700);
+    tempfile::Builder::new().prefix(prefix).permissions(private).tempdir_in(parent)
+}
+
+/// Removes what it can of a directory's files that have not been written for so long.
+pub fn remove_older(folder: &Path, kept: Duration) {
+    let age = |entry: &fs::DirEntry| entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+    for old in fs::read_dir(folder).into_iter().flatten().flatten().filter(|e| age(e) > Some(kept))
+    {
+        let _ = fs::remove_file(old.path());
+    }
 }
 
 /// The user's own teesched directory, which holds `profiles/` and `receipts/`.

@@ -1,7 +1,8 @@
 //! The text of files in /proc and /sys.
 
 use std::collections::BTreeSet;
-use std::fs::File;
+use std::fmt::Display;
+use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
@@ -21,6 +22,17 @@ pub fn read(path: impl AsRef<Path>) -> Option<String> {
 pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines()
         .find_map(|line| Some(line.strip_prefix(key)?.trim_start().strip_prefix(':')?.trim()))
+}
+
+/// A field of the `status` of a process or thread, or of `"self"`.
+pub fn status(process: impl Display, key: &str) -> Option<String> {
+    field(&read(format!("/proc/{process}/status"))?, key).map(String::from)
+}
+
+/// The processes, threads or descriptors in a directory of /proc.
+pub fn numbered_entries(folder: &str) -> impl Iterator<Item = i32> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// A field of a process's `stat`, as proc_pid_stat(5) numbers them.

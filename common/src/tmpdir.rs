@@ -15,8 +15,7 @@ const LONGEST_PATH: usize = 1024;
 
 /// Makes a new one. Its name is short, because programs make Unix sockets in it.
 pub fn make(job_id: u32) -> io::Result<PathBuf> {
-    let (prefix, private) = (format!("{PREFIX}{job_id}-"), Permissions::from_mode(0o700));
-    Ok(tempfile::Builder::new().prefix(&prefix).permissions(private).tempdir_in(PARENT)?.keep())
+    Ok(crate::files::private_tempdir(PARENT, &format!("{PREFIX}{job_id}-"))?.keep())
 }
 
 /// Whether it is a directory of this user's, and no link to one.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, Signal};
-use teesched_common::files::folder_of;
+use teesched_common::files::{folder_of, private_tempdir};
 use tempfile::TempDir;
 
 pub struct Staging {
@@ -26,13 +26,7 @@ impl Staging {
         let target = if is_empty { target.canonicalize()? } else { target.into() };
         let parent = folder_of(&target);
         let folder = fs::create_dir_all(parent)
-            .and_then(|()| {
-                let private = Permissions::from_mode(0o700);
-                tempfile::Builder::new()
-                    .prefix("teesched-partial-")
-                    .permissions(private)
-                    .tempdir_in(parent)
-            })
+            .and_then(|()| private_tempdir(parent, "teesched-partial-"))
             .with_context(|| format!("cannot write in {}; give -o elsewhere", parent.display()))?;
 
         let endings = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);

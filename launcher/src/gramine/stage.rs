@@ -1,14 +1,15 @@
 //! The private directory that holds one launch's files. It is all that Gramine sees of the node,
 //! apart from the trusted files.
 
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, File, OpenOptions};
 use std::io::Write;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use nix::fcntl::{Flock, FlockArg};
 use nix::unistd::getuid;
+use teesched_common::files::private_tempdir;
 use tempfile::TempDir;
 
 /// The host's root directory, from here.
@@ -30,8 +31,7 @@ impl Stage {
     pub fn new() -> Result<Self> {
         let create = |parent| {
             sweep(Path::new(parent));
-            let private = Permissions::from_mode(0o700);
-            tempfile::Builder::new().prefix(PREFIX).permissions(private).tempdir_in(parent)
+            private_tempdir(parent, PREFIX)
         };
         let folder = create(PARENTS[0])
             .or_else(|_| create(PARENTS[1]))

@@ -1,7 +1,6 @@
 //! Watching a job under Gramine, and stopping it as soon as it could give another result than natively.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
@@ -188,12 +187,6 @@ fn reap(runner: Pid) -> Option<ExitStatus> {
 /// Not every kernel lists a process's children, so this asks each process for its parent.
 fn children() -> BTreeSet<Pid> {
     let this = std::process::id().to_string();
-    let is_child = |pid: &i32| {
-        let status = procfs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-        procfs::field(&status, "PPid") == Some(&this)
-    };
-    let names =
-        fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let pids = names.filter_map(|name| name.to_str()?.parse().ok());
-    pids.filter(is_child).map(Pid::from_raw).collect()
+    let is_child = |pid: &i32| procfs::status(pid, "PPid").as_ref() == Some(&this);
+    procfs::numbered_entries("/proc").filter(is_child).map(Pid::from_raw).collect()
 }

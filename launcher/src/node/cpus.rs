@@ -15,8 +15,7 @@ pub struct Cpus {
 
 impl Cpus {
     pub fn own() -> Self {
-        let status = procfs::read("/proc/self/status").unwrap_or_default();
-        let allowed = procfs::field(&status, "Cpus_allowed_list").map(parse_list);
+        let allowed = procfs::status("self", "Cpus_allowed_list").as_deref().map(parse_list);
         let folder = Path::new("/sys/devices/system/cpu");
         let online = procfs::read(folder.join("online")).map(|list| parse_list(&list));
         let mut usable = allowed.unwrap_or_default();

@@ -23,8 +23,7 @@ pub fn check_pinning(guest_mib: u64) -> Result<()> {
 }
 
 fn may_lock_any_amount() -> bool {
-    let status = procfs::read("/proc/self/status").unwrap_or_default();
-    let mask = procfs::field(&status, "CapEff").and_then(|hex| u64::from_str_radix(hex, 16).ok());
+    let mask = procfs::status("self", "CapEff").and_then(|hex| u64::from_str_radix(&hex, 16).ok());
     mask.is_some_and(|mask| mask >> CAP_IPC_LOCK & 1 == 1)
 }
 

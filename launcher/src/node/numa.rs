@@ -44,8 +44,7 @@ pub fn nodes(root: &Path) -> Vec<Node> {
 
 /// The nodes that this process's CPUs are on and whose memory it may use.
 pub fn own_nodes() -> Vec<u32> {
-    let status = procfs::read("/proc/self/status").unwrap_or_default();
-    let list = |key| procfs::field(&status, key).map(parse_list);
+    let list = |key| procfs::status("self", key).as_deref().map(parse_list);
     let cpus = list("Cpus_allowed_list").unwrap_or_default();
     choose(&nodes(Path::new("/")), &cpus, list("Mems_allowed_list").as_ref())
 }

@@ -112,7 +112,7 @@ impl Store {
             .ok()
             .and_then(|bytes| serde_json::from_slice::<Ledger>(&bytes).ok());
         let mut ledger = stored.filter(|ledger| ledger.format == FORMAT).unwrap_or_else(|| {
-            self.remove_abandoned();
+            files::remove_older(&self.folder, ABANDONED);
             Ledger::default()
         });
         let result = change(&mut ledger);
@@ -141,19 +141,6 @@ impl Store {
                 Err((_, errno)) => bail!("cannot lock {shown}: {}", errno.desc()),
             }
             std::thread::sleep(Duration::from_millis(5));
-        }
-    }
-
-    fn remove_abandoned(&self) {
-        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
-            let age = entry
-                .metadata()
-                .and_then(|meta| meta.modified())
-                .ok()
-                .and_then(|at| at.elapsed().ok());
-            if age.is_some_and(|age| age > ABANDONED) {
-                let _ = fs::remove_file(entry.path());
-            }
         }
     }
 }

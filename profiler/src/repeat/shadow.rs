@@ -14,7 +14,7 @@ use std::path::{Component, Path, PathBuf};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 use rustc_hash::{FxHashMap, FxHashSet};
-use teesched_common::tmpdir;
+use teesched_common::{files, tmpdir};
 
 use super::tracee::Tracee;
 
@@ -45,14 +45,9 @@ pub struct Found {
 impl Shadow {
     /// Nothing is at the `hidden` paths, until the repeat makes them.
     pub fn new(hidden: &BTreeSet<PathBuf>) -> io::Result<Self> {
-        let private = Permissions::from_mode(0o700);
         let parent = std::env::temp_dir().canonicalize()?;
-        let folder = tempfile::Builder::new()
-            .prefix("teesched-repeat-")
-            .permissions(private)
-            .tempdir_in(parent)?;
         let mut shadow = Self {
-            root: folder.keep(),
+            root: files::private_tempdir(parent, "teesched-repeat-")?.keep(),
             taken: FxHashMap::default(),
             hidden: hidden.clone(),
             linked: FxHashMap::default(),

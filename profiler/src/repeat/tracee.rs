@@ -138,21 +138,17 @@ impl Tracee {
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
-    fn status(self, key: &str) -> Option<String> {
-        procfs::field(&procfs::read(self.proc("status"))?, key).map(String::from)
-    }
-
     /// The id of the thread's process.
     pub fn process(self) -> Option<i32> {
-        self.status("Tgid")?.parse().ok()
+        procfs::status(self.0, "Tgid")?.parse().ok()
     }
 
     pub fn parent(self) -> Option<i32> {
-        self.status("PPid")?.parse().ok()
+        procfs::status(self.0, "PPid")?.parse().ok()
     }
 
     pub fn has_capabilities(self) -> bool {
-        self.status("CapEff").is_none_or(|set| set.bytes().any(|digit| digit != b'0'))
+        procfs::status(self.0, "CapEff").is_none_or(|set| set.bytes().any(|digit| digit != b'0'))
     }
 
     /// The device number of its controlling terminal, or 0.

@@ -16,7 +16,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::stat::{Mode, umask};
-use teesched_common::{comment, held, tmpdir};
+use teesched_common::{comment, files, held, tmpdir};
 use teesched_protocol::slurm::{Call, Reply, Script};
 use teesched_protocol::{CHUNK_BYTES, Limit, Stream, receive, send};
 use tempfile::TempDir;
@@ -120,8 +120,7 @@ fn place(
         sbatch.stdin(read_only_copy("script", &script.content)?);
         return Ok(None);
     };
-    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-    let folder = tempfile::Builder::new().permissions(private).tempdir_in(tmpdir::PARENT)?;
+    let folder = files::private_tempdir(tmpdir::PARENT, ".tmp")?;
     // The job is named after it.
     let path = folder.path().join(Path::new(argument).file_name().unwrap_or("script".as_ref()));
     fs::write(&path, &script.content)?;

@@ -111,12 +111,7 @@ impl VerdictFile {
         if matches!(record.verdict, Verdict::Launch { .. })
             && record.write(daemon, JobState::Ended, job_id).is_ok()
         {
-            let age = |entry: &fs::DirEntry| entry.metadata().ok()?.modified().ok()?.elapsed().ok();
-            let ended =
-                fs::read_dir(JobState::Ended.folder(daemon)).into_iter().flatten().flatten();
-            for old in ended.filter(|entry| age(entry) > Some(KEEP_ENDED)) {
-                let _ = fs::remove_file(old.path());
-            }
+            files::remove_older(&JobState::Ended.folder(daemon), KEEP_ENDED);
         }
     }
 }
