@@ -8,8 +8,7 @@ use teesched_common::profile::{MAX_TEXT, Machine, label};
 use crate::procfs;
 
 pub fn describe() -> Machine {
-    let status = procfs::read("/proc/self/status").unwrap_or_default();
-    let allowed = parse_list(procfs::field(&status, "Cpus_allowed_list").unwrap_or_default());
+    let allowed = parse_list(&procfs::status("self", "Cpus_allowed_list").unwrap_or_default());
     // The mask may name CPUs that could be plugged in but are not.
     let online = parse_list(&procfs::read("/sys/devices/system/cpu/online").unwrap_or_default());
     let cpus = if online.is_empty() { allowed } else { &allowed & &online };

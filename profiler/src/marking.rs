@@ -72,7 +72,6 @@ fn time_one_mib() -> Option<[f64; PASSES]> {
 }
 
 /// Puts memory out of the caches, by writing past them.
-#[cfg(target_arch = "x86_64")]
 fn evict(words: &mut [i64]) {
     use std::arch::x86_64::{_mm_sfence, _mm_stream_si64};
     // SAFETY: every x86-64 has SSE2, and the fence comes before any other use of the words.
@@ -83,9 +82,6 @@ fn evict(words: &mut [i64]) {
         _mm_sfence();
     }
 }
-
-#[cfg(not(target_arch = "x86_64"))]
-fn evict(_: &mut [i64]) {}
 
 #[cfg(test)]
 mod tests {

@@ -2,11 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::ops::{AddAssign, Sub};
 
 use nix::unistd::Pid;
 use teesched_common::procfs::{STATE, is_runnable, stat_field};
-pub use teesched_common::procfs::{field, read};
+pub use teesched_common::procfs::{field, numbered_entries, read, status};
 
 /// `PF_FORKNOEXEC` in linux/sched.h.
 const FORKED_WITHOUT_EXEC: u64 = 0x40;
@@ -126,36 +125,13 @@ impl Io {
         };
         let before = own();
         let result = reap();
-        let io = before.zip(own()).map(|((before, length), (after, _))| {
-            after - before - Self { read_bytes: length, written_bytes: 0, calls: 1 }
+        let io = before.zip(own()).map(|((before, length), (after, _))| Self {
+            read_bytes: after.read_bytes.saturating_sub(before.read_bytes + length),
+            written_bytes: after.written_bytes.saturating_sub(before.written_bytes),
+            calls: after.calls.saturating_sub(before.calls + 1),
         });
         (result, io)
     }
-}
-
-impl AddAssign for Io {
-    fn add_assign(&mut self, other: Self) {
-        self.read_bytes += other.read_bytes;
-        self.written_bytes += other.written_bytes;
-        self.calls += other.calls;
-    }
-}
-
-impl Sub for Io {
-    type Output = Self;
-
-    fn sub(self, other: Self) -> Self {
-        Self {
-            read_bytes: self.read_bytes.saturating_sub(other.read_bytes),
-            written_bytes: self.written_bytes.saturating_sub(other.written_bytes),
-            calls: self.calls.saturating_sub(other.calls),
-        }
-    }
-}
-
-pub fn numbered_entries(folder: &str) -> impl Iterator<Item = i32> + use<> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// The voluntary and involuntary switches of a process's living threads.

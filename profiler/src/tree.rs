@@ -51,9 +51,12 @@ impl Usage {
         self.add_io(io);
     }
 
-    fn add_io(&mut self, io: Option<Io>) {
+    pub fn add_io(&mut self, io: Option<Io>) {
         if let Some(io) = io {
-            *self.io.get_or_insert_default() += io;
+            let all = self.io.get_or_insert_default();
+            all.read_bytes += io.read_bytes;
+            all.written_bytes += io.written_bytes;
+            all.calls += io.calls;
         }
     }
 }

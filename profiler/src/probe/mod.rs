@@ -116,20 +116,14 @@ impl Plan {
         if self.ratio {
             let ratio = whole().and_then(|_| match self.ssbd_obstacle {
                 Some(why) => Err(anyhow!(why)),
-                None => ratio::estimate(&mut repeats, first.unloaded_s.unwrap_or(1.0)),
+                None => ratio::estimate(first.unloaded_s.unwrap_or(1.0), |off| repeats.time(off)),
             });
+            let [ssbd_ratio, noise] =
+                ratio.as_ref().map_or([None; 2], |both| both.map(rounded).map(Some));
+            profile.probe = Some(Probe { ssbd_ratio, noise });
             match ratio {
-                Ok(Probe { ssbd_ratio, noise }) => {
-                    profile.probe = Some(Probe {
-                        ssbd_ratio: ssbd_ratio.map(rounded),
-                        noise: noise.map(rounded),
-                    });
-                    profile.credit(&["probe"], &Source::exact("repeated runs"));
-                }
-                Err(why) => {
-                    profile.probe = Some(Probe::default());
-                    losses.ssbd_ratio = Some(format!("{why:#}"));
-                }
+                Ok(_) => profile.credit(&["probe"], &Source::exact("repeated runs")),
+                Err(why) => losses.ssbd_ratio = Some(format!("{why:#}")),
             }
         }
         ensure!(profile.enclave_lacks.is_some(), "the command succeeded, but the probe did not");
@@ -196,12 +190,11 @@ impl Observer for Timed {
     }
 }
 
-impl ratio::Timer for Repeats<'_> {
-    type Error = anyhow::Error;
-
+impl Repeats<'_> {
+    /// Runs the command once, and returns the seconds that it would take on a quiet machine.
     /// CPU time does not depend on the machine's load. The time asleep is the first run's.
     fn time(&mut self, bypass_disabled: bool) -> Result<f64> {
-        let cpu_s = self.run(&mut Timed { bypass_disabled })?.used.cpu_s;
+        let cpu_s = self.run(&mut Timed { bypass_disabled })?.used.cpu_s();
         let first_s = self.first.unloaded_s.unwrap_or(0.0).max(1e-6);
         let first_cpu_s = self.first.cpu_s.unwrap_or(0.0).max(1e-6);
         let working_s = first_s.min(first_cpu_s);

@@ -1,18 +1,9 @@
 //! The cost of disabling speculative store bypass, from alternating runs.
 
-use teesched_common::profile::Probe;
-
 pub const MAX_PAIRS: usize = 5;
 /// More pairs are run only while the noise is above this, and the repeats have taken less than this.
 const ENOUGH_PRECISION: f64 = 0.02;
 const PATIENCE_S: f64 = 60.0;
-
-pub trait Timer {
-    type Error;
-
-    /// Runs the command once, and returns the seconds that it would take on a quiet machine.
-    fn time(&mut self, bypass_disabled: bool) -> Result<f64, Self::Error>;
-}
 
 fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
@@ -24,14 +15,18 @@ fn squared_deviations(values: &[f64]) -> f64 {
 
 /// The ratio of geometric means and its standard error. `first_s` is the profiled run, which may
 /// have warmed the caches: it shows the noise of a single pair, and never enters the ratio.
-pub fn estimate<T: Timer>(timer: &mut T, first_s: f64) -> Result<Probe, T::Error> {
+/// `time` runs the command once, with the bypass disabled or not, and returns its seconds.
+pub fn estimate<E>(
+    first_s: f64,
+    mut time: impl FnMut(bool) -> Result<f64, E>,
+) -> Result<[f64; 2], E> {
     let (mut disabled, mut plain) = (Vec::new(), Vec::new());
     let mut spent_s = 0.0;
     loop {
         // The order flips each time, so that a drift in the machine's speed cancels.
         let leads = plain.len() % 2 == 0;
         for bypass_disabled in [leads, !leads] {
-            let elapsed_s = timer.time(bypass_disabled)?;
+            let elapsed_s = time(bypass_disabled)?;
             spent_s += elapsed_s;
             if bypass_disabled { &mut disabled } else { &mut plain }.push(elapsed_s.ln());
         }
@@ -43,8 +38,7 @@ pub fn estimate<T: Timer>(timer: &mut T, first_s: f64) -> Result<Probe, T::Error
         };
         let noise = (2.0 * variance / pairs as f64).sqrt();
         if pairs == MAX_PAIRS || spent_s > PATIENCE_S || (pairs > 1 && noise < ENOUGH_PRECISION) {
-            let ratio = (mean(&disabled) - mean(&plain)).exp();
-            return Ok(Probe { ssbd_ratio: Some(ratio), noise: Some(noise) });
+            return Ok([(mean(&disabled) - mean(&plain)).exp(), noise]);
         }
     }
 }
@@ -54,21 +48,14 @@ mod tests {
     use super::*;
 
     /// A command whose `n`th run takes `plain_s(n)`, times 2.5 without the bypass.
-    struct Scripted(fn(u32) -> f64, u32);
-
-    impl Timer for Scripted {
-        type Error = ();
-
-        fn time(&mut self, bypass_disabled: bool) -> Result<f64, ()> {
-            self.1 += 1;
-            Ok(self.0(self.1) * if bypass_disabled { 2.5 } else { 1.0 })
-        }
-    }
-
     fn probe(first_s: f64, plain_s: fn(u32) -> f64) -> (f64, f64, u32) {
-        let mut timer = Scripted(plain_s, 0);
-        let probe = estimate(&mut timer, first_s).unwrap();
-        (probe.ssbd_ratio.unwrap(), probe.noise.unwrap(), timer.1)
+        let mut runs = 0;
+        let time = |bypass_disabled| {
+            runs += 1;
+            Ok::<_, ()>(plain_s(runs) * if bypass_disabled { 2.5 } else { 1.0 })
+        };
+        let [ratio, noise] = estimate(first_s, time).unwrap();
+        (ratio, noise, runs)
     }
 
     #[test]

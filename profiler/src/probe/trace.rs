@@ -21,7 +21,7 @@ pub struct Trace {
 impl Trace {
     pub fn new(patience: Option<Duration>) -> Self {
         let deadline = patience.map(|patience| Instant::now() + patience);
-        Self { calls: Calls::default(), watch: Watch::new(), deadline }
+        Self { calls: Calls::default(), watch: Watch::default(), deadline }
     }
 }
 

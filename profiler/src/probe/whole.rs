@@ -119,7 +119,7 @@ impl Repeats<'_> {
             "a repeat's largest process held {again:.0} MiB and the first run's {mib:.0} MiB; {REMEDY}"
         );
         let (again, user_s) =
-            (used.cpu_s, first.cpu_s.unwrap_or(0.0) - first.system_s.unwrap_or(0.0));
+            (used.cpu_s(), first.cpu_s.unwrap_or(0.0) - first.system_s.unwrap_or(0.0));
         ensure!(
             4.0 * again + 0.05 > user_s,
             "a repeat computed for {again:.2} s and the first run for {user_s:.2} s; {REMEDY}"

@@ -37,8 +37,8 @@ pub use self::tracee::{Call, Tracee, base_name, shortened};
 use self::tracer::Tracer;
 pub use self::verdict::Stopped;
 use crate::child::Command;
-use crate::procfs::Io;
 use crate::signals::Relay;
+use crate::tree::Usage;
 
 /// How long the tracer rests while nothing is due.
 pub const PAUSE: Duration = Duration::from_millis(20);
@@ -82,21 +82,13 @@ pub trait Observer {
     fn leave(&mut self, _tracee: Tracee, _result: Option<u64>, _shadow: &Shadow) {}
 }
 
-/// What all of a repeat's processes used.
-#[derive(Default, Clone, Copy)]
-pub struct Used {
-    pub cpu_s: f64,
-    pub user_s: f64,
-    pub io: Option<Io>,
-    pub largest_resident_mib: f64,
-}
-
 /// A repeat that ran to its end.
 pub struct Ended {
     pub exit: ExitStatus,
     /// Those that were still running have been killed since.
     pub processes: Processes,
-    pub used: Used,
+    /// By all of its processes. Faults and switches are not counted.
+    pub used: Usage,
     /// The first run's files that it came across, and did not make again.
     pub leftovers: BTreeMap<PathBuf, Met>,
     /// The hidden files that it made again.

@@ -18,10 +18,11 @@ use super::processes::Processes;
 use super::thread::Thread;
 use super::tracee::{Stop, Tracee};
 use super::verdict::{Change, Refusal, Stopped};
-use super::{Ended, Observer, Used};
+use super::{Ended, Observer};
 use crate::child::Held;
 use crate::procfs::Io;
 use crate::signals::Relay;
+use crate::tree::Usage;
 
 const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
 /// A busy command never leaves the tracer idle, so other things are looked after this often too.
@@ -37,7 +38,7 @@ pub struct Tracer<'a, O> {
     /// Threads that were heard of before their parents told of them.
     early: FxHashSet<i32>,
     processes: Processes,
-    used: Used,
+    used: Usage,
     has_started: bool,
     exit: Option<(ExitStatus, Instant)>,
 }
@@ -71,7 +72,7 @@ impl<'a, O: Observer> Tracer<'a, O> {
             threads: FxHashMap::default(),
             early: FxHashSet::default(),
             processes: Processes::default(),
-            used: Used::default(),
+            used: Usage::default(),
             has_started: false,
             exit: None,
         };
@@ -164,7 +165,7 @@ impl<'a, O: Observer> Tracer<'a, O> {
         let status = if has_stopped || !self.guard.processes.contains(&pid) {
             collect()?
         } else {
-            self.used.add_reaped(collect)?
+            add_reaped(&mut self.used, collect)?
         };
         if !libc::WIFSTOPPED(status) {
             let largest_mib = &mut self.used.largest_resident_mib;
@@ -292,24 +293,18 @@ fn check_room(tracee: Tracee, result: i64) -> Result<(), Stopped> {
     Err(Stopped::new(tracee, "runs out of room for the copies of its files", remedy))
 }
 
-impl Used {
-    /// Adds what the kernel hands on to the profiler during `reap`: nothing for a process that has
-    /// another parent, which gets it instead.
-    fn add_reaped<T>(&mut self, reap: impl FnOnce() -> T) -> T {
-        let times = || {
-            let all = getrusage(UsageWho::RUSAGE_CHILDREN);
-            all.map_or([0; 2], |all| {
-                [all.user_time(), all.system_time()].map(|t| t.num_microseconds())
-            })
-        };
-        let before = times();
-        let (result, io) = Io::inherited_during(reap);
-        let [user_s, system_s] = [0, 1].map(|kind| (times()[kind] - before[kind]) as f64 / 1e6);
-        self.user_s += user_s;
-        self.cpu_s += user_s + system_s;
-        if let Some(io) = io {
-            *self.io.get_or_insert_default() += io;
-        }
-        result
-    }
+/// Adds what the kernel hands on to the profiler during `reap`: nothing for a process that has
+/// another parent, which gets it instead.
+fn add_reaped<T>(used: &mut Usage, reap: impl FnOnce() -> T) -> T {
+    let times = || {
+        let all = getrusage(UsageWho::RUSAGE_CHILDREN);
+        all.map_or([0; 2], |all| [all.user_time(), all.system_time()].map(|t| t.num_microseconds()))
+    };
+    let before = times();
+    let (result, io) = Io::inherited_during(reap);
+    let [user_s, system_s] = [0, 1].map(|kind| (times()[kind] - before[kind]) as f64 / 1e6);
+    used.user_s += user_s;
+    used.system_s += system_s;
+    used.add_io(io);
+    result
 }

@@ -15,11 +15,11 @@ pub fn opened(tracee: Tracee, fd: u64, flags: i32) -> io::Result<Option<Use>> {
         return Ok(None);
     }
     let lists_processes = tracee.name_of_file(fd)? == Path::new("/proc");
-    Ok(lists_processes.then(|| Facility::ProcessList.into()))
+    Ok(lists_processes.then_some((Facility::ProcessList, None)))
 }
 
 /// What it takes to map `fd` shared, for writing.
 pub fn mapped(tracee: Tracee, fd: u64, shadow: &Shadow) -> io::Result<Option<Use>> {
     let is_memory = enclave::is_shared_memory(&shadow.known_as(&tracee.name_of_file(fd)?));
-    Ok(is_memory.then(|| Use::of(Facility::SharedMemory, "/dev/shm")))
+    Ok(is_memory.then_some((Facility::SharedMemory, Some("/dev/shm"))))
 }

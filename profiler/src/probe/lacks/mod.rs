@@ -28,23 +28,8 @@ const NEW_NAMESPACES: i32 = libc::CLONE_NEWNS
     | libc::CLONE_NEWNET
     | libc::CLONE_NEWTIME;
 
-/// A lack, before it is known whose it is.
-struct Use {
-    what: Facility,
-    detail: Option<String>,
-}
-
-impl Use {
-    fn of(what: Facility, detail: impl Into<String>) -> Self {
-        Self { what, detail: Some(detail.into()) }
-    }
-}
-
-impl From<Facility> for Use {
-    fn from(what: Facility) -> Self {
-        Self { what, detail: None }
-    }
-}
+/// A lack and its detail, before it is known whose it is.
+type Use = (Facility, Option<&'static str>);
 
 /// What a call under way will have done if it succeeds.
 enum Pending {
@@ -64,6 +49,7 @@ enum Pending {
     },
 }
 
+#[derive(Default)]
 pub struct Watch {
     pub lacks: Vec<Lack>,
     /// A program that the tracer could not look into, if there was one.
@@ -76,21 +62,11 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new() -> Self {
-        Self {
-            lacks: Vec::new(),
-            unseen: None,
-            pending: FxHashMap::default(),
-            pipes: Pipes::default(),
-            has_shared_mappings: false,
-        }
-    }
-
     pub fn enter(&mut self, tracee: Tracee, call: &Call) {
         self.pending.remove(&tracee.0);
         if call.number == libc::SYS_ptrace {
             // It fails under our own tracing, whatever it would have done.
-            self.note(tracee, &Facility::Ptrace.into());
+            self.note(tracee, (Facility::Ptrace, None));
         } else {
             let intent = self.intent(tracee, call);
             if let Some(pending) = self.seen(tracee, intent) {
@@ -102,29 +78,18 @@ impl Watch {
     /// The thread's call has ended, with this result if it succeeded.
     pub fn leave(&mut self, tracee: Tracee, result: Option<u64>, shadow: &Shadow) {
         let Some((pending, result)) = self.pending.remove(&tracee.0).zip(result) else { return };
-        match pending {
-            Pending::Use(found) => self.note(tracee, &found),
-            Pending::Map(fd) => {
-                let mapped = files::mapped(tracee, fd, shadow);
-                if let Some(found) = self.seen(tracee, mapped) {
-                    self.note(tracee, &found);
-                }
-            }
-            Pending::Open { flags } => {
-                let opened = files::opened(tracee, result, flags);
-                if let Some(found) = self.seen(tracee, opened) {
-                    self.note(tracee, &found);
-                }
-            }
-            Pending::Pipe(fds) => {
-                let made = self.pipes.made(tracee, fds);
-                self.seen(tracee, made.map(Some));
-            }
+        let look = match pending {
+            Pending::Use(found) => Ok(Some(found)),
+            Pending::Map(fd) => files::mapped(tracee, fd, shadow),
+            Pending::Open { flags } => files::opened(tracee, result, flags),
+            Pending::Pipe(fds) => self.pipes.made(tracee, fds).map(|()| None),
             Pending::Transfer { fd, writes, size } => {
-                let used = self.pipes.used(tracee, fd, writes, result == size);
-                self.seen(tracee, used.map(Some));
+                self.pipes.used(tracee, fd, writes, result == size).map(|()| None)
             }
-            Pending::Exec(_) => {}
+            Pending::Exec(_) => Ok(None),
+        };
+        if let Some(found) = self.seen(tracee, look) {
+            self.note(tracee, found);
         }
     }
 
@@ -135,7 +100,7 @@ impl Watch {
             _ => None,
         };
         if let Some(what) = self.seen(tracee, programs::needs(tracee, asked.as_ref())) {
-            self.note(tracee, &what.into());
+            self.note(tracee, (what, None));
         }
     }
 
@@ -158,13 +123,13 @@ impl Watch {
             libc::SYS_sendmsg => sockets::sending(tracee, second, 1)?,
             libc::SYS_sendmmsg => sockets::sending(tracee, second, (third as u32).into())?,
             libc::SYS_socket if !sockets::is_ordinary(first as i32, second as i32) => {
-                Some(Use::of(Facility::SystemCall, "socket"))
+                Some((Facility::SystemCall, Some("socket")))
             }
             libc::SYS_socketpair if !sockets::is_stream(second as i32) => {
-                Some(Use::of(Facility::SystemCall, "socketpair"))
+                Some((Facility::SystemCall, Some("socketpair")))
             }
             libc::SYS_unshare if first as i32 & NEW_NAMESPACES != 0 => {
-                Some(Facility::Namespaces.into())
+                Some((Facility::Namespaces, None))
             }
             libc::SYS_fork => self.cloning(tracee, 0)?,
             libc::SYS_vfork => self.cloning(tracee, libc::CLONE_VFORK)?,
@@ -180,35 +145,33 @@ impl Watch {
                 return Ok(writes_a_file.then_some(Pending::Map(fifth)));
             }
             libc::SYS_kill if (libc::SIGSTOP..=libc::SIGTTOU).contains(&(second as i32)) => {
-                Some(Use::of(Facility::SystemCall, "kill"))
+                Some((Facility::SystemCall, Some("kill")))
             }
             libc::SYS_prlimit64 if third != 0 => {
                 let is_ignored = [libc::RLIMIT_CPU, libc::RLIMIT_AS].contains(&(second as u32));
                 let limits = is_ignored && tracee.words::<1>(third)?[0] != libc::RLIM_INFINITY;
-                limits.then(|| Use::of(Facility::SystemCall, "setrlimit"))
+                limits.then_some((Facility::SystemCall, Some("setrlimit")))
             }
             // All ones only asks.
             libc::SYS_personality if first as u32 != u32::MAX => {
-                Some(Use::of(Facility::SystemCall, "personality"))
+                Some((Facility::SystemCall, Some("personality")))
             }
-            number => enclave::lacking_call(number).map(|(what, name)| match what {
-                Facility::SystemCall => Use::of(what, name),
-                _ => what.into(),
-            }),
+            number => enclave::lacking_call(number)
+                .map(|(what, name)| (what, (what == Facility::SystemCall).then_some(name))),
         };
         Ok(found.map(Pending::Use))
     }
 
     fn cloning(&mut self, tracee: Tracee, flags: i32) -> io::Result<Option<Use>> {
         if flags & NEW_NAMESPACES != 0 {
-            return Ok(Some(Facility::Namespaces.into()));
+            return Ok(Some((Facility::Namespaces, None)));
         }
         if flags & libc::CLONE_THREAD == 0 {
             self.pipes.forks(tracee);
         }
         let forks = flags & (libc::CLONE_VM | libc::CLONE_VFORK) == 0;
         let shares = forks && self.has_shared_mappings && tracee.shares_anonymous_memory()?;
-        Ok(shares.then(|| Use::of(Facility::SharedMemory, "mmap")))
+        Ok(shares.then_some((Facility::SharedMemory, Some("mmap"))))
     }
 
     /// What a look into the thread found. Other errors than a refusal mean that the call will fail
@@ -224,10 +187,10 @@ impl Watch {
         })
     }
 
-    fn note(&mut self, tracee: Tracee, found: &Use) {
-        let (detail, program) = (found.detail.as_deref(), tracee.program());
+    fn note(&mut self, tracee: Tracee, (what, detail): Use) {
+        let program = tracee.program();
         if !program.as_ref().zip(detail).is_some_and(|(by, call)| does_without(by, call)) {
-            Lack::new(found.what, detail, program.as_deref()).add_to(&mut self.lacks);
+            Lack::new(what, detail, program.as_deref()).add_to(&mut self.lacks);
         }
     }
 }

@@ -18,7 +18,7 @@ pub fn sending(tracee: Tracee, headers: u64, count: u64) -> io::Result<Option<Us
         let header = headers.wrapping_add(index * size_of::<libc::mmsghdr>() as u64);
         let [_, _, _, _, control, control_length] = tracee.words(header)?;
         if passes_descriptors(tracee, control, control_length)? {
-            return Ok(Some(Facility::DescriptorPassing.into()));
+            return Ok(Some((Facility::DescriptorPassing, None)));
         }
     }
     Ok(None)
