@@ -18,14 +18,9 @@ use crate::staging::Staging;
 use crate::{EMULATED, printable};
 
 /// The result is missing, altered or another job's.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0} has no result to trust")]
 pub struct Rejected(String);
-
-impl std::fmt::Display for Rejected {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} has no result to trust", self.0)
-    }
-}
 
 /// Returns the job's exit code. Nothing is left in `output` unless all of the result is genuine.
 pub fn run(bundle: &Path, output: &Path, allow_emulated: bool) -> Result<u8> {

@@ -10,12 +10,13 @@ use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, mpsc};
 
 use nix::sched::{CloneFlags, unshare};
+use nix::unistd::close;
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -24,6 +25,7 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 use rustix::process::{Resource, getrlimit};
+use vm_memory::ByteValued;
 
 use crate::{end_job, fail};
 
@@ -87,12 +89,6 @@ pub fn name(fd: impl AsFd) -> io::Result<PathBuf> {
     std::fs::read_link(path(&fd))
 }
 
-/// A network file system writes at each close, and reports a full disk then.
-fn close(file: File) -> nix::Result<()> {
-    // SAFETY: the descriptor is owned.
-    nix::errno::Errno::result(unsafe { libc::close(file.into_raw_fd()) }).map(drop)
-}
-
 /// Clones share one descriptor.
 #[derive(Clone)]
 pub struct Kept(Arc<Whereabouts>);
@@ -125,7 +121,8 @@ impl Kept {
         Lent { kept: self.clone(), copy }
     }
 
-    /// Does what a `close` would, but for closing.
+    /// Does what a `close` would, but for closing. A network file system writes at each close, and
+    /// reports a full disk then.
     pub fn flush(&self) -> io::Result<()> {
         match &*self.0 {
             Whereabouts::AtHand(file) => Ok(close(made(file.try_clone())?)?),
@@ -185,7 +182,7 @@ struct Shelf(Mutex<OwnedFd>);
 impl Shelf {
     fn ask(&self, what: i64, fd: Option<BorrowedFd>) -> (i64, Option<OwnedFd>) {
         let socket = self.0.lock();
-        send(&socket, what, fd).and_then(|()| receive(&socket)).unwrap_or_else(|e| no_room(&e))
+        send(&*socket, what, fd).and_then(|()| receive(&*socket)).unwrap_or_else(|e| no_room(&e))
     }
 }
 
@@ -226,12 +223,12 @@ fn be_a_shelf(socket: &OwnedFd) -> io::Result<std::convert::Infallible> {
                 held.insert(number, fd);
                 send(socket, number, None)
             }
-            (START_SHELF, Some(fd)) => start_shelf(&fd).and_then(|()| send(socket, 0, None)),
+            (START_SHELF, Some(fd)) => start_shelf(&fd).and_then(|()| send(socket, 0_i64, None)),
             (what @ CLOSE.., _) => {
                 held.remove(&(what - CLOSE));
-                send(socket, 0, None)
+                send(socket, 0_i64, None)
             }
-            (number, _) => send(socket, 0, held.get(&number).map(AsFd::as_fd)),
+            (number, _) => send(socket, 0_i64, held.get(&number).map(AsFd::as_fd)),
         }?;
     }
 }
@@ -241,22 +238,23 @@ fn socket_pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?)
 }
 
-fn send(socket: &OwnedFd, number: i64, fd: Option<BorrowedFd>) -> io::Result<()> {
+/// Sends a number over a Unix socket, with a copy of `fd`.
+pub fn send(socket: impl AsFd, number: impl ByteValued, fd: Option<BorrowedFd>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut rights, bytes) = (SendAncillaryBuffer::new(&mut space), number.to_ne_bytes());
+    let (mut rights, bytes) = (SendAncillaryBuffer::new(&mut space), number.as_slice());
     if fd.is_some() {
         rights.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
     }
-    rustix::net::sendmsg(socket, &[IoSlice::new(&bytes)], &mut rights, SendFlags::empty())?;
+    rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut rights, SendFlags::empty())?;
     Ok(())
 }
 
-fn receive(socket: &OwnedFd) -> io::Result<(i64, Option<OwnedFd>)> {
+pub fn receive<T: ByteValued + Default>(socket: impl AsFd) -> io::Result<(T, Option<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut rights, mut bytes) = (RecvAncillaryBuffer::new(&mut space), [0; 8]);
+    let (mut rights, mut number) = (RecvAncillaryBuffer::new(&mut space), T::default());
     let heard = rustix::io::retry_on_intr(|| {
-        let buffers = &mut [IoSliceMut::new(&mut bytes)];
-        rustix::net::recvmsg(socket, buffers, &mut rights, RecvFlags::CMSG_CLOEXEC)
+        let buffers = &mut [IoSliceMut::new(number.as_mut_slice())];
+        rustix::net::recvmsg(&socket, buffers, &mut rights, RecvFlags::CMSG_CLOEXEC)
     })?;
     if heard.flags.contains(ReturnFlags::CTRUNC) {
         return fail(libc::EMFILE);
@@ -265,5 +263,5 @@ fn receive(socket: &OwnedFd) -> io::Result<(i64, Option<OwnedFd>)> {
         RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
         _ => None,
     });
-    Ok((i64::from_ne_bytes(bytes), fd))
+    Ok((number, fd))
 }

@@ -34,6 +34,8 @@ use anyhow::{Result, anyhow};
 use vhost_user_backend::VhostUserDaemon;
 use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 
+pub use self::descriptors::{receive, send};
+
 /// Starts the line in which the server says why it has ended the job.
 pub const MARK: &str = "teesched-files: ";
 

@@ -4,8 +4,7 @@
 //! whichever binds it starts the keeper.
 
 use std::fs::{self, File};
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
@@ -15,10 +14,6 @@ use anyhow::{Context, Result};
 use nix::fcntl::{Flock, FlockArg};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{Pid, geteuid};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
-};
 use serde::{Deserialize, Serialize};
 use teesched_common::files::folder_of;
 
@@ -77,21 +72,10 @@ pub fn peer(socket: &UnixStream) -> Option<Pid> {
 /// Makes the socket over which a task will talk to the guest, and gives the keeper its other end.
 pub fn offer_channel(keeper: &UnixStream) -> io::Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair()?;
-    let (fds, mut space) =
-        ([theirs.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-    let mut ancillary = SendAncillaryBuffer::new(&mut space);
-    ancillary.push(SendAncillaryMessage::ScmRights(&fds));
-    sendmsg(keeper, &[IoSlice::new(&[0])], &mut ancillary, SendFlags::empty())?;
+    teesched_files::send(keeper, 0_u8, Some(theirs.as_fd()))?;
     Ok(ours)
 }
 
 pub fn take_channel(task: &UnixStream) -> Option<OwnedFd> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-    recvmsg(task, &mut [IoSliceMut::new(&mut [0])], &mut ancillary, RecvFlags::CMSG_CLOEXEC)
-        .ok()?;
-    match ancillary.drain().next()? {
-        RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
-        _ => None,
-    }
+    teesched_files::receive::<u8>(task).ok()?.1
 }

@@ -23,14 +23,9 @@ pub struct Broker {
 }
 
 /// An error that is the caller's fault, and may be told to them.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 struct Refusal(String);
-
-impl std::fmt::Display for Refusal {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
 
 macro_rules! refuse {
     ($($why:tt)*) => { bail!(Refusal(format!($($why)*))) };
