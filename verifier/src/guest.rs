@@ -44,11 +44,11 @@ impl Endorsements {
         min_tcb: Option<&[u8]>,
         now: u64,
     ) -> (Option<Guest>, Vec<Check>) {
-        let (claims, mut result) = if report.len() == snp::REPORT_BYTES {
+        let mut result = Verification::default();
+        let claims = if report.len() == snp::REPORT_BYTES {
             let certificates = [self.certificates.clone(), snp::table(table)].concat();
-            attempt(|result| snp::check(report, &certificates, min_tcb, now, result))
+            snp::check(report, &certificates, min_tcb, now, &mut result)
         } else {
-            let with = |collateral| attempt(|result| dcap::check(report, collateral, now, result));
             // Each kind of machine has collateral of its own, and an old copy may lie beside the new.
             let machine = Quote::parse(report).and_then(|quote| quote_fmspc(&quote)).ok();
             let is_its = |collateral: &&QuoteCollateralV3| {
@@ -56,8 +56,10 @@ impl Endorsements {
                 machine.is_some_and(names)
             };
             // Only the newest counts, since it may revoke what an older one allows.
-            with(self.collaterals.iter().filter(is_its).max_by_key(|own| issued(own)))
+            let newest = self.collaterals.iter().filter(is_its).max_by_key(|own| issued(own));
+            dcap::check(report, newest, now, &mut result)
         };
+        result.close(false);
         let guest = claims.and_then(|claims| guest(report, claims));
         if let Err(why) = &guest {
             result.check(Topic::Evidence, Err(why.clone()));
@@ -74,15 +76,6 @@ impl Endorsements {
 fn issued(collateral: &QuoteCollateralV3) -> Option<String> {
     let info: serde_json::Value = serde_json::from_str(&collateral.tcb_info).ok()?;
     info["issueDate"].as_str().map(String::from)
-}
-
-fn attempt(
-    check: impl FnOnce(&mut Verification) -> Result<Claims, String>,
-) -> (Result<Claims, String>, Verification) {
-    let mut result = Verification::default();
-    let claims = check(&mut result);
-    result.close(false);
-    (claims, result)
 }
 
 fn guest(raw: &[u8], claims: Claims) -> Result<Guest, String> {
