@@ -18,10 +18,6 @@
 /* sbatch, salloc and srun: puts the options where the controller can read them. Returns 0 or -1. */
 int tee_client_send(spank_t spank, const struct teesched_daemon *host);
 
-/* The prolog and the epilog. */
-void tee_job_begin(spank_t spank, const struct teesched_daemon *daemon);
-void tee_job_end(spank_t spank, const struct teesched_daemon *daemon);
-
 /* slurmstepd, as root, once for the step. Only the first sees other plugins' options. */
 void tee_step_begin(spank_t spank);
 void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon);

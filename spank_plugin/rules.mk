@@ -17,7 +17,7 @@ plugins: $(PLUGIN_DIR)/spank_tee.so $(PLUGIN_DIR)/job_submit_tee.so
 
 build/libteesched_plugin.a: rust ;
 
-$(PLUGIN_DIR)/spank_tee.so: $(addprefix spank_plugin/,spank.c options.c client.c prolog.c step.c task_prolog.c)
+$(PLUGIN_DIR)/spank_tee.so: $(addprefix spank_plugin/,spank.c options.c client.c step.c task_prolog.c)
 $(PLUGIN_DIR)/job_submit_tee.so: spank_plugin/controller.c
 $(PLUGIN_DIR)/spank_tee.so $(PLUGIN_DIR)/job_submit_tee.so: $(PLUGIN_COMMON)
 	$(CC) $(PLUGIN_CPPFLAGS) $(PLUGIN_CFLAGS) $(PLUGIN_LDFLAGS) -o $@.new \

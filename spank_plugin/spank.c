@@ -5,6 +5,7 @@
 
 #include <slurm/slurm_version.h>
 #include <string.h>
+#include <unistd.h>
 
 SPANK_PLUGIN(tee, 1)
 
@@ -53,16 +54,20 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 int slurm_spank_job_prolog(spank_t spank, int argc, char **argv)
 {
     const struct teesched_daemon daemon = node(argc, argv);
+    uint32_t job_id = 0;
 
-    tee_job_begin(spank, &daemon);
+    if (spank_get_item(spank, S_JOB_ID, &job_id) == ESPANK_SUCCESS)
+        teesched_prolog(&daemon, job_id, (const teesched_text *)environ);
     return 0;
 }
 
 int slurm_spank_job_epilog(spank_t spank, int argc, char **argv)
 {
     const struct teesched_daemon daemon = node(argc, argv);
+    uint32_t job_id = 0;
 
-    tee_job_end(spank, &daemon);
+    if (spank_get_item(spank, S_JOB_ID, &job_id) == ESPANK_SUCCESS)
+        teesched_epilog(&daemon, job_id);
     return 0;
 }
 

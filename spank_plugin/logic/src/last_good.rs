@@ -31,7 +31,9 @@ pub trait Stored: Sized {
         Vec::new()
     }
     /// What applies while there has never been a good file.
-    fn fallback() -> Option<Self>;
+    fn fallback() -> Option<Self> {
+        None
+    }
 }
 
 impl Stored for Site {
@@ -52,10 +54,6 @@ impl Stored for Site {
         unknown
             .map(|name| format!("[[minimum]]: group {name} is not found; check its name"))
             .collect()
-    }
-
-    fn fallback() -> Option<Self> {
-        None
     }
 }
 

@@ -98,68 +98,58 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
     let level_variables: Vec<Cow<str>> = tags.filter_map(Text::given).collect();
     let spank_env: Vec<Cow<str>> = spank_env.iter().filter_map(Text::given).collect();
     let other_tres: Vec<Cow<str>> = c.other_tres.iter().filter_map(Text::given).collect();
-    let [account, partition, features, prefer, tres_per_node] =
-        [&c.account, &c.partition, &c.features, &c.prefer, &c.tres_per_node].map(Text::given);
-    let [default_partition, qos, reservation, nodes, excluded, origin, array, line] = [
-        &c.default_partition,
-        &c.qos,
-        &c.reservation,
-        &c.nodes,
-        &c.excluded,
-        &c.origin,
-        &c.array,
-        &c.submit_line,
-    ]
-    .map(Text::given);
+    let line = c.submit_line.given();
     let program = line.as_deref().and_then(|line| line.split(' ').next()).unwrap_or_default();
     let options = Options::read(spank_env.iter().map(AsRef::as_ref));
     let entries = || environment.iter().filter_map(Text::bytes).collect();
-    let job = Submission {
-        uid: c.uid,
-        gid: c.gid,
-        account: account.as_deref(),
-        partition: partition.as_deref(),
-        features: features.as_deref(),
-        prefer: prefer.as_deref(),
-        script: c.script.bytes(),
-        arguments: arguments.iter().map(AsRef::as_ref).collect(),
-        default_partition: default_partition.as_deref(),
-        qos: qos.as_deref(),
-        reservation: reservation.as_deref(),
-        nodes: nodes.as_deref(),
-        excluded: excluded.as_deref(),
-        origin: origin.as_deref(),
-        array: array.as_deref(),
-        begin: Some(c.begin as f64).filter(|&time| time > 0.0),
-        deadline: Some(c.deadline as f64).filter(|&time| time > 0.0),
-        signal: Some(c.signal).filter(|&number| number > 0),
-        burst_buffer: c.burst_buffer.given().is_some(),
-        cron: c.cron,
-        exclusive: c.exclusive,
-        held: c.held,
-        shrinks: c.shrinks,
-        external: c.external,
-        container: c.container.given().is_some(),
-        heterogeneous: c.heterogeneous,
-        salloc: c.script.bytes().is_none() && !program.ends_with("srun"),
-        tres_per_node: tres_per_node.as_deref(),
-        other_tres: other_tres.iter().map(AsRef::as_ref).collect(),
-        level_variables: level_variables.iter().map(AsRef::as_ref).collect(),
-        guests_environment: options.from_guest.then(entries),
-        options,
-        memory: c.has_memory.then_some(if c.memory_per_cpu {
-            Memory::PerCpu(c.memory)
-        } else {
-            Memory::PerNode(c.memory)
-        }),
-        time_limit_min: Some(c.time_limit_min).filter(|&minutes| minutes > 0),
-        least_time_min: Some(c.least_time_min).filter(|&minutes| minutes > 0),
-        min_nodes: c.min_nodes,
-        min_cpus: c.min_cpus.max(c.min_node_cpus),
-        tasks: c.tasks,
-        cpus_per_task: c.cpus_per_task,
-    };
-    controller().submit(&daemon.daemon(), &job)
+    controller().submit(
+        &daemon.daemon(),
+        &Submission {
+            uid: c.uid,
+            gid: c.gid,
+            account: c.account.given().as_deref(),
+            partition: c.partition.given().as_deref(),
+            features: c.features.given().as_deref(),
+            prefer: c.prefer.given().as_deref(),
+            script: c.script.bytes(),
+            arguments: arguments.iter().map(AsRef::as_ref).collect(),
+            default_partition: c.default_partition.given().as_deref(),
+            qos: c.qos.given().as_deref(),
+            reservation: c.reservation.given().as_deref(),
+            nodes: c.nodes.given().as_deref(),
+            excluded: c.excluded.given().as_deref(),
+            origin: c.origin.given().as_deref(),
+            array: c.array.given().as_deref(),
+            begin: Some(c.begin as f64).filter(|&time| time > 0.0),
+            deadline: Some(c.deadline as f64).filter(|&time| time > 0.0),
+            signal: Some(c.signal).filter(|&number| number > 0),
+            burst_buffer: c.burst_buffer.given().is_some(),
+            cron: c.cron,
+            exclusive: c.exclusive,
+            held: c.held,
+            shrinks: c.shrinks,
+            external: c.external,
+            container: c.container.given().is_some(),
+            heterogeneous: c.heterogeneous,
+            salloc: c.script.bytes().is_none() && !program.ends_with("srun"),
+            tres_per_node: c.tres_per_node.given().as_deref(),
+            other_tres: other_tres.iter().map(AsRef::as_ref).collect(),
+            level_variables: level_variables.iter().map(AsRef::as_ref).collect(),
+            guests_environment: options.from_guest.then(entries),
+            options,
+            memory: c.has_memory.then_some(if c.memory_per_cpu {
+                Memory::PerCpu(c.memory)
+            } else {
+                Memory::PerNode(c.memory)
+            }),
+            time_limit_min: Some(c.time_limit_min).filter(|&minutes| minutes > 0),
+            least_time_min: Some(c.least_time_min).filter(|&minutes| minutes > 0),
+            min_nodes: c.min_nodes,
+            min_cpus: c.min_cpus.max(c.min_node_cpus),
+            tasks: c.tasks,
+            cpus_per_task: c.cpus_per_task,
+        },
+    )
 }
 
 #[unsafe(no_mangle)]
