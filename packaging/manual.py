@@ -54,7 +54,9 @@ def from_markdown(name: str, section: str, summary: str, markdown: str) -> str:
 
 def _from_parser(parser: argparse.ArgumentParser, name: str, summary: str) -> str:
     data = {"project_name": f"teesched {__version__}", "description": summary, "prog": name}
-    return str(Manpage(parser, format="single-commands-section", _data=data))
+    page = str(Manpage(parser, format="single-commands-section", _data=data))
+    # A title of two words would give its second as the section.
+    return page.replace(parser.prog.upper(), name.upper(), 1)
 
 
 def _described(*command: str) -> Any:

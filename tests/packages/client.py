@@ -55,9 +55,9 @@ def test_the_tree_has_nothing_of_a_cluster(tree):
 
 
 def test_it_seals_a_job_serves_its_key_and_unseals_the_result(cluster, laptop):
-    laptop.write("data", "secret")
+    laptop.write("text", "secret")
     with laptop.broker() as laptop.url:
-        bundle = laptop.seal("tr a-z A-Z </input/data >/output/upper; exit 3", "--input", "data")
+        bundle = laptop.seal("tr a-z A-Z </input/text >/output/upper; exit 3", "--input", "text")
         copy = upload(cluster, bundle)
         assert cluster.batch(copy / "job.sbatch").state == "COMPLETED"
     for name in ("result.age", "result.json"):
