@@ -43,6 +43,10 @@ def start_database(daemons: Daemons) -> None:
     own.append(f"--tmpdir={data}")
     remedy = "check that MariaDB is installed whole"
     slurm.ask("mariadb-install-db", *own, "--skip-test-db", remedy=remedy, timeout_s=600)
+    # slurmdbd would make it after a failed connection, which libmariadb 11.8.9 cannot use again.
+    (data / "slurm_acct_db").mkdir()
+    # Slurm does not support this, which is on from MariaDB 11.6.
+    own.append("--loose-innodb-snapshot-isolation=OFF")
     local = [f"--socket={data}/socket", "--skip-networking", "--skip-grant-tables"]
     daemons.start("mariadb", [slurm.program("mariadbd"), *own, *local])
 
