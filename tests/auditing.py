@@ -42,12 +42,12 @@ def configured(cluster, controller="", database=""):
 
     files = {cluster.layout.slurm_conf: controller, cluster.layout.slurmdbd_conf: database}
     with ExitStack() as stack:
+        stack.callback(reread)
         for path, lines in files.items():
             if lines:
                 stack.enter_context(edited(path, partial(with_settings, lines=lines)))
         reread()
         yield
-    reread()
 
 
 class Audit:

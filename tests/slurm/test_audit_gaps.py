@@ -62,6 +62,9 @@ def test_private_data_is_a_gap_unless_the_caller_sees_past_it(site):
     def verdict(*options):
         return Audit(site, "--account=cohort", *options, as_user=True).verdict
 
+    assert verdict() == (0, [])
+    with configured(site, database="PrivateData=jobs"):
+        assert verdict() == (1, ["hidden"])
     with configured(site, "PrivateData=jobs", "PrivateData=jobs"):
         assert verdict() == (1, ["hidden", "hidden"])
         assert verdict(f"--user={ME}") == (0, [])

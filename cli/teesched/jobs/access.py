@@ -56,6 +56,6 @@ def viewer(cluster: str) -> Viewer:
             return Viewer(
                 is_operator=user["AdminLevel"] in ("Operator", "Administrator"),
                 has_association=bool(own),
-                coordinates=frozenset(user["Coordinators"].split(",")),
+                coordinates=frozenset(user["Coordinators"].split(",")) - {""},
             )
     return Viewer()

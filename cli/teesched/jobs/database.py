@@ -1,5 +1,6 @@
 """Asking slurmdbd for a period's jobs, and how far back its records are whole."""
 
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ _SAMPLED_IDS = 400
 _BACKLOG_PATIENCE_S = 15
 # Before this release a job is purged by its submission, not its end.
 _PURGED_BY_END = (23, 2)
+# From this release sacctmgr shows slurm.conf's PrivateData as if it were slurmdbd's.
+_PRIVACY_IS_NOT_SHOWN = (26, 5)
 
 
 class Database:
@@ -36,6 +39,16 @@ class Database:
         self.config = sacctmgr.config()
         self.cluster = controller["ClusterName"]
         self.viewer = access.viewer(self.cluster)
+        if slurm.release() >= _PRIVACY_IS_NOT_SHOWN and not self.viewer.is_privileged(self.config):
+            self.config["PrivateData"] = ",".join(self._may_be_private())
+
+    def _may_be_private(self) -> Iterator[str]:
+        """Yield each kind of record, unless the caller is shown one that PrivateData would hide."""
+        if not sacctmgr.rows("users", "User", "root"):
+            yield "users"
+        led = set(sacctmgr.with_descendants(self.viewer.coordinates, self.parents))
+        if all(job.uid == str(os.geteuid()) or job.account in led for job in self._sample):
+            yield "jobs"
 
     @cached_property
     def parents(self) -> dict[str, str]:
@@ -92,7 +105,7 @@ class Database:
         if not self.viewer.sees_history(scope, self.controller, self.config):
             yield Gap(
                 "hidden",
-                "accounting hides jobs from you (PrivateData=jobs in slurmdbd.conf), even your "
+                "accounting may hide jobs from you (PrivateData=jobs in slurmdbd.conf), even your "
                 f"own if they ran without an association; {access.REMEDY}",
             )
         if (kept_from := self._kept_from(now)) and (scope.since or 0) < kept_from:
