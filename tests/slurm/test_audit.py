@@ -12,6 +12,7 @@ import pytest
 
 from auditing import ON_HARDWARE, SITE, Audit, Page, configured, manage
 from cluster import USER, assert_refused, edited, started, wait_for
+from teesched import slurm
 
 NAMES = ("<script>alert(1)</script>", "=cmd|'/c calc'!A1", "a|b\n7|7|teesched:1 \x1b[2J")
 TASKS = 10_000
@@ -146,9 +147,14 @@ def test_a_refused_job_is_no_breach_but_exit_code_78_is_no_refusal(site):
         site.release(step)
     assert srun.returncode == 78
     audit = Audit(site, "--account=clinic", "--strict")
-    assert audit.runs == [(job, "refused") for job in (f"{array}_1", f"{array}_2", step)]
-    assert audit.code == 0
-    assert "refused by its node" in site.teesched("explain", step).stdout
+    tasks, said = [(f"{array}_{n}", "refused") for n in (1, 2)], site.teesched("explain", step)
+    if site.source == "controller" and slurm.release() >= (23, 2):
+        # That controller shows salloc as it does srun, and a refused salloc's command still runs.
+        assert (audit.code, audit.runs) == (1, [(step, "unprotected"), *tasks])
+        assert "is not tagged" in said.stdout
+    else:
+        assert (audit.code, audit.runs) == (0, [*tasks, (step, "refused")])
+        assert "refused by its node" in said.stdout
     pretender = site.batch("--account=pretend", "--wrap=exit 78").id
     assert Audit(site, "--account=pretend").runs == [(pretender, "unprotected")]
 

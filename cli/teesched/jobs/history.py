@@ -57,13 +57,17 @@ def explain(wanted: str, config: Path | None = None) -> dict[str, Any]:
 
 def in_slurm(wanted: str) -> list[Job]:
     """Return the last run of a job, or of an array's tasks, from the controller or accounting."""
-    for source in (records.from_controller, records.from_accounting):
+    runs: list[Job] = []
+    with suppress(TeeschedError):
+        runs = records.from_controller(f"--jobs={wanted}")
+    # From Slurm 23.02 only accounting can tell a refused srun from a refused salloc.
+    if not runs or any(run.was_stopped and run.runs_outside for run in runs):
         with suppress(TeeschedError):
-            if runs := sorted(source(f"--jobs={wanted}"), key=lambda run: run.submitted):
-                latest = {task.id: task for run in runs for task in records.tasks(run)}
-                # A task that still waits comes in one record with the others.
-                return [latest[wanted]] if wanted in latest else [*latest.values()]
-    return []
+            runs = records.merge(runs, records.from_accounting(f"--jobs={wanted}"))
+    runs.sort(key=lambda run: run.submitted)
+    latest = {task.id: task for run in runs for task in records.tasks(run)}
+    # A task that still waits comes in one record with the others.
+    return [latest[wanted]] if wanted in latest else [*latest.values()]
 
 
 def _receipts(job_id: str) -> Iterator[tuple[Path, dict[str, Any]]]:
