@@ -21,7 +21,7 @@ all: rust
 setup:
 	@scripts/setup.sh build $(if $(filter-out %client,$(or $(MAKECMDGOALS),all)),plugins) \
 		$(if $(filter rpm%,$(MAKECMDGOALS)),rpm) $(if $(filter demo test% bench,$(MAKECMDGOALS)),demo) \
-		$(if $(filter test% lint bench,$(MAKECMDGOALS)),test) $(filter lint bench test-packages,$(MAKECMDGOALS))
+		$(if $(filter test% lint bench,$(MAKECMDGOALS)),test) $(filter lint bench test-packages test-slurm,$(MAKECMDGOALS))
 
 $(VENV)/teesched-python: requirements.lock Makefile | setup
 	test -x $(VENV)/pip || $(PYTHON) -m venv .venv
@@ -47,9 +47,14 @@ demo: all
 	@scripts/demo.sh
 
 # Much of the tests' time goes in waiting for Slurm, hence more workers than cores.
+PYTEST_OPTIONS = --numprocesses=3 --dist=loadfile --durations=20 $(PYTEST_ARGS)
+# Third-party files. The only Rust tests that are ignored are those that need them.
+SAMPLES = $(wildcard ../shared/samples)
+
 test: all
-	cargo test --release --workspace --quiet
-	$(VENV)/pytest --numprocesses=3 --dist=loadfile
+	cargo test --release --workspace --quiet $(if $(SAMPLES),-- --include-ignored)
+	@$(if $(SAMPLES),,echo 'SKIPPED: the ignored Rust tests, since ../shared/samples is absent')
+	$(VENV)/pytest $(PYTEST_OPTIONS)
 
 sources = $(shell find $(1) -name '$(2)' -not -path '*/target/*')
 C_FILES = $(call sources,spank_plugin calibration image launcher tests bench,*.[ch])

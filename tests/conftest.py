@@ -1,6 +1,7 @@
 import pytest
 
 pytest.register_assert_rewrite("cluster")
+pytest_plugins = ["skips"]
 
 import evidence  # noqa: E402
 from cluster import started  # noqa: E402

@@ -2,6 +2,7 @@
 //!
 //! No sample answers a nonce of ours, so each is judged for the report data and the launch data that
 //! it happens to carry, at a time when its certificates were good.
+//! The samples are third-party files. `make test` runs these tests where it finds them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -28,13 +29,10 @@ struct Case {
 
 impl Case {
     /// With a policy that allows this very guest. The offsets are the vendors'.
-    fn new(name: &str, now: u64) -> Option<Self> {
+    fn new(name: &str, now: u64) -> Self {
         let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/samples/evidence");
-        if !samples.is_dir() {
-            eprintln!("skipped: third-party samples are not in {}", samples.display());
-            return None;
-        }
         let path = samples.join(name);
+        assert!(path.is_file(), "the sample {} is absent", path.display());
         let Ok(Input::Evidence(report)) = input::read(&path) else { panic!("{name} is no report") };
         let (measurement, launch_data, report_data) = if name.starts_with("dcap/") {
             let body = &report[if report[0] == 5 { 54 } else { 48 }..];
@@ -50,16 +48,9 @@ impl Case {
             min_tcb: None,
             allow_emulated: false,
         };
-        let (report_data, folder) = (report_data.try_into().unwrap(), path.parent()?.into());
-        Some(Self {
-            report,
-            certificates: vec![],
-            folder,
-            policy,
-            listed: vec![],
-            report_data,
-            now,
-        })
+        let (report_data, folder) =
+            (report_data.try_into().unwrap(), path.parent().unwrap().into());
+        Self { report, certificates: vec![], folder, policy, listed: vec![], report_data, now }
     }
 
     /// The names of the checks that fail after `change`.
@@ -77,13 +68,14 @@ impl Case {
 const ACCEPTED: [&str; 0] = [];
 
 #[test]
+#[ignore = "needs ../shared/samples"]
 fn genuine_guests_are_accepted_only_as_their_policy_says() {
     for (name, now) in [
         ("snp/report_milan.hex", JUNE_2025),
         ("turin/attestation_report.bin", DECEMBER_2026),
         ("dcap/tdx_quote", JUNE_2025),
     ] {
-        let Some(case) = Case::new(name, now) else { return };
+        let case = Case::new(name, now);
         let (own, other) = (case.policy.measurements.clone(), vec!["ab".repeat(48)]);
         assert_eq!(case.failed(|_| {}), ACCEPTED, "{name}");
         assert_eq!(case.failed(|c| c.policy.measurements = other.clone()), ["measurement"]);
@@ -109,44 +101,49 @@ fn genuine_guests_are_accepted_only_as_their_policy_says() {
 }
 
 #[test]
+#[ignore = "needs ../shared/samples"]
 fn a_report_cannot_be_edited_to_fit() {
     for (name, at) in [("snp/report_milan.hex", 0x50), ("dcap/tdx_quote", 48 + 520)] {
-        let Some(case) = Case::new(name, JUNE_2025) else { return };
+        let case = Case::new(name, JUNE_2025);
         assert_eq!(case.failed(|c| (c.report[at], c.report_data[0]) = (7, 7)), ["signature"]);
     }
 }
 
 #[test]
+#[ignore = "needs ../shared/samples"]
 fn debugging_is_seen() {
     for (name, at, bit) in [("snp/report_milan.hex", 10, 8), ("dcap/tdx_quote", 48 + 120, 1)] {
-        let Some(case) = Case::new(name, JUNE_2025) else { return };
+        let case = Case::new(name, JUNE_2025);
         assert_eq!(case.failed(|c| c.report[at] |= bit), ["signature", "debug"]);
     }
 }
 
 #[test]
+#[ignore = "needs ../shared/samples"]
 fn old_firmware_is_refused() {
-    let Some(milan) = Case::new("snp/report_milan.hex", JUNE_2025) else { return };
+    let milan = Case::new("snp/report_milan.hex", JUNE_2025);
     assert_eq!(milan.failed(|c| c.policy.min_tcb = Some(vec![3, 0, 8, 115])), ACCEPTED);
     assert_eq!(milan.failed(|c| c.policy.min_tcb = Some(vec![3, 0, 9, 115])), ["tcb"]);
-    let turin = Case::new("turin/attestation_report.bin", DECEMBER_2026).unwrap();
+    let turin = Case::new("turin/attestation_report.bin", DECEMBER_2026);
     assert_eq!(turin.failed(|c| c.policy.min_tcb = Some(vec![0, 0, 0, 0, 1])), ACCEPTED);
     assert_eq!(turin.failed(|c| c.policy.min_tcb = Some(vec![0, 0, 0, 0, 2])), ["tcb"]);
-    let outdated = Case::new("dcap/tdx_quote_outdated", 1_771_498_731).unwrap();
+    let outdated = Case::new("dcap/tdx_quote_outdated", 1_771_498_731);
     assert_eq!(outdated.failed(|_| {}), ["tcb"]);
 }
 
 #[test]
+#[ignore = "needs ../shared/samples"]
 fn an_enclave_and_a_key_without_its_chain_are_refused() {
-    let Some(enclave) = Case::new("dcap/sgx_quote", 1_750_416_971) else { return };
+    let enclave = Case::new("dcap/sgx_quote", 1_750_416_971);
     assert_eq!(enclave.failed(|_| {}), ["evidence"]);
-    let vlek = Case::new("vlek/test-vlek-report.bin", 1_748_736_000).unwrap();
+    let vlek = Case::new("vlek/test-vlek-report.bin", 1_748_736_000);
     assert_eq!(vlek.failed(|_| {}), ["chain"]);
 }
 
 #[test]
+#[ignore = "needs ../shared/samples"]
 fn the_host_may_bring_the_chips_certificate() {
-    let Some(case) = Case::new("snp/report_milan.hex", JUNE_2025) else { return };
+    let case = Case::new("snp/report_milan.hex", JUNE_2025);
     let with = |name: &str| {
         let certificate = fs::read(case.folder.join(name)).unwrap();
         let place = [48, certificate.len() as u32].map(u32::to_le_bytes).concat();

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from cluster import ROOT, TEESCHED
+from cluster import TEESCHED
+from skips import SAMPLES, needs_samples
 
-SAMPLES = ROOT.parent / "shared/samples/perf"
 OWN = Path(__file__).parent / "data/imports"
 # Instructions, elapsed seconds and peak resident KiB.
 TRUE_VALUES = {
@@ -44,10 +44,10 @@ def written(profiler, content, name="report.txt"):
     return name
 
 
-@pytest.mark.skipif(not SAMPLES.is_dir(), reason=f"third-party samples are not in {SAMPLES}")
+@needs_samples
 @pytest.mark.parametrize("name", TRUE_VALUES)
 def test_samples_import_to_their_true_values(profiler, name):
-    profile = imported(profiler, SAMPLES / name)
+    profile = imported(profiler, SAMPLES / "perf" / name)
     kib = profile["peak_resident_mib"] and profile["peak_resident_mib"] * 1024
     assert (profile["instructions"], profile["elapsed_s"], kib) == TRUE_VALUES[name]
     assert profile["syscalls"] is profile["peak_threads"] is profile["footprint"] is None
@@ -85,7 +85,7 @@ def test_the_installed_perf_and_time_merge(profiler, form):
     counted = profiler.execute(perf)
     if counted.returncode != 0:
         assert "perf_event_paranoid" in counted.stderr
-        return
+        pytest.skip("this kernel lets no user run perf")
     profiler.execute(["time", "-v", "-o", "time.txt", *command])
     argv = [TEESCHED, "profile", "--import", "perf.txt", "time.txt", "-o", "out.json"]
     assert profiler.execute(argv).returncode == 0

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from cluster import ROOT, TEESCHED
+import skips
+from cluster import TEESCHED
+from skips import needs_samples
 
-SAMPLES = ROOT.parent / "shared/samples/evidence"
+SAMPLES = skips.SAMPLES / "evidence"
 RECEIPT = Path(__file__).parent / "data/receipt-1.json"
 # Each sample, a time at which it is good, and how many of its first bytes are signed or signature.
 GOOD = {
@@ -22,7 +24,6 @@ GOOD = {
 SNP, SNP_TIME, _ = GOOD["sev-snp"]
 VCEK = SAMPLES / "snp/vcek_milan.der"
 
-needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason=f"{SAMPLES} is absent")
 each_tee = pytest.mark.parametrize("tee", GOOD)
 
 
