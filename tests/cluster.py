@@ -22,7 +22,12 @@ TEESCHED = Path(sys.executable).with_name("teesched")
 PATIENCE_S = int(os.environ.get("TEESCHED_TEST_PATIENCE", "240"))
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL"}
 # The second, unprivileged user. Without root there is only one user to be had.
-USER = pwd.getpwnam("nobody") if os.geteuid() == 0 else pwd.getpwuid(os.geteuid())
+# From 25.11 Slurm does not know `nobody`, and holds jobs with --export=NONE for want of a shell.
+USER = (
+    pwd.getpwnam(os.environ.get("TEESCHED_TEST_USER", "nobody"))
+    if os.geteuid() == 0
+    else pwd.getpwuid(os.geteuid())
+)
 
 # hardware/host.py sets this, on a machine of its own.
 IN_CGROUPS = "TEESCHED_TEST_CGROUPS" in os.environ

@@ -2,7 +2,7 @@
 
 WORKFLOW_TOOLS := build/workflows/installed
 
-.PHONY: test-workflows hardware-tools test-cgroups test-hardware test-sealed test-enclaves
+.PHONY: test-workflows hardware-tools test-cgroups test-hardware test-sealed test-enclaves test-slurm
 
 # Snakemake needs older libraries than the project's, hence an environment of its own.
 $(WORKFLOW_TOOLS): tests/workflows/requirements.lock | setup
@@ -31,6 +31,18 @@ test-cgroups: hardware-tools
 test-hardware: hardware-tools
 	$(VENV)/pytest tests/hardware/firmware.py
 	$(IN_HOST) -rP tests/hardware/nested.py tests/hardware/confined.py
+
+SLURM_RELEASES = 24.11 26.05
+SLURM_TREES = build/slurm
+SLURM_TESTS = tests/slurm tests/sealed/test_jobs.py tests/receipts/test_writing.py \
+	$(patsubst %,tests/admin/test_%.py,doctor sandbox trial) \
+	$(patsubst %,tests/launcher/test_guest_%.py,jobs records slurm)
+
+test-slurm: all
+	failed=; for release in $(SLURM_RELEASES); do \
+		tests/slurm/in-tree.sh $(SLURM_TREES) $$release --strict-skips $(PYTEST_OPTIONS) $(SLURM_TESTS) \
+			|| failed="$$failed $$release"; \
+	done; [ -z "$$failed" ] || { echo "failed on Slurm$$failed" >&2; exit 1; }
 
 test-sealed: all
 	$(VENV)/pytest tests/sealed/slow.py

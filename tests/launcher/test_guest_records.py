@@ -93,7 +93,7 @@ def test_a_recorded_script_gets_each_signal_once(cluster):
     wait_for(lambda: "USR1" in log.read_text())
     cluster.run("scancel", "--batch", "--signal=TERM", job_id, admin=True)
     job = cluster.wait(job_id)
-    own = [line for line in job.output.splitlines() if not line.startswith("slurmstepd")]
+    own = [line for line in job.output.splitlines() if f"*** JOB {job_id} ON " not in line]
     assert (job.exit_code, own) == (3, ["up", "USR1", "TERM"])
 
     finished = json.loads(cluster.teesched("stats", "--json").stdout)["finished"]

@@ -18,14 +18,7 @@ def instrument(cluster):
     daemons.stop("slurmctld", *nodes)
     for plugin in cluster.layout.lib.glob("*.so"):
         plugin.unlink()
-    build = [
-        "make",
-        "-C",
-        ROOT,
-        "--assume-old=rust",
-        "--assume-old=build/libteesched_ffi.a",
-        "plugins",
-    ]
+    build = ["make", "-C", ROOT, "--assume-old=rust", "plugins"]
     subprocess.run(
         [*build, f"PLUGIN_DIR={cluster.layout.lib}", f"SANITIZE={SANITIZE}"],
         check=True,

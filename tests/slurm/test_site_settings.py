@@ -126,8 +126,9 @@ def test_a_burst_buffer_is_refused(cluster):
     assert cluster.batch(*SEV, script).state == "COMPLETED"
     (cluster.root / "burst_buffer.conf").write_text("Directive=BB_LUA\n")
     hooks = "job_process pools job_teardown setup data_in real_size paths pre_run post_run data_out"
+    hooks += " get_status test_data_in test_data_out"
     (cluster.root / "burst_buffer.lua").write_text(
-        "".join(f"function slurm_bb_{n}() return 0 end\n" for n in [*hooks.split(), "get_status"])
+        "".join(f"function slurm_bb_{n}() return 0 end\n" for n in hooks.split())
     )
     with edited(cluster.layout.slurm_conf, lambda c: f"BurstBufferType=burst_buffer/lua\n{c}"):
         cluster.restart_controller()
