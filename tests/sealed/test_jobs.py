@@ -75,6 +75,23 @@ def test_the_guest_has_nothing_of_the_hosts(laptop, finished):
     assert re.findall(r"FROM_THE_HOST|SLURM_JOB|ttyS|hvc|eth0|virtiofs| 9p |\nacpi", seen) == []
 
 
+def test_a_job_has_two_cpus_and_a_scratch_disk_larger_than_its_memory(cluster, laptop):
+    content = os.urandom(2 << 20)
+    script = """#SBATCH -c 2
+        dd if=/input/noise of=/tmp/kept bs=1M conv=fsync
+        dd if=/tmp/kept of=/output/back bs=1M iflag=direct
+        nproc; df -Pm /tmp | awk 'END { print $4 }'; awk '/MemTotal/ { print $2 }' /proc/meminfo
+    """
+    options = ["--scratch=1G", "--input", laptop.write("noise", content)]
+    bundle = upload(cluster, laptop.seal(script, *options))
+    assert run(cluster, bundle).state == "COMPLETED"
+    result = laptop.unseal(bundle)
+    cpus, free_mib, memory_kib = map(int, (result / "stdout").read_text().split())
+    assert cpus == 2
+    assert free_mib > 800 > memory_kib >> 10
+    assert (result / "output/back").read_bytes() == content
+
+
 def test_a_spent_job_gets_no_key_and_keeps_its_result(cluster, laptop, finished):
     assert_refused(run(cluster, finished[0]), "spent: it has had its 1 releases")
     laptop.unseal(finished[0], code=3)
