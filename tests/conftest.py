@@ -11,11 +11,23 @@ def pytest_addoption(parser):
     parser.addoption("--gramine", action="store_true", help="run enclaves under gramine-direct")
 
 
+@pytest.fixture(scope="session")
+def shared_cluster():
+    with started() as running:
+        yield running
+
+
 @pytest.fixture(scope="module")
 def module_cluster(request):
-    """One cluster for a test file, which may set SITE, VM, ACCOUNTING and CONF for `started`."""
+    """One cluster for a test file, which may set SITE, VM, ACCOUNTING and CONF for `started`.
+
+    A file that only submits jobs, and needs no settings, sets SHARED instead.
+    """
     names = {"config": "SITE", "vm": "VM", "accounting": "ACCOUNTING", "conf": "CONF"}
     given = vars(request.module)
+    if given.get("SHARED"):
+        yield request.getfixturevalue("shared_cluster")
+        return
     with started(**{key: given[name] for key, name in names.items() if name in given}) as running:
         yield running
 

@@ -5,6 +5,7 @@ import json
 
 from cluster import USER, wait_for
 
+SHARED = True
 TAG = ["--tee=enclave", "--tee-platform=sgx2", "--mem=100M", "--time=2"]
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+SHARED = True
 SHOW = 'echo "${TEESCHED_PLATFORM-bare}"'
 
 

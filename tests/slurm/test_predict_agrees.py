@@ -12,6 +12,7 @@ import tomli_w
 
 from cluster import ROOT, edited
 
+SHARED = True
 LEVELS = ["none", "confidential", "restricted", "enclave"]
 PLATFORMS = ["sev", "snp", "sgx1", "sgx2"]
 PROFILES = sorted((ROOT / "models/profiles").glob("*.json"))
