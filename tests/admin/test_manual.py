@@ -10,16 +10,27 @@ from cluster import ROOT, TEESCHED
 from teesched.cli import build_parser
 from teesched.site import load_site
 
+SHARED = True
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
 
 
+def shape(line):
+    """Without the figures, the platforms and the probe, which depend on the job and the machine."""
+    line = re.sub(r"\b(sev|snp|sgx[12])\b", "PLATFORM", line).replace(" and its probe", "")
+    return " ".join(re.sub(r"\d[\d.,:]*( (s|min|h|days)\b)?", "N", line).split())
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/user-guide.md"])
-def test_a_users_commands_run(cluster, page):
-    commands = re.findall(r"^\$ (.*)", (ROOT / page).read_text(), re.MULTILINE)
+def test_a_users_commands_run_and_say_what_the_page_shows(cluster, page):
+    sessions = re.findall(r"(?ms)^```console\n(.*?)^```", (ROOT / page).read_text())
+    lines = "".join(sessions).splitlines()
+    commands = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
     assert commands
     cluster.write("job.sh", "#!/bin/sh\nseq 100000 | sort -r | head -n 1\n")
     path = {"PATH": f"{TEESCHED.parent}:/usr/bin:/bin"}
-    cluster.run("bash", "-exc", "\n".join(commands), admin=True, env=path)
+    done = cluster.run("bash", "-exc", "\n".join(commands), admin=True, env=path)
+    said = {shape(line) for line in (done.stdout + done.stderr).splitlines()} | {"", "..."}
+    assert [line for line in lines if not line.startswith("$ ") and shape(line) not in said] == []
 
 
 def test_the_administrators_commands_parse():

@@ -4,18 +4,35 @@ import csv
 import json
 
 import numpy as np
+import pytest
 
 from teesched import training
 from teesched.training import scores, sources
 from teesched.training.__main__ import shipped_text
 
-# A guard against regression, just above the error of the shipped model. The target is stricter, and
-# bench/accuracy.py checks it.
-GUARDS = {"tee-hpc SEV, interleaved": 1.09}
+# These rows miss their target, so they are only kept from getting worse.
+INTERLEAVED = "tee-hpc SEV, interleaved"
+GUARDS = {INTERLEAVED: 1.09}
 
 
-def test_held_out_errors_do_not_grow_and_the_shipped_model_is_reproduced(cli, monkeypatch):
-    evaluation = training.evaluate()
+@pytest.fixture(scope="module")
+def evaluation():
+    return training.evaluate()
+
+
+@pytest.fixture(scope="module")
+def interleaved(evaluation):
+    return evaluation.score(evaluation.where(scores.SUBSETS[INTERLEAVED][0]))
+
+
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="see docs/model-card.md")
+def test_the_model_beats_a_constant_on_interleaved_sev(interleaved):
+    assert interleaved["median_error"] <= interleaved["constant"]
+
+
+def test_held_out_errors_do_not_grow_and_the_shipped_model_is_reproduced(
+    cli, monkeypatch, evaluation
+):
     monkeypatch.setattr(training, "evaluate", lambda: evaluation)
     report = json.loads(cli("evaluate", "--json"))
     for subset in filter(lambda subset: subset["target"], report["subsets"]):
