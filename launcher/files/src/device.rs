@@ -17,7 +17,6 @@ use crate::workers::Workers;
 
 pub struct Device {
     pub workers: Arc<Workers>,
-    queue_size: u16,
     /// Never used. If it were closed, QEMU would print an error that hides the real ones.
     channel_to_qemu: OnceLock<Backend>,
 }
@@ -27,7 +26,6 @@ impl Device {
     pub fn new(export: &Export, memory: Memory) -> io::Result<Self> {
         Ok(Self {
             workers: Workers::new(Tree::new(export)?, memory)?,
-            queue_size: export.queue_size,
             channel_to_qemu: OnceLock::new(),
         })
     }
@@ -41,8 +39,9 @@ impl VhostUserBackend for Device {
         2
     }
 
+    /// QEMU's own limit. Its release 10.0.13 asks for that, whatever `queue-size` says.
     fn max_queue_size(&self) -> usize {
-        self.queue_size.into()
+        1024
     }
 
     /// QEMU gives a confidential guest only a device that offers `ACCESS_PLATFORM`. It has no IOMMU

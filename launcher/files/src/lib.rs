@@ -31,7 +31,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use vhost_user_backend::VhostUserDaemon;
+use vhost::vhost_user::Error::{Disconnected, PartialMessage};
+use vhost_user_backend::{Error::HandleRequest, VhostUserDaemon};
 use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 
 pub use self::descriptors::{receive, send};
@@ -60,7 +61,11 @@ pub fn serve(listener: UnixListener, export: &Export) -> Result<()> {
         VhostUserDaemon::new("files".into(), Arc::clone(&device), memory).map_err(fault)?;
     device.workers.listen_to(daemon.get_epoll_handlers()[0].as_raw_fd())?;
     daemon.start(&mut listener.into()).map_err(fault)?;
-    daemon.wait().map_err(fault)
+    match daemon.wait() {
+        Ok(()) | Err(HandleRequest(Disconnected | PartialMessage)) => Ok(()),
+        // Dropping the daemon would wait for its workers, and leave the guest waiting too.
+        Err(error) => end_job(format!("cannot serve this QEMU: {error}; try another release")),
+    }
 }
 
 /// For a fault that no system call of the job can report. The job fails with its file server.
