@@ -89,7 +89,9 @@ inside() {
     python3 -m venv --system-site-packages --without-pip .venv
     # The Python packages are the tree's own, as at a site, so pip has nothing to do.
     ln -s /usr/bin/true .venv/bin/pip
-    make --silent --assume-old=setup --assume-old=rust .venv/bin/teesched plugins
+    make --silent --assume-old=setup --assume-old=rust .venv/bin/teesched-python plugins
+    ln -s ../.venv/bin/teesched-python build/
+    ln -s ../../build/teesched .venv/bin/
     # Not by exec: this shell is process 1, and reaps the daemons.
     .venv/bin/python -m pytest "${@:2}"
 }
