@@ -28,10 +28,8 @@ const SIZE_UNCERTAINTY: f64 = 0.1;
 #[serde(deny_unknown_fields)]
 pub struct Fit {
     /// The TEE whose measurements stand in, if this one has none.
-    #[serde(default)]
     pub borrowed_from: Option<Tee>,
     /// The most evidence to use. A site's rows may not show how their cost divides among causes.
-    #[serde(default)]
     pub evidence: Option<Tier>,
     /// Whether any of its rows had the probe's counts. If none had, its costs are for the signals
     /// that stand in for them.
@@ -41,7 +39,6 @@ pub struct Fit {
     pub profile: Regression,
     pub probe: Regression,
     /// Where present, it predicts in place of the regressions.
-    #[serde(default)]
     pub paper: Option<Paper>,
     /// The interval of a timed run starts no lower than this.
     pub floor: f64,
@@ -119,17 +116,13 @@ impl Fit {
         }
     }
 
-    pub fn estimate(
-        &self,
-        target: &Target,
-        run: &Signals,
-        warnings: &mut Vec<Warning>,
-    ) -> Estimate {
+    pub fn estimate(&self, target: &Target, run: &Signals) -> (Estimate, Vec<Warning>) {
         let run = &self.usable(run);
-        warnings.extend(self.borrowed_from.map(|from| Warning::Borrowed { from }));
+        let mut warnings =
+            Vec::from_iter(self.borrowed_from.map(|from| Warning::Borrowed { from }));
         if let Some(paper) = &self.paper {
             let (point, [below, above]) = (paper.log_slowdown(run), paper.half_widths);
-            return Estimate { low: point - below, point, high: point + above };
+            return (Estimate { low: point - below, point, high: point + above }, warnings);
         }
         let (tier, features) = (run.tier(), Features::new(target, run));
         let point = self.regression(tier).log_slowdown(&features);
@@ -165,7 +158,7 @@ impl Fit {
         }
         estimate
             .widen(UNIT_COST_UNCERTAINTY * unsupported + SIZE_UNCERTAINTY * larger.max(1.0).ln());
-        estimate
+        (estimate, warnings)
     }
 
     /// The share of the main signals that this run has, each weighted by the most that its causes

@@ -28,8 +28,6 @@ pub struct Scale {
 }
 
 impl Scale {
-    pub const SAME: Self = Self { memory: 1.0, cpus: 1.0, time: 1.0 };
-
     /// How far the job is from the sample. Time counts least: a request gives only a limit.
     pub fn distance(&self) -> f64 {
         self.memory.ln().abs() + self.cpus.ln().abs() + 0.25 * self.time.ln().abs()

@@ -135,7 +135,7 @@ impl Model {
     pub fn predict_row(&self, row: &Row, tier: Tier) -> Option<[f64; 3]> {
         let fits = self.fits(row.platform.as_deref(), &row.columns.tee, row.columns.emulated)?;
         let signals = row.signals.limited_to(tier);
-        Some(fits.factors(fits.estimate(&row.target(), &signals, &mut Vec::new())))
+        Some(fits.factors(fits.estimate(&row.target(), &signals).0))
     }
 
     fn fits_of(&self, platform: &Platform) -> Option<Fits<'_>> {

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::fit::{Estimate, Fit};
-use super::input::{Input, Scale, is_foreign};
+use super::input::{Input, is_foreign};
 use super::regression::MAX_SLOWDOWN;
 use super::signals::{Signals, extent, figure};
 use super::target::Target;
@@ -15,7 +15,7 @@ use teesched_common::workload::Workload;
 
 /// Assumed for start-up where nothing gives the job's memory.
 const USUAL_MIB: f64 = 1024.0;
-/// The share of the overhead that is added to an interval for each unit of [`Scale::distance`]. A
+/// The share of the overhead that is added to an interval for each unit of `Scale::distance`. A
 /// judgement: no study measures it.
 const DISTANCE_UNCERTAINTY: f64 = 0.06;
 const PARTIAL_UNCERTAINTY: f64 = 0.1;
@@ -62,15 +62,10 @@ impl Fits<'_> {
             .map_or(own, |(fit, weight)| own + weight * (fit.log_slowdown(target, run) - own))
     }
 
-    pub fn estimate(
-        &self,
-        target: &Target,
-        run: &Signals,
-        warnings: &mut Vec<Warning>,
-    ) -> Estimate {
-        let mut estimate = self.main.estimate(target, run, warnings);
+    pub fn estimate(&self, target: &Target, run: &Signals) -> (Estimate, Vec<Warning>) {
+        let (mut estimate, mut warnings) = self.main.estimate(target, run);
         if let Some((fit, weight)) = self.published {
-            estimate = fit.estimate(target, run, &mut Vec::new()).blend(estimate, weight);
+            estimate = fit.estimate(target, run).0.blend(estimate, weight);
         }
         // The interval reaches the worst that an unmeasured signal plausibly hides.
         if let (None, Some(epc)) = (run.resident_mib(), small_epc(target)) {
@@ -86,7 +81,7 @@ impl Fits<'_> {
                 estimate.high = worst;
             }
         }
-        estimate
+        (estimate, warnings)
     }
 
     /// The slowdown and the ends of its interval.
@@ -98,18 +93,16 @@ impl Fits<'_> {
 
     pub fn predict(&self, platform: &Platform, workload: &Workload) -> Prediction {
         let Input { target, signals, scale } = Input::new(platform, workload);
-        let mut warnings = Vec::new();
+        let (mut estimate, mut warnings) = self.estimate(&target, &signals);
         let sampled_mib = workload.profile.and_then(|profile| profile.peak_resident_mib);
         if extent(workload.mem_mib).or(extent(sampled_mib)).is_none()
             && small_epc(&target).is_some()
         {
-            warnings.push(Warning::MemoryUnknown);
+            warnings.insert(0, Warning::MemoryUnknown);
         }
-        let mut estimate = self.estimate(&target, &signals, &mut warnings);
         let mut uncertainty = 0.0;
         if let Some(profile) = workload.profile {
-            let request =
-                self.estimate(&target, &signals.limited_to(Tier::Request), &mut Vec::new());
+            let (request, _) = self.estimate(&target, &signals.limited_to(Tier::Request));
             if estimate.width() > NOTICEABLY_WIDER * request.width() {
                 warnings.push(self.main.why_wider(&target, &signals));
             }
@@ -131,10 +124,15 @@ impl Fits<'_> {
         if uncertainty > 0.0 {
             estimate.widen(uncertainty);
         }
-        if scale != Scale::SAME {
-            warnings.extend(scale.warning());
-            self.allow_for_scale(&mut estimate, platform, workload, scale);
+        // A larger request may be only a generous one, so the interval reaches down to the sample.
+        if scale.memory > 1.0 {
+            let sample = Input::new(platform, &Workload { mem_mib: None, ..*workload });
+            estimate.low = estimate.low.min(self.log_slowdown(&sample.target, &sample.signals));
         }
+        warnings.extend(scale.warning());
+        let for_scale = DISTANCE_UNCERTAINTY * scale.distance() * estimate.overhead_share();
+        estimate.low -= for_scale;
+        estimate.high += for_scale;
         let [slowdown, low, high] = self.factors(estimate);
         Prediction {
             slowdown,
@@ -146,23 +144,6 @@ impl Fits<'_> {
             features: signals,
             warnings,
         }
-    }
-
-    /// A larger request may be only a generous one, so the interval reaches down to the sample.
-    fn allow_for_scale(
-        &self,
-        estimate: &mut Estimate,
-        platform: &Platform,
-        workload: &Workload,
-        scale: Scale,
-    ) {
-        if scale.memory > 1.0 {
-            let sample = Input::new(platform, &Workload { mem_mib: None, ..*workload });
-            estimate.low = estimate.low.min(self.log_slowdown(&sample.target, &sample.signals));
-        }
-        let uncertainty = DISTANCE_UNCERTAINTY * scale.distance() * estimate.overhead_share();
-        estimate.low -= uncertainty;
-        estimate.high += uncertainty;
     }
 
     fn startup_s(&self, platform: &Platform, workload: &Workload, run: &Signals) -> f64 {
