@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 #define MIB ((size_t)1 << 20)
 
@@ -49,7 +51,7 @@ bool next_round(struct run *run);
 double now(void);
 
 /* Prints the message and exits 2. */
-_Noreturn void die(const char *format, ...) __attribute__((format(printf, 1, 2)));
+#define die(format, ...) (fprintf(stderr, "teesched-suite: " format "\n", ##__VA_ARGS__), exit(2))
 
 /* Exits with errno's text unless `ok`. */
 void require(bool ok, const char *action);

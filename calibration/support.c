@@ -1,12 +1,8 @@
 /* Rounds, errors, memory and radix partitioning, for all kernels. */
 #include "suite.h"
 
-#include <errno.h>
 #include <omp.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -31,22 +27,10 @@ bool next_round(struct run *run)
     return true;
 }
 
-void die(const char *format, ...)
-{
-    char message[1024];
-    va_list values;
-    va_start(values, format);
-    /* NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): it misses va_start after one file. */
-    vsnprintf(message, sizeof message, format, values);
-    va_end(values);
-    fprintf(stderr, "teesched-suite: %s\n", message);
-    exit(2);
-}
-
 void require(bool ok, const char *action)
 {
     if (!ok)
-        die("cannot %s: %s", action, strerror(errno));
+        die("cannot %s: %m", action);
 }
 
 void *allocate(size_t count, size_t size)

@@ -1,12 +1,10 @@
 /* What a calibration job needs on a node that has only a shell. */
 #include "suite.h"
 
-#include <errno.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -51,7 +49,7 @@ int tool_time(int argc, char **argv)
         setpgid(0, 0);
         sigprocmask(SIG_SETMASK, &before, NULL);
         execvp(argv[2], argv + 2);
-        fprintf(stderr, "teesched-suite: cannot run %s: %s\n", argv[2], strerror(errno));
+        fprintf(stderr, "teesched-suite: cannot run %s: %m\n", argv[2]);
         _exit(NOT_FOUND);
     }
     setpgid(child, child);
@@ -77,7 +75,7 @@ int tool_ssbd(int argc, char **argv)
     require(prctl(PR_SET_SPECULATION_CTRL, PR_SPEC_STORE_BYPASS, PR_SPEC_DISABLE, 0, 0) == 0,
             "disable speculative store bypass on this CPU and kernel");
     execvp(argv[0], argv);
-    die("cannot run %s: %s", argv[0], strerror(errno));
+    die("cannot run %s: %m", argv[0]);
 }
 
 /* The size of the last-level cache in KiB, or 0 if the kernel does not say. */
