@@ -38,7 +38,7 @@ fn write_header(path: &Path) {
     let mut table = String::from("#define FORWARDED_CALLS");
     for (number, arguments) in calls::FORWARDED {
         let shown = arguments.iter().map(|argument| match argument {
-            Argument::Value => "{KIND_VALUE, 0}".into(),
+            Argument::Value => "{KIND_IN, 0}".into(),
             Argument::File => "{KIND_FILE, 0}".into(),
             Argument::Folder => "{KIND_FOLDER, 0}".into(),
             Argument::Path => "{KIND_PATH, 0}".into(),

@@ -3,16 +3,8 @@
 
 #include "shim.h"
 
-enum Kind {
-    KIND_VALUE,
-    KIND_FILE,
-    KIND_FOLDER,
-    KIND_PATH,
-    KIND_TEXT,
-    KIND_IN,
-    KIND_BYTES,
-    KIND_OUT
-};
+/* A plain value is an input of no bytes, and so is an argument that a call does not have. */
+enum Kind { KIND_IN, KIND_FILE, KIND_FOLDER, KIND_PATH, KIND_TEXT, KIND_BYTES, KIND_OUT };
 
 static const struct Form {
     bool is_forwarded;
@@ -115,10 +107,7 @@ long forward(const struct Call *call, size_t control_size)
         else
             lengths[index] = kind == KIND_OUT ? control_size : size;
     }
-    begin_request(call->number, call->args, lengths);
-    for (int index = 0; index < 6; index++)
-        put(pointer(call->args[index]), lengths[index]);
-    long result = await_reply();
+    long result = ask(call->number, call->args, lengths);
     if (reply.answer == ANSWER_INSIDE || reply.answer == ANSWER_DESCRIPTOR)
         return look_inside(call, path);
     take(pointer(call->args[output]), reply.length);

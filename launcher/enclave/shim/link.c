@@ -133,9 +133,12 @@ const char *take_path(void)
     return path;
 }
 
-long ask_plain(enum Op op, const long args[6])
+/* Each argument that has a length points to its input. `lengths` may be NULL. */
+long ask(long call, const long args[6], const uint64_t lengths[6])
 {
-    begin_request(op, args, NULL);
+    begin_request(call, args, lengths);
+    for (int index = 0; lengths && index < 6; index++)
+        put(pointer(args[index]), lengths[index]);
     return await_reply();
 }
 
@@ -143,12 +146,7 @@ long ask_plain(enum Op op, const long args[6])
 long ask_with_path(enum Op op, const long args[6])
 {
     const char *path = pointer(args[1]);
-    if (!path)
-        return -EFAULT;
-    const uint64_t lengths[6] = {0, text_size(path)};
-    begin_request(op, args, lengths);
-    put(path, lengths[1]);
-    return await_reply();
+    return path ? ask(op, args, (const uint64_t[6]){0, text_size(path)}) : -EFAULT;
 }
 
 void stop(enum Lack lack)

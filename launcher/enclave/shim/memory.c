@@ -66,10 +66,12 @@ static long allocate_near(long address, size_t size)
     stop(LACK_MEMORY);
 }
 
-static void protect(long address, size_t size, long protection)
+/* Takes the result of a call without which the program cannot be loaded. */
+long checked(long result)
 {
-    if (failed(GRAMINE(SYS_mprotect, address, size, protection)))
+    if (failed(result))
         stop(LACK_MEMORY);
+    return result;
 }
 
 static long patch(long address, size_t length, long protection, long fd, long offset)
@@ -82,13 +84,13 @@ static long patch(long address, size_t length, long protection, long fd, long of
         stop(LACK_MEMORY);
     take(pointer(area), size);
     *(void (**)(void))pointer(area) = system_call_entry;
-    protect(area, size, PROT_READ | PROT_EXEC);
+    checked(GRAMINE(SYS_mprotect, area, size, PROT_READ | PROT_EXEC));
 
     /* Gramine copies at each fork what was ever writable, so leave the rest of the code alone. */
     struct Patch jump;
     take(&jump, sizeof jump);
     const long first = (long)jump.address & -PAGE, span = reply.detail + JUMP_BYTES - first;
-    protect(first, span, protection | PROT_WRITE);
+    checked(GRAMINE(SYS_mprotect, first, span, protection | PROT_WRITE));
     for (;; take(&jump, sizeof jump)) {
         int32_t distance = (int32_t)(jump.target - jump.address - JUMP_BYTES);
         *(uint8_t *)pointer((long)jump.address) = JUMP;
@@ -96,7 +98,7 @@ static long patch(long address, size_t length, long protection, long fd, long of
         if ((long)jump.address == reply.detail)
             break;
     }
-    protect(first, span, protection);
+    checked(GRAMINE(SYS_mprotect, first, span, protection));
     return 0;
 }
 

@@ -64,9 +64,7 @@ static long look(struct pollfd *entries, size_t count)
         GRAMINE(SYS_poll, sides[false], counts[false], 0);
     if (counts[true]) {
         const uint64_t lengths[6] = {counts[true] * sizeof *entries};
-        begin_request(OP_POLL, (const long[6]){0}, lengths);
-        put(sides[true], lengths[0]);
-        await_reply();
+        ask(OP_POLL, (const long[6]){(long)sides[true]}, lengths);
         take(sides[true], reply.length);
     }
     long ready = 0;
@@ -114,13 +112,6 @@ static long look_at_sets(const struct Call *call, bool is_final)
         }
     }
     return ready;
-}
-
-static long now_ns(void)
-{
-    struct timespec now = {0, 0};
-    GRAMINE(SYS_clock_gettime, CLOCK_MONOTONIC, &now);
-    return now.tv_sec * BILLION + now.tv_nsec;
 }
 
 long poll_files(struct Call *call)

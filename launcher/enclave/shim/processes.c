@@ -91,10 +91,7 @@ long run_program(struct Call *call, long folder, const long rest[3], long flags)
     end_leases();
     const uint64_t lengths[6] = {0, text_size(pointer(rest[0])), 0, sizeof carried};
     carried.signal_mask = call->signal_mask;
-    begin_request(OP_EXEC, (const long[6]){folder, 0, flags}, lengths);
-    put(pointer(rest[0]), lengths[1]);
-    put(&carried, sizeof carried);
-    long result = await_reply();
+    long result = ask(OP_EXEC, (const long[6]){folder, rest[0], flags, (long)&carried}, lengths);
     if (result < 0)
         return result;
     const char *const *argv = rest[1] ? pointer(rest[1]) : none;
@@ -107,9 +104,8 @@ long run_program(struct Call *call, long folder, const long rest[3], long flags)
     while (argv[count])
         count++;
     size_t list_bytes = (text_bytes + count + 1) * sizeof *argv, size = list_bytes + text_bytes;
-    long area = GRAMINE(SYS_mmap, 0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
-    if (failed(area))
-        stop(LACK_MEMORY);
+    long area = checked(
+        GRAMINE(SYS_mmap, 0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1));
     const char **words = pointer(area), **next = words;
     char *text = pointer(area + (long)list_bytes);
     take(text, text_bytes);

@@ -99,8 +99,8 @@ long await_reply(void);
 void take(void *bytes, size_t size);
 const char *take_path(void);
 long ask_with_path(enum Op op, const long args[6]);
-long ask_plain(enum Op op, const long args[6]);
-#define ASK(op, ...) ask_plain(op, (const long[6]){__VA_ARGS__})
+long ask(long call, const long args[6], const uint64_t lengths[6]);
+#define ASK(op, ...) ask(op, (const long[6]){__VA_ARGS__}, NULL)
 _Noreturn void stop(enum Lack lack);
 
 /* descriptors.c */
@@ -157,6 +157,7 @@ long connect_socket(struct Call *call);
 
 /* memory.c */
 extern bool has_shared_mappings;
+long checked(long result);
 long open_exposed(long flags);
 long expose(long fd, bool is_shared);
 void forget_exposed(long fd);
@@ -171,6 +172,7 @@ long await_child(struct Call *call);
 long await_change(struct Call *call);
 
 /* usage.c */
+long now_ns(void);
 long id_on_node(void);
 long introduce_thread(struct Call *call);
 void forget_usage(void);

@@ -19,13 +19,6 @@ static long page_end(uint64_t address)
     return page_start(address + PAGE - 1);
 }
 
-static long checked(long result)
-{
-    if (failed(result))
-        stop(LACK_MEMORY);
-    return result;
-}
-
 /* In the job's first process. The invitation is on Gramine's standard input. */
 static void meet_twin(void)
 {

@@ -38,18 +38,18 @@ void forget_usage(void)
     readings = 0;
 }
 
-static long ticks_now(void)
+long now_ns(void)
 {
     struct timespec now = {0, 0};
     GRAMINE(SYS_clock_gettime, CLOCK_MONOTONIC, &now);
-    return (now.tv_sec * NS_PER_S + now.tv_nsec) / TICK_NS;
+    return now.tv_sec * NS_PER_S + now.tv_nsec;
 }
 
 /* `thread` is 0 for the whole process. */
 static long measure(long thread)
 {
     static long last_thread, last_tick;
-    const long tick = ticks_now();
+    const long tick = now_ns() / TICK_NS;
     if (tick != last_tick || thread != last_thread)
         forget_usage();
     last_tick = tick;
@@ -100,7 +100,7 @@ long tell_times(struct Call *call)
     if (times && !result)
         *times = (struct tms){used[0].user_ns / TICK_NS, used[0].system_ns / TICK_NS,
                               used[1].user_ns / TICK_NS, used[1].system_ns / TICK_NS};
-    return result ? result : ticks_now();
+    return result ? result : now_ns() / TICK_NS;
 }
 
 bool is_cpu_clock(long clock)
@@ -140,7 +140,5 @@ long open_stat(long fd)
     GRAMINE(SYS_close, file);
     if (failed(size))
         return size;
-    begin_request(OP_STAT, (const long[6]){thread, 0, fd}, (const uint64_t[6]){0, size});
-    put(text, size);
-    return await_reply();
+    return ask(OP_STAT, (const long[6]){thread, (long)text, fd}, (const uint64_t[6]){0, size});
 }
