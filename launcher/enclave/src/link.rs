@@ -8,7 +8,6 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use bytemuck::Zeroable;
 use nix::errno::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
@@ -108,6 +107,7 @@ fn fill(
 }
 
 /// A reply in the making: room for its head, and then its output.
+#[derive(Default)]
 pub struct Response {
     bytes: Vec<u8>,
     reply: Reply,
@@ -115,10 +115,6 @@ pub struct Response {
 
 impl Response {
     const HEAD: usize = size_of::<Reply>();
-
-    pub fn new() -> Self {
-        Self { bytes: Vec::new(), reply: Reply::zeroed() }
-    }
 
     pub fn answer(&mut self, answer: Answer, detail: i64) {
         (self.reply.answer, self.reply.detail) = (answer as i64, detail);
@@ -158,6 +154,6 @@ impl Response {
                 Err(_) => break,
             }
         }
-        self.reply = Reply::zeroed();
+        self.reply = Reply::default();
     }
 }

@@ -96,14 +96,24 @@ pub enum Op {
 
 /// What the shim found that an enclave cannot do.
 #[repr(i64)]
-#[derive(Clone, Copy, bytemuck::CheckedBitPattern)]
+#[derive(Clone, Copy, bytemuck::CheckedBitPattern, strum::Display)]
 pub enum Lack {
+    #[strum(to_string = "could not be loaded; raise --mem")]
     Memory,
+    #[strum(to_string = "shares memory with a process that it forks; use threads, or a VM")]
     SharedMemory,
+    #[strum(to_string = "could not reach the node on 127.0.0.1; use fewer processes, or a VM")]
     Listening,
+    #[strum(to_string = "could not fork, since Gramine must copy all the memory that it has \
+        reserved, and no pipe that it has half read; set MALLOC_ARENA_MAX=1, read from a file, or \
+        use a VM")]
     Fork,
+    #[strum(to_string = "suspends a process, which Gramine cannot do; use a VM")]
     Suspending,
+    #[strum(to_string = "limits CPU time or address space, which Gramine ignores; use `timeout` \
+        and --mem")]
     Limit,
+    #[strum(to_string = "has a pipe on a descriptor over 1023; keep fewer open, or use a VM")]
     Descriptors,
 }
 
@@ -140,7 +150,7 @@ pub enum Answer {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Reply {
     /// An [`Answer`].
     pub answer: i64,

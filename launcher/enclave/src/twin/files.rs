@@ -16,7 +16,6 @@ use super::names::Name;
 use super::{Twin, waiting};
 use crate::descriptors::{Kind, borrow, folder_at};
 use crate::paths;
-use crate::report;
 use crate::wire::{Answer, MAX_READ};
 
 /// The C library asks these for names too. They need more than a socket, and it goes on without them.
@@ -147,10 +146,10 @@ impl Twin {
         let socket = socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
         connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
         if !enclave::is_name_service(&canonical) {
-            let (program, socket) = (self.program.display(), path.display());
-            report::stop(format!(
-                "{program} needs the node's socket {socket}, which an enclave cannot reach; use a \
-                 VM, or start each task from outside with `srun --tee`"
+            self.stop(format!(
+                "needs the node's socket {}, which an enclave cannot reach; use a VM, or start each \
+                 task from outside with `srun --tee`",
+                path.display()
             ));
         }
         self.files.insert(socket.into_raw_fd(), Kind::Stream);

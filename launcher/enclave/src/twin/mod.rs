@@ -29,7 +29,7 @@ use crate::paths::{self, View};
 use crate::program::{self, Program};
 use crate::turns::Turns;
 use crate::usage::Meter;
-use crate::wire::{FIRST_RESERVED, Op, RESERVED_COUNT};
+use crate::wire::{FIRST_RESERVED, Lack, Op, RESERVED_COUNT};
 use crate::{LEAST_DESCRIPTORS, report};
 
 struct Twin {
@@ -89,7 +89,7 @@ pub fn serve(view: View, program: &Path, is_sgx: bool, log: OwnedFd, shim: Owned
         view,
         files,
         mappings: Mappings::default(),
-        response: Response::new(),
+        response: Response::default(),
         pid: 0,
         program: program.into(),
         next_program: Some(first),
@@ -173,7 +173,7 @@ impl Twin {
                 .map(done),
             Op::Unmapped => Ok(self.mappings.remove(&span(first, second)) as i64),
             Op::Sync => self.mappings.flush(&span(first, second)).map(done),
-            Op::Stop => self.stop(bytemuck::checked::cast(first)),
+            Op::Stop => self.stop(bytemuck::checked::cast::<i64, Lack>(first)),
         };
         result.map(Some)
     }

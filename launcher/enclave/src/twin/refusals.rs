@@ -3,6 +3,7 @@
 //! Many programs try something and go on without it. So where a program might, it only gets an
 //! error, and the job is stopped if the program then fails.
 
+use std::fmt::Display;
 use std::os::fd::RawFd;
 use std::path::Path;
 
@@ -15,7 +16,7 @@ use teesched_common::enclave;
 use super::Twin;
 use crate::descriptors::borrow;
 use crate::report;
-use crate::wire::{CALL_NUMBERS, Lack};
+use crate::wire::CALL_NUMBERS;
 
 /// The name of a call that the shim refuses whatever its arguments. The probe looks at those of the
 /// last two.
@@ -77,11 +78,10 @@ impl Twin {
 
     pub(super) fn take_turn(&self, id: usize, turn: u16) -> i64 {
         if !self.turns.take(id, turn) {
-            report::stop(format!(
-                "{} uses a pipe's end that another process has used, which SGX's encrypted pipes do \
+            self.stop(
+                "uses a pipe's end that another process has used, which SGX's encrypted pipes do \
                  not allow; use a temporary file or a FIFO, or a VM",
-                self.program.display()
-            ));
+            );
         }
         0
     }
@@ -98,10 +98,7 @@ impl Twin {
 
     pub(super) fn check_exit(&mut self, code: i64) {
         if let Some(refusal) = self.refusal.take().filter(|_| code as u8 != 0) {
-            report::stop(format!(
-                "{} failed after it was refused {refusal}",
-                self.program.display()
-            ));
+            self.stop(format!("failed after it was refused {refusal}"));
         }
     }
 
@@ -111,33 +108,13 @@ impl Twin {
         if let Err(error) = epoll.and_then(|epoll| epoll.add(borrow(file), EpollEvent::empty())) {
             return error;
         }
-        report::stop(format!(
-            "{} uses epoll on a stream or FIFO of the node; pipe that through `cat`, or use a VM",
-            self.program.display()
-        ))
+        self.stop(
+            "uses epoll on a stream or FIFO of the node; pipe that through `cat`, or use a VM",
+        )
     }
 
-    pub(super) fn stop(&self, lack: Lack) -> ! {
-        let what = match lack {
-            Lack::Memory => "could not be loaded; raise --mem",
-            Lack::SharedMemory => {
-                "shares memory with a process that it forks; use threads, or a VM"
-            }
-            Lack::Fork => {
-                "could not fork, since Gramine must copy all the memory that it has reserved, and no \
-                 pipe that it has half read; set MALLOC_ARENA_MAX=1, read from a file, or use a VM"
-            }
-            Lack::Suspending => "suspends a process, which Gramine cannot do; use a VM",
-            Lack::Limit => {
-                "limits CPU time or address space, which Gramine ignores; use `timeout` and --mem"
-            }
-            Lack::Descriptors => {
-                "has a pipe on a descriptor over 1023; keep fewer open, or use a VM"
-            }
-            Lack::Listening => {
-                "could not reach the node on 127.0.0.1; use fewer processes, or a VM"
-            }
-        };
+    /// Ends the job. `what` follows the program's name.
+    pub(super) fn stop(&self, what: impl Display) -> ! {
         report::stop(format!("{} {what}", self.program.display()))
     }
 }
