@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use strum::Display;
 
 use crate::site::{Property, Tee};
 use crate::{Error, Result, fail};
@@ -13,7 +14,7 @@ pub const FORMAT: u32 = 1;
 pub const SCRIPT_GUARD: &str = "#!/bin/sh\n\
     echo 'teesched: this job must run in a TEE, but this node has not loaded spank_tee.so; tell your administrator' >&2; exit 78\n";
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Decision {
     pub format: u32,
     /// Random, so it is also the nonce that hardware reports are bound to.
@@ -70,11 +71,12 @@ pub struct Decision {
 
 /// The evidence that a prediction rests on.
 #[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display,
 )]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Tier {
+    #[default]
     Request,
     Profile,
     Probe,

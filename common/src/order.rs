@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::decision::Decision;
 use crate::site::Platform;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Order {
     /// Already verified.
     pub decision: Decision,

@@ -28,6 +28,7 @@ const PROFILE_HEADROOM: f64 = 1.5;
 
 pub type Environment = BTreeMap<OsString, OsString>;
 
+#[derive(Default)]
 pub struct Job {
     pub platform: Platform,
     /// The absolute path of `argv[0]`.
@@ -122,24 +123,12 @@ impl Job {
             program: cwd.join(&argv[0]),
             platform,
             argv,
-            script: None,
-            bundle: None,
             env,
             cwd,
             limits: Limit::all()?,
             cpus,
             mem_mib,
-            enclave: None,
-            own_tmpdir: None,
-            from_login: false,
-            ports: Vec::new(),
-            step: None,
-            report_data: None,
-            needs_report: false,
-            devices: BTreeMap::new(),
-            is_standalone: false,
-            scheduler: Scheduler::default(),
-            recorder: None,
+            ..Self::default()
         })
     }
 
