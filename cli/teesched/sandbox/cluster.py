@@ -8,7 +8,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -118,35 +118,24 @@ class Sandbox:
         def all_idle() -> bool:
             return set(self._ask("sinfo", "-hN", "-o%N:%t").split()) == {f"{n}:idle" for n in nodes}
 
-        wait_until(lambda: all_idle() or not all(map(self.daemons.pid, nodes)), PATIENCE_S)
-        if not all_idle():
-            raise self._failure("the nodes")
+        self._await("the nodes", all_idle, *nodes)
 
     def start_munged(self, *options: str) -> None:
         folder = self.layout.munge.resolve()
         files = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
         paths = [f"--{option}={folder / name}" for option, name in files.items()]
         self.daemons.start("munged", [slurm.program("munged"), "--foreground", *paths, *options])
-        if not wait_until(self.layout.munge_socket.exists, PATIENCE_S):
-            raise self._failure("munged")
+        self._await("munged", self.layout.munge_socket.exists)
 
     def start_controller(self) -> None:
         self.daemons.start("slurmctld", [slurm.program("slurmctld"), "-D"])
-
-        def answers() -> bool:
-            return "UP" in self._ask("scontrol", "ping")
-
-        wait_until(lambda: not self.daemons.pid("slurmctld") or answers(), PATIENCE_S)
-        if not answers():
-            raise self._failure("slurmctld")
+        self._await("slurmctld", lambda: "UP" in self._ask("scontrol", "ping"), "slurmctld")
 
     def _start_accounting(self) -> None:
         accounting.start_database(self.daemons)
-        if not wait_until((self.layout.database / "socket").exists, PATIENCE_S):
-            raise self._failure("MariaDB")
+        self._await("MariaDB", (self.layout.database / "socket").exists)
         accounting.start_slurmdbd(self.daemons)
-        if not wait_until(lambda: self._ask("sacctmgr", "list", "clusters"), PATIENCE_S):
-            raise self._failure("slurmdbd")
+        self._await("slurmdbd", lambda: self._ask("sacctmgr", "list", "clusters"))
         # Otherwise the controller registers by itself, and has no associations until it restarts.
         self._ask("sacctmgr", "--immediate", "add", "cluster", "sandbox")
 
@@ -161,9 +150,14 @@ class Sandbox:
         self.daemons.start(
             NAMESPACE, ["unshare", *user, "--net", "--uts", "sh", "-c", setup, ready]
         )
-        wait_until(lambda: ready.exists() or not self.daemons.pid(NAMESPACE), PATIENCE_S)
-        if not ready.exists():
-            raise self._failure("a private network (needed as the host name is not on loopback)")
+        what = "a private network (needed as the host name is not on loopback)"
+        self._await(what, ready.exists, NAMESPACE)
+
+    def _await(self, what: str, is_ready: Callable[[], object], *daemons: str) -> None:
+        """Wait for it to start, but give up once one of `daemons` has ended."""
+        wait_until(lambda: not all(map(self.daemons.pid, daemons)) or is_ready(), PATIENCE_S)
+        if not is_ready():
+            raise self._failure(what)
 
     def _failure(self, what: str) -> TeeschedError:
         return TeeschedError(f"{what} did not start; see the logs in {self.layout.log}")
