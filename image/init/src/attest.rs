@@ -5,22 +5,21 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nix::mount::MsFlags;
-use teesched_protocol::Attest;
 
 use crate::system;
 
 const CONFIGFS: &str = "/sys/kernel/config";
 
 /// The report, and the certificates that the host attached.
-pub fn report(ask: &Attest) -> Result<[Vec<u8>; 2]> {
-    system::load_modules(&ask.driver)?;
+pub fn report(driver: &str, report_data: &[u8]) -> Result<[Vec<u8>; 2]> {
+    system::load_modules(driver)?;
     let (root, flags) = (Path::new(CONFIGFS), MsFlags::empty());
     // Another task may have mounted it.
     system::mount("configfs", root, "configfs", flags, "")
         .or_else(|error| if root.join("tsm").exists() { Ok(()) } else { Err(error) })?;
     let request = root.join(format!("tsm/report/teesched-{}", std::process::id()));
     fs::create_dir(&request).context("the guest's kernel offers no hardware reports")?;
-    let fetched = fetch(&request, &ask.report_data);
+    let fetched = fetch(&request, report_data);
     let _ = fs::remove_dir(&request);
     fetched
 }

@@ -17,10 +17,7 @@ use teesched_protocol::{Boot, FromInit, PROTOCOL, receive, send};
 use crate::{HOME, SUPERVISOR, files, network, slurm, steps, system};
 
 pub fn run() -> Result<()> {
-    system::mount_kernel_filesystems()?;
-    system::furnish_home()?;
-    system::load_modules("base")?;
-    let port = system::open_port()?;
+    let port = system::start()?;
     send(&port, &FromInit::Hello(PROTOCOL))?;
     let boot: Boot = receive(&port)?;
     let calls = match set_up(&boot) {

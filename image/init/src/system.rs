@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use nix::kmod::init_module;
 use nix::mount::MsFlags;
 use nix::time::ClockId;
+use teesched_common::procfs;
 use teesched_protocol::Boot;
 
 use crate::{HOME, MODPROBE, SUPERVISOR};
@@ -41,7 +42,15 @@ pub fn attach(source: &str, target: &Path, how: MsFlags) -> Result<()> {
         .with_context(|| format!("cannot set up {} in the guest", target.display()))
 }
 
-pub fn mount_kernel_filesystems() -> Result<()> {
+/// What every init does first. Returns the port to its launcher.
+pub fn start() -> Result<File> {
+    mount_kernel_filesystems()?;
+    furnish_home()?;
+    load_modules("base")?;
+    Ok(open_port()?)
+}
+
+fn mount_kernel_filesystems() -> Result<()> {
     for (target, kind, options) in [
         ("/proc", "proc", ""),
         ("/sys", "sysfs", ""),
@@ -59,7 +68,7 @@ pub fn mount_kernel_filesystems() -> Result<()> {
 }
 
 /// Waits for the port, which the kernel adds in the background. The launcher bounds the wait.
-pub fn open_port() -> io::Result<File> {
+fn open_port() -> io::Result<File> {
     loop {
         for entry in fs::read_dir("/sys/class/virtio-ports")? {
             let device = Path::new("/dev").join(entry?.file_name());
@@ -72,7 +81,7 @@ pub fn open_port() -> io::Result<File> {
 }
 
 /// Puts the modules, and this program under its other names, in [`HOME`].
-pub fn furnish_home() -> Result<()> {
+fn furnish_home() -> Result<()> {
     let home = Path::new(HOME);
     fs::create_dir_all(home.join("modules"))?;
     attach("/modules", &home.join("modules"), MsFlags::MS_BIND)?;
@@ -131,6 +140,28 @@ pub fn configure(boot: &Boot) -> Result<()> {
     let _ = fs::write("/proc/sys/kernel/modprobe", format!("{HOME}/{MODPROBE}"));
     let _ = fs::set_permissions("/dev/fuse", Permissions::from_mode(0o666));
     Ok(())
+}
+
+/// Returns the wait status of `leader`, and reaps the orphans that end meanwhile.
+pub fn wait_for(leader: i32) -> nix::Result<i32> {
+    loop {
+        match reap(0)? {
+            (pid, status) if pid == leader => return Ok(status),
+            _ => {}
+        }
+    }
+}
+
+/// nix's `wait` cannot report a death by real-time signal.
+pub fn reap(flags: i32) -> nix::Result<(i32, i32)> {
+    let mut status = 0;
+    // SAFETY: the pointer is to a live integer.
+    Errno::result(unsafe { libc::waitpid(-1, &raw mut status, flags) }).map(|pid| (pid, status))
+}
+
+/// A figure of /proc/meminfo.
+pub fn memory_kib(name: &str) -> Option<u64> {
+    procfs::field(&procfs::read("/proc/meminfo")?, name)?.strip_suffix(" kB")?.parse().ok()
 }
 
 /// How many processes the kernel has killed for want of memory.

@@ -14,7 +14,7 @@ use std::thread;
 use nix::sys::socket::{Shutdown, shutdown};
 use serde::{Deserialize, Serialize};
 
-use crate::{CHUNK_BYTES, receive, send};
+use crate::{CHUNK_BYTES, Link, receive};
 
 /// How many chunks of a channel may be on their way.
 const WINDOW: usize = 8;
@@ -54,8 +54,7 @@ struct Channel {
 }
 
 pub struct Channels {
-    port: File,
-    sending: Mutex<()>,
+    port: Link<(u64, Frame)>,
     open: Mutex<HashMap<u64, Channel>>,
     /// One side takes the even numbers, and the other the odd.
     next: AtomicU64,
@@ -71,8 +70,7 @@ struct Carrier {
 impl Channels {
     pub fn new(port: impl Into<OwnedFd>, side: Side) -> Arc<Self> {
         Arc::new(Self {
-            port: port.into().into(),
-            sending: Mutex::default(),
+            port: Link::new(port),
             open: Mutex::default(),
             next: AtomicU64::new(side as u64),
         })
@@ -87,7 +85,7 @@ impl Channels {
     /// Carries the channels until the port fails. `accept` gives the socket for each channel that
     /// the other side opens, and must not wait.
     pub fn run(self: &Arc<Self>, accept: impl Fn(Service) -> io::Result<OwnedFd>) {
-        let mut port = BufReader::new(&self.port);
+        let mut port = BufReader::new(&self.port.socket);
         while let Ok((id, frame)) = receive::<(u64, Frame)>(&mut port) {
             if let Frame::Open(service) = frame {
                 let closed = |_| UnixStream::pair().map(|(socket, _)| socket.into());
@@ -109,18 +107,12 @@ impl Channels {
         self.open.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// If the other side has gone, reading from it says so.
-    fn send(&self, id: u64, frame: Frame) {
-        let _whole_frame = self.sending.lock();
-        let _ = send(&self.port, &(id, frame));
-    }
-
     fn attach(self: &Arc<Self>, id: u64, socket: OwnedFd, opening: Option<Service>) {
         let socket = Arc::new(File::from(socket));
         let ((chunks, arrived), (taken, receipts)) = (mpsc::channel(), mpsc::channel());
         self.table().insert(id, Channel { socket: Arc::clone(&socket), chunks, taken });
         if let Some(service) = opening {
-            self.send(id, Frame::Open(service));
+            self.port.send(&(id, Frame::Open(service)));
         }
         let outwards = Arc::new(Carrier { channels: Arc::clone(self), id, socket });
         let inwards = Arc::clone(&outwards);
@@ -137,7 +129,7 @@ impl Carrier {
             if sent >= WINDOW && receipts.recv().is_err() {
                 break;
             }
-            self.channels.send(self.id, Frame::Data(chunk[..count].into()));
+            self.channels.port.send(&(self.id, Frame::Data(chunk[..count].into())));
             if count == 0 {
                 break;
             }
@@ -147,9 +139,9 @@ impl Carrier {
     fn deliver_all(&self, arrived: &Receiver<Vec<u8>>) {
         for chunk in arrived.iter().take_while(|chunk| !chunk.is_empty()) {
             if (&*self.socket).write_all(&chunk).is_err() {
-                self.channels.send(self.id, Frame::Unread);
+                self.channels.port.send(&(self.id, Frame::Unread));
             }
-            self.channels.send(self.id, Frame::Taken);
+            self.channels.port.send(&(self.id, Frame::Taken));
         }
         let _ = shutdown(self.socket.as_raw_fd(), Shutdown::Write);
     }

@@ -7,6 +7,7 @@ mod boot;
 pub mod channels;
 pub mod ioctl;
 mod limit;
+mod link;
 pub mod sealed;
 pub mod slurm;
 mod task;
@@ -18,6 +19,7 @@ use serde::de::DeserializeOwned;
 
 pub use boot::{Boot, FILES_TAG, FromInit, Network, Replacement};
 pub use limit::Limit;
+pub use link::Link;
 pub use task::{Attest, Audience, End, Stream, Streams, Task, ToGuest, ToHost, Window};
 
 /// Raise it with any change to what either init reads or says: an image may be older than the

@@ -71,7 +71,7 @@ pub fn mount_scratch(disk_mib: Option<u32>, needed: u64) -> Result<()> {
         let options = "noinit_itable,inode_readahead_blks=0,no_prefetch_block_bitmaps,errors=panic";
         system::mount(&encrypted_disk()?, scratch, "ext4", flags, options)?;
     } else {
-        let kib = available_kib().context("cannot tell the guest's memory")?;
+        let kib = system::memory_kib("MemAvailable").context("cannot tell the guest's memory")?;
         let kib = kib.saturating_sub(RESERVE_KIB).max(1);
         system::mount("tmpfs", scratch, "tmpfs", flags, &format!("size={kib}k,nr_inodes=0"))?;
     }
@@ -85,11 +85,6 @@ pub fn mount_scratch(disk_mib: Option<u32>, needed: u64) -> Result<()> {
         room >> 20
     );
     Ok(chown(scratch, Some(USER), Some(USER))?)
-}
-
-fn available_kib() -> Option<u64> {
-    let text = fs::read_to_string("/proc/meminfo").ok()?;
-    text.split_once("MemAvailable:")?.1.split_whitespace().next()?.parse().ok()
 }
 
 /// An empty ext4 under AES-GCM, with a key that never leaves this guest. No header of the host's
@@ -111,7 +106,7 @@ fn encrypted_disk() -> Result<String> {
         &format!("capi:gcm(aes)-random {key} 0 {} 0 {options}", tagged.path),
     )?;
     format(&plain.path, sectors * 512)?;
-    let log = kernel_log()?;
+    let log = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
     let records: Vec<String> = std::iter::from_fn(|| next_record(&log)).collect();
     let count = |fault: &str| records.iter().filter(|record| record.contains(fault)).count();
     // A record starts with its priority and its number.
@@ -149,10 +144,6 @@ const RESIZED: &str = "new size: ";
 
 /// The kernel's log from the time at which the scratch disk was ready.
 static LOG: std::sync::OnceLock<File> = std::sync::OnceLock::new();
-
-fn kernel_log() -> io::Result<File> {
-    File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")
-}
 
 /// The next record. Those that were overwritten are taken for a fault.
 fn next_record(mut log: &File) -> Option<String> {

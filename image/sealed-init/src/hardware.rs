@@ -8,7 +8,6 @@ use teesched_bundle::broker::{EMULATED_MEASUREMENT, Evidence};
 use teesched_bundle::bytes::{Bytes, Digest};
 use teesched_guest::{attest, system};
 use teesched_image::options::Kind;
-use teesched_protocol::Attest;
 
 /// HOST_DATA in an SEV-SNP report (AMD's firmware ABI, 56860).
 const HOST_DATA: usize = 0xc0;
@@ -36,7 +35,7 @@ pub fn launch_data(kind: Kind) -> Result<Digest> {
     };
     match kind {
         Kind::Emulated(digest) => Ok(digest),
-        Kind::Snp => field(&report("sev-snp", [0; 64])?[0], HOST_DATA),
+        Kind::Snp => field(&attest::report("sev-snp", &[0; 64])?[0], HOST_DATA),
         Kind::Tdx => {
             system::load_modules("tdx")?;
             let device = File::open("/dev/tdx_guest").context("this is not a TDX guest")?;
@@ -51,16 +50,12 @@ pub fn launch_data(kind: Kind) -> Result<Digest> {
 
 pub fn evidence(kind: Kind, report_data: Bytes<64>) -> Result<Evidence> {
     let [report, certificates] = match kind {
-        Kind::Snp => report("sev-snp", report_data.0)?,
-        Kind::Tdx => report("tdx", report_data.0)?,
+        Kind::Snp => attest::report("sev-snp", &report_data.0)?,
+        Kind::Tdx => attest::report("tdx", &report_data.0)?,
         Kind::Emulated(launch_data) => {
             let measurement = Bytes(EMULATED_MEASUREMENT);
             return Ok(Evidence::Emulated { debug: false, measurement, launch_data, report_data });
         }
     };
     Ok(Evidence::Hardware { report, certificates })
-}
-
-fn report(driver: &str, data: [u8; 64]) -> Result<[Vec<u8>; 2]> {
-    attest::report(&Attest { driver: driver.into(), report_data: data.into() })
 }

@@ -37,19 +37,14 @@ const SCRATCH: &str = "/scratch";
 const ROOT: &str = "/root";
 
 /// The broker could not answer, which is no refusal.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the broker did not answer")]
 struct Unavailable;
-
-impl std::fmt::Display for Unavailable {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the broker did not answer")
-    }
-}
 
 fn main() -> ExitCode {
     if std::process::id() != 1 {
         eprintln!("teesched: teesched-sealed-init only runs in a guest");
-    } else if let Ok(host) = start() {
+    } else if let Ok(host) = system::start().map(Host) {
         let last = match prepare(&host) {
             Err(error) if error.is::<Unavailable>() => {
                 FromGuest::BrokerUnavailable(error.root_cause().to_string())
@@ -67,13 +62,6 @@ fn main() -> ExitCode {
     }
     // Returning makes the kernel panic.
     ExitCode::FAILURE
-}
-
-fn start() -> Result<Host> {
-    system::mount_kernel_filesystems()?;
-    system::furnish_home()?;
-    system::load_modules("base")?;
-    Ok(Host(system::open_port()?))
 }
 
 /// All that needs no secret, so that a fault here spends no release and may be told in full.

@@ -68,18 +68,13 @@ impl Device {
             data_size: size_of::<Message>() as u32,
             data_start: HEADER_BYTES as u32,
             target_count: table.is_some().into(),
-            open_count: 0,
             flags: SECURE_DATA | if self.read_only { READ_ONLY } else { 0 },
-            event: [0; 2],
-            device: 0,
             name: padded(self.name),
-            uuid: padded(""),
-            first_sector: 0,
             sectors,
-            status: 0,
-            next: 0,
             target: padded(target),
             parameters: padded(parameters),
+            // SAFETY: every field is made of integers.
+            ..unsafe { std::mem::zeroed() }
         };
         let control = File::options().read(true).write(true).open("/dev/mapper/control")?;
         let request = nix::request_code_readwrite!(0xfd, command, HEADER_BYTES);

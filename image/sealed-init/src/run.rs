@@ -5,9 +5,9 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::Result;
 use nix::errno::Errno;
@@ -17,6 +17,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::wait;
 use nix::unistd::{self, Gid, Pid, Uid};
 use teesched_bundle::job::{INPUT, Job, SCRIPT, Status, USER};
+use teesched_common::process::shell_code;
 use teesched_guest::system;
 
 use crate::{ROOT, SCRATCH};
@@ -36,7 +37,7 @@ pub fn script(job: &Job, cpus: u32) -> Result<Status> {
     let mut command = command(job, cpus);
     command.stdin(Stdio::null()).stdout(stdout).stderr(stderr.try_clone()?);
     let exit_code = match command.spawn() {
-        Ok(child) => await_end(Pid::from_raw(child.id() as i32))?,
+        Ok(child) => shell_code(ExitStatus::from_raw(system::wait_for(child.id() as i32)?)) as u8,
         Err(error) => {
             let remedy = "check that the root has its interpreter, and that one's libraries";
             writeln!(stderr, "teesched: cannot start {}: {error}; {remedy}", job.name)?;
@@ -104,17 +105,4 @@ fn command(job: &Job, cpus: u32) -> Command {
         });
     }
     command
-}
-
-/// Also reaps the orphans that end meanwhile.
-fn await_end(script: Pid) -> Result<u8> {
-    loop {
-        let mut status = 0;
-        // SAFETY: it writes to a live integer. nix's `wait` fails on a real-time signal.
-        let pid = Errno::result(unsafe { libc::wait(&raw mut status) })?;
-        if pid == script.as_raw() {
-            let signal = libc::WIFSIGNALED(status).then(|| 128 + libc::WTERMSIG(status));
-            return Ok(signal.unwrap_or(libc::WEXITSTATUS(status)) as u8);
-        }
-    }
 }

@@ -8,10 +8,9 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use nix::poll::{PollFd, PollFlags, poll};
 use serde_json::json;
 use teesched_bundle::manifest::file;
 use teesched_bundle::tls;
@@ -33,9 +32,8 @@ use crate::backend::Outcome;
 use crate::bundle::{BrokerUnavailable, Bundle};
 use crate::job::Job;
 use crate::node::cpus::Cpus;
-use crate::signals::{Event, SignalWatcher};
-
-const ENDINGS: [i32; 4] = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGQUIT];
+use crate::process::readable;
+use crate::signals::{ENDINGS, Event, SignalWatcher};
 
 /// An SEV-SNP bundle may bring the firmware that it was sealed for.
 pub fn firmware(runtime: &Runtime, bundle: &Bundle) -> Option<PathBuf> {
@@ -152,7 +150,8 @@ pub fn run(
                 settings.extend(take_charge(monitor.try_clone()?, tee, pinned, paused)?);
                 send(&port, &ByteBuf::from(bundle.text.clone()))?;
             }
-            FromGuest::ToBroker(bytes) => broker.write(&bytes)?,
+            // The guest's last words to an impostor may find it gone, and the guest then says so.
+            FromGuest::ToBroker(bytes) => drop(broker.connection()?.write_all(&bytes)),
             FromGuest::Listen => send(&port, &broker.read()?)?,
             FromGuest::Released => (stage, broker.connection) = ("ended", None),
             FromGuest::Result(bytes) => bundle.add_to_result(&mut result, &bytes)?,
@@ -177,10 +176,8 @@ pub fn run(
 fn wait(port: &UnixStream, signals: &mut SignalWatcher, patience_s: Option<u32>) -> Result<bool> {
     let mut waited_s = 0;
     while patience_s.is_none_or(|patience_s| waited_s < patience_s) {
-        let mut ready =
-            [port.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        poll(&mut ready, 1000_u16)?;
-        match ready.map(|fd| fd.any() == Some(true)) {
+        let next_second = Instant::now() + Duration::from_secs(1);
+        match readable([port.as_fd(), signals.as_fd()].map(Some), Some(next_second))? {
             [_, true] => match signals.wait()? {
                 Event::Child => {}
                 Event::ForLeader(signal) | Event::ForAll(signal) => {
@@ -212,12 +209,6 @@ impl Broker<'_> {
         let connection = self.connection.take().map_or_else(|| tls::dial(self.address), Ok);
         let connection = connection.map_err(|error| self.unavailable(error))?;
         Ok(self.connection.insert(connection))
-    }
-
-    fn write(&mut self, bytes: &[u8]) -> Result<(), BrokerUnavailable> {
-        // The guest's last words to an impostor may find it gone, and the guest then says so.
-        let _ = self.connection()?.write_all(bytes);
-        Ok(())
     }
 
     fn read(&mut self) -> Result<ByteBuf, BrokerUnavailable> {

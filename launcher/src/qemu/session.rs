@@ -3,22 +3,20 @@
 use std::io::{self, BufReader};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use nix::errno::Errno;
-use teesched_protocol::{Audience, End, Streams, ToGuest, ToHost, receive, send};
+use teesched_protocol::{Audience, End, Link, Streams, ToGuest, ToHost, receive, send};
 
 use super::rendezvous::{self, Notice};
 use super::spec;
 use super::streams::{self, RawTerminal};
 use crate::job::{Job, LISTENING, StepSignals};
 use crate::process::readable;
-use crate::signals::{Event, SignalWatcher};
+use crate::signals::{ENDINGS, Event, SignalWatcher};
 
-/// These end a guest that is still booting. Others wait for the job.
-const CANCELLING: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 /// How long a job gets to set its handlers before a signal that came during the boot.
 const SETTLING: Duration = Duration::from_secs(3);
 /// A signal that reaches both the relay and the launcher within this time is one signal.
@@ -40,7 +38,7 @@ pub struct Ended {
 
 struct Session<'a> {
     job: &'a Job,
-    guest: Arc<Mutex<UnixStream>>,
+    guest: Arc<Link<ToGuest>>,
     on_terminal: bool,
     raw_terminal: Option<RawTerminal>,
     began: Option<Instant>,
@@ -58,7 +56,7 @@ pub fn run(job: &Job, keeper: &UnixStream, signals: &mut SignalWatcher) -> Resul
     let (lost_output, mut settings) = (Arc::default(), None);
     let mut session = Session {
         job,
-        guest: Arc::new(Mutex::new(guest.try_clone()?)),
+        guest: Arc::new(Link::new(guest.try_clone()?)),
         on_terminal: matches!(task.streams, Streams::Terminal(_)),
         raw_terminal: None,
         began: None,
@@ -90,11 +88,11 @@ pub fn run(job: &Job, keeper: &UnixStream, signals: &mut SignalWatcher) -> Resul
         }
         if has_notice {
             settings = Some(notice(keeper)?);
-            session.tell(&task);
+            session.guest.send(&task);
         }
         if let Some(chunk) = has_input.then(streams::read).flatten() {
             session.wants_input = false;
-            session.tell(&ToGuest::Input(chunk));
+            session.guest.send(&ToGuest::Input(chunk));
         }
         if relayed {
             session.relayed();
@@ -134,10 +132,6 @@ fn explanation(keeper: &UnixStream) -> anyhow::Error {
 }
 
 impl Session<'_> {
-    fn tell(&self, message: &ToGuest) {
-        tell(&self.guest, message);
-    }
-
     fn begin(&mut self) {
         self.began = Some(Instant::now());
         self.raw_terminal = self.on_terminal.then(RawTerminal::enter).and_then(Result::ok);
@@ -153,7 +147,7 @@ impl Session<'_> {
             Event::ForLeader(signal) => (signal, Audience::Leader),
             Event::ForAll(signal) => (signal, Audience::All),
         };
-        if self.began.is_none() && CANCELLING.contains(&signal) {
+        if self.began.is_none() && ENDINGS.contains(&signal) {
             return Some(End { status: signal, ..End::default() });
         }
         let now = Instant::now();
@@ -185,7 +179,7 @@ impl Session<'_> {
             heard @ (None | Some(LISTENING)) => {
                 self.relay.take_if(|_| heard.is_none());
                 self.later.retain(|(_, message)| !matches!(message, ToGuest::StepMayStart));
-                self.tell(&ToGuest::StepMayStart);
+                self.guest.send(&ToGuest::StepMayStart);
             }
             // These come before and after a suspension, which stops the whole guest.
             Some(libc::SIGTSTP | libc::SIGCONT) => {}
@@ -206,15 +200,8 @@ impl Session<'_> {
         let (due, later): (Vec<_>, _) = self.later.drain(..).partition(|(due, _)| *due <= now);
         self.later = later;
         for (_, message) in due {
-            self.tell(&message);
+            self.guest.send(&message);
         }
-    }
-}
-
-/// If the guest has gone, reading from it says so.
-fn tell(guest: &Mutex<UnixStream>, message: &ToGuest) {
-    if let Ok(guest) = guest.lock() {
-        let _ = send(&*guest, message);
     }
 }
 
@@ -222,7 +209,7 @@ fn tell(guest: &Mutex<UnixStream>, message: &ToGuest) {
 /// guest's other messages come out of the returned socket, which closes when the guest's does.
 fn copy_output(
     from_guest: UnixStream,
-    to_guest: Arc<Mutex<UnixStream>>,
+    to_guest: Arc<Link<ToGuest>>,
     lost: Arc<OnceLock<Errno>>,
 ) -> io::Result<UnixStream> {
     let (messages, messages_end) = UnixStream::pair()?;
@@ -239,7 +226,7 @@ fn copy_output(
             }
             if let Err(error) = streams::write(stream, &bytes) {
                 closed[stream as usize] = true;
-                tell(&to_guest, &ToGuest::Closed(stream));
+                to_guest.send(&ToGuest::Closed(stream));
                 // A reader that has gone, as `head` does, wanted no more.
                 if error != Errno::EPIPE {
                     let _ = lost.set(error);

@@ -46,7 +46,7 @@ pub struct Call {
 }
 
 pub enum Answer {
-    Value(i32),
+    Success,
     Error(i32),
     /// The kernel carries the call out.
     GoOn,
@@ -54,10 +54,7 @@ pub enum Answer {
 
 /// Filters every process that the calling thread starts from now on. Each call is answered on a
 /// thread of its own.
-pub fn serve(
-    steps: &mut [sock_filter],
-    answer: impl Fn(&Call) -> Answer + Copy + Send + 'static,
-) -> nix::Result<()> {
+pub fn serve(steps: &mut [sock_filter], answer: fn(&Call) -> Answer) -> nix::Result<()> {
     let listener = listen(steps)?;
     // Wake the receiver on the caller's own CPU, which is sooner.
     // SAFETY: the request takes a plain integer.
@@ -107,12 +104,12 @@ impl Call {
     }
 
     fn end(&self, answer: &Answer) {
-        let (val, error, flags) = match *answer {
-            Answer::Value(value) => (value.into(), 0, 0),
-            Answer::Error(code) => (0, -code, 0),
-            Answer::GoOn => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+        let (error, flags) = match *answer {
+            Answer::Success => (0, 0),
+            Answer::Error(code) => (-code, 0),
+            Answer::GoOn => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
         };
-        let mut response = libc::seccomp_notif_resp { id: self.id, val, error, flags };
+        let mut response = libc::seccomp_notif_resp { id: self.id, val: 0, error, flags };
         // SAFETY: as above. It fails only if the caller has been killed.
         let _ = unsafe { reply(self.listener, &raw mut response) };
     }

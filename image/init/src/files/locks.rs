@@ -33,7 +33,7 @@ pub fn flock(call: &Call) -> Answer {
     let mut pause = FIRST_PAUSE;
     loop {
         match ask_server(&file, ioctl::FLOCK, operation as u64) {
-            Ok(0) => return Answer::Value(0),
+            Ok(0) => return Answer::Success,
             Ok(libc::EWOULDBLOCK) if operation & libc::LOCK_NB == 0 => thread::sleep(pause),
             Ok(code) => return Answer::Error(code),
             Err(nix::Error::ENOMEM) => return Answer::Error(libc::ENOLCK),
@@ -69,6 +69,5 @@ pub fn interrupt_waiters(root: &File) {
 }
 
 fn has_signal(waiting_thread: u64) -> bool {
-    let status = procfs::read(format!("/proc/{waiting_thread}/status")).unwrap_or_default();
-    procfs::field(&status, "State").is_some_and(|state| state.starts_with('D'))
+    procfs::status(waiting_thread, "State").is_some_and(|state| state.starts_with('D'))
 }

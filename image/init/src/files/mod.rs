@@ -24,13 +24,6 @@ use crate::system::{self, attach};
 
 const NEW_ROOT: &str = "/host";
 
-/// What goes on a directory of the node's tree.
-enum Cover {
-    Private,
-    /// A directory of the node, which something else would hide.
-    Uncovered(OwnedFd),
-}
-
 pub fn enter_host_tree(boot: &Boot) -> Result<()> {
     // These stay reachable by descriptor once the initramfs is covered.
     let init = File::open("/init")?;
@@ -53,15 +46,12 @@ pub fn enter_host_tree(boot: &Boot) -> Result<()> {
     attach(".", Path::new("/"), MsFlags::MS_MOVE)?;
     nix::unistd::chroot(".")?;
 
-    for (target, cover) in covers {
-        match cover {
-            Cover::Private => {
-                system::mount("tmpfs", target, "tmpfs", MsFlags::MS_NOSUID, "size=100%")?;
-            }
-            Cover::Uncovered(folder) => {
-                fs::create_dir_all(target)?;
-                bind(&folder, target)?;
-            }
+    for (target, of_node) in covers {
+        if let Some(folder) = of_node {
+            fs::create_dir_all(target)?;
+            bind(&folder, target)?;
+        } else {
+            system::mount("tmpfs", target, "tmpfs", MsFlags::MS_NOSUID, "size=100%")?;
         }
     }
     let commands = boot.commands.iter().map(|path| (&init, path));
@@ -94,16 +84,17 @@ pub fn flush() {
     let _ = shallow(0);
 }
 
+/// The private directories, as `None`, and those of the node that something else would hide.
 /// Parents first, since any kind of directory may lie inside another.
-fn covers(boot: &Boot) -> Result<BTreeMap<&Path, Cover>> {
+fn covers(boot: &Boot) -> Result<BTreeMap<&Path, Option<OwnedFd>>> {
     let private = boot.private.iter().map(Path::new);
-    let mut covers: BTreeMap<_, _> = private.clone().map(|path| (path, Cover::Private)).collect();
+    let mut covers: BTreeMap<_, _> = private.clone().map(|path| (path, None)).collect();
     for path in boot.shared.iter().map(Path::new) {
         if private.clone().chain([Path::new("/dev")]).any(|up| path.starts_with(up)) {
             let on_node = Path::new(NEW_ROOT).join(path.strip_prefix("/")?);
             let folder = open(&on_node, OFlag::O_PATH | OFlag::O_DIRECTORY, Mode::empty())
                 .with_context(|| format!("cannot reach {} from the guest", path.display()))?;
-            covers.insert(path, Cover::Uncovered(folder));
+            covers.insert(path, Some(folder));
         }
     }
     Ok(covers)

@@ -1,12 +1,11 @@
 //! A task's supervisor: runs it as its user, and passes on what its launcher says meanwhile.
 
-mod link;
 pub mod processes;
 mod streams;
 mod usage;
 
 use std::ffi::{OsStr, OsString};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -18,19 +17,21 @@ use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Gid, Uid};
-use teesched_protocol::{Audience, End, Streams, Task, ToGuest, ToHost};
+use teesched_protocol::{Audience, End, Streams, Task, ToGuest, ToHost, receive};
 
-use self::link::Link;
 use self::streams::{Connected, Ends};
 use crate::{attest, environment, files, network, steps, system};
+
+/// A supervisor's line to its task's launcher.
+type Link = teesched_protocol::Link<ToHost>;
 
 /// How long the likes of `exec > >(tee log)` get to finish once the task's first process has ended.
 const DRAIN: Duration = Duration::from_secs(2);
 const OOM_SCORE: &str = "/proc/self/oom_score_adj";
 
 pub fn supervise() -> Result<ExitCode> {
-    let link = Link::on_stdin()?;
-    let ToGuest::Task(task) = link.receive()? else { bail!("the launcher sent no task") };
+    let link = &*Box::leak(Box::new(Link::new(io::stdin().as_fd().try_clone_to_owned()?)));
+    let ToGuest::Task(task) = receive(&link.socket)? else { bail!("the launcher sent no task") };
     let end = run(&task, link);
     link.send(&end.map_or_else(|error| ToHost::Failed(format!("{error:#}")), ToHost::Finished));
     Ok(ExitCode::SUCCESS)
@@ -40,7 +41,8 @@ pub fn supervise() -> Result<ExitCode> {
 fn run(task: &Task, link: &'static Link) -> Result<End> {
     nix::sys::prctl::set_child_subreaper(true)?;
     fs::write(OOM_SCORE, "-1000")?;
-    let report = task.attest.as_ref().map(|ask| attest::report(ask).map_err(|e| format!("{e:#}")));
+    let report = task.attest.as_ref().map(|ask| attest::report(&ask.driver, &ask.report_data));
+    let report = report.map(|report| report.map_err(|e| format!("{e:#}")));
     if let Some(Err(why)) = report.as_ref().filter(|_| task.needs_report) {
         bail!(
             "the job's level needs attestation, but {why}; ask your administrator to run `teesched doctor --try` on this node"
@@ -62,7 +64,7 @@ fn run(task: &Task, link: &'static Link) -> Result<End> {
     link.send(&ToHost::Started);
     thread::spawn(move || handle_messages(link, leader, &ends, steps.as_ref()));
 
-    let status = processes::wait_for(leader)?;
+    let status = system::wait_for(leader)?;
     let ended = Instant::now();
     while ended.elapsed() < DRAIN && !pumps.iter().all(thread::JoinHandle::is_finished) {
         thread::sleep(Duration::from_millis(1));
@@ -129,7 +131,7 @@ fn as_user(task: &Task, program: &OsStr, on_terminal: bool) -> io::Result<Comman
 }
 
 fn handle_messages(link: &Link, leader: i32, ends: &Ends, steps: Option<&Sender<()>>) {
-    while let Ok(message) = link.receive() {
+    while let Ok(message) = receive(&link.socket) {
         match message {
             ToGuest::Input(bytes) => ends.input(bytes),
             ToGuest::Signal(number, audience) => processes::signal(number, audience, leader),

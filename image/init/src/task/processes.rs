@@ -1,10 +1,11 @@
 //! The processes of one task: this supervisor's descendants, orphans included.
 
 use std::fs;
-use std::path::Path;
 
-use nix::errno::Errno;
+use teesched_common::procfs;
 use teesched_protocol::Audience;
+
+use crate::system;
 
 /// The value that goes with a signal for everybody: that is how `srun` knows not to pass it on.
 pub const BROADCAST: usize = 0x7ee;
@@ -24,30 +25,13 @@ pub fn signal(number: i32, audience: Audience, leader: i32) {
     }
 }
 
-/// Returns the wait status of `leader`.
-pub fn wait_for(leader: i32) -> nix::Result<i32> {
-    loop {
-        match reap(0)? {
-            (pid, status) if pid == leader => return Ok(status),
-            _ => {}
-        }
-    }
-}
-
 pub fn end_all() {
-    while let Ok((ended, _)) = reap(libc::WNOHANG) {
+    while let Ok((ended, _)) = system::reap(libc::WNOHANG) {
         if ended == 0 {
             signal(libc::SIGKILL, Audience::All, 0);
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
     }
-}
-
-/// nix's `wait` cannot report a death by real-time signal.
-fn reap(flags: i32) -> nix::Result<(i32, i32)> {
-    let mut status = 0;
-    // SAFETY: the pointer is to a live integer.
-    Errno::result(unsafe { libc::waitpid(-1, &raw mut status, flags) }).map(|pid| (pid, status))
 }
 
 /// Parents first.
@@ -62,10 +46,8 @@ fn descendants() -> Vec<i32> {
 }
 
 fn children(pid: i32) -> Vec<i32> {
-    let of_thread = |thread: &Path| -> Vec<i32> {
-        let list = fs::read_to_string(thread.join("children")).unwrap_or_default();
-        list.split_whitespace().filter_map(|word| word.parse().ok()).collect()
-    };
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    threads.flat_map(|thread| of_thread(&thread.path())).collect()
+    let threads = procfs::numbered_entries(&format!("/proc/{pid}/task"));
+    let lists = threads.filter_map(|id| procfs::read(format!("/proc/{pid}/task/{id}/children")));
+    let list = lists.collect::<Vec<_>>().join(" ");
+    list.split_whitespace().filter_map(|word| word.parse().ok()).collect()
 }

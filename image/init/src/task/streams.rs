@@ -12,7 +12,7 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::pty::{Winsize, openpty};
 use teesched_protocol::{CHUNK_BYTES, Stream, Streams, Task, ToHost, Window};
 
-use super::link::Link;
+use super::Link;
 
 /// By stream: the launcher can no longer write it.
 static CLOSED: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];

@@ -1,12 +1,13 @@
 //! The memory and CPU time that a task uses.
 
-use std::fs;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
+
+use crate::system;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 
@@ -27,12 +28,7 @@ pub fn watch() {
 /// What the kernel cannot drop: processes' own memory, with shared pages counted once, and files
 /// in memory.
 fn held_kib() -> u64 {
-    let info = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let figure = |line: &str| {
-        let rest = line.strip_prefix("AnonPages:").or_else(|| line.strip_prefix("Shmem:"))?;
-        rest.split_whitespace().next()?.parse::<u64>().ok()
-    };
-    info.lines().filter_map(figure).sum()
+    ["AnonPages", "Shmem"].into_iter().filter_map(system::memory_kib).sum()
 }
 
 /// CPU milliseconds and peak KiB, once every process has been reaped. The kernel knows the peak of
