@@ -4,25 +4,19 @@ pub struct Program {
     /// It is beside `teesched`.
     pub file: &'static str,
     pub package: &'static str,
-    pub first_word: FirstWord,
+    /// Whether its first word is the command's name.
+    pub takes_name: bool,
 }
 
-/// What a program gets in place of the command's name.
-pub enum FirstWord {
-    Name,
-    Nothing,
-    Other(&'static str),
-}
+const PYTHON: Program = program("teesched-python", "teesched", true);
+const PROFILER: Program = program("teesched-profile", "teesched-node", false);
+const LAUNCHER: Program = program("teesched-launch", "teesched-node", true);
+const SEALING: Program = program("teesched-seal", "teesched-client", true);
+const BUILDER: Program = program("teesched-image", "teesched-client", false);
+const VERIFIER: Program = program("teesched-verify", "teesched-client", false);
 
-const PYTHON: Program = program("teesched-python", "teesched", FirstWord::Name);
-const PROFILER: Program = program("teesched-profile", "teesched-node", FirstWord::Nothing);
-const LAUNCHER: Program = program("teesched-launch", "teesched-node", FirstWord::Other("run"));
-const SEALING: Program = program("teesched-seal", "teesched-client", FirstWord::Name);
-const BUILDER: Program = program("teesched-image", "teesched-client", FirstWord::Nothing);
-const VERIFIER: Program = program("teesched-verify", "teesched-client", FirstWord::Nothing);
-
-const fn program(file: &'static str, package: &'static str, first_word: FirstWord) -> Program {
-    Program { file, package, first_word }
+const fn program(file: &'static str, package: &'static str, takes_name: bool) -> Program {
+    Program { file, package, takes_name }
 }
 
 /// The name, the program and the summary.

@@ -12,7 +12,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use clap::{Arg, Command, value_parser};
 
-use crate::commands::{COMMANDS, FirstWord, Program};
+use crate::commands::{COMMANDS, Program};
 
 const EPILOG: &str = "examples:
   teesched profile -o align.json -- ./align.sh sample.fq
@@ -44,11 +44,7 @@ fn chosen() -> Option<(&'static str, &'static Program, Vec<OsString>)> {
     let matches = own.allow_external_subcommands(true).try_get_matches().ok()?;
     let (asked, rest) = matches.subcommand()?;
     let (name, program, _) = COMMANDS.iter().find(|(name, ..)| *name == asked)?;
-    let mut words: Vec<OsString> = match program.first_word {
-        FirstWord::Name => vec![name.into()],
-        FirstWord::Nothing => vec![],
-        FirstWord::Other(word) => vec![word.into()],
-    };
+    let mut words = Vec::from_iter(program.takes_name.then(|| OsString::from(name)));
     if let Some(path) = matches.get_one::<OsString>("config") {
         words.push(OsString::from_vec([b"--config=", path.as_encoded_bytes()].concat()));
     }

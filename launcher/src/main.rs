@@ -48,6 +48,7 @@ enum Cli {
         #[arg(last = true, required = true)]
         argv: Vec<OsString>,
     },
+    #[command(alias = "launch")]
     Run(Standalone),
     /// Start a job from inside its Gramine enclave
     #[command(hide = true)]
@@ -78,7 +79,7 @@ enum Cli {
     Relay,
     /// Serve the node's files to a guest
     #[command(name = qemu::SERVE_FILES, hide = true)]
-    ServeFiles(qemu::FileServer),
+    ServeFiles(teesched_files::Export),
 }
 
 fn main() -> ExitCode {
@@ -97,10 +98,8 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
             let versions = [qemu::usual_version, gramine::usual_version];
             let [qemu, gramine] = versions.map(|version| sysfs.is_none().then(version).flatten());
             let tree = sysfs.as_deref().unwrap_or(Path::new("/"));
-            print(&format!(
-                "{:#}",
-                node::detect::report(tree, qemu.as_deref(), gramine.as_deref())?
-            ))
+            let report = node::detect::report(tree, qemu.as_deref(), gramine.as_deref())?;
+            print(&format!("{report:#}"))
         }
         Cli::Check { config } => {
             let missing = |(name, platform): (String, Platform)| {
@@ -124,7 +123,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
             let (job, order) = slurm::task::job(order_fd, argv)?;
             launch(&job, Some(&order))
         }
-        Cli::ServeFiles(server) => server.run(),
+        Cli::ServeFiles(export) => qemu::serve_files(&export),
         Cli::Enter(entry) => entry.run(),
         Cli::Twin(twin) => twin.run(),
         Cli::Run(options) => run(options),

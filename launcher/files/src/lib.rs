@@ -40,12 +40,16 @@ pub use self::descriptors::{receive, send};
 /// Starts the line in which the server says why it has ended the job.
 pub const MARK: &str = "teesched-files: ";
 
+#[derive(clap::Args)]
 pub struct Export {
     /// The directories in which the guest may write, within the user's own permissions.
+    #[arg(long)]
     pub writable: Vec<PathBuf>,
     /// What the guest mounts something of its own over.
+    #[arg(long)]
     pub covered: Vec<PathBuf>,
     /// The length of the device's queue.
+    #[arg(long)]
     pub queue_size: u16,
 }
 

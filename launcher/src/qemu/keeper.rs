@@ -23,12 +23,11 @@ use teesched_image::{Image, OTHER_VERSION};
 use teesched_protocol::channels::{Channels, Service, Side};
 use teesched_protocol::{Boot, FromInit, PROTOCOL, receive, send};
 
-use super::files::virtiofs;
 use super::monitor::Monitor;
 use super::process::{DeviceFiles, Qemu};
 use super::rendezvous::{self, Notice};
 use super::runtime::Runtime;
-use super::{ordinary, ports, spec};
+use super::{ordinary, ports, spec, virtiofs};
 use crate::job::{Job, Step};
 
 /// The boot is timed in these, so the time for which a job is suspended does not count.
@@ -37,10 +36,7 @@ const TICK: Duration = Duration::from_secs(1);
 pub type Settings = BTreeMap<String, Value>;
 
 /// The tasks that the guest is started for.
-pub enum OwnTasks {
-    OfStep(UnixListener),
-    One(UnixStream),
-}
+pub type OwnTasks = Box<dyn Iterator<Item = UnixStream> + Send>;
 
 pub struct Keeper<'a> {
     job: &'a Job,
@@ -66,10 +62,8 @@ enum Event {
     Left(usize),
     /// With what QEMU has said of itself, for the receipt.
     Booted(Arc<Channels>, Settings),
-    /// QEMU has stopped the guest in this state, and will not go on.
-    Paused(String),
-    /// The guest fell silent, and QEMU may know why.
-    Lost,
+    /// The guest fell silent, or QEMU stopped it and will not go on. QEMU may know why.
+    Lost(String),
     Refused(anyhow::Error),
 }
 
@@ -116,10 +110,7 @@ impl<'a> Keeper<'a> {
         qemu: &mut Option<Qemu>,
     ) -> Result<()> {
         let (report, events) = mpsc::channel();
-        match own {
-            OwnTasks::One(task) => admit([task].into_iter(), true, report.clone()),
-            OwnTasks::OfStep(listener) => admit(incoming(listener), true, report.clone()),
-        }
+        admit(own, true, report.clone());
         let step = self.job.step.as_ref();
         await_own_tasks(&events, &report, step.map_or(1, |step| step.tasks as usize), tasks);
         if let Some(step) = step.filter(|step| step.tasks > 1) {
@@ -155,12 +146,8 @@ impl<'a> Keeper<'a> {
                     ports::serve(std::mem::take(&mut self.ports), &channels);
                     guest = Some(channels);
                 }
-                Some(Event::Lost) => {
-                    return Err(qemu.explain(&format!("the guest stopped before the job {stage}")));
-                }
-                Some(Event::Paused(why)) => {
-                    let fault = format!("QEMU stopped the guest ({why}) before the job {stage}");
-                    return Err(qemu.explain(&fault));
+                Some(Event::Lost(how)) => {
+                    return Err(qemu.explain(&format!("{how} before the job {stage}")));
                 }
                 Some(Event::Refused(error)) => return Err(error),
                 None if ticks + 1 < timeout_s => ticks += 1,
@@ -191,7 +178,7 @@ impl<'a> Keeper<'a> {
         let mut settings = machine.settings()?;
         settings.insert("image".into(), json!(image.manifest));
         settings.insert("image_dir".into(), json!(image.folder.to_string_lossy()));
-        let stopped = move || drop(reporter.send(Event::Lost));
+        let stopped = move || drop(reporter.send(Event::Lost("the guest stopped".into())));
         let qemu =
             Qemu::start(&machine, Some(server), [port_end, monitor_end], devices, stopped.clone())?;
 
@@ -199,7 +186,8 @@ impl<'a> Keeper<'a> {
         let answer = job.scheduler.answer.clone();
         let (pinned, watcher) = (machine.vcpus.pinned, report.clone());
         let start = move |port: &UnixStream| {
-            let paused = move |state| drop(watcher.send(Event::Paused(state)));
+            let lost = |state| Event::Lost(format!("QEMU stopped the guest ({state})"));
+            let paused = move |state| drop(watcher.send(lost(state)));
             let settings = take_charge(monitor, tee, &pinned, paused)?;
             set_up(port, boot, too_old).map(|()| settings)
         };
@@ -236,7 +224,7 @@ fn detach(job: &Job) -> Result<()> {
     Ok(())
 }
 
-fn incoming(listener: UnixListener) -> impl Iterator<Item = UnixStream> {
+pub fn incoming(listener: UnixListener) -> impl Iterator<Item = UnixStream> {
     std::iter::repeat_with(move || listener.accept()).flatten().map(|(task, _)| task)
 }
 

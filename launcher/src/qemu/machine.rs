@@ -18,11 +18,10 @@ use teesched_image::firmware::Firmware;
 use teesched_image::options;
 use teesched_protocol::FILES_TAG;
 
-use super::files::virtiofs;
 use super::memory::Backing;
-use super::quotes;
 use super::runtime::Runtime;
 use super::vcpus::Vcpus;
+use super::{quotes, virtiofs};
 use crate::job::Job;
 use crate::node::clock::TSC_KHZ;
 use crate::node::hardware::Hardware;

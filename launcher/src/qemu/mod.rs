@@ -17,10 +17,11 @@ mod session;
 mod spec;
 mod streams;
 mod vcpus;
+mod virtiofs;
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::io;
+use std::iter::once;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
@@ -31,7 +32,6 @@ use std::time::Instant;
 use anyhow::{Result, bail, ensure};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
-use serde_json::Value;
 use teesched_common::process::warn;
 use teesched_common::receipt::{Evidence, Usage};
 use teesched_common::site::{Network, Platform, QemuSettings, Tee};
@@ -44,8 +44,7 @@ use crate::job::Job;
 use crate::node::devices;
 use crate::node::hardware::Hardware;
 use crate::signals::SignalWatcher;
-pub use files::virtiofs::{FileServer, SERVE_FILES};
-use keeper::{Keeper, OwnTasks};
+use keeper::{Keeper, OwnTasks, Settings};
 use machine::Descriptors;
 use memory::Backing;
 use process::DeviceFiles;
@@ -53,6 +52,7 @@ use rendezvous::Notice;
 use runtime::Runtime;
 pub use runtime::usual_version;
 use session::Ended;
+pub use virtiofs::{SERVE_FILES, serve_files};
 
 #[derive(Default)]
 pub struct Guest {
@@ -128,8 +128,7 @@ impl Backend for Guest {
         self.left.set(Some((keeper, child.filter(|_| waits))));
 
         let Ended { end, began, settings, lost_output } = ended?;
-        let mut settings: BTreeMap<String, Value> =
-            serde_json::from_str(settings.as_deref().unwrap_or("{}"))?;
+        let mut settings: Settings = serde_json::from_str(settings.as_deref().unwrap_or("{}"))?;
         advise(job, &end, &settings);
         settings.insert("oom_kills".into(), end.oom_kills.into());
         let report = end.report.transpose().unwrap_or_else(|why| {
@@ -180,10 +179,10 @@ fn find_keeper(job: &Job) -> Result<(UnixStream, Option<Pid>)> {
     if let Some(folder) = folder.filter(|folder| private.contains(folder)) {
         bail!("{} ends with the job's guest; give --tee-record a name instead", folder.display());
     }
-    let (connection, own) = match &job.step {
-        None => UnixStream::pair().map(|(ours, theirs)| (ours, OwnTasks::One(theirs)))?,
+    let (connection, own): (_, OwnTasks) = match &job.step {
+        None => UnixStream::pair().map(|(ours, theirs)| (ours, Box::new(once(theirs)) as _))?,
         Some(step) => match rendezvous::connect_or_listen(&step.socket)? {
-            (connection, Some(listener)) => (connection, OwnTasks::OfStep(listener)),
+            (connection, Some(listener)) => (connection, Box::new(keeper::incoming(listener))),
             (connection, None) => return Ok((connection, None)),
         },
     };
@@ -204,7 +203,7 @@ fn find_keeper(job: &Job) -> Result<(UnixStream, Option<Pid>)> {
 }
 
 /// Says what the guest may have done to a job that would have run natively.
-fn advise(job: &Job, end: &End, settings: &BTreeMap<String, Value>) {
+fn advise(job: &Job, end: &End, settings: &Settings) {
     let label = job.platform.label();
     if end.oom_kills > 0 {
         warn(format_args!(

@@ -1,45 +1,28 @@
 //! Sharing over virtiofs: the file server's process, which is this program under another command.
 
-use std::fs::Permissions;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
-use clap::Args;
+use teesched_common::files::private_tempdir;
 use teesched_common::site::QemuSettings;
 use teesched_common::tmpdir;
 use teesched_files::Export;
 use teesched_protocol::Boot;
 
-use super::KERNEL_FOLDERS;
+use super::files::KERNEL_FOLDERS;
 
 pub const SERVE_FILES: &str = "serve-files";
 const PAGE_BYTES: u64 = 4096;
 
-/// The fields of [`Export`]. The socket is on stdin.
-#[derive(Args)]
-pub struct FileServer {
-    #[arg(long)]
-    writable: Vec<PathBuf>,
-    #[arg(long)]
-    covered: Vec<PathBuf>,
-    #[arg(long)]
-    queue_size: u16,
-}
-
-impl FileServer {
-    pub fn run(self) -> Result<ExitCode> {
-        nix::sys::prctl::set_name(c"teesched-files")?;
-        let Self { writable, covered, queue_size } = self;
-        let listener = io::stdin().as_fd().try_clone_to_owned()?.into();
-        teesched_files::serve(listener, &Export { writable, covered, queue_size })?;
-        Ok(ExitCode::SUCCESS)
-    }
+/// The socket is on stdin.
+pub fn serve_files(export: &Export) -> Result<ExitCode> {
+    nix::sys::prctl::set_name(c"teesched-files")?;
+    teesched_files::serve(io::stdin().as_fd().try_clone_to_owned()?.into(), export)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 /// A queue holds this many requests, each of up to this many pages. Writes fail once the guest has
@@ -69,8 +52,7 @@ pub fn server(boot: &Boot, guest_mib: u64) -> Result<(Command, UnixStream)> {
 
 /// A listener with one connection, and no name by which anybody else could make another.
 fn private_socket() -> io::Result<(UnixListener, UnixStream)> {
-    let private = Permissions::from_mode(0o700);
-    let folder = tempfile::Builder::new().permissions(private).tempdir_in(tmpdir::PARENT)?;
+    let folder = private_tempdir(tmpdir::PARENT, ".tmp")?;
     let path = folder.path().join("files");
     Ok((UnixListener::bind(&path)?, UnixStream::connect(&path)?))
 }

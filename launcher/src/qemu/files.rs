@@ -1,7 +1,5 @@
 //! File sharing: which of the host's directories a guest sees.
 
-pub mod virtiofs;
-
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
