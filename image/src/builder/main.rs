@@ -63,13 +63,9 @@ fn main() -> ExitCode {
         Cli::Build(options) => build(&options),
         Cli::Path => print_path(),
     };
-    done.map_or_else(
-        |error| {
-            warn(format_args!("{error:#}"));
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    let Err(error) = done else { return ExitCode::SUCCESS };
+    warn(format_args!("{error:#}"));
+    ExitCode::FAILURE
 }
 
 fn print_path() -> Result<()> {
