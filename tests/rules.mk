@@ -36,7 +36,7 @@ SLURM_RELEASES = 24.11 26.05
 SLURM_TREES = build/slurm
 SLURM_TESTS = tests/slurm tests/sealed/test_jobs.py tests/receipts/test_writing.py \
 	$(patsubst %,tests/admin/test_%.py,doctor sandbox trial) \
-	$(patsubst %,tests/launcher/test_guest_%.py,jobs records slurm)
+	$(patsubst %,tests/launcher/test_guest_%.py,jobs records slurm file_limits)
 
 test-slurm: all
 	failed=; for release in $(SLURM_RELEASES); do \

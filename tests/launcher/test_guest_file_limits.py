@@ -207,3 +207,22 @@ def test_listing_a_directory_mounts_nothing_and_entering_it_does(launcher):
             rest, _ = job.communicate(b"\n")
         assert rest.decode().split() == ["README", f"{debug}/tracing", "README"]
         assert mounts() == 1
+
+
+MANY_WRITERS = """
+import os, threading
+block, start, wrote = os.urandom(1 << 20), threading.Barrier(96), []
+def write(number):
+    with open(f"writer{number}", "wb", buffering=0) as file:
+        start.wait()
+        wrote.append(file.write(block))
+threads = [threading.Thread(target=write, args=[number]) for number in range(96)]
+[thread.start() for thread in threads]
+[thread.join() for thread in threads]
+print(wrote.count(len(block)), sum(open(f"writer{n}", "rb").read() == block for n in range(96)))
+"""
+
+
+def test_more_writes_at_once_than_the_bounce_buffers_hold_all_arrive(launcher):
+    job = launcher.run(*launcher.on("bounced", "--mem=200"), "python3", "-Suc", MANY_WRITERS)
+    assert (job.stdout, job.stderr) == (b"96 96\n", b"")

@@ -102,9 +102,9 @@ def test_an_images_firmware_is_the_one_that_its_tee_boots(tmp_path):
     (tmp_path / "amd.fd").write_bytes(evidence.firmware())
     manifest = json.loads(build(tmp_path, KERNEL, f"--firmware={tmp_path}/amd.fd").stdout)
     assert manifest["firmware"] == ["sev", "sev-es", "sev-snp"]
-    (tmp_path / "out/.build").mkdir()
+    (tmp_path / "out/.teesched-build").mkdir()
     assert json.loads(build(tmp_path, KERNEL).stdout) == manifest
-    assert not (tmp_path / "out/.build").exists()
+    assert not (tmp_path / "out/.teesched-build").exists()
     for tee, boots_it in (("sev-snp", True), ("tdx", False)):
         faults(tmp_path / "out", tee, emulated="false")
         launch = [TEESCHED, "launch", f"--config={tmp_path}/site.toml", "--platform=p", "--dry-run"]

@@ -27,8 +27,8 @@ _SAMPLED_IDS = 400
 _BACKLOG_PATIENCE_S = 15
 # Before this release a job is purged by its submission, not its end.
 _PURGED_BY_END = (23, 2)
-# From this release sacctmgr shows slurm.conf's PrivateData as if it were slurmdbd's.
-_PRIVACY_IS_NOT_SHOWN = (26, 5)
+# In 26.05 sacctmgr shows slurm.conf's PrivateData as slurmdbd's. 24.11 is the last known not to.
+_PRIVACY_IS_NOT_SHOWN = (25, 5)
 
 
 class Database:

@@ -19,6 +19,7 @@ use teesched_image::{INSTALLED, Image};
 
 use kernel::Kernel;
 
+const STAGING: &str = ".teesched-build";
 const EXAMPLES: &str = "examples:
   teesched image build
   teesched image build -o /opt/guest --kernel linux-image-6.12-amd64
@@ -87,8 +88,8 @@ fn build(Options { output, kernel, firmware, cache, json }: &Options) -> Result<
     let folder =
         fs::create_dir_all(output).and_then(|()| File::open(output)).with_context(unwritable)?;
     let _turn = Flock::lock(folder, FlockArg::LockExclusive);
-    let _ = fs::remove_dir_all(output.join(".build"));
-    let scratch = tempfile::Builder::new().prefix(".build").rand_bytes(0).tempdir_in(output);
+    let _ = fs::remove_dir_all(output.join(STAGING));
+    let scratch = tempfile::Builder::new().prefix(STAGING).rand_bytes(0).tempdir_in(output);
     let scratch = scratch.with_context(unwritable)?;
     let cache = cache.clone().unwrap_or_else(|| scratch.path().join("kernel"));
     let linux = Kernel::newest_in(&package::unpacked(kernel.as_deref(), &cache)?)?;
@@ -102,7 +103,7 @@ fn build(Options { output, kernel, firmware, cache, json }: &Options) -> Result<
         fs::write(staged(name), content).with_context(unwritable)?;
     }
     for name in file::ALL {
-        if staged(name).exists() {
+        if files.iter().any(|(new, _)| *new == name) {
             fs::rename(staged(name), output.join(name)).with_context(unwritable)?;
         } else if output.join(name).exists() {
             fs::remove_file(output.join(name)).with_context(unwritable)?;

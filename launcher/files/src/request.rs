@@ -20,6 +20,8 @@ type Chain = DescriptorChain<GuestMemoryLoadGuard<GuestMemoryMmap<BitmapMmapRegi
 
 /// Kernels differ in how many descriptors they set aside for a request's headers.
 const SPARE_DESCRIPTORS: usize = 2;
+/// However long the queue is, a request has at most 256 pages, and four descriptors of headers.
+const MOST_DESCRIPTORS: u16 = 256 + 4;
 
 pub struct Request {
     pub header: InHeader,
@@ -58,7 +60,7 @@ impl Request {
     /// Whether the guest may have had to leave a part of its write for the next request. A request
     /// has a descriptor for each page, and the queue's length bounds their number.
     pub fn is_full(&self) -> bool {
-        let limit = self.queue.get_ref().get_queue().size();
+        let limit = self.queue.get_ref().get_queue().size().min(MOST_DESCRIPTORS);
         self.chain.clone().count() + SPARE_DESCRIPTORS >= limit.into()
     }
 
