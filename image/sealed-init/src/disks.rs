@@ -167,7 +167,6 @@ pub fn check_scratch() -> Result<(), &'static str> {
 
 #[cfg(test)]
 mod tests {
-    /// e2fsck would add the `lost+found` that nobody needs, and must find nothing else.
     #[test]
     fn a_scratch_disk_of_any_size_passes_e2fsck() {
         for bytes in [64 << 20, (129 << 20) + 4096, 300 << 30] {
@@ -175,11 +174,9 @@ mod tests {
             disk.as_file().set_len(bytes).unwrap();
             super::format(disk.path().to_str().unwrap(), bytes).unwrap();
             let mut check = std::process::Command::new("/sbin/e2fsck");
-            let said = check.env_clear().arg("-fn").arg(disk.path()).output().unwrap().stdout;
-            let said = String::from_utf8(said).unwrap();
-            let questions: Vec<_> = said.lines().filter(|line| line.contains('?')).collect();
-            assert_eq!(questions, ["/lost+found not found.  Create? no"], "{said}");
-            assert!(said.contains("Pass 5"), "{said}");
+            let done = check.arg("-fn").arg(disk.path()).output().unwrap();
+            let said = String::from_utf8_lossy(&done.stdout);
+            assert!(done.status.success() && !said.contains('?'), "{said}");
         }
     }
 }
