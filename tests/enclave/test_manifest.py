@@ -53,6 +53,7 @@ def task(folder):
     platform = {"name": "p", "tee": "sgx2", "gramine": {"bin_dir": str(folder)}}
     order = {"decision": RECEIPT["decision"] | {"emulated": False}, "platform": platform}
     order |= {"job_id": 7, "step_id": 0, "task": 1, "tasks": 2, "cpus": 1, "mem_mib": 9}
+    order |= {"meets": [], "slurm_conf": "", "has_tmpdir": False, "joins": False}
     (folder / "order").write_text(json.dumps(order | {"devices": {}}))
     with (folder / "order").open() as file:
         fd = file.fileno()
