@@ -24,7 +24,7 @@ pub use task::{Attest, Audience, End, Stream, Streams, Task, ToGuest, ToHost, Wi
 
 /// Raise it with any change to what either init reads or says: an image may be older than the
 /// launcher or `seal`.
-pub const PROTOCOL: u32 = 7;
+pub const PROTOCOL: u32 = 8;
 /// Holds the platform and the levels that it meets, as JSON, for the guest's `srun`.
 pub const PROTECTION_FILE: &str = "/dev/teesched-protection";
 /// Room for Slurm's largest usual script and a full argument list.

@@ -28,4 +28,8 @@ pub enum FromGuest {
     Failed(String),
     /// A failure that another attempt may not have.
     BrokerUnavailable(String),
+    /// Answered with what binds evidence to this Slurm job, which is empty outside Slurm.
+    WhichJob,
+    /// The broker's signed word that it gave this guest the key, for the receipt.
+    Granted(ByteBuf),
 }

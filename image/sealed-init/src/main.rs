@@ -4,26 +4,28 @@
 #[cfg(not(any(target_feature = "crt-static", test, clippy)))]
 compile_error!("an image has no C library, so cargo must run from a checkout, with image/rustc.sh");
 
+mod container;
 mod disks;
 mod hardware;
 mod host;
+mod key;
 mod mapper;
 mod run;
+mod scratch;
 
 use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use teesched_bundle::archive::{self, Fault, Item};
-use teesched_bundle::broker::{Reply, Request, report_data};
 use teesched_bundle::bytes::Digest;
+use teesched_bundle::envelope;
 use teesched_bundle::job::{Job, SignedResult, USER};
 use teesched_bundle::keys::{self, Identity, SigningKey};
 use teesched_bundle::manifest::Manifest;
-use teesched_bundle::{envelope, tls};
 use teesched_guest::{network, system};
 use teesched_image::options::Kind;
 use teesched_protocol::Network;
@@ -33,20 +35,13 @@ use host::Host;
 
 /// Holds the job's files: in memory, or on the encrypted disk.
 const SCRATCH: &str = "/scratch";
-/// The script's root.
-const ROOT: &str = "/root";
-
-/// The broker could not answer, which is no refusal.
-#[derive(Debug, thiserror::Error)]
-#[error("the broker did not answer")]
-struct Unavailable;
 
 fn main() -> ExitCode {
     if std::process::id() != 1 {
         eprintln!("teesched: teesched-sealed-init only runs in a guest");
     } else if let Ok(host) = system::start().map(Host) {
         let last = match prepare(&host) {
-            Err(error) if error.is::<Unavailable>() => {
+            Err(error) if error.is::<key::Unavailable>() => {
                 FromGuest::BrokerUnavailable(error.root_cause().to_string())
             }
             Err(error) => FromGuest::Failed(format!("{error:#}")),
@@ -74,32 +69,14 @@ fn prepare(host: &Host) -> Result<(Manifest, Digest, Identity)> {
     );
     let digest = hardware::launch_data(kind)?;
     let manifest = Manifest::check(&host.ask(&FromGuest::Hello)?, &digest)?;
-    disks::mount_root(&manifest.root)?;
-    disks::mount_scratch(manifest.scratch_mib, manifest.payload.bytes)?;
+    container::mount_root(&manifest.root)?;
+    scratch::mount(manifest.scratch_mib, manifest.payload.bytes)?;
     network::start(Network::None(None))?;
     nix::unistd::sethostname("sealed")?;
     // The default refuses a mapping larger than memory, and a guest has far less than its node.
     fs::write("/proc/sys/vm/overcommit_memory", "1")?;
-    let key = fetch_key(host, kind, &manifest, digest)?;
+    let key = key::fetch(host, kind, &manifest, digest)?;
     Ok((manifest, digest, key))
-}
-
-fn fetch_key(host: &Host, kind: Kind, manifest: &Manifest, digest: Digest) -> Result<Identity> {
-    let address = &manifest.broker.address;
-    let explain = |fault| match fault {
-        tls::Fault::Unreachable(error) => anyhow!(error).context(Unavailable),
-        _ => anyhow!("the guest will not talk to {address}: {fault}"),
-    };
-    let own = Identity::generate();
-    let recipient = own.to_public().to_string();
-    let call = tls::Call::start(host.broker(), &[manifest.broker.key]).map_err(explain)?;
-    let evidence = hardware::evidence(kind, report_data(&call.nonce, &digest, &recipient))?;
-    match call.ask(&Request::Release { manifest: digest, recipient, evidence }).map_err(explain)? {
-        Reply::Released(wrapped) => keys::unwrap(&wrapped, &own).ok().context("the key is damaged"),
-        Reply::Refused(why) => bail!("the broker refused the job's key: {why}"),
-        Reply::Unavailable(why) => Err(anyhow!(why).context(Unavailable)),
-        _ => bail!("the broker answered another question"),
-    }
 }
 
 /// Returns the result's signature. The host reads any error, so each is fixed text.
@@ -132,10 +109,10 @@ fn work(
         let result = envelope::seal(host.result(), &to, &status, items.into_iter().map(Ok))?;
         SignedResult::write(&SigningKey::from_pkcs8(&job.result_key)?, digest, result)
     };
-    disks::check_scratch()?;
+    scratch::check()?;
     let signature = seal();
     // Files are written back, and read again, while they are sealed.
-    disks::check_scratch()?;
+    scratch::check()?;
     signature.or(Err("the result could not be sealed"))
 }
 

@@ -146,6 +146,7 @@ impl Backend for Guest {
             }),
             settings,
             evidence: report.map(|[report, certificates]| Evidence { report, certificates }),
+            release: None,
             lost_output,
         })
     }

@@ -123,6 +123,7 @@ pub fn run(
     // Until the guest speaks, then for as long as the job takes.
     let mut patience_s = Some(job.platform.qemu.boot_timeout_s(machine.mem_mib));
     let (mut stage, pause) = ("started", Arc::<OnceLock<String>>::default());
+    let mut release = None;
     let signature = loop {
         if !wait(&port, signals, patience_s.take())? {
             return Err(qemu.explain("the guest did not boot in time (`qemu.boot_timeout_s`)"));
@@ -153,6 +154,10 @@ pub fn run(
             // The guest's last words to an impostor may find it gone, and the guest then says so.
             FromGuest::ToBroker(bytes) => drop(broker.connection()?.write_all(&bytes)),
             FromGuest::Listen => send(&port, &broker.read()?)?,
+            FromGuest::WhichJob => {
+                send(&port, &ByteBuf::from(job.report_data.map(Vec::from).unwrap_or_default()))?;
+            }
+            FromGuest::Granted(signed) => release = Some(signed.into_vec()),
             FromGuest::Released => (stage, broker.connection) = ("ended", None),
             FromGuest::Result(bytes) => bundle.add_to_result(&mut result, &bytes)?,
             FromGuest::Done(signature) => break signature,
@@ -169,7 +174,7 @@ pub fn run(
     ));
     settings.insert("manifest".into(), json!(bundle.digest));
     let elapsed = started.elapsed();
-    Ok(Outcome { status: exited(0), elapsed, settings, ..Outcome::default() })
+    Ok(Outcome { status: exited(0), elapsed, settings, release, ..Outcome::default() })
 }
 
 /// Whether the guest spoke, or stopped, in time. The time of a suspended job does not count.
