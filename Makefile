@@ -51,7 +51,7 @@ PYTEST_OPTIONS = --numprocesses=3 --dist=loadfile --durations=20 $(PYTEST_ARGS)
 # Third-party files. The only Rust tests that are ignored are those that need them.
 SAMPLES = $(wildcard ../shared/samples)
 
-test: all
+test: firmware all
 	cargo test --release --workspace --quiet $(if $(SAMPLES),-- --include-ignored)
 	@$(if $(SAMPLES),,echo 'SKIPPED: the ignored Rust tests, since ../shared/samples is absent')
 	$(VENV)/pytest $(PYTEST_OPTIONS)
@@ -61,7 +61,7 @@ C_FILES = $(call sources,spank_plugin calibration image launcher tests bench,*.[
 # clang-tidy would need a kernel's headers for these.
 KERNEL_C_FILES = tests/hardware/reports.c
 
-lint: rust
+lint: rust $(EDK2_HEADERS)
 	cargo fmt --all --check
 	cargo clippy --release --workspace --all-targets --features teesched-fuzz/targets -- --deny warnings
 	$(VENV)/ruff check
@@ -69,9 +69,10 @@ lint: rust
 	$(VENV)/mypy
 	$(VENV)/python -m mypy.stubtest teesched._core --allowlist predictor/bindings/not-in-stub.txt
 	clang-format --dry-run --Werror $(C_FILES)
-	printf '%s\n' $(filter-out $(KERNEL_C_FILES),$(filter %.c,$(C_FILES))) | xargs -P 2 -I {} \
+	printf '%s\n' $(filter-out $(KERNEL_C_FILES) $(FIRMWARE_C_FILES),$(filter %.c,$(C_FILES))) | xargs -P 2 -I {} \
 		clang-tidy --quiet {} -- $(PLUGIN_CPPFLAGS) $(FUSE_CPPFLAGS) -I$(RELEASE) $$(mpicc --showme:compile)
 	$(LINT_COUNTER)
+	$(LINT_FIRMWARE)
 	shellcheck .ci/run $(call sources,scripts packaging cli image tests bench,*.sh)
 
 bench: all

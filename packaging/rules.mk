@@ -34,6 +34,7 @@ install: install-client install-node install-controller install-cli
 
 install-client: build/share/bash.exists
 	install -D -t $(LIB) $(CLIENT_PROGRAMS)
+	test ! -e $(FIRMWARE) || install -m 644 -t $(LIB) $(FIRMWARE)
 	install -d $(DESTDIR)$(PREFIX)/bin
 	ln -sfr $(LIB)/teesched $(DESTDIR)$(PREFIX)/bin/teesched
 	test ! -e build/guest/image.json || install -D -m 644 -t $(SHARE)/teesched/guest build/guest/*
@@ -75,7 +76,7 @@ deb: deb-client all
 rpm: rpm-client all
 	CLI_PYTHON=$(CLI_PYTHON) packaging/rpm.sh dist cluster
 
-deb-client rpm-client: %-client: client
+deb-client rpm-client: %-client: firmware client
 	packaging/$*.sh dist client
 
 test-packages: all

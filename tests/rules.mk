@@ -48,8 +48,8 @@ test-slurm: all
 			|| failed="$$failed $$release"; \
 	done; [ -z "$$failed" ] || { echo "failed on Slurm$$failed" >&2; exit 1; }
 
-test-sealed: all
-	$(VENV)/pytest tests/sealed/slow.py
+test-sealed: firmware all
+	$(VENV)/pytest --numprocesses=2 $(wildcard tests/sealed/slow*.py)
 
 # Gramine is no Debian package, so it must be on PATH already.
 test-enclaves: all

@@ -53,7 +53,16 @@ impl Firmware {
     }
 
     pub fn runs_tdx(&self) -> bool {
-        find(&self.bytes[self.bytes.len().saturating_sub(FOOTER_BYTES)..], TDX_METADATA).is_some()
+        self.tdx_metadata().is_some()
+    }
+
+    /// The file from TDX's descriptor on. An entry of the footer says how far from the end that is.
+    pub fn tdx_metadata(&self) -> Option<&[u8]> {
+        let footer = &self.bytes[self.bytes.len().saturating_sub(FOOTER_BYTES)..];
+        // The entry's data and its own length come before its name.
+        let entry = &footer[find(footer, TDX_METADATA)?.checked_sub(6)?..];
+        let from_end = u32::from_le_bytes(*entry.first_chunk()?) as usize;
+        self.bytes.get(self.bytes.len().checked_sub(from_end)?..)
     }
 
     /// Whether it has the code that compares a kernel with the hash in an SEV measurement. Ordinary

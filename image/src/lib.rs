@@ -3,7 +3,9 @@
 pub mod firmware;
 pub mod manifest;
 pub mod options;
+pub mod table;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -86,8 +88,8 @@ impl Image {
     /// Whether a user's job finds every file as it was built. It is too slow for each launch.
     pub fn check(&self) -> Result<()> {
         let listed = self.manifest.sha256.keys().map(String::as_str);
-        let names = listed.chain([file::KERNEL, file::INITRAMFS]);
-        names.clone().try_for_each(|name| self.read(name).map(drop))?;
+        let names: BTreeSet<_> = listed.chain([file::KERNEL, file::INITRAMFS]).collect();
+        names.iter().try_for_each(|name| self.read(name).map(drop))?;
         // A group other than root's may be that of the users. One's own image serves oneself.
         let is_closed = |path: &&Path| {
             let others = if path.is_dir() { 0o001 } else { 0o004 };
@@ -97,7 +99,8 @@ impl Image {
                     && (getuid().is_root() || found.uid() != getuid().as_raw())
             })
         };
-        let paths: Vec<_> = names.chain([file::MANIFEST]).map(|name| self.path(name)).collect();
+        let paths: Vec<_> =
+            names.into_iter().chain([file::MANIFEST]).map(|name| self.path(name)).collect();
         let mut reached = paths.iter().map(PathBuf::as_path).chain(self.folder.ancestors());
         reached.find(is_closed).map(Path::display).map_or(Ok(()), |path| {
             Err(Error(format!("users cannot read the guest image; run `chmod go+rX {path}`")))

@@ -19,9 +19,13 @@ pub mod file {
     pub const UNPACKED: &str = "vmlinux";
     pub const INITRAMFS: &str = "initramfs.cpio";
     pub const SEALED_INITRAMFS: &str = "sealed.cpio";
+    /// Our own, with a blank table.
+    pub const SEALED_FIRMWARE: &str = "sealed.fd";
+    /// A build of OVMF, for ordinary guests.
     pub const FIRMWARE: &str = "firmware.fd";
 
-    pub const ALL: [&str; 6] = [KERNEL, UNPACKED, INITRAMFS, SEALED_INITRAMFS, FIRMWARE, MANIFEST];
+    pub const ALL: [&str; 7] =
+        [KERNEL, UNPACKED, INITRAMFS, SEALED_INITRAMFS, SEALED_FIRMWARE, FIRMWARE, MANIFEST];
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -14,11 +14,13 @@ const ORDINARY: &str = "console=ttyS0 quiet loglevel=3 panic=-1 no_timer_check \
 const SILENT: &str = "console=null loglevel=0 8250.nr_uarts=0 pstore.backend=none erst_disable \
     efi=noruntime i8042.nopnp i8042.nokbd i8042.noaux sysctl.kernel.sysrq=0 oops=panic panic=-1";
 /// Randomness comes from the CPU. The host's clock, machine checks and 32-bit system calls, which
-/// it can inject, are not used (Documentation/admin-guide/kernel-parameters.txt in Linux).
+/// it can inject, are not used (Documentation/admin-guide/kernel-parameters.txt in Linux). Nor is
+/// its word on which hypervisor it is: as Hyper-V it could choose which pages count as shared.
+/// Linux then does not pick by itself the one way of addressing CPUs that needs no IOMMU.
 const WARY: &str = "random.trust_cpu=on random.trust_bootloader=off no-kvmclock tsc=reliable \
-    no_timer_check mce=off ia32_emulation=off";
-/// The host writes the ACPI tables, and their code (AML) could read the guest's memory. Only
-/// `acpi_init` loads it. Without that, Linux scans for PCI devices itself if `lastbus` is above 0.
+    no_timer_check mce=off ia32_emulation=off nopv x2apic_phys";
+/// Any firmware but ours hands on the host's ACPI code (AML), which could read the guest's memory.
+/// Only `acpi_init` loads it. Without that, Linux scans for PCI devices itself if `lastbus` is above 0.
 /// It must not restart by writing to an address from those tables either.
 const NO_AML: &str = "initcall_blacklist=acpi_init pci=noearly,nommconf,lastbus=1 reboot=triple";
 const KIND: &str = "teesched.guest=";
@@ -65,17 +67,30 @@ impl KernelOptions {
         if polls { format!("{ordinary} {idle_poll}") } else { ordinary.clone() }
     }
 
-    /// What a bundle for this many CPUs carries.
-    pub fn sealed(&self, cpus: u32) -> CommandLines {
+    /// What a bundle carries.
+    pub fn sealed(&self, tables: Tables) -> CommandLines {
         // Linux needs ACPI's data tables to find a second CPU. TDX measures them; SEV-SNP does not.
         let Self { sealed, no_tables, .. } = self;
-        let unmeasured = if cpus == 1 { &format!("{sealed} {no_tables}") } else { sealed };
+        let unmeasured = match tables {
+            Tables::Hosts { cpus: 1 } => &format!("{sealed} {no_tables}"),
+            _ => sealed,
+        };
         CommandLines {
             sev_snp: format!("{unmeasured} {KIND}sev-snp"),
             tdx: format!("{sealed} {KIND}tdx"),
             emulated: format!("{unmeasured} {KIND}emulated:"),
         }
     }
+}
+
+/// Whose ACPI tables a sealed guest finds.
+#[derive(Clone, Copy)]
+pub enum Tables {
+    /// Those that our own firmware writes.
+    Own,
+    Hosts {
+        cpus: u32,
+    },
 }
 
 /// What an emulated guest gets after its own options. Nothing measures them.
@@ -100,7 +115,8 @@ pub enum Kind {
 
 impl Kind {
     pub fn kernel_options(self, bundle: &bundle::Manifest) -> String {
-        let of_format_1 = || KernelOptions::of_format_1().sealed(bundle.cpus);
+        let of_format_1 =
+            || KernelOptions::of_format_1().sealed(Tables::Hosts { cpus: bundle.cpus });
         let lines = bundle.kernel_options.clone().unwrap_or_else(of_format_1);
         match self {
             Self::Snp => lines.sev_snp,

@@ -14,7 +14,7 @@ use teesched_image::manifest::file::{INITRAMFS, KERNEL, MANIFEST};
 use teesched_image::options::KernelOptions;
 use teesched_image::{Image, MAX_FILE_BYTES};
 
-use crate::measurement::{Measurement, SnpLaunch, snp_measurement};
+use crate::measurement::{Hashed, Measurement, SnpLaunch, snp_measurement};
 use crate::verification::{Status, Topic, Verification};
 
 /// The user's own copies of what a guest boots.
@@ -53,9 +53,11 @@ impl BootFiles {
         let (kernel, initrd) = (self.image.join(KERNEL), self.image.join(INITRAMFS));
         let measurement = snp_measurement(&SnpLaunch {
             firmware: &firmware_file,
-            kernel: &kernel,
-            initrd: &initrd,
-            command_line: &settings.kernel_options,
+            hashed: Some(Hashed {
+                kernel: &kernel,
+                initrd: &initrd,
+                command_line: &settings.kernel_options,
+            }),
             vcpus: settings.cpus,
             vcpu_type: settings.vcpu_type,
             guest_features: settings.guest_features,

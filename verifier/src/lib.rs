@@ -6,6 +6,7 @@ pub mod guest;
 pub mod input;
 mod judge;
 pub mod measurement;
+pub mod mrtd;
 mod snp;
 pub mod verification;
 

@@ -1,4 +1,4 @@
-//! The launch measurement of an SEV-SNP guest that QEMU boots with `kernel-hashes=on`.
+//! The launch measurement of an SEV-SNP guest that QEMU boots.
 //!
 //! The digest is defined by SNP_LAUNCH_UPDATE in AMD's firmware ABI (56860). The order of the pages
 //! is that of `sev_snp_launch_finish` in QEMU's target/i386/sev.c. The `sev` crate lays the pages
@@ -33,34 +33,46 @@ const MAX_VCPUS: u32 = 4096;
 #[derive(Debug, Clone, Copy)]
 pub struct SnpLaunch<'a> {
     pub firmware: &'a Path,
-    pub kernel: &'a Path,
-    pub initrd: &'a Path,
-    pub command_line: &'a str,
+    /// `None` for our own firmware, which holds the digests of these itself.
+    pub hashed: Option<Hashed<'a>>,
     pub vcpus: u32,
     pub vcpu_type: VcpuType,
     /// The SEV_FEATURES of each vCPU; usually [`teesched_common::receipt::launch::SNP_FEATURES`].
     pub guest_features: u64,
 }
 
-/// The measurement that the guest's attestation reports will carry. It vouches for the kernel only
-/// if [`Firmware::checks_kernel`].
+/// What QEMU hashes for the firmware, with `kernel-hashes=on`.
+#[derive(Debug, Clone, Copy)]
+pub struct Hashed<'a> {
+    pub kernel: &'a Path,
+    pub initrd: &'a Path,
+    pub command_line: &'a str,
+}
+
+/// The measurement that the guest's attestation reports will carry. It vouches for a hashed kernel
+/// only if [`Firmware::checks_kernel`].
 pub fn snp_measurement(launch: &SnpLaunch) -> Result<Measurement> {
     let firmware = firmware(launch.firmware)?;
-    let hashes = kernel_hashes(launch)?;
+    ensure!(
+        launch.hashed.is_none()
+            || firmware.is_sev_hashes_table_supported()
+                && firmware.has_metadata_section(SectionType::SnpKernelHashes),
+        "the firmware {} does not measure the kernel; give {AMDSEV}",
+        launch.firmware.display()
+    );
+    let hashes = launch.hashed.as_ref().map(kernel_hashes).transpose()?;
     let mut digest = Chain([0; 48]);
     digest.add_contents(PageType::Normal, firmware.gpa(), firmware.data());
     for section in firmware.metadata_items() {
         let (address, bytes) = (section.gpa.into(), section.size as usize);
-        match section.section_type {
-            SectionType::SnpSecMemory | SectionType::SvsmCaa => {
-                digest.add_blank(PageType::Zero, address, bytes);
-            }
-            SectionType::SnpSecrets => digest.add_blank(PageType::Secrets, address, bytes),
-            SectionType::Cpuid => digest.add_blank(PageType::Cpuid, address, bytes),
-            SectionType::SnpKernelHashes => {
+        match (section.section_type, &hashes) {
+            (SectionType::SnpSecrets, _) => digest.add_blank(PageType::Secrets, address, bytes),
+            (SectionType::Cpuid, _) => digest.add_blank(PageType::Cpuid, address, bytes),
+            (SectionType::SnpKernelHashes, Some(hashes)) => {
                 let offset = firmware.sev_hashes_table_gpa()? as usize % PAGE_BYTES;
                 digest.add_contents(PageType::Normal, address, &hashes.construct_page(offset)?);
             }
+            _ => digest.add_blank(PageType::Zero, address, bytes),
         }
     }
     for registers in save_areas(launch, &firmware)? {
@@ -74,19 +86,12 @@ fn firmware(path: &Path) -> Result<OVMF> {
     // The crate follows the offsets in a firmware's tables unchecked.
     let parse = || catch_unwind(|| OVMF::new(path.into()).ok()).ok().flatten();
     let firmware = (size > 0 && size % PAGE_BYTES == 0).then(parse).flatten();
-    let firmware = firmware
+    firmware
         .filter(|firmware| firmware.sev_es_reset_eip().is_ok_and(|address| address != 0))
-        .with_context(|| format!("{} is no firmware for SEV-SNP; give {AMDSEV}", path.display()))?;
-    ensure!(
-        firmware.is_sev_hashes_table_supported()
-            && firmware.has_metadata_section(SectionType::SnpKernelHashes),
-        "the firmware {} does not measure the kernel; give {AMDSEV}",
-        path.display()
-    );
-    Ok(firmware)
+        .with_context(|| format!("{} is no firmware for SEV-SNP; give {AMDSEV}", path.display()))
 }
 
-fn kernel_hashes(launch: &SnpLaunch) -> Result<SevHashes> {
+fn kernel_hashes(launch: &Hashed) -> Result<SevHashes> {
     let line = launch.command_line;
     // QEMU hashes the line as it is, and the crate trims it.
     ensure!(

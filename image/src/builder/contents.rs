@@ -1,4 +1,4 @@
-//! What goes into an image: the kernel, an initramfs for each init, and perhaps a firmware.
+//! What goes into an image: the kernel, an initramfs for each init, and any firmware.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -45,6 +45,11 @@ pub fn assemble(linux: &Kernel, firmware: Option<&Path>) -> Result<(Manifest, Fi
     if let Some(groups) = sealed_groups(linux, groups) {
         files.push((file::SEALED_INITRAMFS, initramfs(linux, "teesched-sealed-init", &groups)?));
         manifest.drivers.extend(linux.lacks(SCRATCH).is_none().then_some(Driver::Scratch));
+        // It lies beside this program, like the inits. `make demo` and pip build none.
+        let own = std::env::current_exe()?.with_file_name("teesched-firmware.fd");
+        if own.exists() {
+            files.push((file::SEALED_FIRMWARE, Firmware::read(&own)?.bytes));
+        }
     }
     if let Some(path) = firmware {
         let firmware = Firmware::read(path)?;

@@ -47,7 +47,7 @@ struct Options {
     /// [default: Debian's kernel]
     #[arg(long, value_name = "PACKAGE|DEB|DIR")]
     kernel: Option<PathBuf>,
-    /// A build of OVMF to keep in the image, which guests, `seal` and `verify` then take
+    /// A build of OVMF to keep in the image, which ordinary guests and `verify` then take
     /// [default: the one that the image has now]
     #[arg(long, value_name = "FILE")]
     firmware: Option<PathBuf>,

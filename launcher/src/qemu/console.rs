@@ -16,9 +16,19 @@ const KEPT_LINES: usize = 2000;
 const GAP: &str = "[lines left out]";
 /// OVMF says this when it has refused the kernel, and then waits for a key.
 const GIVES_UP: &str = "No bootable option";
+/// Our own firmware halts after a line that starts with one of these.
+const HALTS: [&str; 2] = ["teesched-firmware: ", "ASSERT ["];
 /// Words of the lines that name a cause, the most telling first.
-const CAUSES: [&str; 6] =
-    [GIVES_UP, teesched_files::MARK, "teesched-init: ", "Kernel panic", "KVM", "qemu"];
+const CAUSES: [&str; 8] = [
+    GIVES_UP,
+    HALTS[0],
+    HALTS[1],
+    teesched_files::MARK,
+    "teesched-init: ",
+    "Kernel panic",
+    "KVM",
+    "qemu",
+];
 
 pub struct Console {
     lines: Arc<Mutex<VecDeque<String>>>,
@@ -34,7 +44,8 @@ impl Console {
             let (mut stream, mut bytes) = (BufReader::new(stream), Vec::new());
             while let Ok(1..) = stream.by_ref().take(LINE_BYTES).read_until(b'\n', &mut bytes) {
                 let line = plain(&String::from_utf8_lossy(&std::mem::take(&mut bytes)));
-                let gives_up = line.starts_with("BdsDxe: ") && line.contains(GIVES_UP);
+                let gives_up = line.starts_with("BdsDxe: ") && line.contains(GIVES_UP)
+                    || HALTS.iter().any(|mark| line.starts_with(mark));
                 let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
                 if kept.len() > 2 * KEPT_LINES {
                     kept.remove(KEPT_LINES);

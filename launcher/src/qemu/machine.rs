@@ -4,7 +4,8 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::os::fd::RawFd;
+use std::os::fd::{OwnedFd, RawFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -16,6 +17,7 @@ use teesched_common::receipt::launch::SNP_FEATURES;
 use teesched_common::site::{HugePages, NumaPolicy, QemuSettings, QuoteSocket, Tee};
 use teesched_image::firmware::Firmware;
 use teesched_image::options;
+use teesched_image::table::{OwnFirmware, item};
 use teesched_protocol::FILES_TAG;
 
 use super::memory::Backing;
@@ -26,6 +28,7 @@ use crate::job::Job;
 use crate::node::clock::TSC_KHZ;
 use crate::node::hardware::Hardware;
 use crate::node::numa;
+use crate::process::read_only_copy;
 
 /// The id of the object that makes the guest confidential.
 pub const PROTECTION: &str = "cg";
@@ -43,11 +46,15 @@ pub struct Descriptors {
     pub guest: RawFd,
     pub monitor: RawFd,
     pub memory: Option<RawFd>,
+    /// [`Machine::emulated_firmware`].
+    pub firmware: Option<RawFd>,
 }
 
 /// All that the hardware measures, or puts in the guest's reports.
 pub struct BootFiles {
     pub firmware: Option<PathBuf>,
+    /// What that file holds, if it is our own.
+    pub own_firmware: Option<OwnFirmware>,
     pub kernel: PathBuf,
     pub initramfs: PathBuf,
     pub kernel_options: String,
@@ -122,6 +129,16 @@ impl Machine {
         })
     }
 
+    /// Our firmware, if an emulated guest boots it: a copy that allows the options of this launch.
+    pub fn emulated_firmware(&self) -> Result<Option<OwnedFd>> {
+        let Some(own) = self.boot.own_firmware.as_ref().filter(|_| self.tee.is_none()) else {
+            return Ok(None);
+        };
+        let mut copy = own.clone();
+        copy.replace_options(&self.kernel_options());
+        Ok(Some(read_only_copy("firmware", copy.bytes())?.into()))
+    }
+
     pub fn arguments(&self, fds: Descriptors) -> Vec<OsString> {
         let mut words: Vec<OsString> =
             ["-nodefaults", "-no-user-config", "-no-reboot"].map(Into::into).into();
@@ -139,12 +156,21 @@ impl Machine {
         if let Some(tee) = self.tee {
             add("-object", &self.protection(tee));
         }
-        if let Some(firmware) = &self.boot.firmware {
+        let copy = fds.firmware.map(|copy| format!("/proc/self/fd/{copy}").into());
+        if let Some(firmware) = copy.as_ref().or(self.boot.firmware.as_ref()) {
             add("-bios", firmware);
         }
-        add("-kernel", &self.boot.kernel);
-        add("-initrd", &self.boot.initramfs);
-        add("-append", &self.kernel_options());
+        let BootFiles { kernel, initramfs, .. } = &self.boot;
+        if self.boot.own_firmware.is_some() {
+            // With -kernel, QEMU would alter the kernel's header, or need to hash it.
+            add("-fw_cfg", &fw_cfg(item::KERNEL, "file", kernel));
+            add("-fw_cfg", &fw_cfg(item::INITRAMFS, "file", initramfs));
+            add("-fw_cfg", &fw_cfg(item::OPTIONS, "string", self.kernel_options()));
+        } else {
+            add("-kernel", kernel);
+            add("-initrd", initramfs);
+            add("-append", &self.kernel_options());
+        }
         add("-display", &"none");
         add("-serial", &"stdio");
         add("-chardev", &format!("socket,id=monitor,fd={}", fds.monitor));
@@ -250,9 +276,9 @@ impl Machine {
             _ => ("sev-guest", SEV_POLICY),
         };
         let c_bit = self.c_bit.unwrap_or(USUAL_C_BIT);
+        let hashes = if self.boot.own_firmware.is_some() { "" } else { ",kernel-hashes=on" };
         format!(
-            "{kind},id={PROTECTION},cbitpos={c_bit},reduced-phys-bits=1,policy={policy:#x},\
-             kernel-hashes=on{}",
+            "{kind},id={PROTECTION},cbitpos={c_bit},reduced-phys-bits=1,policy={policy:#x}{hashes}{}",
             as_key("host-data")
         )
     }
@@ -265,4 +291,12 @@ impl Machine {
         let bounce_mib = self.bounce_buffers.then(|| QemuSettings::bounce_mib(self.mem_mib));
         format!("{own} {}", options::for_emulation(*TSC_KHZ, bounce_mib))
     }
+}
+
+/// An item for the firmware. A comma in a value of QEMU's is written twice.
+fn fw_cfg(name: &str, key: &str, value: impl AsRef<OsStr>) -> OsString {
+    let parts: Vec<_> = value.as_ref().as_bytes().split(|byte| *byte == b',').collect();
+    OsString::from_vec(
+        [format!("name={name},{key}=").into_bytes(), parts.join(&b",,"[..])].concat(),
+    )
 }

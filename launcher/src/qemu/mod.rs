@@ -101,14 +101,16 @@ impl Backend for Guest {
             warn("this CPU has no SEV, so cbitpos is an example; a launch reads it from CPUID");
         }
         let memory = machine.backing.file()?.map(|_| 6);
-        let arguments = machine.arguments(Descriptors { guest: 3, monitor: 4, memory });
+        let firmware = machine.emulated_firmware()?.map(|_| 5);
+        let arguments = machine.arguments(Descriptors { guest: 3, monitor: 4, memory, firmware });
         Ok(shell_words(&[vec![machine.binary.into()], arguments].concat()))
     }
 
     fn run(&self, job: &Job, signals: &mut SignalWatcher) -> Result<Outcome> {
         if let Some(bundle) = &job.bundle {
             let runtime = Runtime::find(&job.platform);
-            let devices = preflight(job, &runtime, sealed::firmware(&runtime, bundle).as_deref())?;
+            let devices =
+                preflight(job, &runtime, sealed::firmware(&runtime, bundle).0.as_deref())?;
             return sealed::run(job, bundle, &runtime, &devices, signals);
         }
         let started = Instant::now();

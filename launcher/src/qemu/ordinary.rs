@@ -21,6 +21,7 @@ pub fn machine(job: &Job, runtime: &Runtime, image: &Image, files: RawFd) -> Mac
         initramfs: image.path(file::INITRAMFS),
         kernel_options: image.manifest.kernel_options.ordinary(vcpus.idle_poll),
         firmware,
+        own_firmware: None,
         launch_data: None,
     };
     let network = (job.platform.network == Network::User).then_some(Device::Network);

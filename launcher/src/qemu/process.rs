@@ -66,15 +66,14 @@ impl Qemu {
         }
 
         let [guest, monitor] = [&guest, &monitor].map(AsRawFd::as_raw_fd);
-        let memory = machine.backing.file()?;
-        let fds = Descriptors { guest, monitor, memory: memory.as_ref().map(AsRawFd::as_raw_fd) };
+        let files = [machine.backing.file()?, machine.emulated_firmware()?];
+        let [memory, firmware] = files.each_ref().map(|file| file.as_ref().map(AsRawFd::as_raw_fd));
+        let fds = Descriptors { guest, monitor, memory, firmware };
         let mut command = Command::new(&machine.binary);
         command.args(machine.arguments(fds)).env_clear();
         command.stdin(Stdio::null()).stdout(console_end.try_clone()?).stderr(console_end);
-        inherit(
-            &mut command,
-            [guest, monitor].into_iter().chain(machine.device_files()).chain(fds.memory).collect(),
-        );
+        let named = [guest, monitor].into_iter().chain(memory).chain(firmware);
+        inherit(&mut command, named.chain(machine.device_files()).collect());
         let _library = preload(&mut command, devices)?;
         let child = spawn(&mut command, machine)?;
         Ok(Self { child, server, console: Console::watch(console, lost) })

@@ -20,6 +20,7 @@ use teesched_common::tmpdir;
 use teesched_image::Image;
 use teesched_image::manifest::file::KERNEL;
 use teesched_image::options::Kind;
+use teesched_image::table::OwnFirmware;
 use teesched_protocol::sealed::{ByteBuf, FromGuest, disk};
 use teesched_protocol::{CHUNK_BYTES, receive, send};
 
@@ -35,10 +36,12 @@ use crate::node::cpus::Cpus;
 use crate::process::readable;
 use crate::signals::{ENDINGS, Event, SignalWatcher};
 
-/// An SEV-SNP bundle may bring the firmware that it was sealed for.
-pub fn firmware(runtime: &Runtime, bundle: &Bundle) -> Option<PathBuf> {
-    let own = bundle.manifest.firmware.filter(|_| runtime.tee == Some(Tee::SevSnp));
-    own.map(|_| bundle.path(file::FIRMWARE)).or_else(|| runtime.firmware.clone())
+/// The bundle's firmware, and what it holds if it is our own. Any other serves only SEV-SNP.
+pub fn firmware(runtime: &Runtime, bundle: &Bundle) -> (Option<PathBuf>, Option<OwnFirmware>) {
+    let path = bundle.manifest.firmware.map(|_| bundle.path(file::FIRMWARE));
+    let own = path.as_ref().and_then(|path| OwnFirmware::new(fs::read(path).ok()?));
+    let serves = own.is_some() || runtime.tee == Some(Tee::SevSnp);
+    (path.filter(|_| serves).or_else(|| runtime.firmware.clone()), own)
 }
 
 /// The machine that the bundle was sealed for. `disks` are its root, its payload and any scratch.
@@ -48,7 +51,7 @@ pub fn machine(
     bundle: &Bundle,
     disks: impl Iterator<Item = RawFd>,
 ) -> Machine {
-    let (manifest, firmware) = (&bundle.manifest, firmware(runtime, bundle));
+    let (manifest, (firmware, own_firmware)) = (&bundle.manifest, firmware(runtime, bundle));
     if manifest.cpus > job.cpus.max(1) {
         warn(format_args!(
             "warning: the job was sealed for {} CPUs, which now share {}",
@@ -66,6 +69,7 @@ pub fn machine(
     let image = runtime.image.as_ref().ok().filter(|_| firmware.is_none()).filter(has_it);
     let boot = BootFiles {
         firmware,
+        own_firmware,
         kernel: image.map_or_else(|| kernel.clone(), Image::emulated_kernel),
         initramfs: bundle.path(file::INITRAMFS),
         kernel_options: kind.kernel_options(manifest),
@@ -77,6 +81,7 @@ pub fn machine(
     // Polling is a kernel option, and those were fixed when the job was sealed.
     let mut vcpus = Vcpus::plan(&job.platform, manifest.cpus, &Cpus::own());
     vcpus.idle_poll = false;
+    vcpus.close_gaps();
     Machine::new(job, runtime, vcpus, boot, serials.zip(disks).map(disk).collect())
 }
 

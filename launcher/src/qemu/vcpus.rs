@@ -53,6 +53,13 @@ impl Vcpus {
         format!("{count},sockets={sockets},cores={},threads={threads}", self.cores())
     }
 
+    /// Hides a topology whose gaps would put some vCPU beyond the reach of plain interrupts.
+    pub fn close_gaps(&mut self) {
+        if self.need_extended_interrupts() && self.count <= LAST_PLAIN_APIC_ID + 1 {
+            (self.sockets, self.threads) = (1, 1);
+        }
+    }
+
     /// Whether some vCPU is beyond the reach of plain interrupts. Each level of the topology has
     /// whole bits of an APIC id, so there are gaps.
     pub fn need_extended_interrupts(&self) -> bool {

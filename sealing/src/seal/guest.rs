@@ -4,16 +4,17 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use teesched_bundle::bytes::{Digest, digest};
 use teesched_bundle::manifest::{CommandLines, file};
-use teesched_common::process::warn;
 use teesched_common::receipt::launch::{SNP_FEATURES, VcpuType};
-use teesched_common::site::Tee;
 use teesched_image::Image;
-use teesched_image::firmware::{self, Bypass, Firmware};
+use teesched_image::firmware::Firmware;
 use teesched_image::manifest::{self as image, Driver};
+use teesched_image::options::Tables;
+use teesched_image::table::{MAX_CPUS, OwnFirmware, Table};
 use teesched_verify::measurement::{SnpLaunch, snp_measurement};
+use teesched_verify::mrtd::mrtd;
 
 /// The measurement covers the vCPU's family, model and stepping, and the job may get any node.
 /// These are Milan, Genoa, Bergamo and Turin, and QEMU's EPYC-v4, EPYC-Genoa and EPYC-Turin.
@@ -25,15 +26,15 @@ pub struct Options {
     /// What `teesched image build` wrote [default: this machine's image, else the package's]
     #[arg(long, value_name = "DIR")]
     image: Option<PathBuf>,
-    /// OVMF's AmdSev build, for SEV-SNP's measurement [default: the image's or this machine's, if
-    /// neither the job nor the broker has a measurement]
+    /// For SEV-SNP, another firmware than teesched's own. It needs --measurement
     #[arg(long, value_name = "FILE")]
     firmware: Option<PathBuf>,
     /// The family, model and stepping of the nodes [default: Milan to Turin]
     #[arg(long, value_name = "F,M,S", value_parser = vcpu_type)]
     #[arg(default_values = VCPU_TYPES.split(' '), hide_default_value = true)]
     vcpu_type: Vec<VcpuType>,
-    /// Also allow this measurement, such as TDX's
+    /// Allow only the measurements given, which you vouch for [default: those of teesched's own
+    /// firmware, under SEV-SNP and TDX]
     #[arg(long, value_name = "HEX", value_parser = measurement)]
     measurement: Vec<String>,
 }
@@ -78,61 +79,79 @@ impl Options {
     }
 
     /// Copies the boot files into `bundle`, so the cluster needs no image that matches the user's.
-    /// The broker has `listed` measurements of its own.
     pub fn install(
         &self,
         image: &Image,
         bundle: &Path,
         cpus: u32,
         is_trial: bool,
-        listed: usize,
     ) -> Result<Guest> {
+        ensure!(
+            cpus <= MAX_CPUS,
+            "the script asks for {cpus} CPUs; a sealed job has up to {MAX_CPUS}"
+        );
+        let is_named = !self.measurement.is_empty();
+        if let Some(path) = self.firmware.as_ref().filter(|_| !is_named) {
+            bail!(
+                "the firmware {} may let a host boot its own code; leave out --firmware to take \
+                 teesched's own, or vouch for yours with --measurement",
+                path.display()
+            );
+        }
+        let has_own = image.manifest.sha256.contains_key(image::file::SEALED_FIRMWARE);
+        ensure!(
+            has_own || is_named || is_trial,
+            "the guest image in {} has no firmware for sealed jobs; take the image of the \
+             teesched-client package, or run `make` in teesched's source",
+            image.folder.display()
+        );
+        let own = (has_own && self.firmware.is_none()).then(|| self.own(image, bundle, cpus));
+        // A host presents the weakest measurement that is allowed, so none is added to those named.
+        let serves = |(_, computed): &(OwnFirmware, Vec<String>)| {
+            self.measurement.iter().all(|named| computed.contains(named))
+        };
+        let (tables, firmware, computed) =
+            if let Some((own, computed)) = own.transpose()?.filter(serves) {
+                (Tables::Own, Some(own.bytes().to_vec()), computed)
+            } else {
+                let chosen = self.firmware.as_deref().map(Firmware::read).transpose()?;
+                (Tables::Hosts { cpus }, chosen.map(|firmware| firmware.bytes), Vec::new())
+            };
         let copy =
             |content: &[u8], name| fs::write(bundle.join(name), content).map(|()| digest(content));
-        let mut guest = Guest {
+        Ok(Guest {
             kernel: copy(&image.read(image::file::KERNEL)?, file::KERNEL)?,
             initramfs: copy(&image.read(image::file::SEALED_INITRAMFS)?, file::INITRAMFS)?,
-            kernel_options: image.manifest.kernel_options.sealed(cpus),
-            firmware: None,
-            measurements: self.measurement.clone(),
-        };
-        // A host presents the weakest measurement that is allowed, so none is added unasked.
-        let has_none = self.measurement.is_empty() && listed == 0;
-        let firmware = match (&self.firmware, image.firmware(Tee::SevSnp)) {
-            (Some(chosen), _) => Some(chosen.clone()),
-            _ if !has_none => None,
-            (_, Some(own)) => image.read(image::file::FIRMWARE).map(|_| Some(own))?,
-            _ => Some(firmware::usual(Tee::SevSnp)).filter(|path| path.exists()),
-        };
-        let Some(firmware) = &firmware else { return Ok(guest) };
-        let build = Firmware::read(firmware)?;
-        guest.firmware = Some(copy(&build.bytes, file::FIRMWARE)?);
-        ensure!(
-            build.checks_kernel(),
-            "the firmware {} does not check the kernel that it boots, so a host could boot its \
-             own; give OVMF's AmdSev build",
-            firmware.display()
-        );
-        if let Some(bypass) = build.bypass() {
-            let fault = format!(
-                "the firmware {} {bypass}, so an SEV-SNP host could take the job's key; give \
-                 --firmware an AmdSev build with no shim and no disk drivers",
-                firmware.display()
-            );
-            ensure!(bypass == Bypass::Disk || is_trial, fault);
-            warn(format_args!("warning: {fault}"));
-        }
-        for &vcpu_type in &self.vcpu_type {
-            guest.measurements.push(hex::encode(snp_measurement(&SnpLaunch {
-                firmware: &bundle.join(file::FIRMWARE),
-                kernel: &bundle.join(file::KERNEL),
-                initrd: &bundle.join(file::INITRAMFS),
-                command_line: &guest.kernel_options.sev_snp,
+            kernel_options: image.manifest.kernel_options.sealed(tables),
+            firmware: firmware.map(|bytes| copy(&bytes, file::FIRMWARE)).transpose()?,
+            measurements: if is_named { self.measurement.clone() } else { computed },
+        })
+    }
+
+    /// Our firmware as it boots this image alone, and its measurements: TDX's, then SEV-SNP's.
+    fn own(&self, image: &Image, scratch: &Path, cpus: u32) -> Result<(OwnFirmware, Vec<String>)> {
+        let firmware = OwnFirmware::new(image.read(image::file::SEALED_FIRMWARE)?);
+        let mut firmware = firmware.ok_or_else(|| image.fault(teesched_image::OTHER_VERSION))?;
+        let options = image.manifest.kernel_options.sealed(Tables::Own);
+        firmware.fill(&Table {
+            cpus,
+            kernel: &image.read(image::file::KERNEL)?,
+            initramfs: &image.read(image::file::SEALED_INITRAMFS)?,
+            options: &options.sev_snp,
+            tdx_options: &options.tdx,
+        });
+        let file = tempfile::NamedTempFile::new_in(scratch)?;
+        fs::write(&file, firmware.bytes())?;
+        let snp = self.vcpu_type.iter().map(|&vcpu_type| {
+            snp_measurement(&SnpLaunch {
+                firmware: file.path(),
+                hashed: None,
                 vcpus: cpus,
                 vcpu_type,
                 guest_features: SNP_FEATURES,
-            })?));
-        }
-        Ok(guest)
+            })
+        });
+        let all = std::iter::once(mrtd(&Firmware::read(file.path())?)).chain(snp);
+        Ok((firmware, all.map(|measurement| measurement.map(hex::encode)).collect::<Result<_>>()?))
     }
 }

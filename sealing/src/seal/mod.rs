@@ -114,8 +114,7 @@ pub fn run(options: &Options) -> Result<()> {
 
     let staging = Staging::new(&options.output)?;
     let path = |name| staging.path().join(name);
-    let guest =
-        options.guest.install(&image, staging.path(), cpus, options.allow_emulated, listed)?;
+    let guest = options.guest.install(&image, staging.path(), cpus, options.allow_emulated)?;
     let interpreter = script.interpreter.as_deref().unwrap_or(SHELL);
     let (root, mut start) = source.build(interpreter, &options.env, &path(file::ROOT))?;
     start.prefix.extend(script.interpreter.is_none().then(|| SHELL.into()));

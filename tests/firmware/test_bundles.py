@@ -1,0 +1,149 @@
+"""Which firmware and measurements `seal` gives a job, and how a node would launch it."""
+
+import base64
+import json
+import shlex
+import shutil
+import subprocess
+
+import pytest
+
+import evidence
+from cluster import ROOT
+from sealing import HEADER, Laptop
+
+NAMED = "ab" * 48
+BUILT = ROOT / "build/teesched-firmware.fd"
+
+
+@pytest.fixture(scope="module")
+def laptop():
+    made = Laptop()
+    with made.scratch, made.broker() as made.url:
+        yield made
+
+
+def policy(laptop, bundle):
+    header = (bundle / "job.sbatch").read_text().splitlines()[1].removeprefix("#SEALED ")
+    record = laptop.folder / "broker/jobs" / f"{json.loads(header)['manifest']}.json"
+    return json.loads(record.read_text())["policy"]
+
+
+def measurements(laptop, *options, header=HEADER):
+    bundle = laptop.seal("true", *options, emulated=False, header=header)
+    return bundle, policy(laptop, bundle)["measurements"]
+
+
+def qemu_words(laptop, bundle, tee, more='qemu.image = "/nonexistent"'):
+    site = laptop.write("site.toml", f'[platform.p]\ntee = "{tee}"\n{more}\n')
+    launch = ["launch", "--config", site, "--platform=p", "--bundle", bundle, "--dry-run"]
+    return shlex.split(laptop.teesched(*launch).splitlines()[-1])
+
+
+def after(words, option):
+    return [words[at + 1] for at, word in enumerate(words) if word == option]
+
+
+def image_copy(laptop, edit):
+    image = shutil.copytree(ROOT / "build/guest", laptop.new_name(), ignore=lambda *_: ["vmlinux"])
+    manifest = json.loads((image / "image.json").read_text())
+    edit(manifest)
+    (image / "image.json").write_text(json.dumps(manifest))
+    return image
+
+
+@pytest.mark.parametrize("cpus", [1, 6, 255])
+def test_the_measurements_are_those_that_the_public_tool_computes(laptop, cpus):
+    bundle, allowed = measurements(laptop, header=f"#!/bin/sh\n#SBATCH -c {cpus}\n")
+    tool = [ROOT / ".venv/bin/sev-snp-measure", "--mode=snp", f"--vcpus={cpus}"]
+    tool += [f"--ovmf={bundle}/firmware.fd"]
+    for kind in ("--vcpu-type=EPYC-Milan", "--vcpu-sig=0xa10f11", "--vcpu-sig=0xb00f21"):
+        assert subprocess.check_output([*tool, kind], text=True).strip() in allowed
+    assert (bundle / "firmware.fd").read_bytes()[4096:] == BUILT.read_bytes()[4096:]
+
+
+def test_both_measurements_follow_the_image_and_not_the_memory(laptop):
+    def both(*options, memory="1G"):
+        header = f"#!/bin/sh\n#SBATCH --mem={memory}\n"
+        return measurements(laptop, "--vcpu-type=25,1,1", *options, header=header)[1]
+
+    tdx, snp = both()
+    assert both(memory="900G") == [tdx, snp]
+    image = image_copy(laptop, lambda own: own["kernel_options"].update(sealed="later=1"))
+    assert not {tdx, snp} & set(both("--image", image))
+
+
+@pytest.mark.parametrize(
+    ("tee", "key", "size"), [("sev-snp", "host-data", 32), ("tdx", "mrconfigid", 48)]
+)
+def test_a_real_platform_boots_the_bundles_firmware_with_its_digest(laptop, tee, key, size):
+    bundle = laptop.seal("#SBATCH -c 2\n", "--scratch=1G", emulated=False)
+    digest = bytes.fromhex(policy(laptop, bundle)["manifest"])
+    options = json.loads((bundle / "manifest.json").read_text())["kernel_options"]
+    options = options[tee.replace("-", "_")]
+    assert {"nopv", "acpi=off"} & set(options.split()) == {"nopv"}
+    bundle = bundle.rename(bundle.with_name(f"a,file={bundle.name}"))
+    words, escaped = qemu_words(laptop, bundle, tee), str(bundle).replace(",", ",,")
+
+    protection = after(words, "-object")[1].split(",")
+    launch_data = base64.b64encode(digest.ljust(size, b"\0")).decode()
+    assert f"{key}={launch_data}" in protection
+    assert not {"kernel-hashes=on", "-kernel"} & {*protection, *words}
+    assert after(words, "-bios") == [f"{bundle}/firmware.fd"]
+    assert after(words, "-fw_cfg") == [
+        f"name=opt/teesched/kernel,file={escaped}/vmlinuz",
+        f"name=opt/teesched/initramfs,file={escaped}/sealed.cpio",
+        f"name=opt/teesched/options,string={options.replace(',', ',,')}",
+    ]
+    assert after(words, "-smp")[0].split(",")[0] == "2"
+    devices = [device.split(",")[0] for device in after(words, "-device")]
+    assert devices == ["virtio-serial-pci", "virtserialport", *["virtio-blk-pci"] * 3]
+    assert ["read-only=on" in disk for disk in after(words, "-blockdev")] == [True, True, False]
+
+
+@pytest.mark.parametrize("trial", [[], ["--allow-emulated"]])
+def test_other_firmware_is_refused_whatever_it_looks_like(laptop, trial):
+    laptop.write("job.sh", HEADER)
+    for content in (evidence.firmware(), BUILT.read_bytes()[:-1] + b"!"):
+        other = laptop.write("other.fd", content)
+        options = ("job.sh", "--root=root", "-o", "never", "--firmware", other, *trial)
+        assert "vouch for yours with --measurement" in laptop.teesched("seal", *options, code=1)
+
+
+def test_a_named_measurement_is_the_only_one_and_may_bring_its_firmware(laptop):
+    other = laptop.write("other.fd", evidence.firmware())
+    bundle, allowed = measurements(laptop, "--firmware", other, f"--measurement={NAMED}")
+    assert allowed == [NAMED]
+    words = qemu_words(laptop, bundle, "sev-snp")
+    assert (bundle / "firmware.fd").read_bytes() == other.read_bytes()
+    assert after(words, "-bios") + after(words, "-kernel") == [
+        f"{bundle}/firmware.fd",
+        f"{bundle}/vmlinuz",
+    ]
+    assert "kernel-hashes=on" in after(words, "-object")[1]
+    assert "acpi=off" in after(words, "-append")[0]
+    assert str(bundle) not in after(qemu_words(laptop, bundle, "tdx"), "-bios")[0]
+
+
+def test_naming_one_of_our_own_measurements_narrows_the_policy(laptop):
+    tdx = measurements(laptop)[1][0]
+    bundle, allowed = measurements(laptop, f"--measurement={tdx}")
+    assert allowed == [tdx]
+    assert after(qemu_words(laptop, bundle, "tdx"), "-bios") == [f"{bundle}/firmware.fd"]
+
+
+def test_an_image_without_the_firmware_serves_only_trials(laptop):
+    image = image_copy(laptop, lambda own: own["sha256"].pop("sealed.fd"))
+    bundle = laptop.seal("true", "--image", image)
+    assert policy(laptop, bundle)["measurements"] == []
+    # It boots the node's unpacked copy of its kernel.
+    words = qemu_words(laptop, bundle, "tdx", more="emulated = true")
+    assert after(words, "-kernel")[0].endswith("/guest/vmlinux")
+    options = ("job.sh", "--root=root", "-o", "never", "--image", image)
+    assert "has no firmware for sealed jobs" in laptop.teesched("seal", *options, code=1)
+
+
+def test_more_cpus_than_the_guest_can_start_are_refused(laptop):
+    laptop.write("job.sh", "#!/bin/sh\n#SBATCH -c 256\n")
+    said = laptop.teesched("seal", "job.sh", "--root=root", "-o", "never", code=1)
+    assert "256 CPUs; a sealed job has up to 255" in said
