@@ -28,10 +28,8 @@ static VOID say(const CHAR8 *text)
     SerialPortWrite((UINT8 *)text, AsciiStrLen(text));
 }
 
-VOID require(BOOLEAN holds, const CHAR8 *why)
+_Noreturn VOID halt(const CHAR8 *why)
 {
-    if (holds)
-        return;
     DisableInterrupts();
     say("teesched-firmware: ");
     say(why);
@@ -128,7 +126,7 @@ static VOID EFIAPI boot(EFI_BDS_ARCH_PROTOCOL *self)
     offer_initramfs();
     EfiEventGroupSignal(&gEfiEndOfDxeEventGroupGuid);
     start_kernel(kernel, options);
-    require(FALSE, "the kernel did not start");
+    halt("the kernel did not start");
 }
 
 EFI_STATUS EFIAPI install_boot_manager(EFI_HANDLE self, EFI_SYSTEM_TABLE *system)

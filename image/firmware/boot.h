@@ -2,8 +2,14 @@
 
 #include <PiDxe.h>
 
-/* Unless it holds, says `why` on the serial port, and halts for good. */
-VOID require(BOOLEAN holds, const CHAR8 *why);
+/* Says why on the serial port, and halts for good. */
+_Noreturn VOID halt(const CHAR8 *why);
+
+static inline VOID require(BOOLEAN holds, const CHAR8 *fault)
+{
+    if (!holds)
+        halt(fault);
+}
 
 VOID install_acpi_tables(UINT32 cpus);
 

@@ -43,7 +43,8 @@ def boot(bundle, *more, firmware=None, **changes):
         try:
             said, patience_s = b"", PATIENCE_S
             while select.select([qemu.stdout], [], [], patience_s)[0]:
-                assert (part := qemu.stdout.read(4096)), said
+                part = qemu.stdout.read(4096)
+                assert part, said
                 said, patience_s = said + part, 1
             return said
         finally:
