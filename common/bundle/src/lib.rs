@@ -9,4 +9,5 @@ pub mod job;
 pub mod keys;
 pub mod manifest;
 mod pipe;
+pub mod root;
 pub mod tls;

@@ -6,7 +6,7 @@ use std::io::{self, BufReader};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -15,6 +15,8 @@ use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::{self, Gid, Uid};
 use teesched_bundle::job::{INPUT, Job, SCRIPT, USER};
 use teesched_bundle::manifest::{BLOCK_BYTES, Root};
+use teesched_bundle::root::{MOUNT_POINTS, PATH, is_hidden, resolve};
+use teesched_common::files;
 use teesched_guest::system;
 use teesched_protocol::sealed::disk;
 
@@ -24,11 +26,14 @@ use crate::mapper::Device;
 
 /// The script's root.
 const ROOT: &str = "/root";
-/// Directories that the script's root gets, whether or not its image has them.
-const MOUNT_POINTS: [&str; 8] =
-    ["dev", "input", "output", "proc", "sys", "teesched", "tmp", "var/tmp"];
+/// The root as it was sealed.
+const IMAGE: &str = "/image";
+/// What the guest lays over it.
+const ADDED: &str = "/added";
 const SCRIPT_PATH: &str = "/teesched/script";
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const HOME: &str = "/tmp";
+const USER_NAME: &str = "nobody";
+pub const HOSTNAME: &str = "sealed";
 
 pub fn mount_root(root: &Root) -> Result<()> {
     let (device, Root { blocks, hash }) = (find(disk::ROOT)?, root);
@@ -51,12 +56,49 @@ pub fn mount_root(root: &Root) -> Result<()> {
     // A script might go on after a failed read, so a later change stops the guest.
     let image = verity("root", "2 panic_on_corruption panic_on_error")?;
     let flags = MsFlags::MS_RDONLY | MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
-    system::mount(&image, Path::new("/image"), "squashfs", flags, "")?;
+    system::mount(&image, Path::new(IMAGE), "squashfs", flags, "")?;
+    let added = Path::new(ADDED);
     for name in MOUNT_POINTS {
-        fs::create_dir_all(Path::new("/points").join(name))?;
+        fs::create_dir_all(added.join(place(name)))?;
     }
-    File::create("/points/teesched/script")?;
-    system::mount("overlay", Path::new(ROOT), "overlay", flags, "lowerdir=/points:/image")
+    File::create(added.join(&SCRIPT_PATH[1..]))?;
+    add_names()?;
+    let layers = format!("lowerdir={ADDED}:{IMAGE}");
+    system::mount("overlay", Path::new(ROOT), "overlay", flags, &layers)
+}
+
+/// Where the guest's own `name` goes. If its parent is a link in the image, that still works.
+fn place(name: &str) -> PathBuf {
+    let (parent, last) = name.split_once('/').unwrap_or(("", name));
+    let real = resolve(Path::new(IMAGE), Path::new(parent), is_hidden);
+    real.filter(|real| !is_hidden(real)).unwrap_or(parent.into()).join(last)
+}
+
+/// Puts `own` before those lines of the image's file that it `keeps`.
+fn amend(name: &str, own: &str, keeps: impl Fn(&[&str]) -> bool) -> Result<()> {
+    let real = resolve(Path::new(IMAGE), Path::new(name), is_hidden);
+    let old = real.and_then(|real| files::read_bytes(&Path::new(IMAGE).join(real), 16 << 20).ok());
+    let old = String::from_utf8_lossy(old.as_deref().unwrap_or_default());
+    let kept = old.lines().filter(|line| keeps(&line.trim().split(':').collect::<Vec<_>>()));
+    let lines: Vec<&str> = own.lines().chain(kept).chain([""]).collect();
+    let path = Path::new(ADDED).join(place(name));
+    fs::create_dir_all(files::folder_of(&path))?;
+    Ok(fs::write(path, lines.join("\n"))?)
+}
+
+/// Lets programs look up the script's user and the guest itself.
+fn add_names() -> Result<()> {
+    let id = USER.to_string();
+    let user = format!("{USER_NAME}:x:{id}:{id}::{HOME}:/bin/sh");
+    amend("etc/passwd", &user, |fields| fields[0] != USER_NAME && fields.get(2) != Some(&&*id))?;
+    // Distributions differ in this group's name, so the image's stays valid too.
+    amend("etc/group", &format!("nogroup:x:{id}:"), |fields| fields[0] != "nogroup")?;
+    let hosts = format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {HOSTNAME}");
+    amend("etc/hosts", &hosts, |_| true)?;
+    // No name server or directory service can be reached.
+    let databases = ["passwd", "group", "hosts"];
+    let sources = databases.map(|name| format!("{name}: files")).join("\n");
+    amend("etc/nsswitch.conf", &sources, |fields| !databases.contains(&fields[0].trim()))
 }
 
 pub fn furnish() -> Result<()> {
@@ -67,29 +109,31 @@ pub fn furnish() -> Result<()> {
         fs::set_permissions(scratch.join(name), PermissionsExt::from_mode(mode))?;
     }
     fs::set_permissions(scratch.join(SCRIPT), PermissionsExt::from_mode(0o500))?;
-    let script = &SCRIPT_PATH[1..];
-    let own = [
-        (INPUT, INPUT),
-        ("output", "output"),
-        ("tmp", "tmp"),
-        ("tmp", "var/tmp"),
-        (SCRIPT, script),
-    ];
+    let own = [(INPUT, INPUT), ("output", "output"), ("tmp", "tmp"), ("tmp", "var/tmp")];
     for (source, target) in own {
-        system::attach(&format!("{SCRATCH}/{source}"), &root.join(target), MsFlags::MS_BIND)?;
+        system::attach(
+            &format!("{SCRATCH}/{source}"),
+            &root.join(place(target)),
+            MsFlags::MS_BIND,
+        )?;
     }
+    system::attach(
+        &format!("{SCRATCH}/{SCRIPT}"),
+        &root.join(&SCRIPT_PATH[1..]),
+        MsFlags::MS_BIND,
+    )?;
     for name in ["dev", "proc", "sys"] {
         system::attach(&format!("/{name}"), &root.join(name), MsFlags::MS_BIND | MsFlags::MS_REC)?;
     }
     Ok(())
 }
 
-pub fn command(job: &Job, cpus: u32) -> Command {
+pub fn command(job: &Job) -> Command {
     let mut words = job.prefix.iter().map(String::as_str).chain([SCRIPT_PATH]);
     let mut command = Command::new(words.next().unwrap_or_default());
     command.args(words).args(&job.arguments).env_clear();
-    command.envs([("PATH", PATH), ("HOME", "/tmp"), ("TMPDIR", "/tmp"), ("USER", "nobody")]);
-    command.env("SLURM_CPUS_ON_NODE", cpus.to_string());
+    command.envs([("PATH", PATH), ("HOME", HOME), ("TMPDIR", "/tmp")]);
+    command.envs([("USER", USER_NAME), ("LOGNAME", USER_NAME)]);
     for entry in &job.environment {
         let mut parts = entry.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
         command.env(parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
