@@ -72,7 +72,7 @@ fn prepare(host: &Host) -> Result<(Manifest, Digest, Identity)> {
     container::mount_root(&manifest.root)?;
     scratch::mount(manifest.scratch_mib, manifest.payload.bytes)?;
     network::start(Network::None(None))?;
-    nix::unistd::sethostname("sealed")?;
+    nix::unistd::sethostname(container::HOSTNAME)?;
     // The default refuses a mapping larger than memory, and a guest has far less than its node.
     fs::write("/proc/sys/vm/overcommit_memory", "1")?;
     let key = key::fetch(host, kind, &manifest, digest)?;
@@ -89,7 +89,7 @@ fn work(
     fs::write("/proc/sys/kernel/modules_disabled", "1").or(Err("the kernel cannot be locked"))?;
     host.tell(&FromGuest::Released).or(Err("the launcher has gone"))?;
     let job = unpack(manifest, key)?;
-    let status = run::script(&job, manifest.cpus).or(Err("the script could not be set up"))?;
+    let status = run::script(&job).or(Err("the script could not be set up"))?;
 
     let seal = || {
         let (mut status, scratch) = (status, Path::new(SCRATCH));

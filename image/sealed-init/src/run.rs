@@ -19,7 +19,7 @@ use teesched_guest::system;
 use crate::{SCRATCH, container};
 
 /// Returns once the script and all that it started have ended.
-pub fn script(job: &Job, cpus: u32) -> Result<Status> {
+pub fn script(job: &Job) -> Result<Status> {
     container::furnish()?;
     let stream = |name| -> Result<File> {
         let path = Path::new(SCRATCH).join(name);
@@ -27,7 +27,7 @@ pub fn script(job: &Job, cpus: u32) -> Result<Status> {
         Ok(chown(path, Some(USER), Some(USER)).map(|()| file)?)
     };
     let (stdout, mut stderr) = (stream("stdout")?, stream("stderr")?);
-    let mut command = container::command(job, cpus);
+    let mut command = container::command(job);
     command.stdin(Stdio::null()).stdout(stdout).stderr(stderr.try_clone()?);
     let exit_code = match command.spawn() {
         Ok(child) => shell_code(ExitStatus::from_raw(system::wait_for(child.id() as i32)?)) as u8,
