@@ -1,0 +1,154 @@
+//! An image's variables: those of an OCI config, and those that Apptainer's scripts set.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use teesched_bundle::root::PATH;
+
+use super::tools::{run, tool};
+use super::view::View;
+
+/// The root's directory for the shell that reads the scripts.
+pub const SHELL: &str = ".teesched";
+const SCRIPTS: &str = "/.singularity.d/env";
+/// Before Singularity 2.3, this was the only script. It means nothing in an OCI image.
+const OLD_SCRIPT: &str = "/environment";
+/// Apptainer's own, which lead to no other program or library unless an app is chosen.
+const STOCK: [&str; 3] = ["95-apps.sh", "99-base.sh", "99-runtimevars.sh"];
+
+pub struct Environment<'a> {
+    /// `NAME=VALUE`, from an OCI config.
+    pub image: Vec<String>,
+    user: &'a [String],
+    /// By their paths in the guest, in order.
+    scripts: Vec<String>,
+}
+
+/// Where a variable such as `PATH` leads.
+#[derive(Clone, Default)]
+pub struct Search {
+    /// In order, unless scripts chose them.
+    pub folders: Vec<String>,
+    pub by_scripts: bool,
+    /// There may be others, which only running the scripts would show.
+    pub is_open: bool,
+}
+
+impl Search {
+    pub fn of(value: &str) -> Self {
+        Self { folders: value.split(':').map(Into::into).collect(), ..Self::default() }
+    }
+}
+
+fn last_value<'a>(entries: &'a [String], name: &str) -> Option<&'a str> {
+    entries.iter().rev().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+}
+
+impl<'a> Environment<'a> {
+    pub fn new(view: &View, mut image: Vec<String>, user: &'a [String]) -> Result<Self> {
+        // Apptainer keeps the user's HOME, and adds what the image's PATH lacks of its own.
+        image.retain(|entry| {
+            entry.find('=').is_some_and(|at| at > 0) && !entry.starts_with("HOME=")
+        });
+        if let Some(path) = last_value(&image, "PATH") {
+            let own = path.split(':').filter(|_| !path.is_empty());
+            let lacking = PATH.split(':').filter(|folder| own.clone().all(|has| has != *folder));
+            image
+                .push(format!("PATH={}", own.clone().chain(lacking).collect::<Vec<_>>().join(":")));
+        }
+        let mut names = Vec::from_iter(image.is_empty().then(|| OLD_SCRIPT.to_owned()));
+        if let Some(folder) = view.find(SCRIPTS)?.filter(|found| found.source.is_dir()) {
+            names.clear();
+            for entry in fs::read_dir(folder.source).context(SCRIPTS)? {
+                let name = entry?.file_name().to_string_lossy().into_owned();
+                if !name.starts_with('.') && Path::new(&name).extension().is_some_and(|e| e == "sh")
+                {
+                    names.push(format!("{SCRIPTS}/{name}"));
+                }
+            }
+        }
+        names.sort();
+        let mut scripts = Vec::new();
+        for name in names {
+            scripts.extend(view.find(&name)?.filter(|found| found.source.is_file()).map(|_| name));
+        }
+        Ok(Self { image, user, scripts })
+    }
+
+    /// It runs nothing, since the image may be hostile.
+    pub fn search(&self, view: &View, name: &str, default: &str) -> Search {
+        if let Some(value) = last_value(self.user, name) {
+            return Search::of(value);
+        }
+        let mut search = Search::of(last_value(&self.image, name).unwrap_or(default));
+        let own = self.scripts.iter().filter(|path| !STOCK.iter().any(|s| path.ends_with(s)));
+        let text = own.map(|path| view.text(path)).collect::<Option<Vec<_>>>();
+        search.is_open = text.is_none();
+        let text = text.unwrap_or_default().join("\n");
+        for line in text.lines().map(str::trim).filter(|l| !l.is_empty() && !l.starts_with('#')) {
+            let (variable, value) =
+                line.trim_start_matches("export ").split_once('=').unwrap_or((" ", ""));
+            search.is_open |= variable.contains(|c: char| !c.is_alphanumeric() && c != '_')
+                || value.contains([';', '&', '`', '('])
+                || value.contains(&format!("{name}="));
+            if variable == name {
+                let itself = [format!("${{{name}:-"), format!("${{{name}}}"), format!("${name}")];
+                let value = itself.iter().fold(value.to_owned(), |v, form| v.replace(form, ":"));
+                search.is_open |= value.contains(['$', ' ', '\\', '~']);
+                let value = value.replace(['"', '\'', '}'], "");
+                search.folders.extend(value.split(':').map(Into::into));
+                search.by_scripts = true;
+            }
+        }
+        search.by_scripts |= search.is_open;
+        search
+    }
+
+    /// If there are scripts, puts a shell for them in `folder`, and returns the words that start it.
+    ///
+    /// Apptainer reads them with an interpreter of its own that knows bash's forms, whatever shell
+    /// the image has. So the root gets this machine's bash, with its loader and libraries.
+    pub fn prefix(&self, folder: &Path) -> Result<Vec<String>> {
+        if self.scripts.is_empty() {
+            return Ok(Vec::new());
+        }
+        fs::create_dir(folder)?;
+        fs::write(folder.join("environment.sh"), include_str!("environment.sh"))?;
+        fs::copy("/bin/bash", folder.join("bash"))
+            .context("cannot copy /bin/bash; install bash")?;
+        let mut words = Vec::new();
+        for line in run(tool("ldd", "libc-bin")?.env_clear().arg("/bin/bash"))?.lines() {
+            let (name, source) = match line.split_whitespace().collect::<Vec<_>>()[..] {
+                [loader, ..] if loader.starts_with('/') => {
+                    words = vec![format!("/{SHELL}/ld.so"), "--library-path".into()];
+                    ("ld.so", loader)
+                }
+                [name, "=>", library, ..] => (name, library),
+                _ => continue,
+            };
+            fs::copy(source, folder.join(name)).with_context(|| format!("cannot copy {source}"))?;
+        }
+        ensure!(!words.is_empty(), "ldd names no loader for /bin/bash; install bash again");
+        words.extend([format!("/{SHELL}"), format!("/{SHELL}/bash")]);
+        // -p ignores BASH_ENV and SHELLOPTS, which are meant for the script.
+        words.extend(["-p".into(), format!("/{SHELL}/environment.sh")]);
+
+        // Apptainer sets the user's variables after 99-base.sh.
+        let is_early =
+            |path: &String| *path <= format!("{SCRIPTS}/99-base.sh") || path == OLD_SCRIPT;
+        let (early, late): (Vec<_>, Vec<_>) = self.scripts.iter().cloned().partition(is_early);
+        let steps = [
+            ("set", &[format!("PATH={PATH}")][..]),
+            ("set", &self.image),
+            ("read", &early),
+            ("set", self.user),
+            ("read", &late),
+        ];
+        for (verb, objects) in steps {
+            words.extend(objects.iter().map(|object| format!("{verb} {object}")));
+        }
+        words.push("--".into());
+        Ok(words)
+    }
+}
