@@ -4,7 +4,6 @@ mod guest;
 mod inputs;
 mod root;
 mod script;
-mod sif;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -28,9 +27,6 @@ use crate::{EMULATED, client, now};
 use root::{Source, Start};
 use script::Script;
 
-/// For a script without a `#!` line.
-const SHELL: &str = "/bin/sh";
-
 const POLICY: &str = "Who gets the key";
 const EXAMPLES: &str = "examples:
   teesched seal job.sh --root tools.sif --input cohort/ --broker URL -o bundle
@@ -48,7 +44,7 @@ pub struct Options {
     /// The script's arguments
     #[arg(last = true)]
     arguments: Vec<OsString>,
-    /// A directory, an OCI layout (DIR or DIR:TAG) or a SIF
+    /// A directory, a SIF, an OCI layout or an archive from `docker save`; PATH:TAG picks an image
     #[arg(long)]
     root: PathBuf,
     /// A file or a directory
@@ -115,9 +111,7 @@ pub fn run(options: &Options) -> Result<()> {
     let staging = Staging::new(&options.output)?;
     let path = |name| staging.path().join(name);
     let guest = options.guest.install(&image, staging.path(), cpus, options.allow_emulated)?;
-    let interpreter = script.interpreter.as_deref().unwrap_or(SHELL);
-    let (root, mut start) = source.build(interpreter, &options.env, &path(file::ROOT))?;
-    start.prefix.extend(script.interpreter.is_none().then(|| SHELL.into()));
+    let (root, mut start) = source.build(&items, &options.env, &path(file::ROOT))?;
     start.environment.push(format!("SLURM_NTASKS={tasks}").into());
     start.environment.push(format!("SLURM_CPUS_PER_TASK={cpus_per_task}").into());
     let (job, key) = (options.job(start)?, Identity::generate());

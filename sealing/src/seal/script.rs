@@ -13,8 +13,6 @@ const BODY: &str = "echo 'teesched: this job is sealed, and was not started at a
     jobs; ask your administrator' >&2\nexit 78";
 
 pub struct Script {
-    /// What its `#!` line names.
-    pub interpreter: Option<String>,
     /// The `#SBATCH` lines that Slurm would read.
     pub directives: Vec<String>,
     words: Vec<String>,
@@ -38,9 +36,7 @@ impl Script {
             for_sbatch(&words, "--ar[ray]", Some('a')).is_none(),
             "{shown} is a job array, but a sealed guest takes no task id from the cluster; seal each task by itself"
         );
-        let first = text.lines().next().and_then(|line| line.strip_prefix("#!"));
-        let interpreter = first.and_then(|line| line.split_whitespace().next()).map(Into::into);
-        Ok(Self { interpreter, directives, words })
+        Ok(Self { directives, words })
     }
 
     fn count(&self, long: &str, short: Option<char>) -> Result<Option<u32>> {
