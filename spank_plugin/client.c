@@ -94,13 +94,18 @@ static enum teesched_client client(void)
 static bool read_command(const struct teesched_daemon *host, struct teesched_reading *reading)
 {
     char *folder = value_of("chdir"), *wrap = value_of("wrap"), *exported = value_of("export");
+    char *input = value_of("input"), *propagate = value_of("propagate");
     const struct teesched_command_line line = {
         .chdir = folder,
         .wrap = wrap,
         .export_list = exported,
+        .input = input,
+        .propagate = propagate,
         .levels = tee_option(TEE_LEVELS),
         .options_end = (size_t)optind,
         .client = client(),
+        .export_file = is_given("export-file"),
+        .user_env = is_given("get-user-env"),
         .multi_prog = is_given("multi-prog"),
         .no_shell = is_given("no-shell"),
         .quiet = is_given("quiet"),
@@ -111,6 +116,8 @@ static bool read_command(const struct teesched_daemon *host, struct teesched_rea
     slurm_xfree((void **)&folder);
     slurm_xfree((void **)&wrap);
     slurm_xfree((void **)&exported);
+    slurm_xfree((void **)&input);
+    slurm_xfree((void **)&propagate);
     return is_read;
 }
 
@@ -153,6 +160,7 @@ static int send_command(spank_t spank, const struct teesched_daemon *host)
         send_value(spank, "TEESCHED_LEVELS", read.levels) |
         replace_value(spank, "TEESCHED_MISPLACED", read.misplaced) |
         replace_value(spank, "TEESCHED_KEEPS_ARGUMENTS", read.keeps_arguments ? "1" : NULL) |
+        replace_value(spank, "TEESCHED_FEEDING", read.feeding) |
         replace_value(spank, "TEESCHED_NATIVE", read.native) |
         replace_value(spank, "TEESCHED_SHELL", read.is_bare ? "1" : NULL) |
         replace_value(spank, "TEESCHED_STEPS_ONLY", read.steps_only ? "1" : NULL) |
@@ -162,6 +170,7 @@ static int send_command(spank_t spank, const struct teesched_daemon *host)
 
     free(read.levels);
     free(read.misplaced);
+    free(read.feeding);
     free(read.native);
     free(read.notice);
     return status;

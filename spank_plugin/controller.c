@@ -42,8 +42,8 @@ static struct teesched_submission describe(const job_desc_msg_t *desc)
 
     return (struct teesched_submission)
     {
-        .account = desc->account, .partition = desc->partition, .features = desc->features,
-        .prefer = desc->prefer,
+        .name = desc->name, .account = desc->account, .partition = desc->partition,
+        .features = desc->features, .prefer = desc->prefer,
         .default_partition = &default_part_name != NULL ? default_part_name : NULL,
         .qos = desc->qos, .reservation = desc->reservation, .nodes = desc->req_nodes,
         .excluded = desc->exc_nodes, .origin = desc->alloc_node, .array = desc->array_inx,

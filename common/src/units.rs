@@ -1,6 +1,8 @@
-//! Sizes and times, as Slurm's options give them.
+//! Sizes, times, signals and slowdowns, as Slurm's options give them.
 
-use crate::{Result, fail};
+use nix::sys::signal::Signal;
+
+use crate::{Error, Result, fail};
 
 const MAX_MIB: f64 = (1_u64 << 40) as f64;
 
@@ -39,4 +41,27 @@ pub fn minutes(text: &str) -> Result<u64> {
              days-hours (2-12)"
         ),
     }
+}
+
+/// The number of the signal in a value for `--signal`, such as `B:USR1@60`.
+pub fn signal(text: &str) -> Result<i32> {
+    let value = text.trim().to_uppercase();
+    let (flags, rest) = value.split_once(':').unwrap_or(("B", &value));
+    let (name, seconds) = rest.split_once('@').unwrap_or((rest, "0"));
+    let named = format!("SIG{}", name.strip_prefix("SIG").unwrap_or(name)).parse::<Signal>();
+    let number = named.map(|signal| signal as i32).ok().or(name.parse().ok());
+    let is_whole = ["B", "R", "BR", "RB"].contains(&flags) && seconds.parse::<u32>().is_ok();
+    number.filter(|number| is_whole && (1..=64).contains(number)).ok_or_else(|| {
+        Error(format!("'{text:.64}' is not a signal; write it like TERM, 10 or B:USR1@60"))
+    })
+}
+
+/// From `1.5`, `1,5` or `1.5x`. `1,500` could be either of two numbers.
+pub fn slowdown(text: &str) -> Result<f64> {
+    let number = text.trim().trim_end_matches(['x', 'X']);
+    let ambiguous = number.split_once(',').is_some_and(|(_, decimals)| decimals.len() == 3);
+    number.replace(',', ".").parse().ok().filter(|x: &f64| *x >= 1.0 && !ambiguous).ok_or_else(|| {
+        let shown: String = text.chars().take(32).collect();
+        Error(format!("--tee-max-slowdown={shown:?} is not a slowdown; give a number of at least 1, such as 1.5"))
+    })
 }

@@ -15,7 +15,8 @@ fn header_directives_are_read_as_slurm_reads_them() {
 #[test]
 fn the_header_gives_the_words_that_sbatch_gets() {
     let script = "#!/bin/sh\n#SBATCH -J it\\'s\\#1 -c 8 # -n4\n #SBATCH -n2\ntrue\n#SBATCH -n3\n";
-    let all: Vec<String> = directives(script.as_bytes()).flat_map(|line| words(&line)).collect();
+    let all: Vec<String> =
+        directives(script.as_bytes()).flat_map(|(_, line)| words(&line)).collect();
     assert_eq!(all, ["-J", "it's#1", "-c", "8"]);
 }
 

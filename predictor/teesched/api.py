@@ -99,7 +99,7 @@ def predict(
     mem: str | int | None = None,
     cpus: int | None = None,
     time: str | float | None = None,
-    level: str = "confidential",
+    level: str | None = None,
     platform: str | None = None,
     max_slowdown: float | None = None,
     config: File | None = None,
@@ -108,12 +108,15 @@ def predict(
     ports: int | str | None = None,
     bundle: File | None = None,
     signal: int | str | None = None,
+    script: File | None = None,
 ) -> Forecast:
     """Predict a job on each of the site's platforms, or on one, and decide as sbatch would.
 
     `mem` is MiB and `time` is seconds; as text, each is read as Slurm reads it. Without
     `cpus`, the job has as many as its profile used. `ports` is one port, or several with commas.
-    `bundle` is what `teesched seal` wrote: its sizes count, and the job is at level `sealed`.
+    `script` is a batch script, whose `#SBATCH` lines give what the other arguments leave out. With
+    it, `cpus` is for each task. `bundle` is what `teesched seal` wrote: its lines and sizes count,
+    and the job is at level `sealed`. A job that asks for no level is `confidential`.
     `signal` is a number, or a value for sbatch's `--signal`.
     The site's minimum levels and access lists apply as they would to the calling user.
     """
@@ -126,7 +129,7 @@ def predict(
     if max_slowdown is not None and not math.isfinite(max_slowdown):
         raise TeeschedError(f"{max_slowdown} is not a ceiling; give a number such as 1.5")
     question = {
-        "level": level if bundle is None else f"{level}+sealed",
+        "level": level,
         "mem_mib": mem_mib,
         "cpus": cpus,
         "time_s": time_s,
@@ -136,7 +139,8 @@ def predict(
         "partition": partition,
         "ports": None if ports is None else str(ports),
         "bundle": None if bundle is None else str(bundle),
-        "signal": None if signal is None else units.parse_signal(str(signal)),
+        "signal": None if signal is None else units.printable(str(signal)),
+        "script": None if script is None else str(script),
     }
     platforms, decision, model = _core.decide(question, profile, config)
     for entry in platforms:

@@ -1,37 +1,23 @@
-"""Memory, time and signals as Slurm writes them."""
+"""Memory and time as Slurm writes them."""
 
 import math
-import re
-import signal
 
-from teesched._core import TeeschedError, mib, minutes
-
-_SIGNAL = re.compile(r"(?:[BR]{1,2}:)?(?:(\d{1,2})|(?:SIG)?([A-Z]\w*))(?:@\d+)?")
+from teesched._core import mib, minutes
 
 
 def parse_memory(text: str) -> int:
     """Return the MiB of a value for `--mem`. As in Slurm, 0 is the whole node."""
-    return mib(_printable(text))
+    return mib(printable(text))
 
 
 def parse_time(text: str) -> float:
     """Return the seconds of a value for `--time`, which Slurm rounds up to a minute."""
-    return 60.0 * minutes(_printable(text)) or math.inf
+    return 60.0 * minutes(printable(text)) or math.inf
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Rust takes no surrogates, which stand for an argument's bytes that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
-
-
-def parse_signal(text: str) -> int:
-    """Return the signal's number in a value for `--signal`, such as `B:USR1@60`."""
-    number = 0
-    if found := _SIGNAL.fullmatch(text.strip().upper()):
-        number = int(found[1] or signal.Signals.__members__.get(f"SIG{found[2]}", 0))
-    if not 0 < number < signal.NSIG:
-        raise TeeschedError(f"{text!r} is not a signal; write it like TERM, 10 or B:USR1@60")
-    return number
 
 
 def show_memory(mib: float) -> str:

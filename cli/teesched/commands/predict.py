@@ -20,6 +20,7 @@ from teesched.site import load_site
 EXAMPLES = """\
   teesched predict --mem 8G --cpus 4 --time 2:00:00
   teesched predict align.json --mem 64G --level enclave --json
+  teesched predict --script job.sh
   teesched predict -- ./align.sh sample.fq
   teesched predict align.json --sweep mem --plot align.png
   teesched predict --table jobs.csv > predicted.csv
@@ -39,7 +40,14 @@ _SBATCH = {
     "partition": "partition",
     "signal": "signal",
 }
-_JOB_OPTIONS = (*(key for key in _SBATCH if key != "profile"), "bundle")
+_JOB_OPTIONS = (*(key for key in _SBATCH if key != "profile"), "bundle", "script")
+# What sbatch also takes from a variable, which wins over an #SBATCH line.
+_VARIABLES = {
+    "account": "SBATCH_ACCOUNT",
+    "partition": "SBATCH_PARTITION",
+    "signal": "SBATCH_SIGNAL",
+}
+_SCRIPT_VARIABLES = _VARIABLES | {"time": "SBATCH_TIMELIMIT", "mem": "SBATCH_MEM_PER_NODE"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--platform", "--tee-platform", metavar="NAME", help="consider only this platform")
     add("--max-slowdown", "--tee-max-slowdown", type=float, metavar="X", help="refuse above X")
     add("--port", "--tee-port", action="append", help="a port that it serves; may be repeated")
-    add("--bundle", metavar="DIR", help="a sealed job's bundle, whose inputs cost time and memory")
+    add("--script", metavar="FILE", help="take the request from its #SBATCH lines; options win")
+    add("--bundle", metavar="DIR", help="the same for a sealed job, whose inputs count too")
     add("--account", "-A", help="its account, as for sbatch")
     add("--partition", "-p", help="its partitions, as for sbatch")
     add("--signal", metavar="SIG[@TIME]", help="the signal that it asks for, as for sbatch")
@@ -95,8 +104,8 @@ def run(args: argparse.Namespace) -> int:
             file=sys.stderr,
         )
     job["config"] = args.config
-    for key in ("account", "partition", "signal"):
-        job.setdefault(key, os.environ.get(f"SBATCH_{key.upper()}") or None)
+    for key, name in (_SCRIPT_VARIABLES if args.script or args.bundle else _VARIABLES).items():
+        job.setdefault(key, os.environ.get(name) or None)
     if not args.command:
         return _show(args, args.profile, job)
     if args.profile:
@@ -127,11 +136,12 @@ def _profile(args: argparse.Namespace, path: Path) -> Path:
     return path
 
 
-def _next_step(args: argparse.Namespace, job: dict[str, Any]) -> str:
+def _next_step(args: argparse.Namespace, job: dict[str, Any], level: str) -> str:
     """Return the commands that submit the job as it was described."""
-    given = {"level": "confidential", "profile": "sample" if args.command else args.profile} | job
-    script = "JOB.sh"
-    if args.bundle or given["level"] == "sealed":
+    given: dict[str, Any] = {"level": level if args.script else "confidential"}
+    given |= {"profile": "sample" if args.command else args.profile} | job
+    script = args.script or "JOB.sh"
+    if args.bundle or (given["level"] == "sealed" and not script.endswith("job.sbatch")):
         given["level"], script = None, str(Path(args.bundle or "BUNDLE", "job.sbatch"))
     options = [f"--{name}={given[key]}" for key, name in _SBATCH.items() if given.get(key)]
     submit = shlex.join(["sbatch", *options, script])
@@ -153,7 +163,8 @@ def _assumed(
 def _show(args: argparse.Namespace, profile: api.File | None, job: dict[str, Any]) -> int:
     forecast = api.predict(profile, **job)
     answer = forecast.to_json()
-    text = display.forecast_text(forecast, _next_step(args, job), verbose=args.verbose)
+    next_step = _next_step(args, job, forecast.decision.level)
+    text = display.forecast_text(forecast, next_step, verbose=args.verbose)
     if args.sweep or args.plot:
         from teesched.output.sweep import Sweep
 

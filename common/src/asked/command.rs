@@ -9,18 +9,18 @@ use super::shell;
 use crate::process::{is_executable, which};
 use crate::slurm;
 
-const SHELLS: &str = "sh ash bash dash ksh mksh zsh csh tcsh fish source .";
+pub const SHELLS: &str = "sh ash bash dash ksh mksh zsh csh tcsh fish source .";
 /// Without their versions.
 const INTERPRETERS: &str = "python pypy perl ruby Rscript julia node lua php tclsh";
 /// These run the program that follows their own options.
-const WRAPPERS: &str = "env time nice ionice nohup timeout stdbuf setsid taskset numactl chrt \
+pub const WRAPPERS: &str = "env time nice ionice nohup timeout stdbuf setsid taskset numactl chrt \
     prlimit exec command busybox xargs mpirun mpiexec strace valgrind";
 /// The same, but with operands of their own, any of which may have a program's name.
 const WITH_OPERANDS: &str = "flock perf apptainer singularity conda mamba micromamba uv pixi";
 /// A wrapper's options that name its program's directory.
 const CHDIRS: &str = "-C --chdir --cwd --pwd --directory -wd -wdir --wdir";
 /// A shell's words that come before a command, and those that start something else.
-const KEYWORDS: &str = "if then elif else fi while until do done esac { } !";
+pub const KEYWORDS: &str = "if then elif else fi while until do done esac { } !";
 const HEADINGS: &str = "for case select";
 /// Slurm's default for the largest batch script.
 const MAX_SCRIPT_BYTES: u64 = 4 << 20;
@@ -73,14 +73,17 @@ impl Program {
 
     /// Whether a shell would read its `text`.
     pub(super) fn is_shell(&self, text: &str) -> bool {
-        let first = text.strip_prefix("#!").and_then(|rest| rest.lines().next());
-        let names_a_shell =
-            |line: &str| line.split_whitespace().any(|word| has(SHELLS, base_name(word)));
-        self.in_shell.unwrap_or_else(|| first.is_none_or(names_a_shell))
+        self.in_shell.unwrap_or_else(|| is_for_a_shell(text))
     }
 }
 
-fn base_name(word: &str) -> &str {
+/// Whether a script's first line leaves it to a shell.
+pub fn is_for_a_shell(text: &str) -> bool {
+    let first = text.strip_prefix("#!").and_then(|rest| rest.lines().next());
+    first.is_none_or(|line| line.split_whitespace().any(|word| has(SHELLS, base_name(word))))
+}
+
+pub fn base_name(word: &str) -> &str {
     word.rsplit('/').next().unwrap_or(word)
 }
 

@@ -2,8 +2,9 @@
 //! controller, a node and a guest's `srun` all apply them.
 
 pub mod command;
+pub mod lines;
 pub mod script;
-mod shell;
+pub mod shell;
 
 use std::cell::LazyCell;
 

@@ -4,12 +4,11 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use super::command::has;
+use super::shell::{MAX_UNCLOSED, document_length};
 use crate::decision::SCRIPT_GUARD;
 use crate::site::is_tag;
 use crate::slurm::options;
 
-/// Each unclosed quote or here-document costs a scan to the end, so only so many are followed.
-const MAX_UNCLOSED: u32 = 16;
 const MARK: &str = "#SBATCH";
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -125,14 +124,20 @@ pub(super) fn header_of(script: &str) -> &str {
     script.get(..length).unwrap_or(script)
 }
 
-/// The `#SBATCH` lines that Slurm reads.
-pub fn directives(script: &[u8]) -> impl Iterator<Item = Cow<'_, str>> {
-    header(script).filter(|line| line.starts_with(MARK.as_bytes())).map(String::from_utf8_lossy)
+/// The `#SBATCH` lines that Slurm reads, with their numbers. It still takes `#SLURM` for that mark.
+pub fn directives(script: &[u8]) -> impl Iterator<Item = (usize, Cow<'_, str>)> {
+    (1..).zip(header(script)).filter_map(|(number, line)| {
+        let old = line.strip_prefix(b"#SLURM").filter(|rest| rest.trim_ascii().starts_with(b"-"));
+        let renamed = old.map(|rest| format!("{MARK}{}", String::from_utf8_lossy(rest)).into());
+        let own = line.starts_with(MARK.as_bytes()).then(|| String::from_utf8_lossy(line));
+        Some((number, own.or(renamed)?))
+    })
 }
 
 /// Whether the script's header describes a heterogeneous job.
 pub fn has_components(script: &[u8]) -> bool {
-    directives(script).any(|line| has("hetjob packjob", &line[MARK.len()..].trim().to_lowercase()))
+    directives(script)
+        .any(|(_, line)| has("hetjob packjob", &line[MARK.len()..].trim().to_lowercase()))
 }
 
 /// Whether it has a burst buffer's directive, which Slurm would not see behind the guard.
@@ -142,6 +147,22 @@ pub fn has_burst_buffer(script: &[u8]) -> bool {
 
 /// The words after a directive's mark, which may be quoted or escaped, and end in a comment.
 pub fn words(directive: &str) -> Vec<String> {
+    split(directive).0
+}
+
+/// sbatch refuses such a directive.
+pub(super) fn has_open_quote(directive: &str) -> bool {
+    split(directive).1.is_some()
+}
+
+/// A word as a directive must have it, for sbatch to read that word.
+pub fn quoted(word: &str) -> String {
+    let escape = |c| "\\\"'#".contains(c).then_some('\\').into_iter().chain([c]);
+    let escaped: String = word.chars().flat_map(escape).collect();
+    if word.contains(char::is_whitespace) { format!("\"{escaped}\"") } else { escaped }
+}
+
+fn split(directive: &str) -> (Vec<String>, Option<char>) {
     let (mut words, mut word, mut quote) = (Vec::new(), String::new(), None);
     let mut rest = directive.chars().skip(MARK.len()).peekable();
     while let Some(c) = rest.next() {
@@ -154,7 +175,7 @@ pub fn words(directive: &str) -> Vec<String> {
             _ => word.push(c),
         }
     }
-    words.into_iter().chain([word]).filter(|word| !word.is_empty()).collect()
+    (words.into_iter().chain([word]).filter(|word| !word.is_empty()).collect(), quote)
 }
 
 /// The values of `--tee=LEVEL` and `--tee LEVEL`.
@@ -224,12 +245,4 @@ fn delimiter(text: &str) -> (String, usize) {
         .next()
         .unwrap_or_default();
     (word.replace(['"', '\'', '\\'], ""), text.len() - start.len() + word.len())
-}
-
-fn document_length(text: &str, delimiter: &str) -> Option<usize> {
-    let mut length = 0;
-    text.split_inclusive('\n').find_map(|line| {
-        length += line.len();
-        (line.trim() == delimiter).then_some(length)
-    })
 }

@@ -19,6 +19,12 @@ pub fn count(item: &str) -> u64 {
     given().unwrap_or(1)
 }
 
+/// The name of the first item that asks for a GPU, or for a share of one.
+pub fn gpu<'a>(items: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let mut names = items.filter(|item| count(item) > 0).map(name);
+    names.find(|name| ["gpu", "mps", "shard"].contains(name))
+}
+
 /// How much a list has of one GRES, in all of its types.
 pub fn total(list: &str, wanted: &str) -> u64 {
     list.split(',').filter(|item| name(item) == wanted).map(count).fold(0, u64::saturating_add)

@@ -3,6 +3,7 @@
 pub mod array;
 pub mod gres;
 pub mod options;
+pub mod sbatch;
 
 use std::path::{Path, PathBuf};
 

@@ -5,33 +5,15 @@ use std::path::PathBuf;
 
 use nix::unistd::{getgid, getuid};
 use pyo3::prelude::*;
-use serde::Deserialize;
 use serde_json::{Value, json};
 use teesched_common::load::{self, Load};
 use teesched_common::profile::Profile;
-use teesched_common::sealed::Header;
-use teesched_common::site::{Owner, Site, split_levels};
-use teesched_common::step;
+use teesched_common::site::{Owner, Site};
 use teesched_predictor::model::Model;
 use teesched_predictor::policy::{self, Candidate, Cluster, Placement, Request};
 
 use crate::convert::{from_python, raise, to_python};
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Question {
-    level: String,
-    mem_mib: Option<u64>,
-    cpus: Option<u32>,
-    time_s: Option<f64>,
-    max_slowdown: Option<f64>,
-    platform: Option<String>,
-    account: Option<String>,
-    partition: Option<String>,
-    ports: Option<String>,
-    bundle: Option<PathBuf>,
-    signal: Option<i32>,
-}
+use crate::question::Job;
 
 /// Decides for a job that the calling user would submit.
 #[pyfunction]
@@ -40,15 +22,14 @@ pub fn decide<'py>(
     profile: Option<PathBuf>,
     config: Option<PathBuf>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let asked: Question = from_python(question)?;
+    let job = Job::read(from_python(question)?).map_err(raise)?;
+    let profile = profile.or_else(|| job.profile());
     let profile = profile.as_deref().map(Profile::load).transpose().map_err(raise)?;
-    let bundle = asked.bundle.as_deref().map(Header::of_bundle).transpose().map_err(raise)?;
     let site = Site::discover(config.as_deref()).map_err(raise)?;
     let model = Model::for_site(&site).map_err(raise)?;
     let profile = profile.map(|profile| model.as_if_native(&site, profile));
-    let mut owner = site.owner(getuid().as_raw(), getgid().as_raw(), asked.account.as_deref());
-    let partitions: Vec<&str> = asked.partition.iter().flat_map(|list| list.split(',')).collect();
-    let levels: Vec<String> = split_levels(&asked.level).map(String::from).collect();
+    let mut owner = site.owner(getuid().as_raw(), getgid().as_raw(), job.account());
+    let asked = job.request().map_err(raise)?;
     let (now, snapshot) = (load::now(), Load::read(&site.load_path()).ok());
     let load = snapshot.as_ref().filter(|load| load.is_fresh(now));
     let (uid, groups) = (getuid().as_raw(), load.map(Load::named_groups).unwrap_or_default());
@@ -60,7 +41,7 @@ pub fn decide<'py>(
             uid,
             is_admin: uid == 0,
             member: Owner::look_up(uid, getgid().as_raw(), &groups),
-            ..Placement::default()
+            ..asked.placement
         },
         cluster: Cluster {
             default_partition: snapshot.as_ref().and_then(|s| s.default_partition.as_deref()),
@@ -68,40 +49,39 @@ pub fn decide<'py>(
             now,
             ..Cluster::default()
         },
-        levels: site.levels_of(&owner, &partitions, &levels).map_err(raise)?,
+        levels: site.levels_of(&owner, &asked.partitions, &asked.levels).map_err(raise)?,
         owner,
-        mem_mib: asked.mem_mib,
-        cpus: asked.cpus,
-        time_s: asked.time_s,
         profile: profile.as_ref(),
-        bundle: bundle.as_ref(),
-        max_slowdown: asked.max_slowdown,
-        platform: asked.platform.as_deref(),
-        partitions,
-        signal: asked.signal,
-        ports: asked.ports.as_deref().map_or(Ok(Vec::new()), step::ports).map_err(raise)?,
-        ..Request::default()
+        ..asked
     };
     let choice = policy::decide(&site, &model, &request).map_err(raise)?;
+    let refusal = job.check(&site, &request.levels, now).err().map(|why| format!("refused: {why}"));
     let platforms: Vec<Value> = choice
         .candidates
         .iter()
         .filter(|candidate| request.platform.is_none_or(|name| name == candidate.platform.name))
-        .map(|candidate| describe(&model, &request, candidate))
+        .map(|candidate| describe(&model, &request, candidate, refusal.as_deref()))
         .collect();
-    let chosen = choice.chosen();
+    let chosen = choice.chosen().filter(|_| refusal.is_none());
     let decision = json!({
         "platform": chosen.map(|(platform, _)| &platform.name),
         "level": choice.requirement.level,
         "time_min": chosen.and_then(|(_, offer)| offer.limits.time_limit_min),
         "mem_mib": chosen.and_then(|(_, offer)| offer.limits.mem_mib),
-        "message": choice.message(),
-        "why": choice.why_chosen(),
+        "message": refusal.unwrap_or_else(|| choice.message()),
+        "why": chosen.and(choice.why_chosen()),
     });
     to_python(question.py(), &(platforms, decision, model.version()))
 }
 
-fn describe(model: &Model, request: &Request, candidate: &Candidate) -> Value {
+fn describe(
+    model: &Model,
+    request: &Request,
+    candidate: &Candidate,
+    refusal: Option<&str>,
+) -> Value {
+    let own = candidate.reasons.iter().map(ToString::to_string);
+    let reasons: Vec<String> = own.chain(refusal.map(String::from)).collect();
     let platform = candidate.platform;
     let offer = candidate.offer.as_ref();
     let prediction = offer.map(|offer| &offer.prediction);
@@ -116,8 +96,8 @@ fn describe(model: &Model, request: &Request, candidate: &Candidate) -> Value {
         "startup_s": prediction.map(|p| p.startup_s),
         "total_s": offer.and_then(|offer| offer.predicted_s),
         "tier": prediction.map(|p| p.tier),
-        "eligible": candidate.reasons.is_empty(),
-        "reasons": candidate.reasons.iter().map(ToString::to_string).collect::<Vec<_>>(),
+        "eligible": reasons.is_empty(),
+        "reasons": reasons,
         "causes": explanation.as_ref().map_or(&[][..], |e| &e.causes),
         "advice": notes(explanation.as_ref().map_or(&[], |e| &e.advice)),
         "warnings": notes(prediction.map_or(&[], |p| &p.warnings)),

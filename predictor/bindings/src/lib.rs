@@ -6,6 +6,7 @@
 mod convert;
 mod decide;
 mod model;
+mod question;
 mod receipts;
 mod text;
 

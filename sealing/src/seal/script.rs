@@ -1,25 +1,35 @@
 //! The user's script, and the batch script that stands for it on the cluster.
 
+mod directives;
+mod needs;
+mod variables;
+
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use teesched_common::asked::script::{directives, words};
+use teesched_common::asked::lines::Lines;
 use teesched_common::files;
-use teesched_common::sealed::{Header, MAX_SCRIPT_BYTES};
-use teesched_common::slurm::options::for_sbatch;
+use teesched_common::sealed::{self, Fixed, Header, MAX_SCRIPT_BYTES, Shown};
+
+use needs::Needs;
 
 /// It runs only where the launcher does not know sealed jobs.
 const BODY: &str = "echo 'teesched: this job is sealed, and was not started at a level for sealed \
     jobs; ask your administrator' >&2\nexit 78";
 
 pub struct Script {
-    /// The `#SBATCH` lines that Slurm would read.
+    /// The `#SBATCH` lines that the cluster gets.
     pub directives: Vec<String>,
-    words: Vec<String>,
+    /// `NAME=VALUE` for what `--export` and Slurm would give it. A later entry wins.
+    pub environment: Vec<String>,
+    pub fixed: Fixed,
+    lines: Lines,
 }
 
 impl Script {
-    pub fn read(path: &Path) -> Result<Self> {
+    /// Refuses a script that would not do in a sealed guest what it does natively. `given` are the
+    /// entries of `--env`.
+    pub fn read(path: &Path, given: &[String]) -> Result<Self> {
         let bytes = files::read_bytes(path, MAX_SCRIPT_BYTES)?;
         let (text, shown) = (String::from_utf8_lossy(&bytes), path.display());
         ensure!(
@@ -30,36 +40,48 @@ impl Script {
             !text.contains("\r\n") && !text.starts_with('\u{feff}'),
             "{shown} has DOS line breaks or a byte order mark; convert it with dos2unix"
         );
-        let directives: Vec<String> = directives(&bytes).map(Into::into).collect();
-        let words: Vec<String> = directives.iter().flat_map(|line| words(line)).collect();
         ensure!(
-            for_sbatch(&words, "--ar[ray]", Some('a')).is_none(),
-            "{shown} is a job array, but a sealed guest takes no task id from the cluster; seal each task by itself"
+            !text.split('\n').next().unwrap_or_default().contains('\r') && !text.contains("\r#"),
+            "{shown} has lines that end in a carriage return alone; convert it with mac2unix"
         );
-        Ok(Self { directives, words })
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        Self::of(&text, &name, given).with_context(|| shown.to_string())
     }
 
-    fn count(&self, long: &str, short: Option<char>) -> Result<Option<u32>> {
-        let name = long.split(' ').next().unwrap_or(long).replace(['[', ']'], "");
-        let parse = |text: &str| {
-            let count = text.parse().ok().filter(|count| (1..=4096).contains(count));
-            count.with_context(|| format!("`#SBATCH {name}={text}` is not a count; give 1 to 4096"))
-        };
-        for_sbatch(&self.words, long, short).map(parse).transpose()
+    fn of(text: &str, name: &str, given: &[String]) -> Result<Self> {
+        let lines = Lines::of(text.as_bytes())?;
+        directives::check(text, &lines)?;
+        let (shape, shown) = (directives::guests_shape(&lines)?, Shown::of(&lines)?);
+        let mut environment = variables::exported(&lines, given)?;
+        let job_name = shown.job_name.or(Some(name));
+        environment.extend(variables::of_slurm(&lines, shape, &Shown { job_name, ..shown })?);
+
+        let needs = Needs::of(text);
+        needs.check(|name| variables::has(&environment, name) || variables::has(given, name))?;
+        let read = shown.entries().into_iter().filter(|(_, variable, _)| {
+            needs.mentions(variable) && !variables::has(given, variable)
+        });
+        let shown = read.map(|(option, _, value)| (option.into(), value)).collect();
+        Ok(Self {
+            directives: directives::public(&lines),
+            environment,
+            fixed: Fixed { shape, shown },
+            lines,
+        })
     }
 
-    /// The number of tasks, and the CPUs of each.
-    pub fn shape(&self) -> Result<[u32; 2]> {
-        let on_the_node = self.count("--ntasks-per-n[ode] --tas[ks-per-node]", None)?;
-        let tasks = self.count("--ntasks", Some('n'))?.or(on_the_node);
-        Ok([tasks, self.count("--cpus-per-t[ask]", Some('c'))?].map(|count| count.unwrap_or(1)))
+    /// The guest's.
+    pub fn cpus(&self) -> u32 {
+        self.fixed.shape.cpus
     }
 
     pub fn batch_script(&self, header: &Header) -> Result<String> {
-        let header = header.line()?;
-        let mut lines = vec!["#!/bin/sh", &header, "#SBATCH --requeue"];
-        lines.extend(self.directives.iter().map(String::as_str));
-        lines.extend(["#SBATCH --tee=sealed", BODY, ""]);
+        let mut lines = vec!["#!/bin/sh".into(), header.line()?, "#SBATCH --requeue".into()];
+        if self.lines.last("job-name").is_none() {
+            lines.push(format!("#SBATCH --job-name={}", header.job_name()));
+        }
+        lines.extend(self.directives.iter().cloned());
+        lines.push(format!("#SBATCH --tee={}\n{BODY}\n", sealed::LEVEL));
         Ok(lines.join("\n"))
     }
 }

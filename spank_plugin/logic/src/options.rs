@@ -31,6 +31,8 @@ pub struct Options<'a> {
     pub misplaced: Option<&'a str>,
     /// Any `--tee` among the script's arguments is its own.
     pub keeps_arguments: bool,
+    /// The names, with commas, of the options that cannot reach a sealed script.
+    pub feeding: Option<&'a str>,
     /// An option of pyxis, which starts a container.
     pub pyxis: bool,
     /// Slurm's own copy of an option other than `--tee`.
@@ -62,6 +64,7 @@ impl<'a> Options<'a> {
                 "TEESCHED_NATIVE" => options.native = Some(value),
                 "TEESCHED_MISPLACED" => options.misplaced = Some(value),
                 "TEESCHED_KEEPS_ARGUMENTS" => options.keeps_arguments = true,
+                "TEESCHED_FEEDING" => options.feeding = Some(value),
                 "TEESCHED_TEST_ONLY" => options.test_only = true,
                 "TEESCHED_DECISION" => options.decision = Some(value),
                 "TEESCHED_PORTS" => options.ports = Some(value),

@@ -8,7 +8,7 @@ use std::ptr;
 use teesched_common::profile::{self, Profile};
 use teesched_common::site::{is_tag, split_levels};
 use teesched_common::slurm::options::is_long;
-use teesched_common::{Error, Result};
+use teesched_common::{Error, Result, sealed};
 
 use super::{CRASHED, Text, give};
 use crate::catch_panic;
@@ -58,14 +58,35 @@ struct CCommandLine {
     chdir: Text,
     wrap: Text,
     export_list: Text,
+    input: Text,
+    propagate: Text,
     /// Every `--tee`, wherever Slurm read it.
     levels: Text,
     options_end: usize,
     client: Client,
+    export_file: bool,
+    user_env: bool,
     multi_prog: bool,
     no_shell: bool,
     quiet: bool,
     interactive_step: bool,
+}
+
+impl CCommandLine {
+    /// The options for which [`sealed::feeds`] holds. Their values may be secret, and are not sent.
+    fn feeding(&self) -> Vec<String> {
+        let options = [
+            ("export", self.export_list.owned()),
+            ("input", self.input.owned()),
+            ("propagate", self.propagate.owned()),
+            ("export-file", self.export_file.then(String::new)),
+            ("get-user-env", self.user_env.then(String::new)),
+        ];
+        let feeds = |(name, value): (&str, Option<String>)| {
+            sealed::feeds(name, &value?).then(|| name.into())
+        };
+        options.into_iter().filter_map(feeds).collect()
+    }
 }
 
 /// Lists are joined by commas, and NULL if empty. The fields are those of [`crate::client::Reading`].
@@ -74,6 +95,8 @@ struct CReading {
     /// Those of the options too.
     levels: *mut c_char,
     misplaced: *mut c_char,
+    /// For a sealed job, the options that cannot reach its script.
+    feeding: *mut c_char,
     native: *mut c_char,
     /// What the user must hear, although `--quiet` hides the controller's message.
     notice: *mut c_char,
@@ -106,11 +129,14 @@ extern "C" fn teesched_read_command(line: &CCommandLine, out: &mut CReading) -> 
         };
         let levels: Vec<_> = line.levels.owned().into_iter().chain(reading.asked.levels).collect();
         let is_tagged = levels.iter().flat_map(|value| split_levels(value)).any(is_tag);
+        let is_sealed =
+            levels.iter().flat_map(|value| split_levels(value)).any(|level| level == sealed::LEVEL);
         let is_step = reading.steps_only || (reading.is_bare && line.interactive_step);
         let is_outside = line.client == Client::Salloc && !is_step;
         CReading {
             levels: list(&levels),
             misplaced: list(&reading.asked.misplaced),
+            feeding: if is_sealed { list(&line.feeding()) } else { ptr::null_mut() },
             native: reading.native.map_or(ptr::null_mut(), give),
             notice: if line.quiet && is_tagged && is_outside {
                 give(ONLY_STEPS)

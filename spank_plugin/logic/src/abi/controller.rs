@@ -13,6 +13,7 @@ use crate::options::Options;
 #[repr(C)]
 #[allow(clippy::struct_excessive_bools)]
 struct CSubmission {
+    name: Text,
     account: Text,
     partition: Text,
     features: Text,
@@ -107,6 +108,7 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
         &Submission {
             uid: c.uid,
             gid: c.gid,
+            name: c.name.given().as_deref(),
             account: c.account.given().as_deref(),
             partition: c.partition.given().as_deref(),
             features: c.features.given().as_deref(),

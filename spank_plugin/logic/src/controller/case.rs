@@ -52,7 +52,7 @@ impl Router {
         }
         let profile = job.profile()?.map(|profile| model.as_if_native(site, profile));
         let is_sealed = site.requirement(&case.levels).is_ok_and(|own| own.is_sealed());
-        let bundle = is_sealed.then(|| job.sealed_header()).transpose()?;
+        let bundle = is_sealed.then(|| job.sealed_header(now)).transpose()?;
         let groups = load.as_ref().map(|load| load.named_groups()).filter(|all| !all.is_empty());
         let member = groups.map(|groups| self.members.look_up(job.uid, job.gid, &groups));
         let hosts = |list: Option<&str>| {

@@ -1,12 +1,12 @@
 //! A submission as Slurm describes it, and its translation into the policy's terms.
 
-use teesched_common::asked::{self, script};
+use teesched_common::asked::{self, lines::Shape, script};
 use teesched_common::profile::Profile;
 use teesched_common::refusal::Code;
-use teesched_common::sealed::Header;
+use teesched_common::sealed::{Header, Shown, Submitted};
 use teesched_common::site::split_levels;
 use teesched_common::slurm::{array::Array, gres};
-use teesched_common::step;
+use teesched_common::{step, units};
 use teesched_predictor::policy::{Placement, Request};
 
 use super::refusal::Refusal;
@@ -17,7 +17,6 @@ use crate::options::Options;
 const MAX_PROFILE_BYTES: usize = 64 << 10;
 /// How Slurm spells `--tee` in a job's environment. A submit host without the plugin would ignore it.
 const OPTION_VARIABLE: &str = "SLURM_SPANK__SLURM_SPANK_OPTION_tee_tee";
-const GPU_GRES: [&str; 3] = ["gpu", "mps", "shard"];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Memory {
@@ -38,6 +37,7 @@ impl Memory {
 pub struct Submission<'a> {
     pub uid: u32,
     pub gid: u32,
+    pub name: Option<&'a str>,
     pub account: Option<&'a str>,
     pub partition: Option<&'a str>,
     pub features: Option<&'a str>,
@@ -146,7 +146,6 @@ impl<'a> Submission<'a> {
     pub fn check_shape(&self, settings: &Settings) -> Result<(), Refusal> {
         let tres =
             self.tres_per_node.iter().chain(&self.other_tres).flat_map(|list| list.split(','));
-        let tres = tres.filter(|item| gres::count(item) > 0);
         // `sbatch --test-only` sends each component as a job of its own.
         let (code, text) = if self.heterogeneous || self.script.is_some_and(script::has_components)
         {
@@ -159,7 +158,7 @@ impl<'a> Submission<'a> {
                     self.min_nodes
                 ),
             )
-        } else if let Some(gpu) = tres.map(gres::name).find(|name| GPU_GRES.contains(name)) {
+        } else if let Some(gpu) = gres::gpu(tres) {
             (
                 Code::Gpu,
                 format!(
@@ -211,7 +210,7 @@ impl<'a> Submission<'a> {
     }
 
     /// For a job at a sealed level.
-    pub fn sealed_header(&self) -> Result<Header, Refusal> {
+    pub fn sealed_header(&self, now: f64) -> Result<Header, Refusal> {
         if self.options.ports.is_some() {
             return Err(Refusal::new(
                 Code::Port,
@@ -226,7 +225,24 @@ impl<'a> Submission<'a> {
             let why = "a sealed guest takes no task id from the cluster; remove --array, and seal each task by itself";
             return Err(Refusal::new(Code::Option, why));
         }
-        Header::of(self.script).map_err(|e| Refusal::new(Code::Option, &e.0))
+        let [tasks, cpus_per_task] =
+            [self.tasks, self.cpus_per_task].map(|count| Some(count).filter(|count| *count > 0));
+        let memory = match self.memory {
+            Some(Memory::PerNode(mib)) => [Some(mib), None],
+            per_cpu => [None, per_cpu.map(Memory::mib)],
+        };
+        let submitted = Submitted {
+            has_arguments: !self.arguments.is_empty(),
+            feeding: self.options.feeding.iter().flat_map(|names| names.split(',')).collect(),
+            shape: Shape { tasks, cpus_per_task, cpus: self.cpus() },
+            whole_node: self.exclusive,
+            shown: Shown { job_name: self.name, account: self.account, memory },
+            now,
+        };
+        let checked = |header: Header| {
+            header.check(self.script.unwrap_or_default(), &submitted).map(|()| header)
+        };
+        Header::of(self.script).and_then(checked).map_err(|e| Refusal::new(Code::Option, &e.0))
     }
 
     pub fn profile(&self) -> Result<Option<Profile>, Refusal> {
@@ -287,7 +303,12 @@ impl<'a> Submission<'a> {
             least_time_s: self.least_time_min.map(seconds),
             keep_time: self.options.keep_time,
             profile,
-            max_slowdown: self.options.max_slowdown.map(ceiling).transpose()?,
+            max_slowdown: self
+                .options
+                .max_slowdown
+                .map(units::slowdown)
+                .transpose()
+                .map_err(|e| Refusal::new(Code::Option, &e.0))?,
             platform: self.options.platform,
             partitions: self.partitions(),
             constraint: self.features,
@@ -295,16 +316,6 @@ impl<'a> Submission<'a> {
             ..Request::default()
         })
     }
-}
-
-/// Reads `1.5`, `1,5` or `1.5x`. `1,500` could be either of two numbers.
-fn ceiling(text: &str) -> Result<f64, Refusal> {
-    let number = text.trim().trim_end_matches(['x', 'X']);
-    let ambiguous = number.split_once(',').is_some_and(|(_, decimals)| decimals.len() == 3);
-    number.replace(',', ".").parse().ok().filter(|x: &f64| *x >= 1.0 && !ambiguous).ok_or_else(|| {
-        let shown: String = text.chars().take(32).collect();
-        Refusal::new(Code::Option, &format!("--tee-max-slowdown={shown:?} is not a slowdown; give a number of at least 1, such as 1.5"))
-    })
 }
 
 #[cfg(test)]

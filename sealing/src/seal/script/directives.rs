@@ -1,0 +1,106 @@
+//! What becomes of each `#SBATCH` option: the cluster gets it, the guest honours it, or it is refused.
+
+use anyhow::{Result, bail, ensure};
+use teesched_common::asked::command::has;
+use teesched_common::asked::lines::{Lines, Shape, check_levels, fault};
+use teesched_common::asked::script::quoted;
+use teesched_common::site::Site;
+use teesched_common::slurm::sbatch::{Effect, Given};
+use teesched_common::{sealed, units};
+
+use super::variables::OUTPUT;
+
+const MAX_CPUS: u32 = 4096;
+/// sbatch looks for another scheduler's directives until it has seen so many other lines.
+const FOREIGN_LINES: usize = 100;
+
+pub fn check(text: &str, lines: &Lines) -> Result<()> {
+    lines.check_fit()?;
+    lines.parsed("time", units::minutes)?;
+    lines.parsed("signal", units::signal)?;
+    for given in lines.options.iter().filter(|given| given.effect == Effect::Script) {
+        if let Some(why) = objection(given) {
+            bail!(fault(given, &why));
+        }
+    }
+    // The cluster never sees a --tee that is in the wrong place, so it cannot refuse the job for it.
+    check_levels(text, &Site::reference(), &[lines.levels(), vec![sealed::LEVEL.into()]].concat())?;
+    let mut others = 0;
+    for (number, line) in (1..).zip(text.lines()) {
+        others += usize::from(!line.starts_with('#'));
+        let (mark, rest) = line.split_once([' ', '\t']).unwrap_or((line, ""));
+        let is_read = others <= FOREIGN_LINES && lines.last("ignore-pbs").is_none();
+        ensure!(
+            !(has("#PBS #BSUB", mark) && rest.trim_start().starts_with('-') && is_read),
+            "line {number}: sbatch would act on this {mark} line, but a sealed job takes only #SBATCH lines; write it as one, or add `#SBATCH --ignore-pbs`"
+        );
+    }
+    Ok(())
+}
+
+/// For an option that concerns the script. `None` if the guest gives what it asks for.
+fn objection(given: &Given) -> Option<String> {
+    let value = given.value.as_deref().unwrap_or_default();
+    let why = match given.name {
+        "export" => return None,
+        "chdir" if [".", OUTPUT].contains(&value.trim_end_matches('/')) => return None,
+        "chdir" => {
+            "names a directory that a sealed guest does not have, since its script starts in /output; remove it, and give the files there to `seal --input`"
+        }
+        "array" => {
+            "is a job array, but a sealed guest takes no task id from the cluster; seal each task by itself"
+        }
+        "overcommit" => {
+            "cannot be honoured, since a sealed guest has CPUs for each task; remove it"
+        }
+        "resv-ports" | "tee-port" => "needs a network, and a sealed guest has none; remove it",
+        "tee-record" => "is off for sealed jobs; remove it",
+        "wrap" => "is for sbatch's command line; remove it, and put its command in the script",
+        name => {
+            let instead = sealed::instead_of(name);
+            let why = format!("cannot reach a sealed script; remove it, and {instead}");
+            return sealed::feeds(name, value).then_some(why);
+        }
+    };
+    Some(why.into())
+}
+
+/// With as many CPUs as Slurm gives the native job. Refuses a job for which the node decides that.
+pub fn guests_shape(lines: &Lines) -> Result<Shape> {
+    let shape = lines.shape()?;
+    let each = shape.cpus_per_task.unwrap_or(1);
+    let by_layout = || lines.last("ntasks-per-socket").or(lines.last("extra-node-info"));
+    let open = lines.whole_node().filter(|_| !shape.is_given());
+    if let Some(given) = open.or(by_layout().filter(|_| shape.tasks.is_none())) {
+        let why = "leaves the number of CPUs to the node, but a sealed guest's is fixed; add --ntasks and --cpus-per-task";
+        bail!(fault(given, why));
+    }
+    if let Some(given) = lines.last("mincpus").filter(|_| shape.cpus % each != 0) {
+        bail!(fault(given, "is not a multiple of --cpus-per-task; make it one"));
+    }
+    let (per_node, cpus) = (lines.count("ntasks-per-node")?, shape.cpus);
+    if let Some(given) = lines.last("ntasks-per-node").filter(|_| per_node != shape.tasks) {
+        bail!(fault(
+            given,
+            "differs from --ntasks, so either might set the job's CPUs; keep one of them"
+        ));
+    }
+    ensure!(
+        cpus <= MAX_CPUS,
+        "its #SBATCH lines ask for {cpus} CPUs, and a guest has at most {MAX_CPUS}; ask for fewer"
+    );
+    Ok(shape)
+}
+
+/// The lines for job.sbatch. They are written anew, so no remark and no variable is among them.
+pub fn public(lines: &Lines) -> Vec<String> {
+    let is_public = |given: &&Given| given.effect != Effect::Script && given.name != "tee";
+    let options =
+        lines.options.iter().filter(is_public).map(|given| (given.name, given.value.clone()));
+    let levels = lines.levels().into_iter().map(|level| ("tee", Some(level)));
+    let line = |(name, value): (&str, Option<String>)| match value {
+        Some(value) => format!("#SBATCH --{name}={}", quoted(&value)),
+        None => format!("#SBATCH --{name}"),
+    };
+    options.chain(levels).map(line).collect()
+}
