@@ -41,7 +41,9 @@ def test_seal_says_what_is_not_protected_and_copies_only_directives(laptop):
     ):
         assert words in laptop.said
     batch = (bundle / "job.sbatch").read_text()
-    assert "\n#SBATCH --mem=64M --time=5\n#SBATCH -c 2 -J 'a $(b)'\n#SBATCH --tee=sealed\n" in batch
+    assert (
+        '\n#SBATCH --cpus-per-task=2\n#SBATCH --job-name="a $(b)"\n#SBATCH --tee=sealed\n' in batch
+    )
     assert not any(word in batch for word in ("remark", "words", "late"))
     assert json.loads((bundle / "manifest.json").read_text())["cpus"] == 2
     assert subprocess.run(["sh", bundle / "job.sbatch"], capture_output=True).returncode == 78

@@ -72,7 +72,7 @@ def test_the_result_comes_back_and_the_cluster_holds_no_secret(cluster, laptop, 
 def test_the_guest_has_nothing_of_the_hosts(laptop, finished):
     seen = (laptop.unseal(finished[0], code=3) / "output/guest").read_text()
     assert "\n65534\n" in seen
-    assert re.findall(r"FROM_THE_HOST|SLURM_JOB|ttyS|hvc|eth0|virtiofs| 9p |\nacpi", seen) == []
+    assert re.findall(r"FROM_THE_HOST|SLURM_JOB_ID|ttyS|hvc|eth0|virtiofs| 9p |\nacpi", seen) == []
 
 
 def test_a_job_has_two_cpus_and_a_scratch_disk_larger_than_its_memory(cluster, laptop):

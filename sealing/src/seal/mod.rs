@@ -97,9 +97,8 @@ fn limit_seconds(text: &str) -> Result<u64> {
 pub fn run(options: &Options) -> Result<()> {
     let url = options.broker_url()?;
     let mode = 0o777 & !umask();
-    let script = Script::read(&options.script)?;
-    let [tasks, cpus_per_task] = script.shape()?;
-    let cpus = tasks * cpus_per_task;
+    let script = Script::read(&options.script, &options.env)?;
+    let cpus = script.cpus();
     let keyring = Keyring::open_or_create()?;
     let items = inputs::list(&options.script, &options.input, &keyring.file().metadata()?)?;
     let input_mib = inputs::stored_mib(&items);
@@ -112,8 +111,7 @@ pub fn run(options: &Options) -> Result<()> {
     let path = |name| staging.path().join(name);
     let guest = options.guest.install(&image, staging.path(), cpus, options.allow_emulated)?;
     let (root, mut start) = source.build(&items, &options.env, &path(file::ROOT))?;
-    start.environment.push(format!("SLURM_NTASKS={tasks}").into());
-    start.environment.push(format!("SLURM_CPUS_PER_TASK={cpus_per_task}").into());
+    start.environment.extend(script.environment.iter().map(Into::into));
     let (job, key) = (options.job(start)?, Identity::generate());
     let out = File::create(path(file::PAYLOAD))?;
     let payload = envelope::seal(out, &key.to_public(), &job, items.into_iter().map(Ok))
@@ -143,6 +141,8 @@ pub fn run(options: &Options) -> Result<()> {
         input_mib: input_mib.try_into()?,
         on_disk: options.scratch.is_some(),
         requeues: options.requeues,
+        expires: Some(now().saturating_add(options.expires)),
+        fixed: Some(script.fixed.clone()),
     };
     fs::write(path(file::MANIFEST), &text)?;
     let signature = keyring.signing.sign(Purpose::Manifest, &text);
