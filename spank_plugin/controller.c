@@ -58,7 +58,7 @@ static struct teesched_submission describe(const job_desc_msg_t *desc)
         .time_limit_min = desc->time_limit == 0 ? INFINITE : given(desc->time_limit),
         .least_time_min = given(desc->time_min), .min_nodes = given(desc->min_nodes),
         .min_cpus = given(desc->min_cpus), .min_node_cpus = given16(desc->pn_min_cpus),
-        .signal = desc->warn_signal,
+        .signal = desc->warn_signal, .signals_script = (desc->warn_flags & KILL_JOB_BATCH) != 0,
         .tasks = given(desc->num_tasks) ? desc->num_tasks : given16(desc->ntasks_per_node),
         .cpus_per_task = given16(desc->cpus_per_task), .has_memory = has_memory,
         .memory_per_cpu = has_memory && (desc->pn_min_memory & MEM_PER_CPU) != 0,

@@ -45,6 +45,8 @@ pub struct Header {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fixed {
     pub shape: Shape,
+    /// The one signal that reaches the script, from `--signal=B:`.
+    pub signal: Option<i32>,
     /// Each of the [`Shown`] options whose variable the script reads.
     pub shown: BTreeMap<String, Option<String>>,
 }
@@ -83,6 +85,8 @@ pub struct Submitted<'a> {
     pub feeding: Vec<&'a str>,
     pub shape: Shape,
     pub whole_node: bool,
+    /// Of `--signal=B:`.
+    pub signal: Option<i32>,
     pub shown: Shown<'a>,
     /// Unix time.
     pub now: f64,
@@ -148,6 +152,12 @@ impl Header {
             fail!(
                 "--{name:.32} cannot reach a sealed script; leave it out, unset any SBATCH_ variable that gives it, and {}",
                 instead_of(name)
+            );
+        }
+        let signal = self.fixed.as_ref().and_then(|fixed| fixed.signal);
+        if let Some(other) = job.signal.filter(|own| Some(*own) != signal && !is_own("signal")) {
+            fail!(
+                "--signal=B:{other} cannot reach a sealed script; leave it out, or put it in an #SBATCH line and seal the job again"
             );
         }
         let shape = self.fixed.as_ref().map(|fixed| fixed.shape);

@@ -56,6 +56,12 @@ pub fn signal(text: &str) -> Result<i32> {
     })
 }
 
+/// The same, if it is for the batch script. Without `B:` Slurm signals only steps.
+pub fn batch_signal(text: &str) -> Result<Option<i32>> {
+    let is_for_script = text.split_once(':').is_some_and(|(flags, _)| flags.contains(['B', 'b']));
+    Ok(Some(signal(text)?).filter(|_| is_for_script))
+}
+
 /// From `1.5`, `1,5` or `1.5x`. `1,500` could be either of two numbers.
 pub fn slowdown(text: &str) -> Result<f64> {
     let number = text.trim().trim_end_matches(['x', 'X']);

@@ -14,7 +14,7 @@ SECRET = "quality-30"
 SCRIPT = f"""#!/bin/sh
 #SBATCH --mem=64M -t5 # {SECRET}
 #SBATCH --export='ALL,FIRST={SECRET},"SECOND=a, b",THIRD=lost' --comment="it's #1 \\\\"
-#SBATCH --tasks-per-node 2
+#SBATCH --tasks-per-node 2 --signal=B:USR1@9
 cd $SLURM_SUBMIT_DIR
 echo "$FIRST|$SECOND|$SLURM_JOB_NAME|$SLURM_MEM_PER_NODE|${{SLURM_CPUS_PER_TASK-none}}" >kept
 echo "$THIRD"; env | grep ^SLURM
@@ -28,7 +28,7 @@ def bundle(module_cluster, laptop):
 
 def test_the_script_gets_what_it_gets_natively_and_the_cluster_does_not(cluster, laptop, bundle):
     native = cluster.batch(cluster.write("job.sh", SCRIPT))
-    idle = ["--export=ALL,TMPDIR=/tmp", "-n2", "-c1", "--time=6", "--input=none"]
+    idle = ["--export=ALL,TMPDIR=/tmp", "-n2", "-c1", "--time=6", "--signal=B:10@5", "--input=none"]
     job = cluster.batch(*idle, bundle / "job.sbatch")
     result = laptop.unseal(bundle)
     kept = (result / "output/kept").read_text()
@@ -53,6 +53,7 @@ def test_sbatch_refuses_what_cannot_reach_the_script(cluster, bundle):
         f"-i{file}": "--input cannot reach",
         "--get-user-env": "--get-user-env cannot reach",
         "--propagate": "ulimit",
+        "--signal=B:USR2": "--signal=B:12 cannot reach",
         "-c4": "sealed with --ntasks=2 --cpus-per-task=1",
         "-n1": "sealed with --ntasks=2",
         "--ntasks-per-node=3": "sealed with --ntasks=2",

@@ -142,11 +142,13 @@ impl Job {
             lines.check_fit()?;
         }
         let Some(header) = &self.header else { return Ok(()) };
+        let signal = self.asked.signal.as_deref().or(lines.value("signal"));
         let submitted = Submitted {
             has_arguments: false,
             feeding: Vec::new(),
             shape: lines.shape()?,
             whole_node: lines.whole_node().is_some(),
+            signal: signal.map(units::batch_signal).transpose()?.flatten(),
             shown: Shown { account: self.account(), ..Shown::of(lines)? },
             now,
         };

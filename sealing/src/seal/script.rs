@@ -8,8 +8,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use teesched_common::asked::lines::Lines;
-use teesched_common::files;
 use teesched_common::sealed::{self, Fixed, Header, MAX_SCRIPT_BYTES, Shown};
+use teesched_common::{files, units};
 
 use needs::Needs;
 
@@ -62,10 +62,11 @@ impl Script {
             needs.mentions(variable) && !variables::has(given, variable)
         });
         let shown = read.map(|(option, _, value)| (option.into(), value)).collect();
+        let signal = lines.parsed("signal", units::batch_signal)?.flatten();
         Ok(Self {
             directives: directives::public(&lines),
             environment,
-            fixed: Fixed { shape, shown },
+            fixed: Fixed { shape, signal, shown },
             lines,
         })
     }

@@ -17,7 +17,6 @@ const FOREIGN_LINES: usize = 100;
 pub fn check(text: &str, lines: &Lines) -> Result<()> {
     lines.check_fit()?;
     lines.parsed("time", units::minutes)?;
-    lines.parsed("signal", units::signal)?;
     for given in lines.options.iter().filter(|given| given.effect == Effect::Script) {
         if let Some(why) = objection(given) {
             bail!(fault(given, &why));

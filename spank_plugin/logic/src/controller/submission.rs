@@ -61,6 +61,8 @@ pub struct Submission<'a> {
     pub deadline: Option<f64>,
     /// Of `--signal`.
     pub signal: Option<i32>,
+    /// Whether that has `B:`.
+    pub signals_script: bool,
     pub burst_buffer: bool,
     /// From scrontab.
     pub cron: bool,
@@ -236,6 +238,7 @@ impl<'a> Submission<'a> {
             feeding: self.options.feeding.iter().flat_map(|names| names.split(',')).collect(),
             shape: Shape { tasks, cpus_per_task, cpus: self.cpus() },
             whole_node: self.exclusive,
+            signal: self.signal.filter(|_| self.signals_script),
             shown: Shown { job_name: self.name, account: self.account, memory },
             now,
         };
