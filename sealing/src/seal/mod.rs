@@ -2,6 +2,7 @@
 
 mod guest;
 mod inputs;
+mod policy;
 mod root;
 mod script;
 
@@ -19,11 +20,10 @@ use teesched_bundle::manifest::{BLOCK_BYTES, FORMAT, Manifest, file};
 use teesched_common::process::{umask, warn};
 use teesched_common::sealed::{self, Header};
 use teesched_common::units;
-use teesched_verify::input::tcb_levels;
 
 use crate::keyring::Keyring;
 use crate::staging::Staging;
-use crate::{EMULATED, client, now};
+use crate::{EMULATED, client};
 use root::{Source, Start};
 use script::Script;
 
@@ -65,20 +65,8 @@ pub struct Options {
     /// How often to requeue the job if the broker cannot be reached
     #[arg(long, value_name = "N", default_value_t = 2)]
     requeues: u32,
-    /// The job must start within this time, written as for sbatch's --time
-    #[arg(long, value_name = "TIME", default_value = "14-0", help_heading = POLICY)]
-    #[arg(value_parser = limit_seconds)]
-    expires: u64,
-    /// How often the job may start, requeues included
-    #[arg(long, value_name = "N", default_value_t = 3, help_heading = POLICY)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
-    releases: u32,
-    /// The least SEV-SNP firmware, as for `verify`
-    #[arg(long, value_name = "B,T,S,M[,F]", value_parser = tcb_levels, help_heading = POLICY)]
-    min_tcb: Option<Box<[u8]>>,
-    /// Also an emulated guest, which protects nothing: for test data only
-    #[arg(long, help_heading = POLICY)]
-    allow_emulated: bool,
+    #[command(flatten, next_help_heading = POLICY)]
+    policy: policy::Options,
     #[command(flatten, next_help_heading = POLICY)]
     guest: guest::Options,
 }
@@ -86,12 +74,6 @@ pub struct Options {
 fn scratch_mib(text: &str) -> Result<u32> {
     let mib = u32::try_from(units::mib(text)?).ok();
     mib.filter(|mib| *mib >= 64).context("give a size from 64M to 4095T")
-}
-
-fn limit_seconds(text: &str) -> Result<u64> {
-    let minutes = units::minutes(text)?;
-    ensure!(minutes > 0, "that is no limit; give a time, such as 30-0");
-    Ok(60 * minutes)
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -120,7 +102,7 @@ pub fn run(options: &Options) -> Result<()> {
     let manifest = Manifest {
         format: FORMAT,
         broker,
-        allow_emulated: options.allow_emulated,
+        allow_emulated: options.policy.allow_emulated,
         cpus,
         scratch_mib: options.scratch,
         kernel: guest.kernel,
@@ -149,19 +131,12 @@ pub fn run(options: &Options) -> Result<()> {
     fs::write(path(file::MANIFEST_SIGNATURE), signature.to_string())?;
     fs::write(path(sealed::BATCH_SCRIPT), script.batch_script(&header)?)?;
 
-    let policy = Policy {
-        manifest: digest,
-        measurements: guest.measurements,
-        expires: now().saturating_add(options.expires),
-        releases: options.releases,
-        min_tcb: options.min_tcb.as_deref().map(Vec::from),
-        allow_emulated: options.allow_emulated,
-    };
+    let policy = options.policy.of(digest, guest.measurements);
     let deposit = Deposit { key: keys::secret_text(&key), policy };
     client::deposit(&manifest.broker, &keyring, &deposit)?;
     staging.finish(mode)?;
     keyring.remember_bundle(&options.output, &digest)?;
-    if !options.allow_emulated {
+    if !options.policy.allow_emulated {
         keyring.remember_real_job()?;
     }
     report(options, &script, &deposit.policy, listed, cpus);
@@ -218,7 +193,7 @@ fn report(options: &Options, script: &Script, policy: &Policy, listed: usize, cp
     warn(format_args!(
         "not secret: the root, the size of the inputs, and the script's #SBATCH lines ({lines}), which are copied to job.sbatch"
     ));
-    if options.allow_emulated {
+    if options.policy.allow_emulated {
         warn(format_args!("warning: --allow-emulated: {EMULATED}"));
     }
     if policy.measurements.is_empty() && listed == 0 {
@@ -234,7 +209,7 @@ fn report(options: &Options, script: &Script, policy: &Policy, listed: usize, cp
              SEV-SNP does not measure; attacks through those are open, except with one CPU"
         ));
     }
-    if options.min_tcb.is_none() && !options.allow_emulated {
+    if policy.min_tcb.is_none() && !options.policy.allow_emulated {
         warn("warning: an SEV-SNP node with old firmware can get the key; give --min-tcb");
     }
     if options.scratch.is_some() {
