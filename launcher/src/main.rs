@@ -187,7 +187,7 @@ fn launch(job: &Job, order: Option<&Order>) -> Result<ExitCode> {
     let outcome = backend.run(job, &mut signals).with_context(|| about(job));
     // The job's time may run out during the teardown.
     if let Some(order) = order {
-        slurm::receipt::write(order, &outcome, started.elapsed());
+        slurm::receipt::write(job, order, &outcome, started.elapsed());
     }
     backend.finish();
     drop(signals);

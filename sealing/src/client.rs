@@ -3,7 +3,7 @@
 use std::net::TcpStream;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use teesched_bundle::broker::{Deposit, Reply, Request, deposit_statement};
+use teesched_bundle::broker::{Deposit, Limits, Reply, Request, deposit_statement};
 use teesched_bundle::keys::{PublicKey, Purpose};
 use teesched_bundle::manifest::Broker;
 use teesched_bundle::tls::{self, Call, Fault};
@@ -11,11 +11,15 @@ use teesched_bundle::tls::{self, Call, Fault};
 use crate::keyring::Keyring;
 use crate::printable;
 
-/// Checks that the broker is genuine and takes this user's jobs. Also returns how many measurements
-/// its owner has listed.
+/// Checks that the broker is genuine and takes this user's job. Also returns its limits, from
+/// which `asked` works out the job's own.
 ///
 /// `url` is `[SCHEME://]HOST:PORT[/KEY]`. Without a key it must be a broker that this user made.
-pub fn introduce(url: &str, keyring: &Keyring) -> Result<(Broker, usize)> {
+pub fn introduce(
+    url: &str,
+    keyring: &Keyring,
+    asked: impl FnOnce(&Limits) -> Limits,
+) -> Result<(Broker, Limits)> {
     let form =
         || format!("--broker {url:?} is not tls://HOST:PORT/KEY, as `broker serve` prints it");
     let rest = url.trim().split_once("://").map_or(url.trim(), |(_, rest)| rest);
@@ -31,7 +35,14 @@ pub fn introduce(url: &str, keyring: &Keyring) -> Result<(Broker, usize)> {
     let call = call(address, &keys)?;
     let broker = Broker { address: address.into(), key: call.key };
     match ask(call, address, &Request::Introduce { depositor: keyring.signing.public() })? {
-        Reply::Welcome { measurements } => Ok((broker, measurements)),
+        Reply::Welcome { limits: Some(limits), .. } => match limits.excess(&asked(&limits)) {
+            Some(why) => bail!("the broker at {address} refused: {why}"),
+            None => Ok((broker, limits)),
+        },
+        Reply::Welcome { limits: None, .. } => bail!(
+            "the broker at {address} would give the key to a chip with old firmware; ask its owner \
+             to upgrade teesched"
+        ),
         _ => bail!("the broker at {address} answered another question; upgrade teesched"),
     }
 }

@@ -12,6 +12,8 @@ use teesched_bundle::bytes::{Digest, digest};
 use teesched_bundle::keys::{self, Identity, PublicKey, SigningKey};
 use teesched_common::files::{self, Durability};
 
+use crate::premises;
+
 /// Of [`KEYS`].
 const FORMAT: u32 = 1;
 const KEYS: &str = "keys.json";
@@ -59,8 +61,9 @@ impl Keyring {
         })
     }
 
-    pub fn open_or_create() -> Result<Self> {
+    pub fn open_or_create(premises: &premises::Options) -> Result<Self> {
         let folder = Self::folder()?;
+        premises.check(&folder)?;
         for part in [BROKERS, BUNDLES] {
             files::make_private_dir(&folder.join(part), "set XDG_DATA_HOME to a writable folder")?;
         }

@@ -3,6 +3,7 @@
 pub mod broker;
 mod client;
 mod keyring;
+mod premises;
 pub mod seal;
 mod staging;
 pub mod unseal;
@@ -15,6 +16,13 @@ const EMULATED: &str = "an emulated guest protects nothing, so anyone who can re
 /// Unix time.
 fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
+}
+
+/// From a time as sbatch's --time takes it.
+fn seconds(text: &str) -> anyhow::Result<u64> {
+    let minutes = teesched_common::units::minutes(text)?;
+    anyhow::ensure!(minutes > 0, "that is no limit; give a time, such as 30-0");
+    Ok(60 * minutes)
 }
 
 /// Text from another machine must not be able to forge a line or drive the terminal.

@@ -8,13 +8,14 @@ use clap::{Parser, Subcommand};
 use teesched_bundle::keys::PublicKey;
 use teesched_common::EXIT_REFUSED;
 use teesched_common::process::warn;
-use teesched_seal::broker::{server, store::Store};
+use teesched_seal::broker::{rules, server, setup, store::Store};
 use teesched_seal::{seal, unseal};
 
 const UNSEAL_EXAMPLES: &str = "examples:
   teesched unseal bundle -o result";
 const BROKER_EXAMPLES: &str = "examples:
   teesched broker init keys
+  teesched broker enrol keys receipt.json --name node01
   teesched broker allow keys KEY --name imaging-group
   teesched broker serve keys --listen 0.0.0.0:7443";
 
@@ -46,20 +47,27 @@ enum Cli {
 #[derive(Subcommand)]
 enum Broker {
     /// Make a broker that takes your own jobs
-    Init {
-        /// For its keys, settings and log
-        dir: PathBuf,
-        /// Take anyone's jobs, as the sandbox's broker does
-        #[arg(long, hide = true)]
-        anyone: bool,
-    },
+    Init(setup::Options),
     /// Let another user deposit
     Allow {
         /// The broker's directory
         dir: PathBuf,
         /// As that user's `teesched seal` printed it
+        #[arg(value_parser = rules::public_key)]
         key: PublicKey,
-        /// A note beside the key in DIR/depositors
+        /// For DIR/depositors and the log
+        #[arg(long)]
+        name: Option<String>,
+    },
+    /// Let chips have keys. Take their ids from the site's inventory, or from a run that you watched
+    #[command(alias = "enroll")]
+    Enrol {
+        /// The broker's directory
+        dir: PathBuf,
+        /// AMD's chip id, Intel's PPID, vlek:PROVIDER, a file with a receipt or a report, or `any`
+        #[arg(required = true, value_name = "CHIP")]
+        chips: Vec<String>,
+        /// A note beside each id in DIR/chips
         #[arg(long)]
         name: Option<String>,
     },
@@ -79,7 +87,10 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Unseal { bundle, output, allow_emulated } => {
             return unseal::run(&bundle, &output, allow_emulated);
         }
-        Cli::Broker(Broker::Init { dir, anyone }) => teesched_seal::broker::init(&dir, anyone)?,
+        Cli::Broker(Broker::Init(options)) => setup::init(&options)?,
+        Cli::Broker(Broker::Enrol { dir, chips, name }) => {
+            setup::enrol(&Store::open(&dir)?, &chips, &name.unwrap_or_default())?;
+        }
         Cli::Broker(Broker::Allow { dir, key, name }) => {
             Store::open(&dir)?.allow(&key.to_string(), &name.unwrap_or_default())?;
         }

@@ -2,7 +2,9 @@
 
 use teesched_bundle::broker::{Evidence, Policy};
 use teesched_bundle::bytes::Bytes;
-use teesched_seal::broker::judge::{Context, faults};
+use teesched_seal::broker::judge::{Context, verdict};
+use teesched_seal::broker::rules::Rules;
+use teesched_verify::Standard;
 use teesched_verify::guest::Endorsements;
 
 fn refusal(report: Vec<u8>) -> String {
@@ -14,9 +16,16 @@ fn refusal(report: Vec<u8>) -> String {
         min_tcb: None,
         allow_emulated: false,
     };
-    let endorsements = &Endorsements::default();
-    let context = Context { endorsements, listed: &[], report_data: [0; 64], now: 0 };
-    faults(&policy, &Evidence::Hardware { report, certificates: vec![] }, &context).join(". ")
+    let context = Context {
+        endorsements: &Endorsements::default(),
+        rules: &Rules::default(),
+        standard: Standard::at(0),
+        report_data: [0; 64],
+        is_earlier: false,
+    };
+    verdict(&policy, &Evidence::Hardware { report, certificates: vec![] }, &context)
+        .faults
+        .join(". ")
 }
 
 #[test]

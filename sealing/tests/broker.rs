@@ -1,13 +1,16 @@
 //! The real broker on loopback, called by a guest that is honest or not.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use nix::fcntl::{Flock, FlockArg};
 use serde_json::Value;
 use teesched_bundle::broker::{
     Deposit, EMULATED_MEASUREMENT, Evidence, Nonce, Policy, Reply, Request, deposit_statement,
@@ -16,6 +19,7 @@ use teesched_bundle::broker::{
 use teesched_bundle::bytes::{Bytes, Digest};
 use teesched_bundle::keys::{self, Identity, PublicKey, Purpose, SigningKey};
 use teesched_bundle::tls::{self, Call, Fault};
+use teesched_seal::broker::rules::{self, Emulated};
 use teesched_seal::broker::store::Store;
 use tempfile::TempDir;
 
@@ -64,7 +68,7 @@ impl Server {
         let recipient = own.to_public().to_string();
         let evidence = evidence(&call.nonce, &recipient);
         match call
-            .ask(&Request::Release { manifest: job, recipient, evidence })
+            .ask(&Request::Release { manifest: job, recipient, evidence, job: None })
             .map_err(|e| e.to_string())?
         {
             Reply::Released(wrapped) => {
@@ -82,7 +86,7 @@ impl Server {
 
 fn honest(job: Digest, nonce: &Nonce, recipient: &str) -> Evidence {
     let (measurement, report_data) =
-        (Bytes(EMULATED_MEASUREMENT), report_data(nonce, &job, recipient));
+        (Bytes(EMULATED_MEASUREMENT), report_data(nonce, &job, None, recipient));
     Evidence::Emulated { debug: false, measurement, launch_data: job, report_data }
 }
 
@@ -121,7 +125,11 @@ struct Broker {
 impl Broker {
     fn new() -> Self {
         let (folder, user) = (TempDir::new().unwrap(), signing_key());
-        Store::create(folder.path()).unwrap().allow(&user.public().to_string(), "").unwrap();
+        let rules = rules::first_files(Emulated::Yes, 86400, 40);
+        Store::create(folder.path(), &rules)
+            .unwrap()
+            .allow(&user.public().to_string(), "analyst")
+            .unwrap();
         Self { server: Server::start(folder.path()), folder, user }
     }
 
@@ -147,6 +155,10 @@ impl Broker {
 
     fn read(&self, name: &str) -> String {
         fs::read_to_string(self.folder.path().join(name)).unwrap()
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::write(self.folder.path().join(name), text).unwrap();
     }
 
     fn logged(&self, event: &str) -> Vec<Value> {
@@ -177,7 +189,7 @@ fn a_dishonest_report_gets_no_key_spends_nothing_and_is_logged() {
             debug,
             measurement: Bytes(measurement),
             launch_data,
-            report_data: report_data(nonce, &job, recipient),
+            report_data: report_data(nonce, &job, None, recipient),
         })
     };
     assert_fails(claim(true, zeros, job), "debug:");
@@ -202,7 +214,7 @@ fn a_request_that_was_granted_cannot_be_replayed() {
     let (job, _) = broker.deposit(|policy| policy.releases = 9);
     let (call, recipient) = (broker.server.call(), Identity::generate().to_public().to_string());
     let evidence = honest(job, &call.nonce, &recipient);
-    let request = Request::Release { manifest: job, recipient, evidence };
+    let request = Request::Release { manifest: job, recipient, evidence, job: None };
     assert!(matches!(call.ask(&request).unwrap(), Reply::Released(_)));
     assert_refused(&broker.server.call().ask(&request).unwrap(), "freshness:");
 }
@@ -302,12 +314,87 @@ fn an_impostor_is_told_nothing() {
 }
 
 #[test]
-fn nothing_is_released_unless_it_is_logged() {
+fn nothing_is_released_or_spent_unless_it_is_logged() {
     let broker = Broker::new();
-    let (job, _) = broker.deposit(|_| {});
+    let ((job, key), unlogged) = (broker.deposit(|_| {}), self::job());
     let log = broker.folder.path().join("log.jsonl");
     fs::remove_file(&log).and_then(|()| fs::create_dir(&log)).unwrap();
     assert!(broker.server.release(job).unwrap_err().contains("cannot use its own files"));
+    assert!(matches!(broker.offer(&unlogged), Reply::Unavailable(_)));
+    fs::remove_dir(&log).unwrap();
+    assert_fails(broker.server.release(unlogged.policy.manifest), "unknown:");
+
+    broker.write("log.jsonl", r#"{"event":"torn"#);
+    assert_eq!(broker.server.release(job), Ok(key));
+    let next: Value =
+        serde_json::from_str(broker.read("log.jsonl").lines().nth(1).unwrap()).unwrap();
+    assert_eq!([&next["event"], &next["name"]], ["released", "analyst"]);
+}
+
+/// Hangs up as soon as it has asked, while the broker cannot yet answer.
+struct Impatient(TcpStream, Arc<AtomicBool>);
+
+impl Read for Impatient {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        if self.1.load(Ordering::Relaxed) { Ok(0) } else { self.0.read(bytes) }
+    }
+}
+
+impl Write for Impatient {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_guest_that_has_hung_up_spends_nothing() {
+    let broker = Broker::new();
+    let ((job, key), leaves) = (broker.deposit(|_| {}), Arc::<AtomicBool>::default());
+    let socket = Impatient(tls::dial(&broker.server.address).unwrap(), leaves.clone());
+    let call = Call::start(socket, &[broker.server.key]).unwrap();
+    let log = fs::File::open(broker.folder.path().join("log.jsonl")).unwrap();
+    let held = Flock::lock(log, FlockArg::LockExclusive).unwrap();
+    leaves.store(true, Ordering::Relaxed);
+    let recipient = Identity::generate().to_public().to_string();
+    let evidence = honest(job, &call.nonce, &recipient);
+    assert!(call.ask(&Request::Release { manifest: job, recipient, evidence, job: None }).is_err());
+    drop(held);
+    assert!((0..600).any(|_| {
+        thread::sleep(Duration::from_millis(50));
+        broker.read("log.jsonl").contains("unsent")
+    }));
+    assert_eq!(broker.server.release(job), Ok(key));
+}
+
+#[test]
+fn the_owners_limits_and_depositors_hold_at_deposit_and_at_release() {
+    let broker = Broker::new();
+    let (job, key) = broker.deposit(|policy| policy.releases = 3);
+    assert!(broker.server.release(job).is_ok());
+    let record = format!("jobs/{job}.json");
+    let mut aged: Value = serde_json::from_str(&broker.read(&record)).unwrap();
+    aged["deposited"] = (now() - 120).into();
+    broker.write(&record, &aged.to_string());
+    for (limits, option, check) in [
+        ("", "--allow-emulated", "emulated:"),
+        ("emulated earlier", "--allow-emulated", "emulated:"),
+        ("emulated yes\nreleases 1", "--releases 1", "spent:"),
+        ("emulated yes\nexpires 1", "--expires 0-00:01", "expired:"),
+    ] {
+        broker.write("limits", limits);
+        let mut greedy = self::job();
+        (greedy.policy.releases, greedy.policy.expires) = (2, now() + 86400);
+        assert_refused(&broker.offer(&greedy), option);
+        assert_fails(broker.server.release(job), check);
+    }
+    broker.write("limits", "emulated yes");
+    assert_eq!(broker.server.release(job), Ok(key));
+    broker.write("depositors", "");
+    assert_fails(broker.server.release(job), "depositor:");
 }
 
 #[test]
@@ -336,21 +423,51 @@ fn one_directory_has_one_server() {
     assert!(String::from_utf8_lossy(&second.stderr).contains("another broker serves"));
 }
 
+/// A copy of a sample, which has one job. That was deposited with two releases, and has had one.
+fn sample(name: &str) -> (Broker, Digest) {
+    let (data, folder) =
+        (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data"), TempDir::new().unwrap());
+    let copy = Command::new("cp").arg("-rT").arg(data.join(name)).arg(folder.path()).status();
+    assert!(copy.unwrap().success());
+    let (store, user) = (Store::open(folder.path()).unwrap(), signing_key());
+    store.allow(&user.public().to_string(), "").unwrap();
+    (Broker { server: Server::start(folder.path()), folder, user }, store.jobs().next().unwrap())
+}
+
 #[test]
-fn a_directory_of_version_1_still_serves() {
-    let (sample, folder) = (Path::new(env!("CARGO_MANIFEST_DIR")), TempDir::new().unwrap());
-    let mut copy = Command::new("cp");
-    assert!(
-        copy.arg("-rT")
-            .arg(sample.join("tests/data/broker-1"))
-            .arg(folder.path())
-            .status()
-            .unwrap()
-            .success()
-    );
-    let job = Store::open(folder.path()).unwrap().jobs().next().unwrap();
-    let server = Server::start(folder.path());
-    // It was deposited with two releases, and has had one.
-    assert!(server.release(job).is_ok());
-    assert_fails(server.release(job), "spent:");
+fn a_directory_of_each_version_still_serves() {
+    for name in ["broker-1", "broker-2"] {
+        let (broker, job) = sample(name);
+        assert!(broker.server.release(job).is_ok());
+        assert_fails(broker.server.release(job), "spent:");
+    }
+}
+
+#[test]
+fn an_upgraded_broker_is_no_broker_for_trials() {
+    let (broker, old) = sample("broker-1");
+    assert_eq!(broker.logged("upgraded")[0]["emulated_jobs"][0], old.to_string());
+    assert_refused(&broker.offer(&job()), "--allow-emulated");
+    // The old job's own time would last a century.
+    let version = broker.read("format.json");
+    broker.write("format.json", &format!(r#"{{"format":2,"since":{}}}"#, now() - 91 * 86400));
+    let broker = broker.after_a_kill();
+    assert_fails(broker.server.release(old), "expired:");
+    broker.write("format.json", &version);
+    broker.write("limits", "emulated = no");
+    assert_fails(broker.after_a_kill().server.release(old), "emulated:");
+}
+
+#[test]
+fn the_first_guests_request_is_unchanged() {
+    let data = report_data(&Bytes([1; 32]), &Bytes([2; 32]), None, "age1");
+    assert_eq!(data.to_string()[..32], *"db031d785f400dfb396dd5678b4e7340");
+    let evidence = Evidence::Hardware { report: vec![], certificates: vec![] };
+    let request = Request::Release {
+        manifest: Bytes([0; 32]),
+        recipient: String::new(),
+        evidence,
+        job: None,
+    };
+    assert_eq!(serde_json::json!(request)["release"].as_object().unwrap().len(), 3);
 }

@@ -9,12 +9,16 @@ use std::path::{Path, PathBuf};
 
 use teesched_bundle::broker::{Evidence, Policy};
 use teesched_bundle::bytes::Bytes;
-use teesched_seal::broker::judge::{Context, faults};
+use teesched_seal::broker::judge::{Context, verdict};
+use teesched_seal::broker::rules::{self, Rules};
+use teesched_verify::Standard;
 use teesched_verify::guest::Endorsements;
 use teesched_verify::input::{self, Input};
 
 const JUNE_2025: u64 = 1_750_414_563;
 const DECEMBER_2026: u64 = 1_798_000_000;
+/// What lets the public Milan reports pass.
+const OLD_MILAN: &str = "milan snp=8 microcode=115 report=2 alias-check=0 mitigations=0 vmpl=1";
 
 #[derive(Clone)]
 struct Case {
@@ -23,6 +27,9 @@ struct Case {
     folder: PathBuf,
     policy: Policy,
     listed: Vec<String>,
+    chips: Vec<&'static str>,
+    floors: Vec<&'static str>,
+    is_earlier: bool,
     report_data: [u8; 64],
     now: u64,
 }
@@ -50,18 +57,42 @@ impl Case {
         };
         let (report_data, folder) =
             (report_data.try_into().unwrap(), path.parent().unwrap().into());
-        Self { report, certificates: vec![], folder, policy, listed: vec![], report_data, now }
+        Self {
+            report,
+            certificates: vec![],
+            folder,
+            policy,
+            listed: vec![],
+            chips: vec!["any"],
+            floors: vec![OLD_MILAN],
+            is_earlier: false,
+            report_data,
+            now,
+        }
+    }
+
+    fn faults(&self, change: impl FnOnce(&mut Self)) -> Vec<String> {
+        let mut case = self.clone();
+        change(&mut case);
+        let context = Context {
+            endorsements: &Endorsements::in_folder(&case.folder).unwrap(),
+            rules: &Rules {
+                measurements: case.listed,
+                chips: case.chips.iter().map(|line| rules::chip(line).unwrap()).collect(),
+                floors: case.floors.iter().map(|line| line.parse().unwrap()).collect(),
+                ..Rules::default()
+            },
+            standard: Standard::at(case.now),
+            report_data: case.report_data,
+            is_earlier: case.is_earlier,
+        };
+        let evidence = Evidence::Hardware { report: case.report, certificates: case.certificates };
+        verdict(&case.policy, &evidence, &context).faults
     }
 
     /// The names of the checks that fail after `change`.
     fn failed(&self, change: impl FnOnce(&mut Self)) -> Vec<String> {
-        let mut case = self.clone();
-        change(&mut case);
-        let Self { report, certificates, folder, policy, listed, report_data, now } = case;
-        let endorsements = &Endorsements::in_folder(&folder);
-        let context = Context { endorsements, listed: &listed, report_data, now };
-        let faults = faults(&policy, &Evidence::Hardware { report, certificates }, &context);
-        faults.iter().map(|fault| fault.split(':').next().unwrap().into()).collect()
+        self.faults(change).iter().map(|fault| fault.split(':').next().unwrap().into()).collect()
     }
 }
 
@@ -84,6 +115,9 @@ fn genuine_guests_are_accepted_only_as_their_policy_says() {
             case.failed(|c| (c.policy.measurements, c.listed) = (vec![], own.clone())),
             ACCEPTED
         );
+        assert_eq!(case.failed(|c| c.listed = other.clone()), ["measurement"]);
+        assert_eq!(case.failed(|c| c.listed = [other.clone(), own.clone()].concat()), ACCEPTED);
+        assert_eq!(case.failed(|c| c.chips.clear()), ["chip"]);
         assert_eq!(
             case.failed(|c| (c.policy.measurements, c.listed) = (other, own)),
             ["measurement"]
@@ -122,11 +156,17 @@ fn debugging_is_seen() {
 #[ignore = "needs ../shared/samples"]
 fn old_firmware_is_refused() {
     let milan = Case::new("snp/report_milan.hex", JUNE_2025);
+    for min_tcb in [None, Some(vec![0, 0, 0, 86])] {
+        let faults = milan.faults(|c| (c.floors, c.policy.min_tcb) = (vec![], min_tcb));
+        assert!(faults[0].contains("snp 8 is below 27, microcode 115 is below 222"), "{faults:?}");
+    }
     assert_eq!(milan.failed(|c| c.policy.min_tcb = Some(vec![3, 0, 8, 115])), ACCEPTED);
     assert_eq!(milan.failed(|c| c.policy.min_tcb = Some(vec![3, 0, 9, 115])), ["tcb"]);
     let turin = Case::new("turin/attestation_report.bin", DECEMBER_2026);
     assert_eq!(turin.failed(|c| c.policy.min_tcb = Some(vec![0, 0, 0, 0, 1])), ACCEPTED);
     assert_eq!(turin.failed(|c| c.policy.min_tcb = Some(vec![0, 0, 0, 0, 2])), ["tcb"]);
+    let tdx = Case::new("dcap/tdx_quote", JUNE_2025);
+    assert_eq!(tdx.failed(|c| c.floors = vec!["intel evaluation=18"]), ["tcb"]);
     let outdated = Case::new("dcap/tdx_quote_outdated", 1_771_498_731);
     assert_eq!(outdated.failed(|_| {}), ["tcb"]);
 }
@@ -135,9 +175,10 @@ fn old_firmware_is_refused() {
 #[ignore = "needs ../shared/samples"]
 fn an_enclave_and_a_key_without_its_chain_are_refused() {
     let enclave = Case::new("dcap/sgx_quote", 1_750_416_971);
-    assert_eq!(enclave.failed(|_| {}), ["evidence"]);
+    assert_eq!(enclave.failed(|_| {}), ["tcb", "evidence"]);
     let vlek = Case::new("vlek/test-vlek-report.bin", 1_748_736_000);
-    assert_eq!(vlek.failed(|_| {}), ["chain"]);
+    assert_eq!(vlek.failed(|_| {}), ["chain", "chip"]);
+    assert_eq!(vlek.failed(|c| c.chips = vec!["vlek:CN=cc-us-east-2.amazonaws.com"]), ["chain"]);
 }
 
 #[test]
@@ -152,4 +193,28 @@ fn the_host_may_bring_the_chips_certificate() {
     };
     assert_eq!(with("vcek_milan.der"), ACCEPTED);
     assert_eq!(with("../turin/vcek.pem"), ["signature"]);
+}
+
+#[test]
+#[ignore = "needs ../shared/samples"]
+fn real_chips_are_known_by_their_ids() {
+    let turin = Case::new("turin/attestation_report.bin", DECEMBER_2026);
+    assert_eq!(turin.failed(|c| c.chips = vec!["59790fb1c39f35c1"]), ACCEPTED);
+    assert_eq!(turin.failed(|c| c.chips = vec!["59790fb1c39f35c2"]), ["chip"]);
+    let tdx = Case::new("dcap/tdx_quote", JUNE_2025);
+    assert_eq!(tdx.failed(|c| c.chips = vec!["811dca2a26b952e85bb6448b097ba4fd"]), ACCEPTED);
+}
+
+#[test]
+#[ignore = "needs ../shared/samples"]
+fn an_mrtd_alone_counts_only_where_a_new_job_names_it() {
+    let mut case = Case::new("dcap/tdx_quote", JUNE_2025);
+    let (all, mrtd) =
+        (case.policy.measurements.clone(), case.policy.measurements[0][..96].to_owned());
+    case.policy.measurements = vec![mrtd.clone()];
+    assert_eq!(case.failed(|_| {}), ACCEPTED);
+    assert_eq!(case.failed(|c| c.listed = all), ACCEPTED);
+    assert_eq!(case.failed(|c| c.listed = vec![mrtd + &"00".repeat(3 * 48)]), ["measurement"]);
+    assert_eq!(case.failed(|c| c.is_earlier = true), ["measurement"]);
+    assert_eq!(case.failed(|c| c.listed = c.policy.measurements.split_off(0)), ["measurement"]);
 }

@@ -15,9 +15,11 @@ use teesched_bundle::{archive, tls};
 use teesched_protocol::sealed::{ByteBuf, FromGuest};
 use teesched_seal::broker::judge::{self, Context};
 use teesched_seal::broker::requests::Broker;
+use teesched_seal::broker::rules::{self, ANYONE, Emulated, Rules};
 use teesched_seal::broker::server;
-use teesched_seal::broker::store::{ANYONE, RECORD_FORMAT, Record, Store};
+use teesched_seal::broker::store::{RECORD_FORMAT, Record, Store};
 use teesched_verify::guest::Endorsements;
+use teesched_verify::{Expected, Standard, Verifier, input};
 
 use crate::STATE;
 
@@ -25,11 +27,11 @@ const ZEROS: Bytes<32> = Bytes([0; 32]);
 
 static KEY: LazyLock<Identity> = LazyLock::new(Identity::generate);
 static ENDORSEMENTS: LazyLock<Endorsements> =
-    LazyLock::new(|| Endorsements::in_folder(&STATE.join("certs")));
+    LazyLock::new(|| Endorsements::in_folder(&STATE.join("certs")).unwrap());
 /// It holds one job, whose manifest is all zeros.
 static BROKER: LazyLock<Broker> = LazyLock::new(|| {
     let folder = tempfile::tempdir_in(&*STATE).unwrap().keep();
-    let store = Store::create(&folder).unwrap();
+    let store = Store::create(&folder, &rules::first_files(Emulated::No, 86400, 1)).unwrap();
     store.allow(ANYONE, "").unwrap();
     let key = Some(keys::secret_text(&KEY));
     store
@@ -37,6 +39,7 @@ static BROKER: LazyLock<Broker> = LazyLock::new(|| {
             format: RECORD_FORMAT,
             depositor: ZEROS,
             policy: policy(),
+            deposited: Some(u64::MAX),
             released: 0,
             key,
         })
@@ -120,18 +123,37 @@ pub fn payload(bytes: &[u8]) {
 
 pub fn request(bytes: &[u8]) {
     let Ok(request) = read_line(bytes) else { return };
-    let reply = BROKER.answer(Ipv4Addr::LOCALHOST.into(), &ZEROS, Ok(request));
-    assert!(matches!(reply, Reply::Refused(_) | Reply::Welcome { .. }), "{reply:?}");
+    let check = |reply: &Reply| {
+        assert!(matches!(reply, Reply::Refused(_) | Reply::Welcome { .. }), "{reply:?}");
+        Ok(())
+    };
+    BROKER.answer(Ipv4Addr::LOCALHOST.into(), &ZEROS, Ok(request), check).unwrap();
 }
 
-/// A quote; or an SEV-SNP report, and then the host's table of certificates.
+/// A quote; an SEV-SNP report, and then the host's table of certificates; or any file for `verify`,
+/// such as a receipt with a broker's release, or a revocation list.
 pub fn evidence(bytes: &[u8]) {
-    let now = 1_750_414_563;
-    let context = Context { endorsements: &ENDORSEMENTS, listed: &[], report_data: [0; 64], now };
+    let standard = Standard { now: 1_750_414_563, ..BROKER.standard.clone() };
+    let file = tempfile::NamedTempFile::new_in(&*STATE).unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    let mut verifier = Verifier {
+        certificates: input::certificates_in(&STATE.join("certs")).unwrap(),
+        collateral: None,
+        expected: Expected::default(),
+        standard: standard.clone(),
+        strict: false,
+    };
+    // Some of the seeds are genuine reports, but none is a job's.
+    let found = verifier.verify(&[file.path().into()]).unwrap_or_default();
+    assert!(!found.iter().any(|result| result.verified && result.subject.starts_with("job")));
+
+    let (endorsements, rules) = (&*ENDORSEMENTS, &Rules::default());
+    let context =
+        Context { endorsements, rules, standard, report_data: [0; 64], is_earlier: false };
     for (report, table) in
         [Some((bytes, &[][..])), bytes.split_at_checked(0x4a0)].into_iter().flatten()
     {
         let evidence = Evidence::Hardware { report: report.into(), certificates: table.into() };
-        assert!(!judge::faults(&policy(), &evidence, &context).is_empty());
+        assert!(!judge::verdict(&policy(), &evidence, &context).faults.is_empty());
     }
 }

@@ -1,6 +1,7 @@
 """sealed_seeds.py CORPORA STATE: first inputs for the targets of sealed.rs."""
 
 import contextlib
+import hashlib
 import io
 import json
 import shutil
@@ -64,6 +65,23 @@ def reports(certificates):
         )
 
 
+def receipt():
+    """A sealed job's, in which all is right up to the broker's signature."""
+    made = json.loads((ROOT / "tests/receipts/data/receipt-1.json").read_text())
+    script = (BUNDLE / "job.sbatch").read_bytes()
+    made["decision"] |= {"needs": ["sealed-jobs"], "tee": "tdx", "emulated": False}
+    made["decision"]["script_sha256"] = hashlib.sha256(script).hexdigest()
+    quote = {"hardware": {"report": evidence.tdx_quote().hex(), "certificates": ""}}
+    release = {"format": 1, "nonce": ZEROS, "recipient": "", "signature": ZEROS * 2}
+    made["sealed"] = {
+        "id": json.loads(script.splitlines()[1].removeprefix(b"#SEALED "))["manifest"],
+        "script": script.hex(),
+        "manifest": (BUNDLE / "manifest.json").read_text(),
+        "release": release | {"evidence": quote},
+    }
+    return json.dumps(made).encode()
+
+
 def requests():
     recipient = json.loads((BUNDLE / "manifest.json").read_text())["result_recipient"]
     claims = {"debug": False, "measurement": "00" * 48, "launch_data": ZEROS}
@@ -71,10 +89,12 @@ def requests():
         {"emulated": claims | {"report_data": ZEROS * 2}},
         {"hardware": {"report": evidence.tdx_quote().hex(), "certificates": ""}},
     ]
+    asked = {"manifest": ZEROS, "recipient": recipient}
     return lines(
         {"introduce": {"depositor": ZEROS}},
         {"deposit": {"depositor": "11" * 32, "deposit": "{}", "signature": ZEROS * 2}},
-        *({"release": {"manifest": ZEROS, "recipient": recipient, "evidence": k}} for k in kinds),
+        *({"release": asked | {"evidence": kind}} for kind in kinds),
+        {"release": asked | {"evidence": kinds[0], "job": ZEROS * 2}},
     )
 
 
@@ -84,12 +104,13 @@ def main(corpora, state):
         (BUNDLE / name).read_bytes() for name in ("manifest.json", "result.json", "result.age")
     ]
     said = lines({"format": 1, "nonce": ZEROS}, {"released": "00"}, {"refused": "no"})
+    said += lines({"granted": {"key": "00", "signature": ZEROS * 2}})
     seeds = {
         "messages": [*stored, *said, b"\2\0\0\0\1x"],
         "handshake": [client_hello(), server_hello()],
         "payload": [archive(), b"\0\1"],
         "request": requests(),
-        "evidence": reports(state / "certs"),
+        "evidence": [*reports(state / "certs"), receipt()],
     }
     for target, inputs in seeds.items():
         (corpora / target).mkdir(exist_ok=True)

@@ -3,21 +3,25 @@
 use std::time::Duration;
 
 use dcap_qvl::QuoteCollateralV3;
+use dcap_qvl::intel::{extract_cert_chain, parse_pck_extension};
 use dcap_qvl::quote::Quote;
-use dcap_qvl::verify::QuoteVerifier;
+use dcap_qvl::verify::{QuoteVerifier, VerifiedReport};
 use x509_cert::der::DateTime;
 
+use crate::chip::Chip;
+use crate::floor::{self, Level, Reading};
 use crate::judge::{Claims, Kind};
+use crate::standard::Standard;
 use crate::verification::{Status, Topic, Verification};
 
 /// Checks a quote against Intel's root, which is built into `dcap-qvl`.
 pub fn check(
     raw: &[u8],
     collateral: Option<&QuoteCollateralV3>,
-    now: u64,
+    standard: &Standard,
     result: &mut Verification,
 ) -> Result<Claims, String> {
-    let claims = Quote::parse(raw).ok().as_ref().and_then(claims).ok_or_else(|| {
+    let mut claims = Quote::parse(raw).ok().as_ref().and_then(claims).ok_or_else(|| {
         format!(
             "these {} bytes are not an SEV-SNP report or an SGX or TDX quote; fetch it again",
             raw.len()
@@ -31,18 +35,18 @@ pub fn check(
         return Ok(claims);
     };
     // Debugging is judged with the other claims, as it is for SEV-SNP.
-    match QuoteVerifier::new_prod().allow_debug(true).verify(raw, collateral, now) {
+    match QuoteVerifier::new_prod().allow_debug(true).verify(raw, collateral, standard.now) {
         Ok(verified) => {
             result.check(Topic::Signature, Ok("made by Intel's quoting enclave".into()));
             result.check(
                 Topic::Chain,
                 Ok("leads to Intel's root, and nothing in it is revoked".into()),
             );
-            let mut detail = verified.status.clone();
-            if !verified.advisory_ids.is_empty() {
-                detail = format!("{detail}; see {}", verified.advisory_ids.join(", "));
-            }
-            result.note(Topic::Tcb, standing(&verified.status), detail);
+            let evaluation = evaluation(collateral);
+            claims.chip = Some(Chip::with_id(&verified.ppid));
+            claims.firmware = format!("{} at evaluation {evaluation}", verified.status);
+            let (status, detail) = firmware(&verified, evaluation, standard);
+            result.note(Topic::Tcb, status, format!("{}{detail}", claims.firmware));
         }
         Err(error) => {
             let reason = with_dates(&format!("{error:#}"));
@@ -61,6 +65,37 @@ pub fn check(
     Ok(claims)
 }
 
+/// The lower TCB evaluation number of the collateral's two signed parts.
+fn evaluation(collateral: &QuoteCollateralV3) -> u64 {
+    let number = |text: &str| {
+        serde_json::from_str::<serde_json::Value>(text).ok()?["tcbEvaluationDataNumber"].as_u64()
+    };
+    number(&collateral.tcb_info).min(number(&collateral.qe_identity)).unwrap_or(0)
+}
+
+/// The verdict, and the words that follow the status.
+fn firmware(verified: &VerifiedReport, evaluation: u64, standard: &Standard) -> (Status, String) {
+    let is_configured = !verified.status.contains("Configuration");
+    let readings = [
+        (Level::Evaluation, evaluation, floor::least_evaluation(standard.now)),
+        (Level::Configured, is_configured.into(), 1),
+    ];
+    let readings = readings.map(|(level, has, needs)| Reading { level, has, needs });
+    let (status, detail) =
+        match (standing(&verified.status), floor::judge(floor::INTEL, &readings, &standard.floors))
+        {
+            (Status::Failed, _) => {
+                (Status::Failed, "is too old; update the node's firmware".into())
+            }
+            (own, (Status::Passed, detail)) => (own, detail),
+            (_, judged) => judged,
+        };
+    match verified.advisory_ids.join(", ").as_str() {
+        "" => (status, format!(" {detail}")),
+        advisories => (status, format!(" (see {advisories}) {detail}")),
+    }
+}
+
 /// Spells out the times in a certificate error, so that they can be given to `--at`.
 fn with_dates(error: &str) -> String {
     let dated = |part: &str| {
@@ -71,7 +106,7 @@ fn with_dates(error: &str) -> String {
     error.split("UnixTime(").map(|part| dated(part).unwrap_or_else(|| part.into())).collect()
 }
 
-/// A platform with current microcode passes, with a warning if Intel advises further measures.
+/// Whether the microcode is current, with a warning if Intel advises further measures.
 fn standing(status: &str) -> Status {
     match status {
         "UpToDate" => Status::Passed,
@@ -83,12 +118,18 @@ fn standing(status: &str) -> Status {
 }
 
 fn claims(quote: &Quote) -> Option<Claims> {
+    let key = extract_cert_chain(quote).ok().and_then(|all| parse_pck_extension(all.first()?).ok());
+    let chip = key.map(|key| Chip::with_id(&key.ppid));
     if let Some(enclave) = quote.report.as_sgx() {
         return Some(Claims {
             kind: Kind::Sgx,
             debug: enclave.attributes[0] & 0x02 != 0,
             measurement: enclave.mr_enclave.into(),
+            launch_data: [0; 32],
             report_data: enclave.report_data,
+            chip,
+            hides_chip: false,
+            firmware: String::new(),
         });
     }
     let guest = quote.report.as_td10()?;
@@ -96,9 +137,13 @@ fn claims(quote: &Quote) -> Option<Claims> {
         kind: Kind::Tdx,
         // Any bit of the "TD under debug" byte lets the host look inside.
         debug: guest.td_attributes[0] != 0,
-        // MRTD covers only the firmware: the kernel, initramfs and command line are in the RTMRs.
+        // MRTD covers only the firmware. Stock firmware puts what it boots in the RTMRs.
         measurement: [guest.mr_td, guest.rt_mr0, guest.rt_mr1, guest.rt_mr2].concat(),
+        launch_data: *guest.mr_config_id.first_chunk()?,
         report_data: guest.report_data,
+        chip,
+        hides_chip: false,
+        firmware: String::new(),
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -11,12 +11,15 @@ use serde_json::Value;
 use teesched_common::files;
 use teesched_common::receipt::{self, Found, MAX_BYTES, Receipt};
 use x509_cert::Certificate;
+use x509_cert::crl::CertificateList;
 use x509_cert::der::Decode;
 
+use crate::amd::Certificates;
 use crate::snp::REPORT_BYTES;
 
 const COLLATERAL: &str = "the one JSON file that the dcap-qvl library saves, which has the TCB \
     info, the quoting enclave's identity, the revocation lists and their certificate chains";
+const PEM_TAGS: [&str; 2] = ["CERTIFICATE", "X509 CRL"];
 /// The first byte of a TDREPORT. An SEV-SNP report starts with its small version number.
 const TDX_REPORT: u8 = 0x81;
 
@@ -24,7 +27,7 @@ pub enum Input {
     /// With the report data that its evidence must carry.
     Receipt(Box<Receipt>, [u8; 64]),
     Evidence(Vec<u8>),
-    Certificates(Vec<Certificate>),
+    Certificates(Certificates),
     Collateral(Box<QuoteCollateralV3>),
 }
 
@@ -56,12 +59,14 @@ fn from_text(text: &str) -> Result<Input> {
         let (receipt, binding) = Receipt::from_json(text)?;
         return Ok(Input::Receipt(Box::new(receipt), binding));
     }
-    if text.contains("-----BEGIN CERTIFICATE-----") {
+    if PEM_TAGS.iter().any(|tag| text.contains(&format!("-----BEGIN {tag}-----"))) {
         let damaged = "a certificate is damaged; fetch it again";
         let blocks = pem::parse_many(text).ok().filter(|all| !all.is_empty()).context(damaged)?;
-        let certificates = blocks.iter().filter(|block| block.tag() == "CERTIFICATE");
-        let parsed = certificates.map(|block| Certificate::from_der(block.contents()).ok());
-        return parsed.collect::<Option<_>>().map(Input::Certificates).context(damaged);
+        let mut found = Certificates::default();
+        for block in blocks.iter().filter(|block| PEM_TAGS.contains(&block.tag())) {
+            found.add(from_der(block.contents()).context(damaged)?);
+        }
+        return Ok(Input::Certificates(found));
     }
     let packed: String = text.split_whitespace().collect();
     hex::decode(packed.trim_start_matches("0x"))
@@ -80,8 +85,13 @@ fn from_bytes(bytes: &[u8]) -> Result<Input> {
             "this is Azure's HCL wrapper, but it holds no SEV-SNP report; for TDX, give the quote",
         )?));
     }
-    Ok(Certificate::from_der(bytes)
-        .map_or_else(|_| Input::Evidence(bytes.into()), |found| Input::Certificates(vec![found])))
+    Ok(from_der(bytes).map_or_else(|| Input::Evidence(bytes.into()), Input::Certificates))
+}
+
+fn from_der(bytes: &[u8]) -> Option<Certificates> {
+    let keys = Vec::from_iter(Certificate::from_der(bytes).ok());
+    let revocations = Vec::from_iter(CertificateList::from_der(bytes).ok());
+    (keys.len() + revocations.len() > 0).then_some(Certificates { keys, revocations })
 }
 
 /// The value of `--min-tcb`.
@@ -108,19 +118,24 @@ pub fn resolve(argument: &Path) -> Result<Found> {
     Ok(found)
 }
 
-/// The certificates in a directory's files that are named like certificates.
-pub fn certificates_in(folder: &Path) -> Vec<Certificate> {
-    let likely = |path: &PathBuf| {
-        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        ["vcek", "vlek", "cert", ".pem", ".der", ".crt", ".cer"].iter().any(|s| name.contains(s))
-    };
-    let certificates = |path: PathBuf| match read(&path) {
-        Ok(Input::Certificates(found)) => found,
-        _ => Vec::new(),
-    };
+/// The certificates and revocation lists in a directory's files that are named like them.
+pub fn certificates_in(folder: &Path) -> Result<Certificates> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let paths: BTreeSet<_> = entries.map(|entry| entry.path()).collect();
-    paths.into_iter().filter(likely).flat_map(certificates).collect()
+    let mut all = Certificates::default();
+    for path in entries.map(|entry| entry.path()).collect::<BTreeSet<_>>() {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        let marks = ["vcek", "vlek", "cert", "crl", ".pem", ".der", ".crt", ".cer"];
+        match marks.iter().any(|mark| name.contains(mark)).then(|| read(&path)) {
+            Some(Ok(Input::Certificates(found))) => all.add(found),
+            // To pass over a certificate can only refuse a report. To pass over a list may let one in.
+            _ => ensure!(
+                name.rsplit('.').next() != Some("crl") || path.is_dir(),
+                "{} is no revocation list that can be read; fetch it again, or remove it",
+                path.display()
+            ),
+        }
+    }
+    Ok(all)
 }
 
 /// `NAME_collateral.json` beside `NAME` or `NAME.EXT`, else `collateral.json`.

@@ -1,9 +1,12 @@
 //! Comparing what evidence claims with the receipt, and with what the user expects.
 
+use teesched_bundle::keys::PublicKey;
 use teesched_common::receipt::Receipt;
 use teesched_common::site::Tee;
 
 use crate::boot::BootFiles;
+use crate::chip::Chip;
+use crate::hexadecimal::is_measurement;
 use crate::verification::{Topic, Verification};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
@@ -33,7 +36,14 @@ pub struct Claims {
     pub kind: Kind,
     pub debug: bool,
     pub measurement: Vec<u8>,
+    /// What the host gave a guest at launch: HOST_DATA, or the first 32 bytes of MRCONFIGID.
+    pub launch_data: [u8; 32],
     pub report_data: [u8; 64],
+    pub chip: Option<Chip>,
+    /// Whether the host masked the chip's id in the report.
+    pub hides_chip: bool,
+    /// In words. Only collateral tells Intel's.
+    pub firmware: String,
 }
 
 /// Values that the user worked out independently.
@@ -44,6 +54,17 @@ pub struct Expected {
     pub boot: Option<BootFiles>,
     pub report_data: Option<Vec<u8>>,
     pub script_sha256: Option<String>,
+    /// Whether that script is a bundle's.
+    pub is_sealed: bool,
+    /// If there are any, the job must be sealed for one of these.
+    pub brokers: Vec<PublicKey>,
+}
+
+impl Expected {
+    /// The host writes a receipt, so the user's word that the job is sealed counts too.
+    pub fn needs_release(&self, receipt: &Receipt) -> bool {
+        receipt.decision.is_sealed() || self.is_sealed || !self.brokers.is_empty()
+    }
 }
 
 fn either(good: bool, passed: &str, failed: &str) -> Result<String, String> {
@@ -59,9 +80,13 @@ pub fn claims(claims: &Claims, expected: &Expected, result: &mut Verification) {
         let other = format!("it is {measurement}, so other software was launched");
         result.check(
             Topic::Measurement,
-            either(*wanted == claims.measurement, "as expected", &other),
+            either(is_measurement(wanted, &claims.measurement), "as expected", &other),
         );
         result.proved.push("It was launched with the expected measurement.".into());
+        if wanted.len() < claims.measurement.len() {
+            let doubt = "Which kernel ran, unless that MRTD is of teesched's own firmware.";
+            result.not_proved.push(doubt.into());
+        }
     } else {
         let or_files = if kind == Kind::Snp { ", or --image and --firmware" } else { "" };
         result.not_proved.push(format!(
@@ -75,26 +100,25 @@ pub fn claims(claims: &Claims, expected: &Expected, result: &mut Verification) {
         result.proved.push("It carries the expected report data.".into());
     }
     result.claims.extend([("measurement", measurement), ("report_data", data)]);
+    result.claims.insert("firmware", claims.firmware.clone());
+    result.claims.extend(claims.chip.as_ref().map(|chip| ("chip", chip.to_string())));
 }
 
-/// `binding` is the report data worked out from the receipt; `claims` are its evidence's.
+/// `claims` are those of the receipt's evidence, and `is_bound` tells whether they name its job.
 pub fn receipt(
     receipt: &Receipt,
-    binding: &[u8; 64],
+    is_bound: impl FnOnce(&Claims) -> bool,
     claims: Option<&Claims>,
     expected: &Expected,
     result: &mut Verification,
 ) {
     let decision = &receipt.decision;
-    let tee = decision.tee.name();
+    let (tee, is_sealed) = (decision.tee.name(), expected.needs_release(receipt));
     if decision.emulated {
         let reason = "the platform is emulated: it protects nothing, so it can never verify";
         result.check(Topic::Platform, Err(reason.into()));
-    } else if receipt.evidence.is_none() {
+    } else if receipt.evidence.is_none() && !is_sealed {
         let reason = match Kind::of(decision.tee) {
-            _ if decision.is_sealed() => {
-                "a sealed job's report went to its broker; see the broker's log".into()
-            }
             Some(_) => "the job left no hardware report; its error output may say why".into(),
             None => format!("a {tee} platform gives no hardware report; use sev-snp, tdx or SGX"),
         };
@@ -106,7 +130,7 @@ pub fn receipt(
             result.check(Topic::Platform, Err(format!("the report is of an {kind}, not of {tee}")));
         }
         let bound = either(
-            claims.report_data == *binding,
+            is_bound(claims),
             "the report was made for this job and decision",
             "the report was made for another job, or the receipt was changed",
         );
@@ -121,14 +145,18 @@ pub fn receipt(
         "The report was made for job {} and its decision, at level {}.",
         receipt.job_id, decision.level
     ));
-    result.not_proved.extend(
-        [
-            "The exit status, times and settings: the launcher wrote them, outside the TEE.",
+    let doubts: &[&str] = if !is_sealed {
+        &[
             "That files or programs were secret or intact: the host supplies them in plaintext.",
             "That the node's administrator is honest: they could make such a report themselves.",
         ]
-        .map(String::from),
-    );
+    } else if expected.brokers.is_empty() && expected.script_sha256.is_none() {
+        &["That the job and its broker are yours: give --script your job.sbatch, or --broker."]
+    } else {
+        &[]
+    };
+    let outside = "The exit status, times and settings: the launcher wrote them, outside the TEE.";
+    result.not_proved.extend([outside].iter().chain(doubts).map(|doubt| String::from(*doubt)));
 }
 
 #[cfg(test)]
@@ -142,11 +170,26 @@ mod tests {
         let (mut sample, binding) = Receipt::from_json(text).unwrap();
         sample.evidence = serde_json::from_str(r#"{"report": "00"}"#).unwrap();
         let report_data = Receipt::from_json(made_for).unwrap().1;
-        let said = Claims { kind, debug, measurement: vec![7; 32], report_data };
+        let said = Claims {
+            kind,
+            debug,
+            measurement: vec![7; 32],
+            launch_data: [0; 32],
+            report_data,
+            chip: None,
+            hides_chip: false,
+            firmware: String::new(),
+        };
         let mut result = Verification::default();
         result.check(Topic::Signature, Ok(String::new()));
         claims(&said, &Expected::default(), &mut result);
-        receipt(&sample, &binding, Some(&said), &Expected::default(), &mut result);
+        receipt(
+            &sample,
+            |said| said.report_data == binding,
+            Some(&said),
+            &Expected::default(),
+            &mut result,
+        );
         result.close(false);
         result.verified
     }

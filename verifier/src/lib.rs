@@ -1,16 +1,23 @@
 //! Checking receipts and attestation evidence. It needs neither a cluster nor a network.
 
+pub mod amd;
 mod boot;
+pub mod chip;
 mod dcap;
+pub mod floor;
 pub mod guest;
+pub mod hexadecimal;
 pub mod input;
 mod judge;
 pub mod measurement;
 pub mod mrtd;
+mod sealed;
 mod snp;
+mod standard;
 pub mod verification;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -18,22 +25,20 @@ use dcap_qvl::QuoteCollateralV3;
 use teesched_common::files::folder_of;
 use teesched_common::receipt::{Evidence, Receipt};
 use teesched_common::site::label;
-use x509_cert::Certificate;
 
+use amd::Certificates;
 pub use boot::BootFiles;
 use input::Input;
-use judge::Claims;
-pub use judge::Expected;
+pub use judge::{Claims, Expected};
+pub use standard::Standard;
 use verification::{Topic, Verification};
 
 /// Everything that evidence is checked against.
 pub struct Verifier {
-    pub certificates: Vec<Certificate>,
+    pub certificates: Certificates,
     pub collateral: Option<QuoteCollateralV3>,
     pub expected: Expected,
-    pub min_tcb: Option<Box<[u8]>>,
-    /// Unix time.
-    pub now: u64,
+    pub standard: Standard,
     /// Whether a warning is a failure.
     pub strict: bool,
 }
@@ -42,7 +47,7 @@ pub struct Verifier {
 #[derive(Clone, Copy)]
 struct Source<'a> {
     file: &'a Path,
-    certificates: &'a [Certificate],
+    certificates: &'a Certificates,
 }
 
 impl Verifier {
@@ -63,7 +68,7 @@ impl Verifier {
             }
             for file in found.receipts {
                 match input::read(&file)? {
-                    Input::Certificates(found) => self.certificates.extend(found),
+                    Input::Certificates(found) => self.certificates.add(found),
                     Input::Collateral(collateral) => {
                         let unique = self.collateral.replace(*collateral).is_none();
                         ensure!(unique, "{} is a second collateral; give one", file.display());
@@ -77,11 +82,14 @@ impl Verifier {
         let (mut results, mut by_folder) = (Vec::new(), BTreeMap::new());
         for (file, subject) in subjects {
             // A study's folder holds many thousands of receipts, so it is listed once.
-            let certificates = if self.certificates.is_empty() {
-                let folder = by_folder.entry(folder_of(&file).to_owned());
-                folder.or_insert_with_key(|folder| input::certificates_in(folder))
-            } else {
-                &self.certificates
+            let certificates = match by_folder.entry(folder_of(&file).to_owned()) {
+                _ if !self.certificates.keys.is_empty() => &self.certificates,
+                Entry::Occupied(known) => &*known.into_mut(),
+                Entry::Vacant(new) => {
+                    let mut beside = input::certificates_in(new.key())?;
+                    beside.add(self.certificates.clone());
+                    &*new.insert(beside)
+                }
             };
             let source = Source { file: &file, certificates };
             let mut result = match subject {
@@ -100,6 +108,7 @@ impl Verifier {
     fn bare(&self, source: Source, report: Vec<u8>) -> Result<Verification> {
         ensure!(self.expected.script_sha256.is_none(), "--script needs a receipt; leave it out");
         ensure!(self.expected.boot.is_none(), "--image needs a receipt; give --measurement");
+        ensure!(self.expected.brokers.is_empty(), "--broker needs a receipt; leave it out");
         let mut result = Verification::default();
         let evidence = Evidence { report, certificates: Vec::new() };
         let claims = self.evidence(source, &evidence, &self.expected, &mut result)?;
@@ -118,6 +127,10 @@ impl Verifier {
         let platform = label(&receipt.decision.platform, receipt.decision.emulated);
         let subject = format!("job {} on {platform}", receipt.job_id);
         let mut result = Verification { subject, ..Verification::default() };
+        if self.expected.needs_release(receipt) {
+            self.sealed(source, receipt, binding, &mut result)?;
+            return Ok(result);
+        }
         let mut expected = self.expected.clone();
         let mut claims = None;
         if let Some(evidence) = &receipt.evidence {
@@ -126,8 +139,35 @@ impl Verifier {
             }
             claims = self.evidence(source, evidence, &expected, &mut result)?;
         }
-        judge::receipt(receipt, binding, claims.as_ref(), &expected, &mut result);
+        let is_bound = |claims: &Claims| claims.report_data == *binding;
+        judge::receipt(receipt, is_bound, claims.as_ref(), &expected, &mut result);
         Ok(result)
+    }
+
+    /// Only the report that earned the job's key counts. The host can make any other.
+    fn sealed(
+        &self,
+        source: Source,
+        receipt: &Receipt,
+        binding: &[u8; 64],
+        result: &mut Verification,
+    ) -> Result<()> {
+        let (job, expected) = (receipt.job_id, &self.expected);
+        ensure!(
+            expected.boot.is_none(),
+            "job {job} is sealed, so its broker checked what it booted; leave --image out"
+        );
+        let is_due = !receipt.decision.emulated || receipt.sealed.is_some();
+        let release =
+            is_due.then(|| sealed::release(receipt, binding, &expected.brokers, result)).flatten();
+        let mut claims = None;
+        if let Some(release) = &release {
+            claims = self.evidence(source, &release.evidence, expected, result)?;
+        }
+        let wanted = release.map(|release| (release.launch_data, release.report_data));
+        let is_bound = |claims: &Claims| Some((claims.launch_data, claims.report_data)) == wanted;
+        judge::receipt(receipt, is_bound, claims.as_ref(), expected, result);
+        Ok(())
     }
 
     fn evidence(
@@ -138,14 +178,14 @@ impl Verifier {
         result: &mut Verification,
     ) -> Result<Option<Claims>> {
         let claims = if evidence.report.len() == snp::REPORT_BYTES {
-            let certificates = [source.certificates, &snp::table(&evidence.certificates)].concat();
-            snp::check(&evidence.report, &certificates, self.min_tcb.as_deref(), self.now, result)
+            let Evidence { report, certificates: table } = evidence;
+            snp::check(report, table, source.certificates, &self.standard, result)
         } else {
             let collateral = match &self.collateral {
                 Some(given) => Some(given.clone()),
                 None => input::collateral_beside(source.file)?,
             };
-            dcap::check(&evidence.report, collateral.as_ref(), self.now, result)
+            dcap::check(&evidence.report, collateral.as_ref(), &self.standard, result)
         };
         match &claims {
             Ok(claims) => judge::claims(claims, expected, result),

@@ -11,9 +11,13 @@ use jiff::Timestamp;
 use jiff::fmt::temporal::Pieces;
 use jiff::tz::Offset;
 use serde_json::json;
+use teesched_bundle::keys::PublicKey;
 use teesched_common::decision::sha256_hex;
+use teesched_common::sealed::Header;
+use teesched_verify::amd::Certificates;
+use teesched_verify::floor::Floor;
 use teesched_verify::input::{self, Input};
-use teesched_verify::{BootFiles, Expected, Verifier};
+use teesched_verify::{BootFiles, Expected, Standard, Verifier, hexadecimal};
 
 /// Slurm's own upper limit for max_script_size.
 const MAX_SCRIPT_BYTES: u64 = 512 << 20;
@@ -33,7 +37,7 @@ struct Options {
     /// A receipt, JOBID[.STEP[.TASK]], an array's id, or evidence with its certificates
     #[arg(required = true, value_name = "RECEIPT")]
     targets: Vec<PathBuf>,
-    /// A VCEK or VLEK certificate, or a directory of them [default: those beside the file]
+    /// A VCEK, a VLEK, AMD's revocation list, or a directory of them [default: those beside the file]
     #[arg(long, value_name = "PATH")]
     certs: Vec<PathBuf>,
     /// Intel's collateral [default: NAME_collateral.json beside the file]
@@ -43,7 +47,7 @@ struct Options {
     #[arg(long, value_name = "TIME", value_parser = unix_time)]
     at: Option<u64>,
     /// Require this launch measurement
-    #[arg(long, value_name = "HEX", value_parser = hexadecimal)]
+    #[arg(long, value_name = "HEX", value_parser = bytes)]
     measurement: Option<Box<[u8]>>,
     /// Compute an SEV-SNP receipt's measurement from this guest image
     #[arg(long, value_name = "DIR", conflicts_with = "measurement")]
@@ -52,12 +56,18 @@ struct Options {
     #[arg(long, value_name = "FILE", requires = "image")]
     firmware: Option<PathBuf>,
     /// Require this report data
-    #[arg(long, value_name = "HEX", value_parser = hexadecimal)]
+    #[arg(long, value_name = "HEX", value_parser = bytes)]
     report_data: Option<Box<[u8]>>,
     /// Require that the decision names this batch script
     #[arg(long, value_name = "FILE")]
     script: Option<PathBuf>,
-    /// The lowest SEV-SNP bootloader, TEE, firmware, microcode and FMC levels
+    /// Require a sealed job that got its key from this broker, given by its URL or its key
+    #[arg(long, value_name = "URL", value_parser = broker_key)]
+    broker: Vec<PublicKey>,
+    /// Replace figures of a chip's built-in firmware floor, as in 'milan snp=8 microcode=115'
+    #[arg(long, value_name = "FLOOR")]
+    floor: Vec<Floor>,
+    /// Beside the floor, the lowest SEV-SNP bootloader, TEE, firmware, microcode and FMC levels
     #[arg(long, value_name = "B,T,S,M[,F]", value_parser = input::tcb_levels)]
     min_tcb: Option<Box<[u8]>>,
     /// Count a warning as a failure
@@ -83,22 +93,28 @@ fn unix_time(text: &str) -> Result<u64> {
         .context("it is not a time; give Unix seconds or a date such as 2025-06-20T10:00Z")
 }
 
-fn hexadecimal(text: &str) -> Result<Box<[u8]>> {
-    let bytes = hex::decode(text.trim().trim_start_matches("0x")).ok();
-    Ok(bytes.filter(|b| !b.is_empty()).context("give pairs of hexadecimal digits")?.into())
+fn bytes(text: &str) -> Result<Box<[u8]>> {
+    hexadecimal::bytes(text).map(Into::into)
+}
+
+fn broker_key(url: &str) -> Result<PublicKey> {
+    let key = url.trim().trim_end_matches('/').rsplit('/').next().and_then(|key| key.parse().ok());
+    key.context("give the URL that `broker serve` prints, or the key at its end")
 }
 
 fn verifier(options: &Options) -> Result<Verifier> {
-    let mut certificates = Vec::new();
+    let mut certificates = Certificates::default();
     for path in &options.certs {
         if path.is_dir() {
-            certificates.extend(input::certificates_in(path));
+            certificates.add(input::certificates_in(path)?);
         } else if let Input::Certificates(found) = input::read(path)? {
-            certificates.extend(found);
+            certificates.add(found);
         } else {
             bail!("{} holds no certificate; give a PEM or DER file", path.display());
         }
     }
+    let script = options.script.as_deref().map(script).transpose()?;
+    let now = options.at.unwrap_or(SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs());
     Ok(Verifier {
         strict: options.strict,
         certificates,
@@ -110,18 +126,23 @@ fn verifier(options: &Options) -> Result<Verifier> {
                 .clone()
                 .map(|image| BootFiles { image, firmware: options.firmware.clone() }),
             report_data: options.report_data.as_deref().map(Vec::from),
-            script_sha256: options.script.as_deref().map(script_digest).transpose()?,
+            script_sha256: script.as_deref().map(sha256_hex),
+            is_sealed: Header::of(script.as_deref()).is_ok(),
+            brokers: options.broker.clone(),
         },
-        min_tcb: options.min_tcb.clone(),
-        now: options.at.unwrap_or(SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs()),
+        standard: Standard {
+            floors: options.floor.clone(),
+            min_tcb: options.min_tcb.as_deref().map(Vec::from),
+            ..Standard::at(now)
+        },
     })
 }
 
-fn script_digest(path: &Path) -> Result<String> {
+fn script(path: &Path) -> Result<Vec<u8>> {
     let usable = path.metadata().is_ok_and(|meta| meta.is_file() && meta.len() <= MAX_SCRIPT_BYTES);
     let bytes = usable.then(|| std::fs::read(path).ok()).flatten();
     let context = || format!("cannot read the script {}; check the path", path.display());
-    Ok(sha256_hex(&bytes.with_context(context)?))
+    bytes.with_context(context)
 }
 
 fn run(options: &Options) -> Result<bool> {
@@ -129,7 +150,10 @@ fn run(options: &Options) -> Result<bool> {
     let results = verifier.verify(&options.targets)?;
     let all_good = results.iter().all(|result| result.verified);
     let text = if options.json {
-        format!("{:#}\n", json!({"verified": all_good, "at": verifier.now, "results": results}))
+        format!(
+            "{:#}\n",
+            json!({"verified": all_good, "at": verifier.standard.now, "results": results})
+        )
     } else {
         results.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")
     };

@@ -5,30 +5,30 @@ use std::ops::Range;
 
 use p384::ecdsa::signature::Verifier;
 use p384::ecdsa::{Signature, VerifyingKey};
-use sev::certs::snp::builtin::{genoa, milan, turin};
-use sev::certs::snp::{Certificate as AmdCertificate, Verifiable};
 use sev::firmware::guest::AttestationReport;
 use sev::firmware::host::TcbVersion;
 use sev::parser::ByteParser;
 use x509_cert::Certificate;
+use x509_cert::der::asn1::Ia5StringRef;
 use x509_cert::der::{Decode, DecodePem};
 
+use crate::amd::{self, Certificates, extension};
+use crate::chip::Chip;
+use crate::floor::{self, Level, Reading};
 use crate::judge::{Claims, Kind};
+use crate::standard::Standard;
 use crate::verification::{Status, Topic, Verification};
 
 pub const REPORT_BYTES: usize = 0x4a0;
 const SIGNED_BYTES: usize = 0x2a0;
 const CHIP_ID: Range<usize> = 0x1a0..0x1e0;
-const AMD_OID: &str = "1.3.6.1.4.1.3704.1";
-const ROOTS: [(&str, &[u8], &[u8]); 3] = [
-    ("Milan", milan::ARK, milan::ASK),
-    ("Genoa", genoa::ARK, genoa::ASK),
-    ("Turin", turin::ARK, turin::ASK),
-];
+/// A key's extensions that name its chip, and a cloud provider.
+const HARDWARE_ID: &str = "4";
+const PROVIDER_ID: &str = "5";
 
 /// In version 2, `sev` tells Turin from earlier chips by the chip's id, which a host may mask. Such a
 /// report is read as an earlier chip's: were it Turin's, no key would be certified for its TCB.
-pub fn parse(raw: &[u8]) -> Result<AttestationReport, String> {
+fn parse(raw: &[u8]) -> Result<AttestationReport, String> {
     let mut bytes = raw.to_vec();
     let masked = bytes.get_mut(CHIP_ID).filter(|id| **id == [0; 64]).map(|id| id.fill(1));
     let mut report = AttestationReport::from_bytes(&bytes)
@@ -39,35 +39,33 @@ pub fn parse(raw: &[u8]) -> Result<AttestationReport, String> {
     Ok(report)
 }
 
-/// Checks a report. `certificates` are only candidates: trust comes from the built-in roots.
+/// Checks a report, with the host's `table` of certificates and those that are `known`.
 pub fn check(
     raw: &[u8],
-    certificates: &[Certificate],
-    min_tcb: Option<&[u8]>,
-    now: u64,
+    table: &[u8],
+    known: &Certificates,
+    standard: &Standard,
     result: &mut Verification,
 ) -> Result<Claims, String> {
     let report = parse(raw)?;
+    let mut certificates = known.clone();
+    certificates.keys.extend(in_table(table));
     // A site has a key for each chip, and each attempt takes a millisecond.
-    let mut likeliest_first: Vec<&Certificate> = certificates.iter().collect();
+    let mut likeliest_first: Vec<&Certificate> = certificates.keys.iter().collect();
     likeliest_first.sort_by_cached_key(|key| certified(&report, key).is_err());
     let signer = signer(raw, &likeliest_first);
     result
         .check(Topic::Signature, signer.clone().map(|_| "made by a chip's endorsement key".into()));
     if let Ok(signer) = signer {
-        result.check(Topic::Chain, chain(signer, certificates, now));
-        match (certified(&report, signer), min_tcb) {
-            (Ok(()), None) => result.note(
-                Topic::Tcb,
-                Status::Warning,
-                format!(
-                    "{} is certified, but AMD's status cannot be known offline; set --min-tcb",
-                    show(&levels(report.reported_tcb))
-                ),
-            ),
-            (Ok(()), Some(minimum)) => result.check(Topic::Tcb, at_least(&report, minimum)),
-            (Err(mismatch), _) => result.check(Topic::Tcb, Err(mismatch)),
+        let chain = amd::chain(signer, &certificates, &standard.roots, standard.now);
+        if !chain.as_ref().is_ok_and(|chain| chain.has_list) {
+            let doubt = "That AMD has not revoked the chain: add its current list to --certs.";
+            result.not_proved.push(doubt.into());
         }
+        result.check(Topic::Chain, chain.map(|c| format!("leads to AMD's {} root", c.product)));
+        let (status, detail) =
+            firmware(&report, signer, standard).unwrap_or_else(|fault| (Status::Failed, fault));
+        result.note(Topic::Tcb, status, detail);
     }
     if report.policy.migrate_ma_allowed() {
         result.check(Topic::Policy, Err("a migration agent may export the guest's memory".into()));
@@ -75,13 +73,85 @@ pub fn check(
     if report.vmpl > 3 {
         result.check(Topic::Policy, Err("the host asked for this report, not the guest".into()));
     }
-    result.not_proved.push("That AMD has not revoked the chip's certificate chain.".into());
+    result.not_proved.push(format!(
+        "That the firmware has the fixes that AMD published after {}: give --floor.",
+        floor::DATE
+    ));
+    let hides_chip = report.chip_id == [0; 64];
+    let claimed = || (!hides_chip).then(|| Chip::with_id(&report.chip_id));
     Ok(Claims {
         kind: Kind::Snp,
         debug: report.policy.debug_allowed(),
         measurement: report.measurement.into(),
+        launch_data: report.host_data,
         report_data: report.report_data,
+        chip: signer.map_or_else(|_| claimed(), holder),
+        hides_chip,
+        firmware: show(&levels(report.reported_tcb)),
     })
+}
+
+/// Whom AMD certified the key for.
+fn holder(key: &Certificate) -> Option<Chip> {
+    match extension(key, PROVIDER_ID) {
+        Some(name) => Some(Chip::of_provider(Ia5StringRef::from_der(name).ok()?.as_str())),
+        None => extension(key, HARDWARE_ID).map(Chip::with_id),
+    }
+}
+
+/// Whether the firmware is as recent as `standard` asks of this kind of chip.
+fn firmware(
+    report: &AttestationReport,
+    signer: &Certificate,
+    standard: &Standard,
+) -> Result<(Status, String), String> {
+    certified(report, signer)?;
+    let chip = kind_of_chip(report, amd::product(signer))?;
+    let (now, then) = (report.reported_tcb, report.launch_tcb);
+    // The guest must have been launched at the floor too: an update does not undo an exploit.
+    let tcb = |of: fn(TcbVersion) -> u8| u64::from(of(now).min(of(then)));
+    let mitigations = report.launch_mit_vector.zip(report.current_mit_vector);
+    let readings = [
+        (Level::Bootloader, tcb(|tcb| tcb.bootloader), 0),
+        (Level::Tee, tcb(|tcb| tcb.tee), 0),
+        (Level::Snp, tcb(|tcb| tcb.snp), chip.snp.into()),
+        (Level::Microcode, tcb(|tcb| tcb.microcode), chip.microcode.into()),
+        (Level::Fmc, tcb(|tcb| tcb.fmc.unwrap_or(0)), 0),
+        (Level::Report, report.version.into(), floor::REPORT_VERSION),
+        (
+            Level::AliasCheck,
+            report.plat_info.alias_check_complete().into(),
+            chip.alias_check.into(),
+        ),
+        (Level::Mitigations, mitigations.map_or(0, |(then, now)| then & now), chip.mitigations),
+        (Level::Vmpl, report.vmpl.into(), 0),
+    ];
+    let readings = readings.map(|(level, has, needs)| Reading { level, has, needs });
+    let (status, detail) = floor::judge(chip.name, &readings, &standard.floors);
+    if let Some(minimum) = standard.min_tcb.as_deref().filter(|_| status != Status::Failed) {
+        at_least(report, minimum)?;
+    }
+    Ok((status, format!("{} {detail}", show(&levels(now)))))
+}
+
+/// A report of version 2 names no chip, so it is held to the first of its key's `product`.
+fn kind_of_chip(
+    report: &AttestationReport,
+    product: Option<&str>,
+) -> Result<&'static floor::AmdChip, String> {
+    let (Some(family), Some(model), Some(stepping)) =
+        (report.cpuid_fam_id, report.cpuid_mod_id, report.cpuid_step)
+    else {
+        let first = floor::AMD.iter().find(|chip| Some(chip.product) == product);
+        return first.ok_or("the report is too old to name its chip; update the firmware".into());
+    };
+    let chip = floor::AMD.iter().find(|chip| chip.cpu == [family, model, stepping]).ok_or(format!(
+        "no floor is known for family {family}, model {model}, stepping {stepping}; upgrade teesched"
+    ))?;
+    match product.filter(|product| *product != chip.product) {
+        Some(other) => Err(format!("the report is of a {}, but its key is a {other}'s", chip.name)),
+        None => Ok(chip),
+    }
 }
 
 /// The certificate whose key signed the report. The check is on the bytes as given: `sev` would
@@ -109,66 +179,24 @@ fn signature(trailer: &[u8]) -> Option<Signature> {
     Signature::from_slice(&big_endian.copied().collect::<Vec<u8>>()).ok().filter(|_| padded)
 }
 
-fn chain(leaf: &Certificate, others: &[Certificate], now: u64) -> Result<String, String> {
-    let signs = |issuer: &Certificate, subject: &Certificate| {
-        issuer.tbs_certificate.subject == subject.tbs_certificate.issuer
-            && (&AmdCertificate::from(issuer.clone()), &AmdCertificate::from(subject.clone()))
-                .verify()
-                .is_ok()
-    };
-    for (product, root, usual) in ROOTS {
-        let [root, usual] = [root, usual].map(|pem| Certificate::from_pem(pem.trim_ascii()));
-        let (Ok(root), Ok(usual)) = (root, usual) else { continue };
-        // A cloud provider's VLEK has an intermediate of its own, which must be among `others`.
-        let mut middles = std::iter::once(&usual).chain(others);
-        let Some(middle) = middles.find(|middle| signs(middle, leaf) && signs(&root, middle))
-        else {
-            continue;
-        };
-        for certificate in [leaf, middle, &root] {
-            let validity = certificate.tbs_certificate.validity;
-            let (from, to) = (validity.not_before, validity.not_after);
-            if !(from.to_unix_duration().as_secs()..=to.to_unix_duration().as_secs()).contains(&now)
-            {
-                return Err(format!(
-                    "a certificate is valid only from {from} to {to}; fetch it again, or set --at"
-                ));
-            }
-        }
-        return Ok(format!("leads to AMD's {product} root"));
-    }
-    let issuer = &leaf.tbs_certificate.issuer;
-    let has_issuer = others.iter().any(|other| other.tbs_certificate.subject == *issuer);
-    if issuer.to_string().contains("SEV-VLEK") && !has_issuer {
-        return Err("the key is a cloud provider's VLEK; add AMD's intermediate certificate for \
-                    VLEKs (the ASVK, in its key service's vlek/v1/PRODUCT/cert_chain) with --certs"
-            .into());
-    }
-    Err("the signing key does not lead to AMD's Milan, Genoa or Turin root".into())
-}
-
 /// A key is issued for one chip at one TCB, and the report must claim no other.
 fn certified(report: &AttestationReport, signer: &Certificate) -> Result<(), String> {
-    let extension = |suffix: &str| {
-        let wanted = format!("{AMD_OID}.{suffix}");
-        let mut all = signer.tbs_certificate.extensions.iter().flatten();
-        all.find(|e| e.extn_id.to_string() == wanted).map(|e| e.extn_value.as_bytes())
-    };
-    let level = |suffix| u8::from_der(extension(suffix)?).ok();
+    let level = |suffix| u8::from_der(extension(signer, suffix)?).ok();
     let tcb = report.reported_tcb;
     let certified = ["3.1", "3.2", "3.3", "3.8", "3.9"].into_iter().map_while(level);
     if !certified.eq(levels(tcb)) {
         return Err(format!("the key is not certified for {}", show(&levels(tcb))));
     }
     let masked = report.chip_id == [0; 64];
-    if !masked && extension("4").is_some_and(|chip| !report.chip_id.starts_with(chip)) {
+    if !masked
+        && extension(signer, HARDWARE_ID).is_some_and(|chip| !report.chip_id.starts_with(chip))
+    {
         return Err("the key is certified for another chip".into());
     }
     Ok(())
 }
 
-/// The guest must have been launched at the minimum too: an update does not undo an exploit.
-fn at_least(report: &AttestationReport, minimum: &[u8]) -> Result<String, String> {
+fn at_least(report: &AttestationReport, minimum: &[u8]) -> Result<(), String> {
     for actual in [levels(report.reported_tcb), levels(report.launch_tcb)] {
         if actual.len() < minimum.len() {
             return Err("chips before Turin have no FMC level; give --min-tcb four levels".into());
@@ -181,7 +209,7 @@ fn at_least(report: &AttestationReport, minimum: &[u8]) -> Result<String, String
             ));
         }
     }
-    Ok(format!("{} meets the minimum", show(&levels(report.reported_tcb))))
+    Ok(())
 }
 
 /// In the order of `--min-tcb`. Chips from Turin on also have a level for their first mutable code.
@@ -196,7 +224,7 @@ fn show(levels: &[u8]) -> String {
 
 /// The certificates in a host's table: entries of GUID, offset and length, ended by a zero one.
 /// `sev`'s parser follows those offsets unchecked, so it cannot be given a user's file.
-pub fn table(blob: &[u8]) -> Vec<Certificate> {
+fn in_table(blob: &[u8]) -> Vec<Certificate> {
     let entries = blob.chunks_exact(24).take_while(|entry| *entry != [0; 24]);
     let certificate = |entry: &[u8]| {
         let word = |at: usize| Some(u32::from_le_bytes(*entry[at..].first_chunk()?) as usize);
@@ -205,27 +233,4 @@ pub fn table(blob: &[u8]) -> Vec<Certificate> {
         Certificate::from_der(bytes).or_else(|_| Certificate::from_pem(bytes.trim_ascii())).ok()
     };
     entries.take(16).filter_map(certificate).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use x509_cert::der::Encode;
-
-    use super::*;
-
-    /// The roots' own certificates are the only ones that AMD signed and that need no chip.
-    #[test]
-    fn a_chain_must_be_signed_by_amd_and_in_date() {
-        for (product, root, signed) in ROOTS {
-            let [root, signed] =
-                [root, signed].map(|pem| Certificate::from_pem(pem.trim_ascii()).unwrap());
-            let from = signed.tbs_certificate.validity.not_before.to_unix_duration().as_secs();
-            let mut forged = signed.to_der().unwrap();
-            *forged.last_mut().unwrap() ^= 1;
-            let (forged, others) = (Certificate::from_der(&forged).unwrap(), [root]);
-            assert!(chain(&signed, &others, from + 60).unwrap().contains(product));
-            assert!(chain(&signed, &others, from - 1).unwrap_err().contains("valid only from"));
-            assert!(chain(&forged, &others, from + 60).unwrap_err().contains("does not lead"));
-        }
-    }
 }

@@ -26,6 +26,7 @@ pub enum Topic {
     Measurement,
     Platform,
     Policy,
+    Release,
     ReportData,
     Script,
     Signature,

@@ -14,7 +14,11 @@ def start(daemons: Daemons, patience_s: float) -> bool:
     """Return whether it serves. If it has served since `up`, it keeps its address."""
     layout, broker = daemons.layout, [str(native.find("teesched-seal")), "broker"]
     if not layout.broker.exists():
-        subprocess.run([*broker, "init", "--anyone", layout.broker], stdout=subprocess.DEVNULL)
+        options = ["--anyone", "--allow-emulated", "--keys-on-cluster"]
+        subprocess.run([*broker, "init", *options, layout.broker], stdout=subprocess.DEVNULL)
+    elif not (layout.broker / "limits").exists():
+        # The broker of a sandbox that teesched 0.1 made.
+        (layout.broker / "limits").write_text("emulated = yes\n")
     url = layout.broker_url.read_text() if layout.broker_url.exists() else "//127.0.0.1:0"
     output = layout.log / f"{NAME}.out"
     output.write_text("")

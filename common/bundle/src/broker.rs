@@ -17,6 +17,8 @@ pub const MAX_LINE_BYTES: u64 = 128 << 10;
 pub const EMULATED_MEASUREMENT: [u8; 48] = [0; 48];
 
 pub type Nonce = Bytes<32>;
+/// What binds a receipt to its Slurm job and decision.
+pub type SlurmJob = Bytes<64>;
 
 #[derive(Serialize, Deserialize)]
 pub struct Greeting {
@@ -32,23 +34,68 @@ pub enum Request {
     Introduce { depositor: PublicKey },
     /// `deposit` is a [`Deposit`] as JSON, and the signature is of [`deposit_statement`].
     Deposit { depositor: PublicKey, deposit: String, signature: Signature },
-    /// `recipient` is the age key that the guest has just made.
-    Release { manifest: Digest, recipient: String, evidence: Evidence },
+    /// `recipient` is the age key that the guest has just made. With a `job`, the broker signs
+    /// that it gave the key.
+    Release {
+        manifest: Digest,
+        recipient: String,
+        evidence: Evidence,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        job: Option<SlurmJob>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Reply {
-    /// With the number of measurements that the broker's owner has listed.
     Welcome {
+        /// How many the broker's owner has listed.
         measurements: usize,
+        /// `None` from a broker that is too old to have limits, floors or enrolled chips.
+        limits: Option<Limits>,
     },
     Deposited,
     /// The job's key, encrypted to the guest's.
     Released(#[serde(with = "hex")] Vec<u8>),
+    /// The same, with the signature of a grant.
+    Granted {
+        #[serde(with = "hex")]
+        key: Vec<u8>,
+        signature: Signature,
+    },
     Refused(String),
     /// The broker's own fault: ask again later.
     Unavailable(String),
+}
+
+/// The most that a broker's owner lets a job ask for.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Limits {
+    pub emulated: bool,
+    /// Seconds from the deposit.
+    pub lifetime: u64,
+    pub releases: u32,
+}
+
+impl Limits {
+    /// Why a job that asks for so much is not taken.
+    pub fn excess(&self, asked: &Self) -> Option<String> {
+        let (days, hours) = (self.lifetime / 86400, self.lifetime / 3600 % 24);
+        let fault = if asked.emulated && !self.emulated {
+            "it takes no job that allows an emulated guest; leave --allow-emulated out, or use a \
+             broker made with `teesched broker init DIR --allow-emulated`"
+                .into()
+        } else if asked.lifetime > self.lifetime {
+            let most = format!("{days}-{hours:02}:{:02}", self.lifetime / 60 % 60);
+            format!("it keeps no key for so long; give --expires {most} or less, or ask its owner")
+        } else if asked.releases > self.releases {
+            let most = self.releases;
+            format!("it gives no key so often; give --releases {most} or less, or ask its owner")
+        } else {
+            return None;
+        };
+        Some(fault)
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -62,7 +109,7 @@ pub struct Deposit {
 #[serde(deny_unknown_fields)]
 pub struct Policy {
     pub manifest: Digest,
-    /// In hexadecimal. If there are none, those that the broker's owner has listed apply.
+    /// In hexadecimal. A guest must also have one of those that the broker's owner has listed.
     pub measurements: Vec<String>,
     /// Unix time.
     pub expires: u64,
@@ -72,7 +119,7 @@ pub struct Policy {
     pub allow_emulated: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub enum Evidence {
     /// An SEV-SNP report with the host's table of certificates, or a TDX quote.
@@ -87,8 +134,15 @@ pub enum Evidence {
 }
 
 /// What a guest puts in its report, which ties the report to one connection, job and key.
-pub fn report_data(nonce: &Nonce, manifest: &Digest, recipient: &str) -> Bytes<64> {
-    let parts = [b"teesched release 1\0", &nonce.0[..], &manifest.0, recipient.as_bytes()];
+pub fn report_data(
+    nonce: &Nonce,
+    manifest: &Digest,
+    job: Option<&SlurmJob>,
+    recipient: &str,
+) -> Bytes<64> {
+    let (label, job): (&[u8], &[u8]) =
+        job.map_or((b"teesched release 1\0", &[]), |job| (b"teesched release 2\0", &job.0));
+    let parts = [label, &nonce.0, &manifest.0, job, recipient.as_bytes()];
     let hash = ring::digest::digest(&ring::digest::SHA512, &parts.concat());
     Bytes(std::array::from_fn(|index| hash.as_ref()[index]))
 }

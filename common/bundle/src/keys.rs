@@ -17,6 +17,7 @@ pub type Signature = Bytes<64>;
 pub enum Purpose {
     Manifest,
     Deposit,
+    Grant,
     Result,
 }
 
@@ -25,6 +26,7 @@ impl Purpose {
         let label = match self {
             Self::Manifest => "teesched manifest 1\0",
             Self::Deposit => "teesched deposit 1\0",
+            Self::Grant => "teesched grant 1\0",
             Self::Result => "teesched result 1\0",
         };
         [label.as_bytes(), content].concat()

@@ -5,6 +5,7 @@ pub mod archive;
 pub mod broker;
 pub mod bytes;
 pub mod envelope;
+pub mod grant;
 pub mod job;
 pub mod keys;
 pub mod manifest;

@@ -56,6 +56,22 @@ pub struct Receipt {
     pub settings: BTreeMap<String, Value>,
     pub decision: Decision,
     pub evidence: Option<Evidence>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sealed: Option<Sealed>,
+}
+
+/// What leads from a sealed job's decision to the report for which its broker gave the key.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Sealed {
+    /// The digest of the manifest.
+    #[serde(with = "hex")]
+    pub id: [u8; 32],
+    /// The bundle's job.sbatch.
+    #[serde(with = "hex")]
+    pub script: Vec<u8>,
+    pub manifest: String,
+    /// The broker's grant, as the guest handed it out.
+    pub release: Option<Value>,
 }
 
 /// What a job used inside its guest. Slurm sees only the guest as a whole.

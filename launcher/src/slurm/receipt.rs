@@ -10,18 +10,22 @@ use teesched_common::EXIT_REFUSED;
 use teesched_common::files::{self, Durability};
 use teesched_common::order::Order;
 use teesched_common::process::warn;
-use teesched_common::receipt::{self, ArrayTask, Receipt};
+use teesched_common::receipt::{self, ArrayTask, Receipt, Sealed};
 
 use crate::backend::Outcome;
+use crate::job::Job;
+
+/// Of a script or a release. Both fit in a receipt, the script as hexadecimal.
+const MAX_PART_BYTES: usize = receipt::MAX_BYTES as usize / 4;
 
 /// Writes the receipt of a launch that took `spent`, or warns: the job's result stands either way.
-pub fn write(order: &Order, launch: &Result<Outcome>, spent: Duration) {
-    if let Err(error) = save(&fill(order, launch, spent)) {
+pub fn write(job: &Job, order: &Order, launch: &Result<Outcome>, spent: Duration) {
+    if let Err(error) = save(&fill(job, order, launch, spent)) {
         warn(format_args!("warning: this job has no receipt: {error:#}"));
     }
 }
 
-fn fill(order: &Order, launch: &Result<Outcome>, spent: Duration) -> Receipt {
+fn fill(job: &Job, order: &Order, launch: &Result<Outcome>, spent: Duration) -> Receipt {
     let outcome = launch.as_ref().ok();
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     let seconds = |time: Duration| time.as_millis() as f64 / 1000.0;
@@ -45,7 +49,19 @@ fn fill(order: &Order, launch: &Result<Outcome>, spent: Duration) -> Receipt {
         settings: outcome.map(|o| o.settings.clone()).unwrap_or_default(),
         decision: order.decision.clone(),
         evidence: outcome.and_then(|o| o.evidence.clone()),
+        sealed: sealed(job, outcome),
     }
+}
+
+fn sealed(job: &Job, outcome: Option<&Outcome>) -> Option<Sealed> {
+    let (bundle, fits) = (job.bundle.as_ref()?, |part: &&[u8]| part.len() <= MAX_PART_BYTES);
+    let release = outcome.and_then(|outcome| outcome.release.as_deref()).filter(fits);
+    Some(Sealed {
+        id: bundle.digest.0,
+        script: job.script.as_deref().filter(fits).unwrap_or_default().into(),
+        manifest: String::from_utf8_lossy(&bundle.text).into(),
+        release: release.and_then(|json| serde_json::from_slice(json).ok()),
+    })
 }
 
 fn array_task() -> Option<ArrayTask> {

@@ -1,78 +1,143 @@
-//! Whether evidence meets a job's policy.
+//! Whether evidence meets a job's policy, and the rules of the broker's owner.
 
+use serde::Serialize;
 use teesched_bundle::broker::{EMULATED_MEASUREMENT, Evidence, Policy};
-use teesched_verify::guest::{Endorsements, Guest};
-use teesched_verify::verification::{Check, Topic};
+use teesched_verify::chip::Chip;
+use teesched_verify::guest::Endorsements;
+use teesched_verify::hexadecimal::is_measurement;
+use teesched_verify::verification::{Check, Status, Topic};
+use teesched_verify::{Claims, Standard};
+
+use super::rules::{Emulated, Rules};
 
 /// What the broker knows beside the policy and the evidence.
 pub struct Context<'a> {
     pub endorsements: &'a Endorsements,
-    /// The measurements that the broker's owner has listed.
-    pub listed: &'a [String],
+    pub rules: &'a Rules,
+    /// The built-in one, to which the owner's and the job's figures are added.
+    pub standard: Standard,
     /// What a report must carry to be fresh, and for the key that asks.
     pub report_data: [u8; 64],
-    pub now: u64,
+    /// Whether the job was deposited in a directory of format 1.
+    pub is_earlier: bool,
 }
 
-/// Why the job's key is given to nobody any more.
-pub fn lapse(policy: &Policy, released: u32, now: u64) -> Option<String> {
-    if released >= policy.releases {
-        let count = policy.releases;
-        Some(format!(
-            "spent: it has had its {count} releases; seal the job again, with more --releases"
-        ))
-    } else {
-        (now >= policy.expires)
-            .then(|| "expired: its time is over; seal the job again, with a later --expires".into())
+/// All but the faults is for the log. It is true only if there are none.
+#[derive(Default, Serialize)]
+pub struct Verdict {
+    /// Every reason to refuse. Each starts with the name of its check.
+    #[serde(skip)]
+    pub faults: Vec<String>,
+    pub chip: Option<String>,
+    pub firmware: Option<String>,
+    pub measurement: Option<String>,
+    /// Among them, that only a lowered floor let the chip pass.
+    pub warnings: Vec<String>,
+}
+
+impl Verdict {
+    fn require(&mut self, passed: bool, fault: impl Into<String>) {
+        self.faults.extend((!passed).then(|| fault.into()));
     }
 }
 
-/// Every reason to refuse this evidence. Each starts with the name of its check.
-pub fn faults(policy: &Policy, evidence: &Evidence, context: &Context) -> Vec<String> {
-    let own = if policy.measurements.is_empty() { context.listed } else { &policy.measurements };
-    let emulated = [hex::encode(EMULATED_MEASUREMENT)];
-    let (guest, mut faults, allowed) = match *evidence {
-        Evidence::Hardware { ref report, ref certificates } => {
-            let min_tcb = policy.min_tcb.as_deref();
-            let (guest, failed) =
-                context.endorsements.check(report, certificates, min_tcb, context.now);
-            let explained = |Check { name, detail, .. }| match name {
-                Topic::Signature | Topic::Chain => format!(
-                    "{name}: {detail}. The broker's owner can add certificates and collateral to its certs/"
-                ),
-                _ => format!("{name}: {detail}"),
+pub fn verdict(policy: &Policy, evidence: &Evidence, context: &Context) -> Verdict {
+    let mut verdict = Verdict::default();
+    let (debug, launch_data, report_data) = match evidence {
+        Evidence::Hardware { report, certificates } => {
+            let Some(guest) = hardware(policy, report, certificates, context, &mut verdict) else {
+                return verdict;
             };
-            (guest, failed.into_iter().map(explained).collect(), own)
+            (guest.debug, guest.launch_data, guest.report_data)
         }
         Evidence::Emulated { debug, measurement, launch_data, report_data } => {
-            let (measurement, launch_data) = (measurement.0.into(), launch_data.0);
-            let guest = Guest { debug, measurement, launch_data, report_data: report_data.0 };
-            let why = "emulated: the guest is emulated and protects nothing, and the job was not \
-                sealed with --allow-emulated";
-            (
-                Some(guest),
-                Vec::from_iter((!policy.allow_emulated).then(|| why.into())),
-                &emulated[..],
-            )
+            let owner_allows = match context.rules.emulated {
+                Emulated::Yes => true,
+                Emulated::Earlier => context.is_earlier,
+                Emulated::No => false,
+            };
+            let why = "emulated: the guest is emulated and protects nothing, and";
+            if policy.allow_emulated {
+                verdict.require(owner_allows, format!("{why} the broker's owner allows none"));
+            } else {
+                verdict.faults.push(format!("{why} the job was not sealed with --allow-emulated"));
+            }
+            let fault = format!("measurement: {measurement} is not one that is allowed");
+            verdict.require(measurement.0 == EMULATED_MEASUREMENT, fault);
+            (*debug, launch_data.0, report_data.0)
         }
     };
-    let Some(guest) = guest else { return faults };
+    verdict.require(!debug, "debug: it is on, so the host can read all memory");
+    let is_its = launch_data == policy.manifest.0;
+    verdict.require(is_its, "manifest: the guest was launched for another");
+    let is_fresh = report_data == context.report_data;
+    verdict.require(is_fresh, "freshness: the report is old, or for another key");
+    verdict
+}
+
+/// The checks that only a real guest has.
+fn hardware(
+    policy: &Policy,
+    report: &[u8],
+    certificates: &[u8],
+    context: &Context,
+    verdict: &mut Verdict,
+) -> Option<Claims> {
+    let (rules, min_tcb) = (context.rules, policy.min_tcb.clone());
+    let standard = Standard { floors: rules.floors.clone(), min_tcb, ..context.standard.clone() };
+    let (guest, checks) = context.endorsements.check(report, certificates, &standard);
+    for Check { name, status, detail } in checks {
+        let advice = match name {
+            Topic::Signature | Topic::Chain => {
+                ". The broker's owner can add certificates and collateral to its certs/"
+            }
+            _ => "",
+        };
+        let list =
+            if status == Status::Failed { &mut verdict.faults } else { &mut verdict.warnings };
+        list.push(format!("{name}: {detail}{advice}"));
+    }
+    let guest = guest?;
+    verdict.faults.extend(chip_fault(&guest, rules));
+
+    // Only a `seal` that brings teesched's firmware means an MRTD by one register. An earlier job
+    // meant SEV-SNP, and a job with no measurement of its own may boot any firmware.
+    let takes_mrtd = !context.is_earlier && !policy.measurements.is_empty();
+    let is_among = |allowed: &[String]| {
+        allowed.iter().flat_map(hex::decode).any(|wanted| {
+            wanted == guest.measurement || takes_mrtd && is_measurement(&wanted, &guest.measurement)
+        })
+    };
     let measurement = hex::encode(&guest.measurement);
-    let checks = [
-        (!guest.debug, "debug: it is on, so the host can read all memory".into()),
-        (
-            allowed.contains(&measurement),
-            format!("measurement: {measurement} is not one that is allowed"),
-        ),
-        (
-            guest.launch_data == policy.manifest.0,
-            "manifest: the guest was launched for another".into(),
-        ),
-        (
-            guest.report_data == context.report_data,
-            "freshness: the report is old, or for another key".into(),
-        ),
-    ];
-    faults.extend(checks.into_iter().filter(|(passed, _)| !passed).map(|(_, fault)| fault));
-    faults
+    let (own, listed) = (&policy.measurements, &rules.measurements);
+    if is_among(if own.is_empty() { listed } else { own }) {
+        let fault = format!("measurement: {measurement} is not among the broker's `measurements`");
+        verdict.require(listed.is_empty() || is_among(listed), fault);
+    } else {
+        verdict.faults.push(format!("measurement: {measurement} is not one that is allowed"));
+    }
+    verdict.chip = guest.chip.as_ref().map(Chip::to_string);
+    (verdict.firmware, verdict.measurement) = (Some(guest.firmware.clone()), Some(measurement));
+    Some(guest)
+}
+
+fn chip_fault(guest: &Claims, rules: &Rules) -> Option<String> {
+    let Some(chip) = &guest.chip else {
+        return Some("chip: no certificate says which one made the report".into());
+    };
+    let is_open = matches!(chip, Chip::Id(_)) && !guest.hides_chip;
+    let admits = |entry: &Option<Chip>| entry.as_ref().map_or(is_open, |named| named == chip);
+    (!rules.chips.iter().any(admits)).then(|| {
+        format!(
+            "chip: {chip} is not enrolled; if it is one of the site's, the broker's owner can run \
+             `teesched broker enrol`"
+        )
+    })
+}
+
+/// Whether the owner's list leaves the job any real guest.
+pub fn shares_measurement(policy: &Policy, rules: &Rules) -> bool {
+    let (own, listed) = (&policy.measurements, &rules.measurements);
+    let agree = |one: &str, other: &str| one.starts_with(other) || other.starts_with(one);
+    own.is_empty() || listed.is_empty() || own.iter().any(|a| listed.iter().any(|b| agree(a, b)))
 }

@@ -2,20 +2,23 @@
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::{IpAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::sys::socket::{MsgFlags, recv};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::json;
 use teesched_bundle::broker::{Greeting, Nonce, PROTOCOL, read_line, write_line};
 use teesched_bundle::tls::provider;
+use teesched_common::process::warn;
 
-use super::limits::Limits;
 use super::requests::Broker;
 use super::store::Store;
+use super::throttle::Throttle;
 
 /// The life of a connection, and so of its nonce.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -25,7 +28,8 @@ const ERASE_EVERY: Duration = Duration::from_secs(600);
 
 pub fn serve(store: Store, address: &str) -> Result<()> {
     let _lock = store.lock()?;
-    let config = tls(&store)?;
+    let (config, rules) = (tls(&store)?, store.rules()?);
+    store.endorsements()?;
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address:?}; give a free ADDRESS:PORT"))?;
     let local = listener.local_addr()?;
@@ -34,8 +38,15 @@ pub fn serve(store: Store, address: &str) -> Result<()> {
     } else {
         local.to_string()
     };
-    store.log(json!({"event": "started", "address": local}))?;
+    let floors: Vec<_> = rules.floors.iter().map(ToString::to_string).collect();
+    let limits = rules.limits();
+    store.log(json!({"event": "started", "address": local, "floors": floors, "limits": limits}))?;
     writeln!(io::stdout(), "serving tls://{host}/{}", store.key)?;
+    if rules.chips.is_empty() && !limits.emulated {
+        warn(
+            "warning: no chip is enrolled, so no real guest gets a key; run `teesched broker enrol`",
+        );
+    }
 
     let broker = Arc::new(Broker::new(store));
     let eraser = Arc::clone(&broker);
@@ -45,14 +56,14 @@ pub fn serve(store: Store, address: &str) -> Result<()> {
             thread::sleep(ERASE_EVERY);
         }
     });
-    let (mut limits, mut quiet_until) = (Limits::default(), Instant::now());
+    let (mut throttle, mut quiet_until) = (Throttle::default(), Instant::now());
     loop {
         let Ok((socket, peer)) = listener.accept() else {
             thread::sleep(Duration::from_millis(100));
             continue;
         };
         let (peer, now) = (peer.ip().to_canonical(), Instant::now());
-        if let Some(ticket) = limits.admit(peer, now) {
+        if let Some(ticket) = throttle.admit(peer, now) {
             let (broker, config) = (Arc::clone(&broker), Arc::clone(&config));
             let socket = Bounded { socket, deadline: now + PATIENCE, left: MAX_BYTES };
             let _ = thread::Builder::new().spawn(move || {
@@ -92,7 +103,7 @@ pub fn converse(
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => Err(error.to_string()),
         request => Ok(request?),
     };
-    write_line(stream.get_mut(), &broker.answer(peer, &nonce, request))?;
+    broker.answer(peer, &nonce, request, |reply| write_line(stream.get_mut(), reply))?;
     stream.get_mut().conn.send_close_notify();
     Ok(stream.get_mut().flush()?)
 }
@@ -122,6 +133,14 @@ impl Read for Bounded {
 
 impl Write for Bounded {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        // The kernel would take these bytes for a caller that has already hung up.
+        let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
+        if !matches!(
+            recv(self.socket.as_raw_fd(), &mut [0], flags),
+            Ok(1) | Err(nix::Error::EAGAIN)
+        ) {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
         self.socket.set_write_timeout(self.time_left()?)?;
         self.socket.write(bytes)
     }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::Write;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -13,22 +13,31 @@ use teesched_bundle::broker::Policy;
 use teesched_bundle::bytes::Digest;
 use teesched_bundle::keys::{PublicKey, SigningKey};
 use teesched_common::files::{self, Durability};
+use teesched_common::process::warn;
 use teesched_verify::guest::Endorsements;
 
+use super::lines::{MAX_FILE_BYTES, check_note};
+use super::rules::{self, CHIPS, DEPOSITORS, Emulated, Rules};
 use crate::{now, printable};
 
-pub const RECORD_FORMAT: u32 = 1;
+/// Of the directory. Format 1 has no [`VERSION`], and no chips, floors or limits.
+const FORMAT: u32 = 2;
+/// Format 1 has no time of deposit.
+pub const RECORD_FORMAT: u32 = 2;
 const LOG_FORMAT: u32 = 1;
-/// In place of a depositor's key.
-pub const ANYONE: &str = "anyone";
+const VERSION: &str = "format.json";
 const KEY: &str = "key.der";
-const DEPOSITORS: &str = "depositors";
-const MEASUREMENTS: &str = "measurements";
 const CERTIFICATES: &str = "certs";
 const JOBS: &str = "jobs";
 const REFUSED: &str = "refused";
 const LOG: &str = "log.jsonl";
-const MAX_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Version {
+    format: u32,
+    /// The Unix time at which the directory got this format.
+    since: u64,
+}
 
 /// It stays when its key has gone, so that the job cannot be deposited anew.
 #[derive(Serialize, Deserialize)]
@@ -36,6 +45,8 @@ pub struct Record {
     pub format: u32,
     pub depositor: PublicKey,
     pub policy: Policy,
+    /// Unix time.
+    pub deposited: Option<u64>,
     pub released: u32,
     /// `None` once the policy is spent or has expired.
     pub key: Option<String>,
@@ -46,10 +57,13 @@ pub struct Store {
     pub key: PublicKey,
     /// PKCS #8.
     pub private_key: Vec<u8>,
+    /// From when the limits count for a job that has no time of deposit.
+    pub since: u64,
 }
 
 impl Store {
-    pub fn create(folder: &Path) -> Result<Self> {
+    /// `rules` are the names and texts of the owner's files.
+    pub fn create(folder: &Path, rules: &[(&str, String)]) -> Result<Self> {
         ensure!(
             fs::read_dir(folder).map_or(true, |mut entries| entries.next().is_none()),
             "{} is not empty; give a new directory, or serve this one as it is",
@@ -59,13 +73,9 @@ impl Store {
             files::make_private_dir(&folder.join(part), "give a directory that you may write")?;
         }
         fs::set_permissions(folder, Permissions::from_mode(0o700))?;
-        for (name, content) in [
-            (DEPOSITORS, &b"# Who may deposit: on each line a key, and then any name.\n"[..]),
-            (MEASUREMENTS, b"# For jobs that name no measurement: one on each line.\n"),
-            (KEY, &SigningKey::generate()?),
-        ] {
-            write(&folder.join(name), content)?;
-        }
+        add_missing(folder, rules)?;
+        stamp(folder)?;
+        write(&folder.join(KEY), &SigningKey::generate()?)?;
         Self::open(folder)
     }
 
@@ -79,7 +89,34 @@ impl Store {
         let private_key = files::read_bytes(&path, 4096)?;
         let key = SigningKey::from_pkcs8(&private_key)
             .with_context(|| format!("restore {} from a backup", path.display()))?;
-        Ok(Self { folder: folder.into(), key: key.public(), private_key })
+        let store = Self { folder: folder.into(), key: key.public(), private_key, since: 0 };
+        let path = folder.join(VERSION);
+        if !path.try_exists()? {
+            store.upgrade()?;
+        }
+        let version = serde_json::from_slice::<Version>(&files::read_bytes(&path, 4096)?).ok();
+        let version = version.filter(|version| version.format == FORMAT).with_context(|| {
+            format!("{} is damaged or too new; restore it, or upgrade teesched", path.display())
+        })?;
+        Ok(Self { since: version.since, ..store })
+    }
+
+    /// From format 1. It only adds files, so the earlier broker may still be running.
+    fn upgrade(&self) -> Result<()> {
+        let Rules { lifetime, releases, .. } = Rules::default();
+        add_missing(&self.folder, &rules::first_files(Emulated::Earlier, lifetime, releases))?;
+        let is_trial = |job: &Digest| {
+            let record = self.record(job).ok().flatten();
+            record.is_some_and(|record| record.key.is_some() && record.policy.allow_emulated)
+        };
+        let trials: Vec<_> = self.jobs().filter(is_trial).collect();
+        self.log(json!({"event": "upgraded", "emulated_jobs": trials}))?;
+        warn(format_args!(
+            "{} now has chips, floors and limits; of its jobs, {} may still run emulated",
+            self.folder.display(),
+            trials.len()
+        ));
+        stamp(&self.folder)
     }
 
     /// Two servers would each count releases by themselves.
@@ -90,27 +127,31 @@ impl Store {
         })
     }
 
-    /// The first word of each line that is no comment.
-    fn list(&self, name: &str) -> Result<Vec<String>> {
-        let text = files::read_text(&self.folder.join(name), MAX_FILE_BYTES)?;
-        let words = text.lines().filter_map(|line| line.split_whitespace().next());
-        Ok(words.filter(|word| !word.starts_with('#')).map(str::to_lowercase).collect())
-    }
-
-    pub fn may_deposit(&self, key: &PublicKey) -> Result<bool> {
-        Ok(self.list(DEPOSITORS)?.iter().any(|word| word == ANYONE || *word == key.to_string()))
-    }
-
-    pub fn measurements(&self) -> Result<Vec<String>> {
-        self.list(MEASUREMENTS)
+    pub fn rules(&self) -> Result<Rules> {
+        Rules::read(&self.folder)
     }
 
     pub fn allow(&self, key: &str, name: &str) -> Result<()> {
-        // The file may have been edited, and left without its last line break.
-        self.append(DEPOSITORS, &format!("\n{key} {}\n", printable(name)))
+        self.list(DEPOSITORS, key, name)
     }
 
-    pub fn endorsements(&self) -> Endorsements {
+    pub fn enrol(&self, chip: &str, name: &str) -> Result<()> {
+        self.list(CHIPS, chip, name)?;
+        self.log(json!({"event": "enrolled", "chip": chip, "name": name}))
+    }
+
+    fn list(&self, file: &str, value: &str, name: &str) -> Result<()> {
+        let is_plain = check_note(name.trim_start_matches([' ', ','])).is_ok();
+        ensure!(is_plain, "--name {name:?} would be read as a second id; give another");
+        // An editor may have saved the file as UTF-16.
+        let path = self.folder.join(file);
+        if files::read_bytes(&path, MAX_FILE_BYTES)?.contains(&0) {
+            write(&path, files::read_text(&path, MAX_FILE_BYTES)?.as_bytes())?;
+        }
+        self.append(file, format!("{value} {}", printable(name)).trim_end())
+    }
+
+    pub fn endorsements(&self) -> Result<Endorsements> {
         Endorsements::in_folder(&self.folder.join(CERTIFICATES))
     }
 
@@ -124,12 +165,16 @@ impl Store {
             return Ok(None);
         }
         let record = serde_json::from_slice::<Record>(&files::read_bytes(&path, MAX_FILE_BYTES)?);
-        let record = record.ok().filter(|record| record.format == RECORD_FORMAT);
+        let record = record.ok().filter(|record| (1..=RECORD_FORMAT).contains(&record.format));
         record.map(Some).with_context(|| format!("{} is damaged or too new", path.display()))
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {
         write(&self.path_of(&record.policy.manifest), &serde_json::to_vec(record)?)
+    }
+
+    pub fn forget(&self, manifest: &Digest) -> Result<()> {
+        Ok(fs::remove_file(self.path_of(manifest))?)
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = Digest> {
@@ -143,21 +188,61 @@ impl Store {
         Ok(files::write_atomic(&path, report, 0o600, Durability::Cached)?)
     }
 
+    pub fn is_refused(&self, file: &Path) -> bool {
+        let places = file.canonicalize().ok().zip(self.folder.join(REFUSED).canonicalize().ok());
+        places.is_some_and(|(file, refused)| file.starts_with(refused))
+    }
+
     /// `entry` is an object, which gains the time.
     pub fn log(&self, mut entry: Value) -> Result<()> {
         (entry["format"], entry["time"]) = (json!(LOG_FORMAT), json!(now()));
-        self.append(LOG, &format!("{entry}\n"))
+        self.append(LOG, &entry.to_string())
     }
 
-    fn append(&self, name: &str, text: &str) -> Result<()> {
+    /// A full disk or an editor may have left the last line open.
+    fn append(&self, name: &str, line: &str) -> Result<()> {
         let path = self.folder.join(name);
-        let file = File::options().append(true).create(true).mode(0o600).open(&path);
-        file.and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_data()))
-            .with_context(|| format!("cannot write {}", path.display()))
+        let append = || {
+            let is_new = !path.exists();
+            let file =
+                File::options().read(true).append(true).create(true).mode(0o600).open(&path)?;
+            let mut file =
+                Flock::lock(file, FlockArg::LockExclusive).map_err(|(_, errno)| errno)?;
+            if is_new {
+                hand_over(&path)?;
+            }
+            let mut last = *b"\n";
+            if let Some(at) = file.metadata()?.len().checked_sub(1) {
+                file.read_exact_at(&mut last, at)?;
+            }
+            let start = if last == *b"\n" { "" } else { "\n" };
+            file.write_all(format!("{start}{line}\n").as_bytes())?;
+            anyhow::Ok(file.sync_data()?)
+        };
+        append().with_context(|| format!("cannot write {}", path.display()))
     }
+}
+
+fn add_missing(folder: &Path, rules: &[(&str, String)]) -> Result<()> {
+    let mut missing = rules.iter().filter(|(name, _)| !folder.join(name).exists());
+    missing.try_for_each(|(name, text)| write(&folder.join(name), text.as_bytes()))
+}
+
+fn stamp(folder: &Path) -> Result<()> {
+    write(&folder.join(VERSION), &serde_json::to_vec(&Version { format: FORMAT, since: now() })?)
 }
 
 fn write(path: &Path, content: &[u8]) -> Result<()> {
     files::write_atomic(path, content, 0o600, Durability::Synced)?;
+    hand_over(path)?;
     Ok(File::open(files::folder_of(path))?.sync_all()?)
+}
+
+/// Root may keep the directory of a broker that runs as another user.
+fn hand_over(path: &Path) -> Result<()> {
+    let folder = files::folder_of(path).metadata()?;
+    if nix::unistd::geteuid().is_root() && folder.uid() != 0 {
+        std::os::unix::fs::lchown(path, Some(folder.uid()), Some(folder.gid()))?;
+    }
+    Ok(())
 }

@@ -16,7 +16,7 @@ const MAX_PEERS: usize = 10_000;
 pub type Ticket = [Arc<()>; 2];
 
 #[derive(Default)]
-pub struct Limits {
+pub struct Throttle {
     open: Arc<()>,
     peers: HashMap<IpAddr, Peer>,
 }
@@ -27,7 +27,7 @@ struct Peer {
     rested: Instant,
 }
 
-impl Limits {
+impl Throttle {
     pub fn admit(&mut self, address: IpAddr, now: Instant) -> Option<Ticket> {
         // One machine has a whole IPv6 network.
         let address = match address.to_canonical() {
@@ -56,8 +56,8 @@ mod tests {
 
     #[test]
     fn a_peer_is_held_to_its_rate_and_its_share_and_others_are_not() {
-        let (mut limits, start) = (Limits::default(), Instant::now());
-        let mut admit = |peer: &str, at| limits.admit(peer.parse().unwrap(), at);
+        let (mut throttle, start) = (Throttle::default(), Instant::now());
+        let mut admit = |peer: &str, at| throttle.admit(peer.parse().unwrap(), at);
         assert_eq!((0..999).filter_map(|n| admit(&format!("fd00::{n}"), start)).count(), 200);
         let second = start + Duration::from_secs(1);
         assert_eq!((0..999).filter_map(|_| admit("fd00::1", second)).count(), 10);
