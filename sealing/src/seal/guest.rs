@@ -47,14 +47,6 @@ pub struct Guest {
     pub measurements: Vec<String>,
 }
 
-fn measurement(text: &str) -> Result<String> {
-    let digits: String = text.trim_start_matches("0x").split([',', ' ', '\n']).collect();
-    let bytes = hex::decode(digits).ok().filter(|bytes| [48, 4 * 48].contains(&bytes.len()));
-    bytes
-        .map(hex::encode)
-        .context("give 96 hexadecimal digits for SEV-SNP, or MRTD,RTMR0,RTMR1,RTMR2 for TDX")
-}
-
 fn vcpu_type(text: &str) -> Result<VcpuType> {
     let parse = || {
         let [family, model, stepping] = text.split(',').map(str::trim).collect::<Vec<_>>()[..]

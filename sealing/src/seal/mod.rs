@@ -23,7 +23,7 @@ use teesched_common::units;
 
 use crate::keyring::Keyring;
 use crate::staging::Staging;
-use crate::{EMULATED, client};
+use crate::{EMULATED, client, premises};
 use root::{Source, Start};
 use script::Script;
 
@@ -65,6 +65,8 @@ pub struct Options {
     /// How often to requeue the job if the broker cannot be reached
     #[arg(long, value_name = "N", default_value_t = 2)]
     requeues: u32,
+    #[command(flatten)]
+    premises: premises::Options,
     #[command(flatten, next_help_heading = POLICY)]
     policy: policy::Options,
     #[command(flatten, next_help_heading = POLICY)]
@@ -87,7 +89,7 @@ pub fn run(options: &Options) -> Result<()> {
     let source = Source::find(&options.root)?;
     options.check(&source, &keyring, input_mib)?;
     let image = options.guest.image(options.scratch.is_some())?;
-    let (broker, listed) = client::introduce(&url, &keyring)?;
+    let (broker, limits) = client::introduce(&url, &keyring, |most| options.policy.asked(most))?;
 
     let staging = Staging::new(&options.output)?;
     let path = |name| staging.path().join(name);
@@ -131,7 +133,7 @@ pub fn run(options: &Options) -> Result<()> {
     fs::write(path(file::MANIFEST_SIGNATURE), signature.to_string())?;
     fs::write(path(sealed::BATCH_SCRIPT), script.batch_script(&header)?)?;
 
-    let policy = options.policy.of(digest, guest.measurements);
+    let policy = options.policy.of(digest, guest.measurements, &limits);
     let deposit = Deposit { key: keys::secret_text(&key), policy };
     client::deposit(&manifest.broker, &keyring, &deposit)?;
     staging.finish(mode)?;
@@ -139,7 +141,7 @@ pub fn run(options: &Options) -> Result<()> {
     if !options.policy.allow_emulated {
         keyring.remember_real_job()?;
     }
-    report(options, &script, &deposit.policy, listed, cpus);
+    report(options, &script, &deposit.policy, cpus);
     Ok(())
 }
 
@@ -188,7 +190,7 @@ impl Options {
 }
 
 /// Says what is not protected, and what to do next.
-fn report(options: &Options, script: &Script, policy: &Policy, listed: usize, cpus: u32) {
+fn report(options: &Options, script: &Script, policy: &Policy, cpus: u32) {
     let lines = script.directives.len();
     warn(format_args!(
         "not secret: the root, the size of the inputs, and the script's #SBATCH lines ({lines}), which are copied to job.sbatch"
@@ -196,7 +198,7 @@ fn report(options: &Options, script: &Script, policy: &Policy, listed: usize, cp
     if options.policy.allow_emulated {
         warn(format_args!("warning: --allow-emulated: {EMULATED}"));
     }
-    if policy.measurements.is_empty() && listed == 0 {
+    if policy.measurements.is_empty() {
         warn(
             "warning: neither this job nor the broker has a measurement, so no real guest can get \
              the key; give --firmware for SEV-SNP, or --measurement for TDX",
@@ -208,9 +210,6 @@ fn report(options: &Options, script: &Script, policy: &Policy, listed: usize, cp
             "warning: to find its {cpus} CPUs, the guest reads ACPI data tables from its host, which \
              SEV-SNP does not measure; attacks through those are open, except with one CPU"
         ));
-    }
-    if policy.min_tcb.is_none() && !options.policy.allow_emulated {
-        warn("warning: an SEV-SNP node with old firmware can get the key; give --min-tcb");
     }
     if options.scratch.is_some() {
         warn(
