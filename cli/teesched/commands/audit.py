@@ -24,6 +24,7 @@ EXAMPLES = """\
   teesched audit --user $USER --since 2026-01-01
   teesched audit --account cohort7 --html cohort7.html --certs vceks/
 """
+FOR_VERIFY = {"certs": "PATH", "broker": "URL", "floor": "FLOOR"}
 
 
 def _names(text: str) -> list[str]:
@@ -52,7 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     since, until = (partial(_moment, hour=hour) for hour in (time.min, time.max))
     add("--since", type=since, metavar="DATE", help="leave out jobs that ended before")
     add("--until", type=until, metavar="DATE", help="leave out jobs that were submitted after")
-    add("--certs", action="append", default=[], metavar="PATH", help="as for `teesched verify`")
+    for name, value in FOR_VERIFY.items():
+        add(
+            f"--{name}", action="append", default=[], metavar=value, help="as for `teesched verify`"
+        )
     add("--collateral", metavar="FILE", help="as for `teesched verify`")
     add("--strict", action="store_true", help="also exit 1 if a job has no verified receipt")
     add("--json", action="store_true", help="print JSON")
@@ -64,12 +68,15 @@ def run(args: argparse.Namespace) -> int:
         userfiles.check_replaceable(args.html, "protection report", study.TITLE.encode())
     scope = Scope(args.user, args.account, args.since, args.until)
     found = search.find(scope)
-    options = [f"--certs={path}" for path in args.certs]
+    options = [f"--{name}={value}" for name in FOR_VERIFY for value in getattr(args, name)]
     options += [f"--collateral={args.collateral}"] if args.collateral else []
     findings = protection.assess(found, options)
     counts = protection.count(findings)
     if args.html:
-        userfiles.write(args.html, study.page(findings, found.gaps, _facts(scope, found)).encode())
+        facts = _facts(scope, found)
+        if args.floor:
+            facts["Firmware floors, changed"] = "; ".join(args.floor)
+        userfiles.write(args.html, study.page(findings, found.gaps, facts).encode())
     if args.json:
         answer = {
             "cluster": found.cluster,

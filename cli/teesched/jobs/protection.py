@@ -1,11 +1,12 @@
 """Which of Slurm's jobs were protected, and what their receipts prove."""
 
 import json
+import re
 import subprocess
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from teesched._core import TeeschedError
 from teesched.jobs import receipts
@@ -34,6 +35,8 @@ class Finding(NamedTuple):
     """A key of STANDINGS."""
     receipt: str
     """What became of the receipt, in words."""
+    sealed_job: str | None = None
+    """The id by which `seal` and the broker know it."""
 
     @property
     def is_exposed(self) -> bool:
@@ -42,12 +45,15 @@ class Finding(NamedTuple):
 
 def assess(found: Found, options: Sequence[str]) -> list[Finding]:
     """Return a finding for each run, the worst first. `options` go to the verifier."""
-    on_hardware = (job for job in found.jobs if job.decision and not job.decision["emulated"])
-    paths = {
-        _key(job): [path for path, _ in receipts.of_job(job, found.cluster)] for job in on_hardware
-    }
+    paths, sealed_jobs = {}, {}
+    for job in found.jobs:
+        if job.decision:
+            own = dict(receipts.of_job(job, found.cluster))
+            sealed_jobs[_key(job)] = next(filter(None, map(_sealed_job, own.values())), None)
+            paths[_key(job)] = [] if job.decision["emulated"] else list(own)
     faults = _faults([path for own in paths.values() for path in own], options)
     findings = [_finding(job, paths.get(_key(job), ()), faults) for job in found.jobs]
+    findings = [f._replace(sealed_job=sealed_jobs.get(_key(f.job))) for f in findings]
     order = list(STANDINGS)
     return sorted(findings, key=lambda finding: order.index(finding.standing))
 
@@ -59,6 +65,11 @@ def count(findings: Sequence[Finding]) -> dict[str, int]:
 
 def _key(job: Job) -> tuple[str, int]:
     return job.id, job.submitted
+
+
+def _sealed_job(receipt: Mapping[str, Any]) -> str | None:
+    found = receipt.get("sealed", {}).get("id") or receipt["settings"].get("manifest")
+    return found if isinstance(found, str) and re.fullmatch("[0-9a-f]{64}", found) else None
 
 
 def _finding(job: Job, paths: Sequence[Path], faults: Mapping[Path, str]) -> Finding:
@@ -93,6 +104,6 @@ def _faults(paths: Sequence[Path], options: Sequence[str]) -> dict[Path, str]:
             raise TeeschedError(checked.stderr.strip().removeprefix("teesched: "))
         for path, result in zip(some, json.loads(checked.stdout)["results"], strict=True):
             if not result["verified"]:
-                failed = (c["detail"] for c in result["checks"] if c["status"] != "passed")
+                failed = (c["detail"] for c in result["checks"] if c["status"] == "failed")
                 faults[path] = next(failed, "it holds no signed report")
     return faults

@@ -27,6 +27,7 @@ def cells(finding: Finding) -> list[str]:
         level, platform = decision["level"], label(decision["platform"], decision["emulated"])
     if finding.standing == "unknown":
         level = platform = "unknown"
+    sealed = f"sealed job {finding.sealed_job:.16}: " if finding.sealed_job else ""
     return [
         job.id,
         job.user,
@@ -35,7 +36,7 @@ def cells(finding: Finding) -> list[str]:
         "refused" if finding.standing == "refused" else platform,
         job.state,
         f"\N{LEFT DOUBLE QUOTATION MARK}{_printable(job.name)}\N{RIGHT DOUBLE QUOTATION MARK}",
-        _printable(finding.receipt),
+        _printable(sealed + finding.receipt),
     ]
 
 
@@ -70,6 +71,7 @@ def as_json(finding: Finding) -> dict[str, Any]:
         "state": job.state,
         "verified": finding.standing == "verified",
         "receipt": finding.receipt,
+        "sealed_job": finding.sealed_job,
         "name": job.name,
         "user": job.user,
         "account": job.account,
