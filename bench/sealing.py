@@ -55,7 +55,7 @@ def run(rounds: int) -> bool:
     shutil.copy(shutil.which("busybox") or "busybox", "root/bin")
     Path("root/bin/sh").symlink_to("busybox")
     Path("job.sh").write_text(SCRIPT)
-    seal: Command = [TEESCHED, "seal", "job.sh", "--root=root"]
+    seal: Command = [TEESCHED, "seal", "job.sh", "--root=root", "--keys-on-cluster"]
     inside: Command = [TEESCHED, "sandbox", "run", "cluster", "--"]
     subprocess.run([TEESCHED, "sandbox", "up", "cluster"], check=True, capture_output=True)
     try:
@@ -74,7 +74,8 @@ def run(rounds: int) -> bool:
 
     with Path("large").open("wb") as file:
         file.writelines(os.urandom(1 << 20) for _ in range(MIB))
-    subprocess.run([TEESCHED, "broker", "init", "broker"], check=True, capture_output=True)
+    init: Command = [TEESCHED, "broker", "init", "broker", "--keys-on-cluster"]
+    subprocess.run(init, check=True, capture_output=True)
     serve: Command = [TEESCHED, "broker", "serve", "broker", "--listen=127.0.0.1:0"]
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as broker:
         try:

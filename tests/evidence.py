@@ -11,7 +11,8 @@ import struct
 import subprocess
 from uuid import UUID
 
-TCB = bytes([3, 0, 0, 0, 0, 0, 8, 115])
+# Exactly Milan's floor.
+TCB = bytes([3, 0, 0, 0, 0, 0, 27, 222])
 CHIP = bytes(range(64))
 MEASUREMENT = bytes(range(100, 148))
 AMD = "1.3.6.1.4.1.3704.1"
@@ -35,16 +36,19 @@ def make_chip(folder):
 def snp_report(
     folder, data=b"", policy=0x30000, tcb=TCB, chip=CHIP, launch_tcb=TCB, measurement=MEASUREMENT
 ):
-    """A version 2 report, signed with the key that make_chip left in `folder`."""
+    """A Milan's report of version 5, signed with the key that make_chip left in `folder`."""
     body = bytearray(0x2A0)
-    struct.pack_into("<IIQ", body, 0, 2, 0, policy)
+    struct.pack_into("<IIQ", body, 0, 5, 0, policy)
     fields = {
         0x34: b"\1",
+        0x40: b"\x20",
         0x50: data,
         0x90: measurement,
         0x180: tcb,
+        0x188: bytes([25, 1, 1]),
         0x1A0: chip,
         0x1F0: launch_tcb,
+        0x1F8: struct.pack("<QQ", 2, 2),
     }
     for offset, value in fields.items():
         body[offset : offset + len(value)] = value

@@ -95,7 +95,7 @@ class Laptop:
     def broker(self, name="broker", address="127.0.0.1:0"):
         """Yields its URL."""
         if not (self.folder / name).exists():
-            self.teesched("broker", "init", name)
+            self.teesched("broker", "init", name, "--allow-emulated")
         with self.start("broker", "serve", name, "--listen", address) as server:
             try:
                 yield server.stdout.readline().split()[1]

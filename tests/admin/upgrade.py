@@ -109,6 +109,7 @@ def before(site, laptop):
 
     laptop.program = [OLD]
     laptop.write("words", WORDS)
+    laptop.teesched("broker", "init", "broker")
     with laptop.broker() as laptop.url:
         jobs = {
             "finished": (SEALED, "--releases=1"),
@@ -211,6 +212,10 @@ def test_an_old_result_opens_and_its_release_stays_spent(site, laptop, before):
 
 def test_the_old_keys_and_broker_serve_a_new_job(site, laptop, before):
     assert laptop.url == before.url
+    trial = ("seal", "job.sh", "--root=root", "-o", "never", "--allow-emulated")
+    assert "takes no job that allows an emulated guest" in laptop.teesched(*trial, code=1)
+    limits = laptop.folder / "broker/limits"
+    limits.write_text(limits.read_text().replace("emulated = earlier", "emulated = yes"))
     # Without the broker's key in the URL, `seal` must know it from the user's own folder.
     options = [f"--broker={address_of(laptop.url)}", "--input=words", "--", "new"]
     bundle = upload(site, laptop.seal(SEALED, *options))

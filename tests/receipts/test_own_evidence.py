@@ -33,8 +33,14 @@ def failures(folder, contents, *options):
         ({"data": b"hi"}, ["--report-data=6869"], set()),
         ({"data": b"hi!"}, ["--report-data=6869"], {"report-data"}),
         ({}, ["--measurement=00"], {"measurement"}),
-        ({}, ["--min-tcb=3,0,9,115"], {"tcb"}),
-        ({"launch_tcb": bytes(8)}, ["--min-tcb=3,0,8,115"], {"tcb"}),
+        ({}, ["--min-tcb=3,0,28,115"], {"tcb"}),
+        ({"launch_tcb": bytes(8)}, ["--min-tcb=0,0,0,0"], {"tcb"}),
+        ({"launch_tcb": bytes(8)}, ["--floor=milan snp=0 microcode=0"], set()),
+        (
+            {"launch_tcb": bytes(8)},
+            ["--floor=milan snp=0 microcode=0", "--min-tcb=1,0,0,0"],
+            {"tcb"},
+        ),
         ({"tcb": b"\4" + evidence.TCB[1:]}, [], {"tcb"}),
         ({"chip": bytes(range(1, 65))}, [], {"tcb"}),
         ({"chip": bytes(64)}, [], set()),
@@ -81,8 +87,9 @@ def test_a_receipt_is_bound_to_its_report_and_brings_the_hosts_certificates(chip
     [
         (evidence.sgx_quote, evidence.MEASUREMENT[:32]),
         (evidence.tdx_quote, evidence.MEASUREMENT + bytes(3 * 48)),
+        (evidence.tdx_quote, evidence.MEASUREMENT),
     ],
-    ids=["sgx", "tdx"],
+    ids=["sgx", "tdx", "mrtd"],
 )
 def test_a_quotes_claims_are_read(quote, measurement, tmp_path):
     quotes = [quote(b"hi"), quote(b"hi", debug=True), quote(b"ho")]

@@ -22,13 +22,19 @@ GOOD = {
     "tdx": (SAMPLES / "dcap/tdx_quote", 1750414563, 1218),
 }
 SNP, SNP_TIME, _ = GOOD["sev-snp"]
+TURIN = SAMPLES / "turin/attestation_report.bin"
 VCEK = SAMPLES / "snp/vcek_milan.der"
+# What lets the older samples pass.
+LOWERED = [
+    "--floor=milan snp=8 microcode=115 report=2 alias-check=0 mitigations=0",
+    "--floor=intel configured=0",
+]
 
 each_tee = pytest.mark.parametrize("tee", GOOD)
 
 
-def verify(*argv, **options):
-    argv = [TEESCHED, "verify", *map(str, argv)]
+def verify(*argv, floors=LOWERED, **options):
+    argv = [TEESCHED, "verify", *floors, *map(str, argv)]
     return subprocess.run(argv, capture_output=True, text=True, **options)
 
 
@@ -121,7 +127,29 @@ def test_outdated_or_expired_evidence_is_rejected():
 @needs_samples
 def test_strict_accepts_only_a_tcb_known_to_be_current():
     assert verify(GOOD["sgx2"][0], *support("sgx2"), "--strict").returncode == 1
-    assert verify(SNP, *support("sev-snp"), "--strict", "--min-tcb=3,0,8,115").returncode == 0
+    assert verify(SNP, *support("sev-snp"), "--strict").returncode == 1
+    assert verify(TURIN, "--at=2026-06-01", "--strict", floors=[]).returncode == 0
+    assert verify(GOOD["tdx"][0], *support("tdx"), "--strict", floors=[]).returncode == 0
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("snp/report_milan.hex", "snp 8 is below 27, microcode 115 is below 222"),
+        ("azure-hcl/hcl-report.bin", "snp 8 is below 27, microcode 115 is below 222"),
+        ("vlek/test-vlek-report.bin", "snp 24 is below 27, microcode 217 is below 222"),
+        ("dcap/sgx_quote", "needs another configuration"),
+    ],
+)
+def test_old_firmware_is_refused_by_default_with_what_falls_short(name, words):
+    def tcb(*floors):
+        (result,) = results(SAMPLES / name, "--at=1750416971", "--min-tcb=0,0,0,86", floors=floors)
+        return next(check for check in result["checks"] if check["name"] == "tcb")
+
+    refusal = tcb()
+    assert refusal["status"] == "failed" and words in refusal["detail"]
+    assert tcb("--floor", refusal["detail"].split("'")[-2])["status"] == "warning"
 
 
 @needs_samples
@@ -223,7 +251,7 @@ def test_a_missing_part_is_named():
 
 @needs_samples
 def test_turins_fmc_level_is_shown_and_can_be_required():
-    turin = [SAMPLES / "turin/attestation_report.bin", "--at=2026-06-01"]
+    turin = [TURIN, "--at=2026-06-01"]
     assert "(FMC 1)" in verify(*turin).stdout
     assert [failed(*turin, f"--min-tcb=0,0,0,0{fmc}") for fmc in ("", ",1", ",2")] == [
         set(),

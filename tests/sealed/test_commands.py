@@ -219,8 +219,6 @@ def test_this_machine_s_firmware_is_used_only_for_want_of_a_measurement():
 
         assert [len(digits) for digits in measurements()] == [96]
         assert measurements(f"--measurement={tdx}") == [tdx]
-        laptop.write("broker/measurements", tdx)
-        assert measurements() == []
 
 
 def test_a_link_cannot_make_one_job_s_bundle_pass_for_another_s(laptop, monkeypatch):

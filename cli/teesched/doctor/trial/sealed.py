@@ -34,12 +34,15 @@ def _run(launches: Launches, settings: Mapping[str, Any], vendor: Mapping[str, s
     folder, program = launches.folder, native.find("teesched-seal")
     (folder / "job.sh").write_text(SCRIPT.format(len(launches.cpus)))
     _copy_shell(folder / "root")
-    launches.output([program, "broker", "init", "broker"])
+    # These keys guard nothing, and go with the trial.
+    trial = ["--allow-emulated", "--keys-on-cluster"]
+    launches.output([program, "broker", "init", "broker", *trial])
+    launches.output([program, "broker", "enrol", "broker", "any"])
     for path in map(Path, vendor.values()):
         for file in filter(Path.is_file, [path, *path.glob("*")]):
             shutil.copy(file, folder / "broker/certs")
     # The job holds no secret, so it may take any firmware that the node's guests take.
-    options = ["--root=root", "--allow-emulated", f"--image={settings['image_dir']}"]
+    options = ["--root=root", *trial, f"--image={settings['image_dir']}"]
     if launches.platform["tee"] == "sev-snp" and not launches.platform["emulated"]:
         vcpu = "{family},{model},{stepping}".format(**settings["vcpu_type"])
         options += [f"--firmware={settings['firmware']}", f"--vcpu-type={vcpu}"]
