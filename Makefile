@@ -73,7 +73,7 @@ lint: rust $(EDK2_HEADERS)
 		clang-tidy --quiet {} -- $(PLUGIN_CPPFLAGS) $(FUSE_CPPFLAGS) -I$(RELEASE) $$(mpicc --showme:compile)
 	$(LINT_COUNTER)
 	$(LINT_FIRMWARE)
-	shellcheck .ci/run $(call sources,scripts packaging cli image tests bench,*.sh)
+	shellcheck .ci/run $(call sources,scripts packaging cli image sealing tests bench,*.sh)
 
 bench: all
 	$(VENV)/python bench/run.py

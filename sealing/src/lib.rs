@@ -3,6 +3,7 @@
 pub mod broker;
 mod client;
 mod keyring;
+pub mod measure;
 mod premises;
 pub mod seal;
 mod staging;

@@ -9,7 +9,7 @@ use teesched_bundle::keys::PublicKey;
 use teesched_common::EXIT_REFUSED;
 use teesched_common::process::warn;
 use teesched_seal::broker::{rules, server, setup, store::Store};
-use teesched_seal::{seal, unseal};
+use teesched_seal::{measure, seal, unseal};
 
 const UNSEAL_EXAMPLES: &str = "examples:
   teesched unseal bundle -o result";
@@ -71,6 +71,14 @@ enum Broker {
         #[arg(long)]
         name: Option<String>,
     },
+    /// Print the measurements of a guest image, as lines for DIR/measurements
+    Measure {
+        /// Each number of CPUs that jobs may have
+        #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "1")]
+        cpus: Vec<u32>,
+        #[command(flatten)]
+        guest: measure::Options,
+    },
     /// Print the broker's URL, and answer requests
     Serve {
         /// The broker's directory
@@ -94,6 +102,7 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Broker(Broker::Allow { dir, key, name }) => {
             Store::open(&dir)?.allow(&key.to_string(), &name.unwrap_or_default())?;
         }
+        Cli::Broker(Broker::Measure { cpus, guest }) => guest.print(&cpus)?,
         Cli::Broker(Broker::Serve { dir, listen }) => server::serve(Store::open(&dir)?, &listen)?,
     }
     Ok(0)

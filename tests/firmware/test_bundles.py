@@ -132,6 +132,16 @@ def test_naming_one_of_our_own_measurements_narrows_the_policy(laptop):
     assert after(qemu_words(laptop, bundle, "tdx"), "-bios") == [f"{bundle}/firmware.fd"]
 
 
+def test_the_brokers_owner_computes_the_same_measurements(laptop):
+    lines = [
+        line.split() for line in laptop.teesched("broker", "measure", "--cpus=2,1").splitlines()
+    ]
+    own = [words for words in lines if words[-1] == "cpus=1"]
+    assert [words[0] for words in own] == measurements(laptop)[1]
+    assert [words[1] for words in own[:2]] == ["tdx", "sev-snp"]
+    assert len({words[0] for words in lines}) == len(lines) == 2 * len(own)
+
+
 def test_an_image_without_the_firmware_serves_only_trials(laptop):
     image = image_copy(laptop, lambda own: own["sha256"].pop("sealed.fd"))
     bundle = laptop.seal("true", "--image", image)
@@ -146,4 +156,4 @@ def test_an_image_without_the_firmware_serves_only_trials(laptop):
 def test_more_cpus_than_the_guest_can_start_are_refused(laptop):
     laptop.write("job.sh", "#!/bin/sh\n#SBATCH -c 256\n")
     said = laptop.teesched("seal", "job.sh", "--root=root", "-o", "never", code=1)
-    assert "256 CPUs; a sealed job has up to 255" in said
+    assert "cannot have 256 CPUs; ask for 1 to 255" in said

@@ -1,16 +1,13 @@
 """`seal`, `unseal` and `broker` on the user's machine, with no cluster."""
 
-import base64
 import json
 import os
 import shlex
 import shutil
 import subprocess
-from uuid import UUID
 
 import pytest
 
-import evidence
 from cluster import ROOT
 from sealing import HEADER, Laptop, address_of, flip
 
@@ -29,17 +26,11 @@ def newest_policy(laptop):
     return json.loads(max(records, key=lambda path: path.stat().st_mtime_ns).read_text())["policy"]
 
 
-def test_seal_says_what_is_not_protected_and_copies_only_directives(laptop):
+def test_seal_prints_one_line_and_copies_only_directives(laptop):
     script = "#SBATCH -c 2 -J 'a $(b)'\n# a remark\necho words\n#SBATCH --comment=late\n"
     bundle = laptop.seal(script, "--scratch=1G")
-    for words in (
-        "not secret",
-        "protects nothing",
-        "ACPI",
-        "are open",
-        "old copy of a block",
-    ):
-        assert words in laptop.said
+    [line] = laptop.said.splitlines()
+    assert "protects nothing" in line
     batch = (bundle / "job.sbatch").read_text()
     assert (
         '\n#SBATCH --cpus-per-task=2\n#SBATCH --job-name="a $(b)"\n#SBATCH --tee=sealed\n' in batch
@@ -55,23 +46,6 @@ def test_seal_says_what_is_not_protected_and_copies_only_directives(laptop):
 def test_an_abbreviated_option_sizes_the_guest(laptop, words):
     bundle = laptop.seal(f"#SBATCH {words}\ntrue")
     assert json.loads((bundle / "manifest.json").read_text())["cpus"] == 8
-
-
-def test_the_policy_has_the_measurement_that_the_public_tool_computes(laptop):
-    firmware, tdx = laptop.write("OVMF.fd", evidence.firmware()), ["ab" * 48] * 4
-    options = ["--firmware", firmware, "--vcpu-type=25,1,1", f"--measurement={','.join(tdx)}"]
-    bundle = laptop.seal("true", *options, "--min-tcb=3,0,8,115", "--releases=7", emulated=False)
-    tool = [ROOT / ".venv/bin/sev-snp-measure", "--mode=snp", "--vcpus=1", f"--ovmf={firmware}"]
-    tool += ["--vcpu-type=EPYC-Milan", f"--kernel={bundle}/vmlinuz"]
-    tool += [f"--initrd={bundle}/sealed.cpio"]
-    tool += [f"--append={(DATA / 'kernel-options-1.txt').read_text().strip()}"]
-    policy = newest_policy(laptop)
-    assert policy["measurements"] == [
-        "".join(tdx),
-        subprocess.check_output(tool, text=True).strip(),
-    ]
-    assert (policy["min_tcb"], policy["releases"]) == ([3, 0, 8, 115], 7)
-    assert not policy["allow_emulated"]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +65,6 @@ def test_the_policy_has_the_measurement_that_the_public_tool_computes(laptop):
         (HEADER, ["--root", "a/data"], "not a SIF"),
         (HEADER, ["--env", "NAME"], "not NAME=VALUE"),
         (HEADER, ["--image", "a"], "a has no sealed guest"),
-        (HEADER, ["--firmware", "lax.fd"], "lax.fd does not check the kernel"),
         (HEADER, ["--broker", "nowhere"], "tls://HOST:PORT/KEY"),
         (HEADER, ["-o", "a"], "a already exists"),
     ],
@@ -99,7 +72,6 @@ def test_the_policy_has_the_measurement_that_the_public_tool_computes(laptop):
 def test_bad_input_is_named_and_leaves_nothing(laptop, script, options, message):
     for name in ("bad.sh", "a/data", "b/data"):
         laptop.write(name, script)
-    laptop.write("lax.fd", evidence.firmware(checks_kernel=False))
     before = {*laptop.folder.iterdir(), *(laptop.folder / "broker/jobs").iterdir()}
     assert message in laptop.teesched(
         "seal", "bad.sh", "--root=root", "-o", "new", *options, code=1
@@ -118,26 +90,12 @@ def after(words, option):
     return [words[at + 1] for at, word in enumerate(words) if word == option]
 
 
-@pytest.mark.parametrize(
-    ("tee", "key", "size"), [("sev-snp", "host-data", 32), ("tdx", "mrconfigid", 48)]
-)
-def test_a_real_platform_is_launched_with_the_manifests_digest(laptop, tee, key, size):
-    firmware = laptop.write("OVMF.fd", evidence.firmware())
-    bundle = laptop.seal("#SBATCH -c 2\n", "--scratch=1G", "--firmware", firmware, emulated=False)
-    words, text = qemu_words(laptop, bundle, tee), (bundle / "manifest.json").read_bytes()
-    digest = bytes.fromhex(newest_policy(laptop)["manifest"])
-    launch_data = base64.b64encode(digest.ljust(size, b"\0")).decode()
-    assert f"{key}={launch_data}" in after(words, "-object")[1].split(",")
-    assert after(words, "-append") == [json.loads(text)["kernel_options"][tee.replace("-", "_")]]
-    assert after(words, "-kernel") + after(words, "-initrd") == [
-        f"{bundle}/vmlinuz",
-        f"{bundle}/sealed.cpio",
-    ]
-    assert (after(words, "-bios") == [f"{bundle}/firmware.fd"]) == (tee == "sev-snp")
-    assert after(words, "-smp")[0].split(",")[0] == "2"
-    devices = [device.split(",")[0] for device in after(words, "-device")]
-    assert devices == ["virtio-serial-pci", "virtserialport", *["virtio-blk-pci"] * 3]
-    assert ["read-only=on" in disk for disk in after(words, "-blockdev")] == [True, True, False]
+def test_the_policy_is_the_one_that_was_asked_for(laptop):
+    laptop.seal("true", "--min-tcb=3,0,8,115", "--releases=7", emulated=False)
+    assert len(laptop.said.splitlines()) == 1
+    policy = newest_policy(laptop)
+    assert (policy["min_tcb"], policy["releases"]) == ([3, 0, 8, 115], 7)
+    assert not policy["allow_emulated"]
 
 
 def test_a_bundle_keeps_the_kernel_options_of_its_image(laptop):
@@ -145,13 +103,7 @@ def test_a_bundle_keeps_the_kernel_options_of_its_image(laptop):
     text = (image / "image.json").read_text()
     (image / "image.json").write_text(text.replace("console=null", "console=null later=1"))
     bundle = laptop.seal("true", "--image", image)
-    assert " later=1 " in after(qemu_words(laptop, bundle, "sev-snp"), "-append")[0]
-
-
-def test_an_emulated_guest_boots_the_nodes_unpacked_copy_of_its_kernel(laptop):
-    site = laptop.write("emulated.toml", '[platform.p]\ntee = "tdx"\nemulated = true\n')
-    launch = ["launch", "--config", site, "--platform=p", "--bundle", laptop.seal("true")]
-    assert "/guest/vmlinux " in laptop.teesched(*launch, "--dry-run")
+    assert " later=1 " in after(qemu_words(laptop, bundle, "sev-snp"), "-fw_cfg")[2]
 
 
 def test_an_impostor_or_an_absent_broker_gets_no_deposit(laptop):
@@ -193,32 +145,6 @@ def test_a_bundle_of_version_1_opens_and_no_byte_of_it_can_change():
                 flip(bundle / name, at)
         os.truncate(bundle / "result.age", 2000)
         assert "result.age was changed" in laptop.rejection(bundle)
-
-
-def test_firmware_that_a_host_can_get_past_is_refused_or_named(laptop):
-    shim = laptop.write("shim.fd", evidence.firmware(more_code="shim\0".encode("utf-16-le")))
-    laptop.write("job.sh", HEADER)
-    options = ("job.sh", "--root=root", "-o", "never", "--firmware", shim)
-    assert "starts any shim" in laptop.teesched("seal", *options, code=1)
-    fat = UUID("961578fe-b6b7-44c3-af35-6bc705cd2b1f").bytes_le
-    disk = laptop.write("disk.fd", evidence.firmware(more_code=fat))
-    laptop.seal("true", "--firmware", disk, emulated=False)
-    assert "can boot from a disk" in laptop.said
-
-
-def test_this_machine_s_firmware_is_used_only_for_want_of_a_measurement():
-    laptop, tdx = Laptop(), "ab" * 192
-    with laptop.scratch, laptop.broker() as laptop.url:
-        firmware = laptop.write("OVMF.amdsev.fd", evidence.firmware())
-        kernel = next((ROOT / "build/kernel").glob("*/boot")).parent
-        laptop.teesched("image", "build", "-o", "own", "--kernel", kernel, "--firmware", firmware)
-
-        def measurements(*options):
-            laptop.seal("true", "--vcpu-type=25,1,1", "--image=own", *options, emulated=False)
-            return newest_policy(laptop)["measurements"]
-
-        assert [len(digits) for digits in measurements()] == [96]
-        assert measurements(f"--measurement={tdx}") == [tdx]
 
 
 def test_a_link_cannot_make_one_job_s_bundle_pass_for_another_s(laptop, monkeypatch):

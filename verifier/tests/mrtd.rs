@@ -43,7 +43,7 @@ fn it_equals_the_igvm_crates() {
 fn it_covers_the_table_and_all_that_the_host_adds_but_the_memory_map() {
     let mut firmware = built();
     let unmeasured = sections(&firmware).unwrap().into_iter().filter(|part| !part.is_measured);
-    assert_eq!(Vec::from_iter(unmeasured.map(|part| part.address)), [0x80_9000]);
+    assert_eq!(unmeasured.map(|part| part.address).collect::<Vec<_>>(), [0x80_9000]);
     let before = mrtd(&firmware).unwrap();
     firmware.bytes[30] ^= 1;
     assert_ne!(mrtd(&firmware).unwrap(), before);

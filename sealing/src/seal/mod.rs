@@ -8,16 +8,16 @@ mod script;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use teesched_bundle::broker::{Deposit, Policy};
+use teesched_bundle::broker::Deposit;
 use teesched_bundle::bytes::digest;
 use teesched_bundle::envelope;
 use teesched_bundle::job::Job;
 use teesched_bundle::keys::{self, Identity, Purpose, SigningKey};
 use teesched_bundle::manifest::{BLOCK_BYTES, FORMAT, Manifest, file};
-use teesched_common::process::{umask, warn};
+use teesched_common::process::umask;
 use teesched_common::sealed::{self, Header};
 use teesched_common::units;
 
@@ -83,7 +83,7 @@ pub fn run(options: &Options) -> Result<()> {
     let mode = 0o777 & !umask();
     let script = Script::read(&options.script, &options.env)?;
     let cpus = script.cpus();
-    let keyring = Keyring::open_or_create()?;
+    let keyring = Keyring::open_or_create(&options.premises)?;
     let items = inputs::list(&options.script, &options.input, &keyring.file().metadata()?)?;
     let input_mib = inputs::stored_mib(&items);
     let source = Source::find(&options.root)?;
@@ -93,7 +93,8 @@ pub fn run(options: &Options) -> Result<()> {
 
     let staging = Staging::new(&options.output)?;
     let path = |name| staging.path().join(name);
-    let guest = options.guest.install(&image, staging.path(), cpus, options.allow_emulated)?;
+    let guest =
+        options.guest.install(&image, staging.path(), cpus, options.policy.allow_emulated)?;
     let (root, mut start) = source.build(&items, &options.env, &path(file::ROOT))?;
     start.environment.extend(script.environment.iter().map(Into::into));
     let (job, key) = (options.job(start)?, Identity::generate());
@@ -118,6 +119,7 @@ pub fn run(options: &Options) -> Result<()> {
     };
     let text = serde_json::to_vec_pretty(&manifest)?;
     let digest = digest(&text);
+    let policy = options.policy.of(digest, guest.measurements, &limits);
     let header = Header {
         format: sealed::FORMAT,
         manifest: digest.0,
@@ -125,7 +127,7 @@ pub fn run(options: &Options) -> Result<()> {
         input_mib: input_mib.try_into()?,
         on_disk: options.scratch.is_some(),
         requeues: options.requeues,
-        expires: Some(now().saturating_add(options.expires)),
+        expires: Some(policy.expires),
         fixed: Some(script.fixed.clone()),
     };
     fs::write(path(file::MANIFEST), &text)?;
@@ -133,7 +135,6 @@ pub fn run(options: &Options) -> Result<()> {
     fs::write(path(file::MANIFEST_SIGNATURE), signature.to_string())?;
     fs::write(path(sealed::BATCH_SCRIPT), script.batch_script(&header)?)?;
 
-    let policy = options.policy.of(digest, guest.measurements, &limits);
     let deposit = Deposit { key: keys::secret_text(&key), policy };
     client::deposit(&manifest.broker, &keyring, &deposit)?;
     staging.finish(mode)?;
@@ -141,7 +142,16 @@ pub fn run(options: &Options) -> Result<()> {
     if !options.policy.allow_emulated {
         keyring.remember_real_job()?;
     }
-    report(options, &script, &deposit.policy, cpus);
+    let trial = if options.policy.allow_emulated {
+        format!(" as a trial ({EMULATED})")
+    } else {
+        String::new()
+    };
+    let batch_script = options.output.join(sealed::BATCH_SCRIPT);
+    println!(
+        "sealed job {digest:.16}{trial}; on the cluster, run: sbatch {}",
+        batch_script.display()
+    );
     Ok(())
 }
 
@@ -187,39 +197,4 @@ impl Options {
             result_key: SigningKey::generate()?,
         })
     }
-}
-
-/// Says what is not protected, and what to do next.
-fn report(options: &Options, script: &Script, policy: &Policy, cpus: u32) {
-    let lines = script.directives.len();
-    warn(format_args!(
-        "not secret: the root, the size of the inputs, and the script's #SBATCH lines ({lines}), which are copied to job.sbatch"
-    ));
-    if options.policy.allow_emulated {
-        warn(format_args!("warning: --allow-emulated: {EMULATED}"));
-    }
-    if policy.measurements.is_empty() {
-        warn(
-            "warning: neither this job nor the broker has a measurement, so no real guest can get \
-             the key; give --firmware for SEV-SNP, or --measurement for TDX",
-        );
-    }
-    warn("the guest runs none of its host's ACPI code; no sealed job has yet run on TEE hardware");
-    if cpus > 1 {
-        warn(format_args!(
-            "warning: to find its {cpus} CPUs, the guest reads ACPI data tables from its host, which \
-             SEV-SNP does not measure; attacks through those are open, except with one CPU"
-        ));
-    }
-    if options.scratch.is_some() {
-        warn(
-            "warning: the host cannot read the scratch disk, but can put an old copy of a block back unnoticed",
-        );
-    }
-    let batch_script = Path::join(&options.output, sealed::BATCH_SCRIPT);
-    println!(
-        "sealed job {:.16}; on the cluster, run: sbatch {}",
-        policy.manifest,
-        batch_script.display()
-    );
 }

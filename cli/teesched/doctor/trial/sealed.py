@@ -35,23 +35,16 @@ def _run(launches: Launches, settings: Mapping[str, Any], vendor: Mapping[str, s
     (folder / "job.sh").write_text(SCRIPT.format(len(launches.cpus)))
     _copy_shell(folder / "root")
     # These keys guard nothing, and go with the trial.
-    trial = ["--allow-emulated", "--keys-on-cluster"]
+    trial = ["--keys-on-cluster", *["--allow-emulated"] * launches.platform["emulated"]]
     launches.output([program, "broker", "init", "broker", *trial])
     launches.output([program, "broker", "enrol", "broker", "any"])
     for path in map(Path, vendor.values()):
         for file in filter(Path.is_file, [path, *path.glob("*")]):
             shutil.copy(file, folder / "broker/certs")
-    # The job holds no secret, so it may take any firmware that the node's guests take.
     options = ["--root=root", *trial, f"--image={settings['image_dir']}"]
     if launches.platform["tee"] == "sev-snp" and not launches.platform["emulated"]:
         vcpu = "{family},{model},{stepping}".format(**settings["vcpu_type"])
-        options += [f"--firmware={settings['firmware']}", f"--vcpu-type={vcpu}"]
-
-    def attempt(bundle: str, *more: str) -> str:
-        launches.output([program, "seal", "job.sh", *options, *more, "-o", bundle, "--", WORD])
-        launches.output(launches.inside(f"--bundle={bundle}"))
-        launches.output([program, "unseal", bundle, "-o", "result"])
-        return (folder / "result/stdout").read_text()
+        options.append(f"--vcpu-type={vcpu}")
 
     serve = [str(program), "broker", "serve", "broker", "--listen=127.0.0.1:0"]
     with subprocess.Popen(serve, cwd=folder, stdout=subprocess.PIPE, text=True) as broker:
@@ -59,16 +52,13 @@ def _run(launches: Launches, settings: Mapping[str, Any], vendor: Mapping[str, s
             assert broker.stdout
             if not (url := broker.stdout.readline().removeprefix("serving").strip()):
                 raise TeeschedError("the trial's broker did not start; check that loopback is up")
-            options.append(f"--broker={url}")
-            return attempt("bundle")
-        except TeeschedError as error:
-            # Nothing computes TDX's measurement, so the refusal is what tells it.
-            seen = re.search(r"measurement: ([0-9a-f]{384}) ", str(error))
-            if not seen:
-                raise
-            return attempt("measured", f"--measurement={seen[1]}")
+            options += [f"--broker={url}", "--output=bundle"]
+            launches.output([program, "seal", "job.sh", *options, "--", WORD])
+            launches.output(launches.inside("--bundle=bundle"))
         finally:
             broker.kill()
+    launches.output([program, "unseal", "bundle", "-o", "result"])
+    return (folder / "result/stdout").read_text()
 
 
 def _copy_shell(root: Path) -> None:
