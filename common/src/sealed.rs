@@ -34,6 +34,9 @@ pub struct Header {
     pub input_mib: u32,
     /// Whether the inputs are kept on a disk, and not in the guest's memory.
     pub on_disk: bool,
+    /// What that disk's tags take of the guest's memory.
+    #[serde(default)]
+    pub tags_mib: u32,
     /// How often the job is requeued if its broker cannot be reached.
     pub requeues: u32,
     /// Unix time. The first release wrote neither this nor `fixed`.
@@ -122,10 +125,10 @@ impl Header {
         Ok(format!("{MARK}{}", serde_json::to_string(self)?))
     }
 
-    /// What its inputs take of the guest's memory. Natively they are on a disk, so the job's own
-    /// request leaves them out.
+    /// What its inputs, or its disk's tags, take of the guest's memory. Natively neither is in
+    /// memory, so the job's own request leaves them out.
     pub fn memory_mib(&self) -> u64 {
-        if self.on_disk { 0 } else { self.input_mib.into() }
+        if self.on_disk { self.tags_mib } else { self.input_mib }.into()
     }
 
     /// For a job that has none of its own. The script's name is secret.
