@@ -1,5 +1,6 @@
 //! The guest's kernel: its own file systems, modules, clock and settings.
 
+use std::ffi::CStr;
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
@@ -101,6 +102,11 @@ pub fn modprobe() -> ExitCode {
 
 /// Loads a directory of modules, whose names sort in the order of their dependencies.
 pub fn load_modules(group: &str) -> Result<()> {
+    load_modules_with(group, |_| c"")
+}
+
+/// `options` gives a module's parameters, by its name.
+pub fn load_modules_with<'a>(group: &str, options: impl Fn(&str) -> &'a CStr) -> Result<()> {
     let entries = fs::read_dir(Path::new(HOME).join("modules").join(group)).with_context(|| {
         format!("the guest image has no {group} driver; run `teesched image build`, which says why")
     })?;
@@ -108,7 +114,9 @@ pub fn load_modules(group: &str) -> Result<()> {
     paths.sort();
     for path in paths {
         let module = fs::read(&path)?;
-        match init_module(&stripped(&module), c"").or_else(|_| init_module(&module, c"")) {
+        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        let options = options(stem.split_once('-').unwrap_or_default().1);
+        match init_module(&stripped(&module), options).or_else(|_| init_module(&module, options)) {
             Ok(()) | Err(Errno::EEXIST) => {}
             Err(error) => return Err(error).context(format!("cannot load {}", path.display())),
         }

@@ -19,7 +19,7 @@ const SEALED_BASE: &str = "virtio_pci virtio_console virtio_blk dm_verity squash
 /// It does not load without AES-NI, so a host cannot force a cipher whose table look-ups it could
 /// watch. SEV-SNP's driver encrypts each request with whichever AES is loaded by then.
 const AES: &str = "aesni_intel";
-const SCRATCH: &str = "aesni_intel dm_integrity dm_crypt crc32c_generic ext4";
+const SCRATCH: &str = "aesni_intel brd dm_integrity dm_crypt crc32c_generic ext4";
 /// Taken where the kernel has them. An older sev-guest asks for its cipher by name, which is no
 /// recorded dependency.
 const SNP_CIPHERS: [&str; 3] = ["ctr", "ghash_generic", "gcm"];
