@@ -25,7 +25,7 @@ use crate::disks::find;
 use crate::mapper::Device;
 
 /// The script's root.
-const ROOT: &str = "/root";
+pub const ROOT: &str = "/root";
 /// The root as it was sealed.
 const IMAGE: &str = "/image";
 /// What the guest lays over it.
