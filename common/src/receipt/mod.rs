@@ -46,7 +46,7 @@ pub struct Receipt {
     pub startup_s: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
-    /// `None` if a signal ended the job.
+    /// `None` if a signal ended the job, or if the code is sealed.
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
     /// Why the launcher could not run the job, or could not write its output.

@@ -42,7 +42,9 @@ fn fill(job: &Job, order: &Order, launch: &Result<Outcome>, spent: Duration) -> 
         elapsed_s: seconds(outcome.map_or(spent, |o| o.elapsed)),
         startup_s: outcome.and_then(|o| o.startup).map(seconds),
         usage: outcome.and_then(|o| o.usage),
-        exit_code: outcome.map_or(Some(EXIT_REFUSED.into()), |o| o.final_status().code()),
+        exit_code: outcome.map_or(Some(EXIT_REFUSED.into()), |o| {
+            o.final_status().code().filter(|_| !order.decision.is_sealed())
+        }),
         signal: outcome.and_then(|o| o.final_status().signal()),
         failure: launch.as_ref().map_or_else(|error| Some(format!("{error:#}")), Outcome::failure),
         launcher: order.platform.launcher(),
