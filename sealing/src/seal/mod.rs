@@ -16,7 +16,7 @@ use teesched_bundle::bytes::digest;
 use teesched_bundle::envelope;
 use teesched_bundle::job::Job;
 use teesched_bundle::keys::{self, Identity, Purpose, SigningKey};
-use teesched_bundle::manifest::{BLOCK_BYTES, FORMAT, Manifest, file};
+use teesched_bundle::manifest::{BLOCK_BYTES, FORMAT, MAX_SCRATCH_MIB, Manifest, file, tags_mib};
 use teesched_common::process::umask;
 use teesched_common::sealed::{self, Header};
 use teesched_common::units;
@@ -62,6 +62,9 @@ pub struct Options {
     /// Keep the job's files on an encrypted disk of this size, and not in its memory
     #[arg(long, value_name = "SIZE", value_parser = scratch_mib)]
     scratch: Option<u32>,
+    /// End as COMPLETED whatever the script did, so that the cluster does not learn of a failure
+    #[arg(long)]
+    hide_status: bool,
     /// How often to requeue the job if the broker cannot be reached
     #[arg(long, value_name = "N", default_value_t = 2)]
     requeues: u32,
@@ -75,7 +78,7 @@ pub struct Options {
 
 fn scratch_mib(text: &str) -> Result<u32> {
     let mib = u32::try_from(units::mib(text)?).ok();
-    mib.filter(|mib| *mib >= 64).context("give a size from 64M to 4095T")
+    mib.filter(|mib| (64..=MAX_SCRATCH_MIB).contains(mib)).context("give a size from 64M to 16T")
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -108,6 +111,8 @@ pub fn run(options: &Options) -> Result<()> {
         allow_emulated: options.policy.allow_emulated,
         cpus,
         scratch_mib: options.scratch,
+        hide_status: options.hide_status,
+        signal: script.fixed.signal,
         kernel: guest.kernel,
         initramfs: guest.initramfs,
         kernel_options: Some(guest.kernel_options),
@@ -126,6 +131,7 @@ pub fn run(options: &Options) -> Result<()> {
         root_mib: (u64::from(manifest.root.blocks) * BLOCK_BYTES).div_ceil(1 << 20) as u32,
         input_mib: input_mib.try_into()?,
         on_disk: options.scratch.is_some(),
+        tags_mib: options.scratch.map_or(0, tags_mib),
         requeues: options.requeues,
         expires: Some(policy.expires),
         fixed: Some(script.fixed.clone()),
