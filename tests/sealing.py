@@ -115,6 +115,20 @@ def upload(cluster, bundle):
     return copy
 
 
+def scratch_disk(bundle):
+    """The launcher's nameless file."""
+    for folder in Path("/proc").glob("[0-9]*/fd"):
+        try:
+            links = {link: str(link.readlink()) for link in folder.iterdir()}
+        except OSError:
+            continue
+        if str(bundle / "root.img") in links.values():
+            for link, target in links.items():
+                if "/#" in target:
+                    return link
+    return None
+
+
 def with_qemu(cluster, key, value):
     """A context in which the sealed platform has one more setting."""
     table = "[platform.snp.qemu]\n"

@@ -49,6 +49,8 @@ pub struct Outcome {
     pub release: Option<Vec<u8>>,
     /// Why some of the job's output could not be written, which the job itself cannot know.
     pub lost_output: Option<Errno>,
+    /// The little that the node knows of a sealed job's failure.
+    pub sealed_failure: Option<&'static str>,
 }
 
 impl Outcome {
@@ -61,7 +63,9 @@ impl Outcome {
     }
 
     pub fn failure(&self) -> Option<String> {
-        let cause = self.lost_output?.desc();
+        let Some(cause) = self.lost_output.map(Errno::desc) else {
+            return self.sealed_failure.map(Into::into);
+        };
         Some(format!("some of the job's output was lost: {cause}; check the file that takes it"))
     }
 }

@@ -1,18 +1,24 @@
 //! A sealed job's directory, as its node sees it. The checks here only find accidents early: the
 //! guest and the broker trust none of them.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::fcntl::{Flock, FlockArg};
 use teesched_bundle::bytes::{Bytes, Digest, digest};
 use teesched_bundle::manifest::{MAX_BYTES, Manifest, file};
+use teesched_bundle::results::Slot;
 use teesched_common::files::{self, Durability};
 use teesched_common::process::umask;
 use teesched_common::sealed::Header;
 use tempfile::NamedTempFile;
+
+/// Slurm's default.
+const KILL_WAIT: Duration = Duration::from_secs(30);
 
 /// A failure that another attempt may not have.
 #[derive(Debug, thiserror::Error)]
@@ -29,6 +35,8 @@ pub struct Bundle {
     /// The manifest's own bytes, and their digest.
     pub text: Vec<u8>,
     pub digest: Digest,
+    /// The time from the signal that stops the job to the one that kills its launcher.
+    pub kill_wait: Duration,
 }
 
 impl Bundle {
@@ -47,7 +55,8 @@ impl Bundle {
             )
         })?;
         let manifest = Manifest::check(&text, &expected)?;
-        let bundle = Self { folder, header, manifest, text, digest: expected };
+        let bundle =
+            Self { folder, header, manifest, text, digest: expected, kill_wait: KILL_WAIT };
         bundle.check().map(|()| bundle)
     }
 
@@ -69,7 +78,6 @@ impl Bundle {
         self.folder.join(name)
     }
 
-    /// An earlier result stays until this one is whole.
     pub fn start_result(&self) -> Result<NamedTempFile> {
         let mode = Permissions::from_mode(0o666);
         let file =
@@ -81,11 +89,64 @@ impl Bundle {
         result.as_file().write_all(bytes).with_context(|| self.unwritable())
     }
 
-    pub fn finish_result(&self, result: NamedTempFile, signature: &[u8]) -> Result<()> {
+    /// Keeps every other run's result, at whichever step the launcher is killed. `draft` is the
+    /// signature of a lesser result of this run, which goes. Returns the result's path.
+    pub fn finish_result(
+        &self,
+        result: NamedTempFile,
+        signature: &[u8],
+        has_failed: bool,
+        draft: Option<&[u8]>,
+    ) -> Result<PathBuf> {
         result.as_file().sync_all().with_context(|| self.unwritable())?;
-        result.persist(self.path(file::RESULT)).with_context(|| self.unwritable())?;
-        let path = self.path(file::RESULT_SIGNATURE);
+        let folder = &self.folder;
+        // Two runs may end at once. Not every file system has locks.
+        let _lock = File::open(folder).map(|it| Flock::lock(it, FlockArg::LockExclusive));
+        let is_draft = |slot: &Slot| draft.is_some() && self.signature(*slot).as_deref() == draft;
+        let taken = Slot::all(folder);
+        let slot = if has_failed && taken.contains(&Slot::Main) && !is_draft(&Slot::Main) {
+            self.next(Slot::Later)
+        } else {
+            taken
+                .into_iter()
+                .filter(|slot| *slot >= Slot::Main)
+                .try_for_each(|slot| self.set_aside(slot))?;
+            Slot::Main
+        };
+        self.sign(slot, signature)?;
+        result.persist(slot.result(folder)).with_context(|| self.unwritable())?;
+        for lesser in Slot::all(folder).into_iter().filter(is_draft) {
+            fs::remove_file(lesser.result(folder))?;
+            fs::remove_file(lesser.signature(folder))?;
+        }
+        Ok(slot.result(folder))
+    }
+
+    fn signature(&self, slot: Slot) -> Option<Vec<u8>> {
+        files::read_bytes(&slot.signature(&self.folder), MAX_BYTES).ok()
+    }
+
+    fn sign(&self, slot: Slot, signature: &[u8]) -> Result<()> {
+        let path = slot.signature(&self.folder);
         Ok(files::write_atomic(&path, signature, 0o666 & !umask(), Durability::Synced)?)
+    }
+
+    /// A free slot of this kind, after all that are taken.
+    fn next(&self, kind: fn(u32) -> Slot) -> Slot {
+        let numbers = Slot::all(&self.folder).into_iter().filter_map(|slot| match slot {
+            Slot::Earlier(number) | Slot::Later(number) if slot == kind(number) => Some(number),
+            _ => None,
+        });
+        kind(numbers.max().unwrap_or(0).saturating_add(1))
+    }
+
+    fn set_aside(&self, slot: Slot) -> Result<()> {
+        let (folder, earlier) = (&self.folder, self.next(Slot::Earlier));
+        self.signature(slot).map(|signature| self.sign(earlier, &signature)).transpose()?;
+        fs::rename(slot.result(folder), earlier.result(folder))
+            .with_context(|| self.unwritable())?;
+        let _ = fs::remove_file(slot.signature(folder));
+        Ok(())
     }
 
     fn unwritable(&self) -> String {

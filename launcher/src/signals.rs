@@ -7,7 +7,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use teesched_common::process::Witness;
 
-/// These end a guest that cannot pass them on: a sealed one, or one that is still booting.
+/// These stop a sealed job, and end a guest that is still booting.
 pub const ENDINGS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 /// These keep their usual effect on the launcher: job control, and writes to a closed pipe.
 const LEFT_ALONE: [Signal; 5] =

@@ -1,15 +1,17 @@
 //! Checking and decrypting a job's result.
 
 use std::fs::{self, File};
-use std::path::{Component, Path};
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use nix::sys::signal::Signal;
 use teesched_bundle::archive::{self, Fault, Item};
 use teesched_bundle::bytes::{Digest, digest};
 use teesched_bundle::envelope::{self, Fingerprint};
-use teesched_bundle::job::{SignedResult, Status};
+use teesched_bundle::job::{INPUT, SignedResult, Status};
 use teesched_bundle::keys::Purpose;
 use teesched_bundle::manifest::{MAX_BYTES, Manifest, file};
+use teesched_bundle::results::Slot;
 use teesched_common::files;
 use teesched_common::process::warn;
 
@@ -23,12 +25,18 @@ use crate::{EMULATED, printable};
 pub struct Rejected(String);
 
 /// Returns the job's exit code. Nothing is left in `output` unless all of the result is genuine.
-pub fn run(bundle: &Path, output: &Path, allow_emulated: bool) -> Result<u8> {
+/// `given` is a bundle, or one of the results in it.
+pub fn run(given: &Path, output: &Path, allow_emulated: bool) -> Result<u8> {
+    let named = Slot::of(given).filter(|_| !given.is_dir());
+    let bundle = if named.is_some() { files::folder_of(given) } else { given };
     let rejected = || Rejected(bundle.display().to_string());
     let keyring = Keyring::open().with_context(rejected)?;
     let sealed @ [sealed_here, _] = keyring.sealed_into(bundle);
-    let (manifest, id, result, fingerprint) =
-        check(bundle, &keyring, &sealed).with_context(rejected)?;
+    let (manifest, id) = check(bundle, &keyring, &sealed).with_context(rejected)?;
+    let results = Results { bundle, manifest: &manifest, id, keyring: &keyring };
+    let slots = named.map_or_else(|| Slot::all(bundle), |slot| vec![slot]);
+    let slot = results.best(&slots).with_context(rejected)?;
+    let (result, fingerprint) = results.open(slot).with_context(rejected)?;
     // The host can sign any result for a trial, and hand its bundle back in place of a real one.
     let may_pass_for_real = keyring.has_real_jobs() && sealed_here.is_none();
     if manifest.allow_emulated && may_pass_for_real && !allow_emulated {
@@ -39,57 +47,121 @@ pub fn run(bundle: &Path, output: &Path, allow_emulated: bool) -> Result<u8> {
     let staging = Staging::new(output)?;
     let status: Status = envelope::open(result, &fingerprint, &keyring.results, staging.path())
         .map_err(|fault| match fault {
-            Fault::Altered => altered().context(rejected()),
+            Fault::Altered => altered(slot).context(rejected()),
             Fault::Unwritable(..) => anyhow!("{fault}; make room, or give -o elsewhere"),
         })?;
-    if manifest.allow_emulated {
-        drop_outward_links(staging.path())?;
-    }
+    outward_links(staging.path(), manifest.allow_emulated)?;
+    let has_inputs = staging.path().join(INPUT).exists();
     staging.finish(0o700)?;
     if manifest.allow_emulated {
         warn(format_args!("warning: the job was sealed with --allow-emulated: {EMULATED}"));
     }
+    if let Some(last) = slots.last().filter(|last| **last != slot) {
+        warn(format_args!(
+            "warning: this is the result of an earlier run, since the last did not end as well; \
+             to see that one, unseal {}",
+            last.result(bundle).display()
+        ));
+    }
+    if has_inputs {
+        let folder = output.join(INPUT);
+        warn(format_args!("what the script wrote in /input is in {}", folder.display()));
+    }
+    report(&status, &id, output);
+    Ok(status.final_code())
+}
+
+fn report(status: &Status, id: &Digest, output: &Path) {
     for warning in &status.warnings {
         warn(format_args!("warning: {}", printable(warning)));
     }
+    if let Some(number) = status.signal {
+        let name = Signal::try_from(number).map_or(format!("signal {number}"), |s| s.to_string());
+        warn(format_args!("the cluster sent the script {name}, which its --signal line allows"));
+    }
+    status.losses.iter().for_each(|loss| warn(printable(loss)));
     let (name, code) = (printable(&status.name), status.exit_code);
-    warn(format_args!(
-        "job {id:.16}, {name}, exited with {code}; its result is in {}",
-        output.display()
-    ));
-    Ok(code)
+    let ending = if status.cut_short {
+        "was cut short, by its time limit or by a cancellation; its result so far".into()
+    } else if status.final_code() != code || !status.losses.is_empty() {
+        format!("exited with {code}, but its output is not whole; what there is of it")
+    } else {
+        format!("exited with {code}; its result")
+    };
+    warn(format_args!("job {id:.16}, {name}, {ending} is in {}", output.display()));
 }
 
-/// Through a forged link, whoever copies the result or seals it again would give away other files.
-fn drop_outward_links(folder: &Path) -> Result<()> {
+/// Tells of links that lead out of the result. A trial's are removed: through a forged one, whoever
+/// copies the result or seals it again would give away other files.
+fn outward_links(folder: &Path, is_trial: bool) -> Result<()> {
     let (mut count, mut first) = (0, None);
     for item in archive::list(Path::new(""), folder, false) {
         let Item { name, source, metadata } = item?;
-        if metadata.is_symlink() && !stays_in_output(&name, &source.read_link()?) {
-            fs::remove_file(source)?;
+        let depth = name.components().count().saturating_sub(2);
+        if metadata.is_symlink() && !archive::stays_within(depth, &source.read_link()?) {
+            if is_trial {
+                fs::remove_file(source)?;
+            }
             (count, first) = (count + 1, first.or(Some(name)));
         }
     }
-    if let Some(name) = first {
-        warn(format_args!(
-            "warning: {count} links were left out, such as {}; under --allow-emulated, a link must \
-             be relative and stay inside /output",
-            printable(&name.to_string_lossy())
-        ));
+    match first.map(|name| printable(&name.to_string_lossy())) {
+        Some(name) if is_trial => warn(format_args!(
+            "warning: {count} links were left out, such as {name}; under --allow-emulated, a link \
+             must be relative and stay inside /output"
+        )),
+        Some(name) => warn(format_args!(
+            "warning: {count} links lead to files that are not in the result, such as {name}"
+        )),
+        None => {}
     }
     Ok(())
 }
 
-/// Only a leading `..` is safe, since a later one may follow another link.
-fn stays_in_output(link: &Path, target: &Path) -> bool {
-    let depth = link.components().count().saturating_sub(2);
-    let ups = target.components().take(depth).take_while(|part| *part == Component::ParentDir);
-    let mut rest = target.components().skip(ups.count());
-    rest.all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+fn altered(slot: Slot) -> anyhow::Error {
+    anyhow!("{} was changed; copy it from the cluster again", slot.result(Path::new("")).display())
 }
 
-fn altered() -> anyhow::Error {
-    anyhow!("{} was changed; copy it from the cluster again", file::RESULT)
+/// The results in a bundle whose manifest is the user's own.
+struct Results<'a> {
+    bundle: &'a Path,
+    manifest: &'a Manifest,
+    id: Digest,
+    keyring: &'a Keyring,
+}
+
+impl Results<'_> {
+    /// The last run that succeeded, and best one that no signal hurried. Failing that, the last.
+    fn best(&self, slots: &[Slot]) -> Result<Slot> {
+        let mut best = None;
+        for &slot in slots.iter().rev() {
+            let (file, fingerprint) = self.open(slot)?;
+            let status: Status = envelope::note(file, &fingerprint, &self.keyring.results)
+                .map_err(|_| altered(slot))?;
+            match (status.final_code(), status.signal) {
+                (0, None) => return Ok(slot),
+                (0, Some(_)) => best = best.or(Some(slot)),
+                _ => {}
+            }
+        }
+        Ok(best.or(slots.last().copied()).unwrap_or(Slot::Main))
+    }
+
+    fn open(&self, slot: Slot) -> Result<(File, Fingerprint)> {
+        let (path, signature) = (slot.result(self.bundle), slot.signature(self.bundle));
+        ensure!(
+            path.is_file() && signature.exists(),
+            "{} or {} is missing; read the job's Slurm output, or copy both from the cluster",
+            slot.result(Path::new("")).display(),
+            slot.signature(Path::new("")).display()
+        );
+        let signature = files::read_bytes(&signature, MAX_BYTES)?;
+        let fingerprint = SignedResult::check(&signature, &self.manifest.result_signer, &self.id)?;
+        let result =
+            File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        ensure!(result.metadata()?.len() == fingerprint.bytes, altered(slot));
+        Ok((result, fingerprint))
+    }
 }
 
 /// `sealed` has the jobs that the keyring remembers for this place.
@@ -97,7 +169,7 @@ fn check(
     bundle: &Path,
     keyring: &Keyring,
     sealed: &[Option<Digest>],
-) -> Result<(Manifest, Digest, File, Fingerprint)> {
+) -> Result<(Manifest, Digest)> {
     let read = |name| files::read_bytes(&bundle.join(name), MAX_BYTES);
     let text = read(file::MANIFEST)?;
     let signature = String::from_utf8_lossy(&read(file::MANIFEST_SIGNATURE)?).parse();
@@ -113,17 +185,5 @@ fn check(
         "it holds another of your jobs than the last that you sealed there; if you meant that, \
          rename the directory"
     );
-    let manifest = Manifest::check(&text, &digest)?;
-    let path = bundle.join(file::RESULT);
-    ensure!(
-        path.is_file() && bundle.join(file::RESULT_SIGNATURE).exists(),
-        "{} or {} is missing; read the job's Slurm output, or copy both from the cluster",
-        file::RESULT,
-        file::RESULT_SIGNATURE
-    );
-    let fingerprint =
-        SignedResult::check(&read(file::RESULT_SIGNATURE)?, &manifest.result_signer, &digest)?;
-    let result = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(result.metadata()?.len() == fingerprint.bytes, altered());
-    Ok((manifest, digest, result, fingerprint))
+    Ok((Manifest::check(&text, &digest)?, digest))
 }

@@ -8,11 +8,12 @@ use std::sync::{Arc, LazyLock};
 use teesched_bundle::broker::{Evidence, Greeting, Policy, Reply, read_line};
 use teesched_bundle::bytes::{Bytes, digest};
 use teesched_bundle::envelope::{self, Fingerprint};
-use teesched_bundle::job::{Job, SignedResult};
+use teesched_bundle::job::{Job, SignedResult, Status};
 use teesched_bundle::keys::{self, Identity};
 use teesched_bundle::manifest::Manifest;
+use teesched_bundle::results::Slot;
 use teesched_bundle::{archive, tls};
-use teesched_protocol::sealed::{ByteBuf, FromGuest};
+use teesched_protocol::sealed::{ByteBuf, FromGuest, Notice};
 use teesched_seal::broker::judge::{self, Context};
 use teesched_seal::broker::requests::Broker;
 use teesched_seal::broker::rules::{self, ANYONE, Emulated, Rules};
@@ -90,6 +91,8 @@ impl Write for Peer<'_> {
 pub fn messages(bytes: &[u8]) {
     drop(teesched_protocol::receive::<ByteBuf>(bytes));
     drop(teesched_protocol::receive::<FromGuest>(bytes));
+    assert!(bytes.iter().all(|&byte| u8::from(Notice::from(byte)) == byte));
+    drop(Slot::of(Path::new(&*String::from_utf8_lossy(bytes))).map(|slot| slot.result(&STATE)));
     drop(Manifest::check(bytes, &digest(bytes)));
     drop(read_line::<Greeting>(bytes));
     drop(read_line::<Reply>(bytes));
@@ -113,8 +116,10 @@ pub fn payload(bytes: &[u8]) {
     file.iter_mut().rev().zip(bytes).for_each(|(byte, mask)| *byte ^= mask);
     let opened = envelope::open::<u8>(&*file, fingerprint, &KEY, folder().path());
     assert_eq!(opened.is_ok(), file == *genuine);
+    assert!(envelope::note::<u8>(&*file, fingerprint, &KEY).is_ok() || file != *genuine);
 
     drop(serde_json::from_slice::<Job>(bytes));
+    drop(archive::note::<Status>(bytes));
     let parent = folder();
     let inner = tempfile::tempdir_in(&parent).unwrap();
     drop(archive::unpack::<serde_json::Value>(bytes, inner.path()));

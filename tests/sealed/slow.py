@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from cluster import assert_refused, wait_for
-from sealing import address_of, broker_events, upload, with_qemu
+from sealing import address_of, broker_events, scratch_disk, upload, with_qemu
 
 VM = True
 OVMF = Path("/usr/share/ovmf/OVMF.fd")
@@ -18,7 +18,7 @@ OVMF = Path("/usr/share/ovmf/OVMF.fd")
 
 def outcome(cluster, laptop, script, *options, code=0, **keywords):
     bundle = upload(cluster, laptop.seal(script, *options, **keywords))
-    assert cluster.batch(bundle / "job.sbatch").state == "COMPLETED"
+    assert cluster.batch(bundle / "job.sbatch").state == ("FAILED" if code else "COMPLETED")
     return laptop.unseal(bundle, code)
 
 
@@ -105,25 +105,6 @@ def test_a_root_that_changes_later_stops_the_guest_and_no_console_hears_it(clust
     assert heard.read_bytes() == b""
 
 
-def test_a_full_memory_is_told(cluster, laptop):
-    outcome(cluster, laptop, "echo before; cat /dev/zero >/tmp/endless; true")
-    assert "filled the guest" in laptop.said
-
-
-def scratch_disk(bundle):
-    """The launcher's nameless file."""
-    for folder in Path("/proc").glob("[0-9]*/fd"):
-        try:
-            links = {link: str(link.readlink()) for link in folder.iterdir()}
-        except OSError:
-            continue
-        if str(bundle / "root.img") in links.values():
-            for link, target in links.items():
-                if "/#" in target:
-                    return link
-    return None
-
-
 def test_a_scratch_disk_holds_more_than_memory_and_no_plaintext(cluster, laptop):
     marker = os.urandom(12).hex()
     script = f"""
@@ -185,16 +166,6 @@ def test_a_scratch_disk_without_room_names_its_directory(cluster, laptop):
     finally:
         subprocess.run(["umount", "--lazy", small], check=True)
     assert_refused(job, f"{small} has no room for the job's --scratch disk")
-
-
-def test_a_cancelled_job_leaves_no_part_of_a_result(cluster, laptop):
-    bundle = upload(cluster, laptop.seal("sleep 999"))
-    before = set(bundle.iterdir())
-    job = started(cluster, bundle)
-    cluster.run("scancel", job)
-    assert cluster.wait(job).state == "CANCELLED"
-    cluster.settle()
-    assert set(bundle.iterdir()) == before
 
 
 def test_an_expired_job_gets_no_key(cluster, laptop):

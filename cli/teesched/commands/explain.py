@@ -6,7 +6,7 @@ Queued and recent jobs are found in Slurm, older ones in slurmdbd or in your own
 import argparse
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from teesched.jobs import history
@@ -28,8 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     found = history.explain(args.job, args.config)
+    receipt = found["receipt"]
+    # A receipt of release 0.1 has the launcher's own 0 there.
+    if receipt and _is_sealed(found["decision"]) and not receipt["failure"]:
+        receipt["exit_code"] = None
     print(json.dumps(found, indent=2) if args.json else "\n".join(_lines(found)))
     return 0
+
+
+def _is_sealed(decision: Mapping[str, Any]) -> bool:
+    return "sealed-jobs" in decision.get("needs", ())
 
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:
@@ -65,6 +73,8 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
 
 def _outcome(receipt: dict[str, Any], decision: Decision) -> Iterator[str]:
     ending = f"signal {receipt['signal']}" if receipt["signal"] else f"exit {receipt['exit_code']}"
+    if _is_sealed(decision):
+        ending = "the exit code is sealed; `teesched unseal` shows it"
     startup = f", start-up's {receipt['startup_s']:.1f} s included" if receipt["startup_s"] else ""
     yield f"ran        {receipt['elapsed_s']:.1f} s{startup}; {receipt['failure'] or ending}"
     if "native_s" in decision:

@@ -16,6 +16,7 @@ const NOTE: &str = "teesched.json";
 const MAX_NOTE_BYTES: u64 = 16 << 20;
 pub(crate) const BUFFER_BYTES: usize = 256 << 10;
 
+#[derive(Clone)]
 pub struct Item {
     /// Its path in the archive.
     pub name: PathBuf,
@@ -37,6 +38,14 @@ pub fn list(name: &Path, source: &Path, follow_links: bool) -> impl Iterator<Ite
         let name = name.join(entry.path().strip_prefix(source)?).components().collect();
         Ok(Item { name, metadata: entry.metadata()?, source: entry.into_path() })
     })
+}
+
+/// Whether a link that is `depth` directories below a top one leads to something within that.
+/// Only a leading `..` is safe, since a later one may follow another link.
+pub fn stays_within(depth: usize, target: &Path) -> bool {
+    let ups = target.components().take(depth).take_while(|part| *part == Component::ParentDir);
+    let mut rest = target.components().skip(ups.count());
+    rest.all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
 /// Why an archive was not unpacked.
@@ -103,12 +112,20 @@ fn append(archive: &mut tar::Builder<impl Write>, item: &Item) -> Result<()> {
     Ok(())
 }
 
+fn first_note<T: DeserializeOwned>(entries: &mut tar::Entries<impl Read>) -> Result<T, Fault> {
+    let first = entries.next().ok_or(Fault::Altered)??.take(MAX_NOTE_BYTES);
+    serde_json::from_reader(BufReader::new(first)).map_err(|_| Fault::Altered)
+}
+
+pub fn note<T: DeserializeOwned>(input: impl Read) -> Result<T, Fault> {
+    first_note(&mut tar::Archive::new(input).entries()?)
+}
+
 /// Writes only below `folder`, which must hold no links. Returns the note.
 pub fn unpack<T: DeserializeOwned>(input: impl Read, folder: &Path) -> Result<T, Fault> {
     let mut archive = tar::Archive::new(input);
     let mut entries = archive.entries()?;
-    let first = entries.next().ok_or(Fault::Altered)??.take(MAX_NOTE_BYTES);
-    let note = serde_json::from_reader(BufReader::new(first)).map_err(|_| Fault::Altered)?;
+    let note = first_note(&mut entries)?;
     let (mut links, mut buffer) = (Vec::new(), vec![0; BUFFER_BYTES]);
     for entry in entries {
         let mut entry = entry?;

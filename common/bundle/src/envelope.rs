@@ -1,7 +1,7 @@
 //! An archive in an age file. age does not say who wrote a file, so each has a fingerprint that
 //! travels under a signature.
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::thread;
 
@@ -65,11 +65,34 @@ impl<R: Read> Read for Tap<R> {
     }
 }
 
+struct Counted<W>(W, u64);
+
+impl<W: Write> Write for Counted<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).inspect(|&count| self.1 += count as u64)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
 pub fn seal(
     out: impl Write + Send,
     to: &Recipient,
     note: &impl Serialize,
     items: impl Iterator<Item = Result<Item>>,
+) -> Result<Fingerprint> {
+    seal_padded(out, to, note, items, 1)
+}
+
+/// The archive is filled up to a multiple of `unit` bytes, so that its size tells less.
+pub fn seal_padded(
+    out: impl Write + Send,
+    to: &Recipient,
+    note: &impl Serialize,
+    items: impl Iterator<Item = Result<Item>>,
+    unit: u64,
 ) -> Result<Fingerprint> {
     let mut tap = Tap::new(out);
     let encryptor = age::Encryptor::with_recipients(std::iter::once(to as &dyn age::Recipient))?;
@@ -77,14 +100,44 @@ pub fn seal(
     let mut stored = Ok(());
     let packed = thread::scope(|scope| {
         scope.spawn(|| stored = pipe::copy(reader, &mut tap));
-        let mut stream = encryptor.wrap_output(writer)?;
-        archive::pack(&mut stream, note, items)?;
+        let mut counted = Counted(encryptor.wrap_output(writer)?, 0);
+        archive::pack(&mut counted, note, items)?;
+        let Counted(mut stream, bytes) = counted;
+        io::copy(&mut io::repeat(0).take(bytes.next_multiple_of(unit) - bytes), &mut stream)?;
         anyhow::Ok(stream.finish().map(drop)?)
     });
     // If storing failed, packing knows only of a broken pipe.
     stored?;
     packed?;
     Ok(tap.fingerprint())
+}
+
+fn with_head_checked<R: Read>(
+    input: R,
+    expected: &Fingerprint,
+) -> Result<impl Read + use<R>, Fault> {
+    let mut input = input.take(expected.bytes);
+    let mut head = Vec::new();
+    input.by_ref().take(HEAD_BYTES as u64).read_to_end(&mut head)?;
+    if digest(&head) != expected.head {
+        return Err(Fault::Altered);
+    }
+    Ok(io::Cursor::new(head).chain(input))
+}
+
+fn decrypted(input: impl BufRead, key: &Identity) -> Result<impl Read, Fault> {
+    age::Decryptor::new_buffered(input)
+        .and_then(|file| file.decrypt(std::iter::once(key as &dyn age::Identity)))
+        .map_err(|_| Fault::Altered)
+}
+
+/// Reads no more than the note, and so says nothing of the rest.
+pub fn note<T: DeserializeOwned>(
+    input: impl Read,
+    expected: &Fingerprint,
+    key: &Identity,
+) -> Result<T, Fault> {
+    archive::note(decrypted(BufReader::new(with_head_checked(input, expected)?), key)?)
 }
 
 /// Reads `expected.bytes` of `input`. After a fault, `folder` may hold a genuine but partial copy.
@@ -94,20 +147,12 @@ pub fn open<T: DeserializeOwned>(
     key: &Identity,
     folder: &Path,
 ) -> Result<T, Fault> {
-    let mut input = input.take(expected.bytes);
-    let mut head = Vec::new();
-    input.by_ref().take(HEAD_BYTES as u64).read_to_end(&mut head)?;
-    if digest(&head) != expected.head {
-        return Err(Fault::Altered);
-    }
-    let mut tap = Tap::new(head.chain(input));
+    let mut tap = Tap::new(with_head_checked(input, expected)?);
     let (writer, reader) = pipe::new();
     let note = thread::scope(|scope| {
         // A failed read cuts the stream short, which age and the fingerprint both notice.
         scope.spawn(|| drop(pipe::copy(BufReader::with_capacity(BUFFER_BYTES, &mut tap), writer)));
-        let mut stream = age::Decryptor::new_buffered(reader)
-            .and_then(|file| file.decrypt(std::iter::once(key as &dyn age::Identity)))
-            .map_err(|_| Fault::Altered)?;
+        let mut stream = decrypted(reader, key)?;
         let note = archive::unpack(&mut stream, folder)?;
         io::copy(&mut stream, &mut io::sink())?;
         Ok::<_, Fault>(note)

@@ -32,13 +32,33 @@ pub struct Job {
 }
 
 /// The note in the result.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Status {
     pub name: String,
     /// As a shell reports it.
     pub exit_code: u8,
     /// What the guest did to the job, which the job's own output may not show.
     pub warnings: Vec<String>,
+    /// Why the output is not whole, whatever the script's exit code says.
+    #[serde(default)]
+    pub losses: Vec<String>,
+    /// Whether the host stopped the script.
+    #[serde(default)]
+    pub cut_short: bool,
+    /// The signal that the host had sent to the script.
+    pub signal: Option<i32>,
+}
+
+/// How the guests of format 1 began a warning of a loss.
+const OLD_LOSSES: [&str; 2] = ["out of memory", "the job's files filled"];
+
+impl Status {
+    /// The script's exit code, unless that is 0 and the result is not whole.
+    pub fn final_code(&self) -> u8 {
+        let is_loss = |warning: &String| OLD_LOSSES.iter().any(|loss| warning.starts_with(loss));
+        let lacks = self.cut_short || !self.losses.is_empty() || self.warnings.iter().any(is_loss);
+        self.exit_code.max(lacks.into())
+    }
 }
 
 /// The guest's word that this file is the result of this manifest's job.

@@ -11,4 +11,5 @@ pub mod keys;
 pub mod manifest;
 mod pipe;
 pub mod root;
+pub mod results;
 pub mod tls;

@@ -7,8 +7,8 @@ use crate::bytes::{Bytes, Digest, digest};
 use crate::envelope::Fingerprint;
 use crate::keys::PublicKey;
 
-/// Format 1 has no kernel options. A guest's init reads the manifest, so raise the image's protocol
-/// with this.
+/// Format 1 has no kernel options, and its guest takes no notices. A guest's init reads the
+/// manifest, so raise the image's protocol with this.
 pub const FORMAT: u32 = 2;
 
 /// The files of a bundle.
@@ -20,14 +20,21 @@ pub mod file {
     pub const KERNEL: &str = "vmlinuz";
     pub const INITRAMFS: &str = "sealed.cpio";
     pub const FIRMWARE: &str = "firmware.fd";
-    pub const RESULT: &str = "result.age";
-    pub const RESULT_SIGNATURE: &str = "result.json";
 }
 
 /// Of the manifest, and of the result's signature.
 pub const MAX_BYTES: u64 = 16 << 10;
 /// Of the root's blocks and its hash tree's.
 pub const BLOCK_BYTES: u64 = 4096;
+/// The nonce and the tag of a block of the scratch disk.
+pub const TAG_BYTES: u64 = 28;
+/// Its tags take 112 GiB of the guest's memory.
+pub const MAX_SCRATCH_MIB: u32 = 16 << 20;
+
+/// The memory in which a guest keeps a scratch disk's tags, with their superblock and journal.
+pub fn tags_mib(scratch_mib: u32) -> u32 {
+    (u64::from(scratch_mib) * TAG_BYTES).div_ceil(BLOCK_BYTES) as u32 + 1
+}
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -38,6 +45,11 @@ pub struct Manifest {
     pub cpus: u32,
     /// The size of the encrypted disk. `None` keeps the job's files in memory.
     pub scratch_mib: Option<u32>,
+    /// Whether the guest keeps from its host that the script failed.
+    #[serde(default)]
+    pub hide_status: bool,
+    /// The one signal that the host may have sent to the script.
+    pub signal: Option<i32>,
     pub kernel: Digest,
     pub initramfs: Digest,
     pub kernel_options: Option<CommandLines>,

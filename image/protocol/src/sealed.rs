@@ -1,5 +1,8 @@
-//! What a sealed guest says to its launcher. The launcher only answers, always with plain bytes.
+//! What a sealed guest says to its launcher. The launcher answers with plain bytes. Once the guest
+//! has its key, the launcher says nothing but [`Notice`]s.
 //! A queued bundle has an init of its own, so messages may be added at the end, and never changed.
+
+use std::num::NonZeroU8;
 
 use serde::{Deserialize, Serialize};
 pub use serde_bytes::ByteBuf;
@@ -32,4 +35,33 @@ pub enum FromGuest {
     WhichJob,
     /// The broker's signed word that it gave this guest the key, for the receipt.
     Granted(ByteBuf),
+    /// The signature of a result that lacks the larger files, and stands in if time runs out.
+    /// The parts of a fuller one follow.
+    Draft(ByteBuf),
+    /// The script failed, or its output is not whole. A job that hides its status never says so.
+    Unsuccessful,
+}
+
+/// One byte, so that a host cannot make init wait for the rest. Bundles of format 1 take none.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Notice {
+    /// Give the script the signal that its manifest names.
+    Signal,
+    /// Send SIGTERM to the job's processes, kill them after so long, and seal what there is.
+    Stop { grace_s: NonZeroU8 },
+}
+
+impl From<u8> for Notice {
+    fn from(byte: u8) -> Self {
+        NonZeroU8::new(byte).map_or(Self::Signal, |grace_s| Self::Stop { grace_s })
+    }
+}
+
+impl From<Notice> for u8 {
+    fn from(notice: Notice) -> Self {
+        match notice {
+            Notice::Signal => 0,
+            Notice::Stop { grace_s } => grace_s.get(),
+        }
+    }
 }

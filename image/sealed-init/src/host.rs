@@ -3,8 +3,10 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
 
-use teesched_protocol::sealed::{ByteBuf, FromGuest};
+use nix::poll::{PollFd, PollFlags, poll};
+use teesched_protocol::sealed::{ByteBuf, FromGuest, Notice};
 use teesched_protocol::{receive, send};
 
 pub struct Host(pub File);
@@ -17,6 +19,15 @@ impl Host {
     pub fn ask(&self, message: &FromGuest) -> io::Result<Vec<u8>> {
         self.tell(message)?;
         receive(&self.0).map(ByteBuf::into_vec)
+    }
+
+    /// Waits so long for a notice.
+    pub fn notice(&self, milliseconds: u8) -> io::Result<Option<Notice>> {
+        if poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], milliseconds)? == 0 {
+            return Ok(None);
+        }
+        let mut byte = [0];
+        (&self.0).read_exact(&mut byte).map(|()| Some(byte[0].into()))
     }
 
     /// A connection to whatever the launcher says is the broker.

@@ -10,6 +10,9 @@ mod hardware;
 mod host;
 mod key;
 mod mapper;
+mod outputs;
+mod result;
+mod room;
 mod run;
 mod scratch;
 
@@ -20,11 +23,11 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
-use teesched_bundle::archive::{self, Fault, Item};
+use teesched_bundle::archive::Fault;
 use teesched_bundle::bytes::Digest;
 use teesched_bundle::envelope;
-use teesched_bundle::job::{Job, SignedResult, USER};
-use teesched_bundle::keys::{self, Identity, SigningKey};
+use teesched_bundle::job::{Job, USER};
+use teesched_bundle::keys::Identity;
 use teesched_bundle::manifest::Manifest;
 use teesched_guest::{network, system};
 use teesched_image::options::Kind;
@@ -71,6 +74,7 @@ fn prepare(host: &Host) -> Result<(Manifest, Digest, Identity)> {
     let manifest = Manifest::check(&host.ask(&FromGuest::Hello)?, &digest)?;
     container::mount_root(&manifest.root)?;
     scratch::mount(manifest.scratch_mib, manifest.payload.bytes)?;
+    room::watch()?;
     network::start(Network::None(None))?;
     nix::unistd::sethostname(container::HOSTNAME)?;
     // The default refuses a mapping larger than memory, and a guest has far less than its node.
@@ -89,31 +93,12 @@ fn work(
     fs::write("/proc/sys/kernel/modules_disabled", "1").or(Err("the kernel cannot be locked"))?;
     host.tell(&FromGuest::Released).or(Err("the launcher has gone"))?;
     let job = unpack(manifest, key)?;
-    let status = run::script(&job).or(Err("the script could not be set up"))?;
-
-    let seal = || {
-        let (mut status, scratch) = (status, Path::new(SCRATCH));
-        let mut items = Vec::new();
-        for name in ["stdout", "stderr", "output"].map(Path::new) {
-            items.extend(
-                archive::list(name, &scratch.join(name), false).collect::<Result<Vec<_>>>()?,
-            );
-        }
-        let (special, items): (Vec<Item>, Vec<Item>) =
-            items.into_iter().partition(Item::is_special);
-        if let Some(first) = special.first() {
-            let (count, name) = (special.len(), first.name.display());
-            status.warnings.push(format!("{count} pipes or sockets were left out, such as {name}"));
-        }
-        let to = keys::recipient(&manifest.result_recipient)?;
-        let result = envelope::seal(host.result(), &to, &status, items.into_iter().map(Ok))?;
-        SignedResult::write(&SigningKey::from_pkcs8(&job.result_key)?, digest, result)
-    };
+    let inputs = outputs::Inputs::now().or(Err("the inputs cannot be listed"))?;
+    let mut status = run::script(host, &job, manifest).or(Err("the script could not be set up"))?;
+    let items = outputs::list(&inputs, &mut status);
     scratch::check()?;
-    let signature = seal();
-    // Files are written back, and read again, while they are sealed.
-    scratch::check()?;
-    signature.or(Err("the result could not be sealed"))
+    let items = items.or(Err("the result could not be sealed"))?;
+    result::Sealer { host, manifest, digest, job: &job }.send(&status, items)
 }
 
 /// Decrypts the script and every input, as the user who will run them.

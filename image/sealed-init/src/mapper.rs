@@ -9,7 +9,6 @@ use nix::errno::Errno;
 const DEV_CREATE: u8 = 3;
 const DEV_RESUME: u8 = 6;
 const TABLE_LOAD: u8 = 9;
-const TABLE_STATUS: u8 = 12;
 const READ_ONLY: u32 = 1;
 /// Has the kernel wipe its copy of a table, which may hold a key.
 const SECURE_DATA: u32 = 1 << 15;
@@ -50,15 +49,10 @@ impl Device {
         Ok(device)
     }
 
-    /// Gives the device its table, or a new one.
+    /// Gives the device its table.
     pub fn map(&self, sectors: u64, target: &str, parameters: &str) -> Result<()> {
         self.call(TABLE_LOAD, Some((sectors, target, parameters)))?;
         self.call(DEV_RESUME, None).map(drop)
-    }
-
-    pub fn status(&self) -> Result<String> {
-        let text = self.call(TABLE_STATUS, None)?.parameters;
-        Ok(std::ffi::CStr::from_bytes_until_nul(&text)?.to_str()?.into())
     }
 
     fn call(&self, command: u8, table: Option<(u64, &str, &str)>) -> Result<Message> {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use nix::mount::MsFlags;
 use teesched_bundle::bytes::Bytes;
 use teesched_bundle::job::USER;
-use teesched_bundle::manifest::BLOCK_BYTES;
+use teesched_bundle::manifest::{BLOCK_BYTES, TAG_BYTES, tags_mib};
 use teesched_guest::system;
 use teesched_protocol::sealed::disk;
 
@@ -25,11 +25,10 @@ const RESERVE_KIB: u64 = 32 << 10;
 /// `needed` is the size of the encrypted inputs.
 pub fn mount(disk_mib: Option<u32>, needed: u64) -> Result<()> {
     let (scratch, flags) = (Path::new(SCRATCH), MsFlags::MS_NOSUID | MsFlags::MS_NODEV);
-    if disk_mib.is_some() {
-        system::load_modules("scratch")?;
+    if let Some(mib) = disk_mib {
         // Blocks that were never written cannot be read, so nothing may be read ahead.
         let options = "noinit_itable,inode_readahead_blks=0,no_prefetch_block_bitmaps,errors=panic";
-        system::mount(&encrypted_disk()?, scratch, "ext4", flags, options)?;
+        system::mount(&encrypted_disk(mib)?, scratch, "ext4", flags, options)?;
     } else {
         let kib = system::memory_kib("MemAvailable").context("cannot tell the guest's memory")?;
         let kib = kib.saturating_sub(RESERVE_KIB).max(1);
@@ -47,19 +46,35 @@ pub fn mount(disk_mib: Option<u32>, needed: u64) -> Result<()> {
     Ok(chown(scratch, Some(USER), Some(USER))?)
 }
 
-/// An empty ext4 under AES-GCM, with a key that never leaves this guest. No header of the host's
-/// chooses the cipher: dm-integrity only stores each block's nonce and tag.
-fn encrypted_disk() -> Result<String> {
-    let table = format!("{} 0 28 D 2 block_size:4096 journal_sectors:1024", find(disk::SCRATCH)?);
+/// Loads the disk's drivers, and returns a disk in memory for its tags. All of that memory is taken
+/// now, so that no later write can fail for want of it.
+fn disk_for_tags(mib: u32) -> Result<&'static str> {
+    const DEVICE: &str = "/dev/ram0";
+    let kib = u64::from(mib) << 10;
+    let options = CString::new(format!("rd_nr=1 rd_size={kib}"))?;
+    system::load_modules_with("scratch", |name| if name == "brd" { &options } else { c"" })?;
+    ensure!(
+        system::memory_kib("MemAvailable").is_some_and(|free| free >= kib + RESERVE_KIB),
+        "the guest has too little memory for the {mib} MiB of its scratch disk's tags; raise --mem"
+    );
+    let (mut device, zeros) = (File::options().write(true).open(DEVICE)?, vec![0; 1 << 20]);
+    (0..mib).try_for_each(|_| device.write_all(&zeros).and_then(|()| device.sync_data()))?;
+    Ok(DEVICE)
+}
+
+/// An empty ext4 under AES-GCM, with a key that never leaves this guest. Nor does any block's nonce
+/// or tag, so only the last copy of a block can be read. The host holds nothing but ciphertext.
+fn encrypted_disk(mib: u32) -> Result<String> {
+    let (tags, sectors) = (disk_for_tags(tags_mib(mib))?, u64::from(mib) << 11);
+    // dm-integrity would take its size from the host.
+    let sized = Device::create("sized", false)?;
+    sized.map(sectors, "linear", &format!("{} 0", find(disk::SCRATCH)?))?;
+    let options = format!("3 block_size:4096 journal_sectors:1024 meta_device:{tags}");
     let tagged = Device::create("tags", false)?;
-    // The first table formats the disk, and the status then says how much of it is for data.
-    tagged.map(8, "integrity", &table)?;
-    let status = tagged.status()?;
-    let sectors = status.split(' ').nth(1).context("the scratch disk has no size")?.parse()?;
-    tagged.map(sectors, "integrity", &table)?;
+    tagged.map(sectors, "integrity", &format!("{} 0 {TAG_BYTES} D {options}", sized.path))?;
 
     let (plain, key) = (Device::create("scratch", false)?, Bytes::<32>::random()?);
-    let options = "2 integrity:28:aead sector_size:4096";
+    let options = format!("2 integrity:{TAG_BYTES}:aead sector_size:4096");
     plain.map(
         sectors,
         "crypt",
@@ -95,9 +110,9 @@ fn format(device: &str, bytes: u64) -> Result<()> {
     Ok(())
 }
 
-/// How the kernel reports a changed block and a failed request, and how many of each it reports
-/// in five seconds.
-const FAULTS: [&str; 2] = ["AEAD ERROR", " error, dev "];
+/// How the kernel reports a changed or old block, a failed request and a failure to keep a tag, and
+/// how many of each it reports in five seconds.
+const FAULTS: [&str; 3] = ["AEAD ERROR", " error, dev ", "integrity: Error on"];
 const BURST: usize = 10;
 /// A request past a disk's new end fails with neither message. This one has no allowance.
 const RESIZED: &str = "new size: ";

@@ -13,6 +13,7 @@ mod quotes;
 mod rendezvous;
 mod runtime;
 mod sealed;
+mod sealed_end;
 mod session;
 mod spec;
 mod streams;
@@ -150,6 +151,7 @@ impl Backend for Guest {
             evidence: report.map(|[report, certificates]| Evidence { report, certificates }),
             release: None,
             lost_output,
+            sealed_failure: None,
         })
     }
 

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, bail};
 use serde_json::json;
 use teesched_bundle::manifest::file;
 use teesched_bundle::tls;
-use teesched_common::process::{exited, warn};
+use teesched_common::process::warn;
 use teesched_common::site::Tee;
 use teesched_common::tmpdir;
 use teesched_image::Image;
@@ -28,13 +28,14 @@ use super::keeper::take_charge;
 use super::machine::{BootFiles, Device, Machine};
 use super::process::{DeviceFiles, Qemu};
 use super::runtime::Runtime;
+use super::sealed_end::End;
 use super::vcpus::Vcpus;
 use crate::backend::Outcome;
 use crate::bundle::{BrokerUnavailable, Bundle};
 use crate::job::Job;
 use crate::node::cpus::Cpus;
 use crate::process::readable;
-use crate::signals::{ENDINGS, Event, SignalWatcher};
+use crate::signals::SignalWatcher;
 
 /// The bundle's firmware, and what it holds if it is our own. Any other serves only SEV-SNP.
 pub fn firmware(runtime: &Runtime, bundle: &Bundle) -> (Option<PathBuf>, Option<OwnFirmware>) {
@@ -92,7 +93,7 @@ fn scratch_folder(job: &Job) -> &Path {
 /// A sparse file without a name, which goes however the job ends.
 fn scratch_disk(job: &Job, mib: u32) -> Result<File> {
     let folder = scratch_folder(job);
-    // dm-integrity's tags and journal take under 1% and 1 MiB.
+    // A guest of format 1 keeps its tags and their journal here too: under 1% and 1 MiB.
     let bytes = (u64::from(mib) + u64::from(mib) / 100 + 2) << 20;
     let file = tempfile::tempfile_in(folder).and_then(|file| file.set_len(bytes).map(|()| file));
     file.with_context(|| format!("cannot make a scratch disk in {}; set TMPDIR", folder.display()))
@@ -106,7 +107,7 @@ pub fn run(
     signals: &mut SignalWatcher,
 ) -> Result<Outcome> {
     let started = Instant::now();
-    let mut result = bundle.start_result()?;
+    let mut end = End::new(bundle)?;
     // There is no point in booting without a broker.
     let mut broker = Broker { address: &bundle.manifest.broker.address, connection: None };
     broker.connection()?;
@@ -130,7 +131,10 @@ pub fn run(
     let (mut stage, pause) = ("started", Arc::<OnceLock<String>>::default());
     let mut release = None;
     let signature = loop {
-        if !wait(&port, signals, patience_s.take())? {
+        if !wait(&port, signals, &mut end, patience_s.take())? {
+            if end.is_overdue() {
+                break None;
+            }
             return Err(qemu.explain("the guest did not boot in time (`qemu.boot_timeout_s`)"));
         }
         let Ok(message) = receive(&port) else {
@@ -163,40 +167,42 @@ pub fn run(
                 send(&port, &ByteBuf::from(job.report_data.map(Vec::from).unwrap_or_default()))?;
             }
             FromGuest::Granted(signed) => release = Some(signed.into_vec()),
-            FromGuest::Released => (stage, broker.connection) = ("ended", None),
-            FromGuest::Result(bytes) => bundle.add_to_result(&mut result, &bytes)?,
-            FromGuest::Done(signature) => break signature,
+            FromGuest::Released => {
+                (stage, broker.connection) = ("ended", None);
+                end.has_key(&port);
+            }
+            FromGuest::Result(bytes) => end.add(&bytes)?,
+            FromGuest::Draft(signature) => end.keep_draft(signature.into_vec())?,
+            FromGuest::Unsuccessful => end.has_failed = true,
+            FromGuest::Done(signature) => break Some(signature.into_vec()),
             FromGuest::Failed(why) => bail!(why.replace(char::is_control, "?")),
             FromGuest::BrokerUnavailable(why) => bail!(broker.unavailable(why)),
         }
     };
-    bundle.finish_result(result, &signature)?;
+    let (path, outcome) = end.finish(signature)?;
     let _ = port.shutdown(Shutdown::Both);
     warn(format_args!(
         "platform {}: the result and the exit status are sealed in {}; run `teesched unseal`",
         job.platform.label(),
-        bundle.folder.display()
+        path.display()
     ));
     settings.insert("manifest".into(), json!(bundle.digest));
-    let elapsed = started.elapsed();
-    Ok(Outcome { status: exited(0), elapsed, settings, release, ..Outcome::default() })
+    settings.insert("exit_code".into(), json!("sealed"));
+    Ok(Outcome { elapsed: started.elapsed(), settings, release, ..outcome })
 }
 
 /// Whether the guest spoke, or stopped, in time. The time of a suspended job does not count.
-fn wait(port: &UnixStream, signals: &mut SignalWatcher, patience_s: Option<u32>) -> Result<bool> {
+fn wait(
+    port: &UnixStream,
+    signals: &mut SignalWatcher,
+    end: &mut End,
+    patience_s: Option<u32>,
+) -> Result<bool> {
     let mut waited_s = 0;
-    while patience_s.is_none_or(|patience_s| waited_s < patience_s) {
+    while patience_s.is_none_or(|patience_s| waited_s < patience_s) && !end.is_overdue() {
         let next_second = Instant::now() + Duration::from_secs(1);
         match readable([port.as_fd(), signals.as_fd()].map(Some), Some(next_second))? {
-            [_, true] => match signals.wait()? {
-                Event::Child => {}
-                Event::ForLeader(signal) | Event::ForAll(signal) => {
-                    if ENDINGS.contains(&signal) {
-                        bail!("signal {signal} ended the sealed job, so it has no result");
-                    }
-                    warn(format_args!("warning: signal {signal} cannot reach a sealed job"));
-                }
-            },
+            [_, true] => end.hear(signals.wait()?, port)?,
             [true, _] => return Ok(true),
             _ => waited_s += 1,
         }

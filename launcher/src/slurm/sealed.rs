@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Output, Stdio};
+use std::time::Duration;
 
 use anyhow::Result;
 use teesched_common::files::folder_of;
@@ -19,7 +20,7 @@ use crate::job::Job;
 fn scontrol(job: &Job, order: &Order, words: &[&str]) -> Option<Output> {
     let commands = Commands { programs: commands::all(job), slurm_conf: order.slurm_conf.clone() };
     let mut command = commands.get("scontrol")?;
-    command.args(words).arg(order.job_id.to_string()).stdin(Stdio::null());
+    command.args(words).stdin(Stdio::null());
     command.output().ok().filter(|output| output.status.success())
 }
 
@@ -27,13 +28,22 @@ fn scontrol(job: &Job, order: &Order, words: &[&str]) -> Option<Output> {
 /// For a script that sbatch read from a pipe, it is the first argument or the working directory.
 pub fn find_bundle(job: &Job, order: &Order) -> Result<Bundle> {
     let header = Header::of(job.script.as_deref())?;
-    let shown = scontrol(job, order, &["show", "job"]).map(|output| output.stdout);
+    let shown = scontrol(job, order, &["show", "job", &order.job_id.to_string()])
+        .map(|output| output.stdout);
     let lines = shown.as_deref().unwrap_or_default().split(|byte| *byte == b'\n');
     let scripts = lines.filter_map(|line| line.trim_ascii_start().strip_prefix(b"Command="));
     let beside = scripts.map(|script| folder_of(Path::new(OsStr::from_bytes(script))));
     let named = job.argv[1..].iter().map(Path::new).take(1);
     let folders = beside.chain(named).map(|folder| job.cwd.join(folder));
-    Bundle::find(header, &folders.chain([job.cwd.clone()]).collect::<Vec<PathBuf>>())
+    let bundle = Bundle::find(header, &folders.chain([job.cwd.clone()]).collect::<Vec<PathBuf>>())?;
+    Ok(Bundle { kill_wait: kill_wait(job, order).unwrap_or(bundle.kill_wait), ..bundle })
+}
+
+fn kill_wait(job: &Job, order: &Order) -> Option<Duration> {
+    let shown = scontrol(job, order, &["show", "config"])?.stdout;
+    let text = String::from_utf8_lossy(&shown);
+    let value = text.lines().find_map(|line| line.strip_prefix("KillWait "))?;
+    value.split_whitespace().find_map(|word| word.parse().ok()).map(Duration::from_secs)
 }
 
 /// Slurm holds a requeued job back for about two minutes, and ignores how this run ends.
@@ -44,7 +54,8 @@ pub fn requeue_if_due(job: &Job, order: &Order, outcome: &Result<Outcome>) {
     if !error.is::<BrokerUnavailable>() {
         return;
     }
-    if restarts < allowed && scontrol(job, order, &["requeue"]).is_some() {
+    if restarts < allowed && scontrol(job, order, &["requeue", &order.job_id.to_string()]).is_some()
+    {
         warn(format_args!("the job is requeued ({} of {allowed} times)", restarts + 1));
     } else {
         warn(format_args!(

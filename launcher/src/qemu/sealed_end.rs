@@ -1,0 +1,145 @@
+//! How a sealed job ends: the signals that reach it, the result that is stored, and its status.
+
+use std::io::Write;
+use std::mem;
+use std::num::NonZeroU8;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use teesched_common::process::{exited, warn};
+use teesched_protocol::sealed::Notice;
+use tempfile::NamedTempFile;
+
+use crate::backend::Outcome;
+use crate::bundle::Bundle;
+use crate::signals::{ENDINGS, Event};
+
+/// What the launcher keeps of `KillWait`, to clear up and write the receipt.
+const MARGIN: Duration = Duration::from_secs(2);
+const FAILED: &str = "the script failed, or some of its output was lost; the exit code is sealed, \
+    and `teesched unseal` shows it";
+const CUT_SHORT: &str = "the job was cut short; the exit code is sealed, and `teesched unseal` \
+    gives the output so far";
+
+pub struct End<'a> {
+    bundle: &'a Bundle,
+    pub has_failed: bool,
+    takes_notices: bool,
+    /// Whether the script's own signal has come.
+    is_signalled: bool,
+    /// The signal that stopped the job, and when to stop waiting for its result.
+    stop: Option<(i32, Instant)>,
+    arriving: NamedTempFile,
+    /// A draft and its signature. It is stored only if the job is stopped.
+    draft: Option<(NamedTempFile, Vec<u8>)>,
+    /// This run's result in the bundle, and its signature.
+    stored: Option<(PathBuf, Vec<u8>)>,
+}
+
+/// A guest that has gone is noticed when it is next read.
+fn tell(mut port: &UnixStream, notice: Notice) {
+    let _ = port.write_all(&[notice.into()]);
+}
+
+impl<'a> End<'a> {
+    pub fn new(bundle: &'a Bundle) -> Result<Self> {
+        Ok(Self {
+            bundle,
+            has_failed: false,
+            takes_notices: false,
+            is_signalled: false,
+            stop: None,
+            arriving: bundle.start_result()?,
+            draft: None,
+            stored: None,
+        })
+    }
+
+    /// Until now the guest would have taken a notice for an answer.
+    pub fn has_key(&mut self, port: &UnixStream) {
+        self.takes_notices = self.bundle.manifest.format > 1;
+        if self.is_signalled {
+            tell(port, Notice::Signal);
+        }
+    }
+
+    pub fn hear(&mut self, event: Event, port: &UnixStream) -> Result<()> {
+        let (Event::ForLeader(signal) | Event::ForAll(signal)) = event else { return Ok(()) };
+        let is_ending = ENDINGS.contains(&signal);
+        // `--signal=B:TERM` reaches the launcher alone, and a time limit reaches every process.
+        let is_named = self.bundle.manifest.signal == Some(signal)
+            && !(is_ending && event == Event::ForAll(signal));
+        if is_named && !mem::replace(&mut self.is_signalled, true) {
+            if self.takes_notices {
+                tell(port, Notice::Signal);
+            }
+        } else if !is_ending {
+            warn(format_args!(
+                "warning: signal {signal} cannot reach a sealed job, which takes only the one in \
+                 its script's `#SBATCH --signal=B:` line, once"
+            ));
+        } else if !self.takes_notices {
+            bail!("signal {signal} ended the sealed job, so it has no result");
+        } else if self.stop.is_none() {
+            let time = self.bundle.kill_wait;
+            self.stop = Some((signal, Instant::now() + time.saturating_sub(MARGIN).max(MARGIN)));
+            // The script's traps get a third of the time, and its result the rest.
+            let grace_s = NonZeroU8::new((time.as_secs() / 3).min(255) as u8);
+            tell(port, Notice::Stop { grace_s: grace_s.unwrap_or(NonZeroU8::MIN) });
+            self.store_draft()?;
+        }
+        Ok(())
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        self.stop.is_some_and(|(_, deadline)| Instant::now() > deadline)
+    }
+
+    pub fn add(&mut self, bytes: &[u8]) -> Result<()> {
+        self.bundle.add_to_result(&mut self.arriving, bytes)
+    }
+
+    pub fn keep_draft(&mut self, signature: Vec<u8>) -> Result<()> {
+        let file = mem::replace(&mut self.arriving, self.bundle.start_result()?);
+        self.draft = Some((file, signature));
+        if self.stop.is_some() { self.store_draft() } else { Ok(()) }
+    }
+
+    fn store_draft(&mut self) -> Result<()> {
+        if let Some((file, signature)) = self.draft.take() {
+            let lesser = self.stored.as_ref().map(|(_, signature)| &signature[..]);
+            let path = self.bundle.finish_result(file, &signature, true, lesser)?;
+            self.stored = Some((path, signature));
+        }
+        Ok(())
+    }
+
+    /// `signature` is `None` if the whole result did not come in time. Returns the result's path.
+    pub fn finish(self, signature: Option<Vec<u8>>) -> Result<(PathBuf, Outcome)> {
+        let (status, sealed_failure) = match self.stop {
+            Some((signal, _)) => (ExitStatus::from_raw(signal), Some(CUT_SHORT)),
+            None if self.has_failed => (exited(1), Some(FAILED)),
+            None => (exited(0), None),
+        };
+        let (draft, lesser) = self.stored.unzip();
+        let path = match signature {
+            Some(signature) => {
+                let has_failed = sealed_failure.is_some();
+                self.bundle.finish_result(
+                    self.arriving,
+                    &signature,
+                    has_failed,
+                    lesser.as_deref(),
+                )?
+            }
+            None => draft.context(
+                "the job was stopped, and its guest sealed nothing in time; raise --time",
+            )?,
+        };
+        Ok((path, Outcome { status, sealed_failure, ..Outcome::default() }))
+    }
+}
