@@ -147,6 +147,8 @@ def write_slurm(layout: Layout, site: Site, ports: Iterator[int]) -> None:
         "MaxJobCount": 100_000,
         "ReturnToService": 2,
         "KillWait": KILL_WAIT_S,
+        # A job that waits for one that failed would stay in the queue for ever.
+        "DependencyParameters": "kill_invalid_depend",
     }
     lines = [f"{key}={value}" for key, value in settings.items()]
     layout.slurm_conf.write_text("\n".join([*lines, *_nodes_and_partitions(site, ports), ""]))
