@@ -133,9 +133,8 @@ def test_naming_one_of_our_own_measurements_narrows_the_policy(laptop):
 
 
 def test_the_brokers_owner_computes_the_same_measurements(laptop):
-    lines = [
-        line.split() for line in laptop.teesched("broker", "measure", "--cpus=2,1").splitlines()
-    ]
+    printed = laptop.teesched("broker", "measure", "--cpus=2,1")
+    lines = [line.split() for line in printed.splitlines()]
     own = [words for words in lines if words[-1] == "cpus=1"]
     assert [words[0] for words in own] == measurements(laptop)[1]
     assert [words[1] for words in own[:2]] == ["tdx", "sev-snp"]

@@ -157,10 +157,11 @@ def test_a_scratch_disk_that_shrinks_gives_no_result(cluster, laptop):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root may mount a small file system")
-def test_a_scratch_disk_without_room_names_its_directory(cluster, laptop):
+@pytest.mark.parametrize("size", ["4k", "8M"])
+def test_a_scratch_disk_without_room_names_its_directory(cluster, laptop, size):
     small = cluster.folder("small")
     bundle = upload(cluster, laptop.seal("dd if=/dev/zero of=/tmp/a conv=fsync", "--scratch=64M"))
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8M", "small", small], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "small", small], check=True)
     try:
         job = cluster.batch(f"--export=TMPDIR={small}", bundle / "job.sbatch")
     finally:

@@ -22,7 +22,9 @@ def test_an_old_scratch_block_that_is_put_back_leaves_no_result(cluster, laptop)
         rewrite() {
             yes new | dd of=/tmp/file bs=1M count=4 iflag=fullblock conv=fsync,notrunc
             dd if=/dev/zero of=/tmp/mark bs=1M count=4 conv=fsync
-            while dd if=/tmp/file bs=4k count=1 iflag=direct | grep -q new; do sleep 1; done
+            while dd if=/tmp/file of=/dev/shm/copy bs=1M iflag=direct; do
+                [ "$(md5sum </dev/shm/copy)" = "${sum:=$(md5sum </tmp/file)}" ] || break
+            done
             exit 0
         }
         trap rewrite USR1
@@ -64,6 +66,7 @@ def test_the_tags_get_memory_and_a_guest_without_it_takes_no_key(cluster, laptop
     [
         ("fallocate -l 9G big; rm big", [], "filled the guest"),
         ("cat /dev/zero >cut; rm cut", ["--scratch=64M"], "filled the guest"),
+        ("sh -c 'kill -BUS $$'", [], "got SIGBUS"),
         ("tail /dev/zero", [], "out of memory"),
     ],
 )

@@ -88,7 +88,7 @@ def test_a_named_signal_arrives_and_a_cancelled_rerun_spoils_nothing(cluster, la
 
     def running():
         job = cluster.submit(bundle / "job.sbatch")
-        wait_for(lambda: (disk := scratch_disk(bundle)) and disk.stat().st_blocks * 512 > 7 << 20)
+        wait_for(lambda: (disk := scratch_disk(bundle)) and disk.stat().st_blocks * 512 > 5 << 20)
         return job
 
     job = running()

@@ -10,6 +10,6 @@ pub mod job;
 pub mod keys;
 pub mod manifest;
 mod pipe;
-pub mod root;
 pub mod results;
+pub mod root;
 pub mod tls;

@@ -95,10 +95,14 @@ fn work(
     let job = unpack(manifest, key)?;
     let inputs = outputs::Inputs::now().or(Err("the inputs cannot be listed"))?;
     let mut status = run::script(host, &job, manifest).or(Err("the script could not be set up"))?;
+    let sealer = result::Sealer { host, manifest, digest, job: &job };
+    if status.cut_short {
+        sealer.send_streams(&status)?;
+    }
     let items = outputs::list(&inputs, &mut status);
     scratch::check()?;
     let items = items.or(Err("the result could not be sealed"))?;
-    result::Sealer { host, manifest, digest, job: &job }.send(&status, items)
+    sealer.send(&status, items)
 }
 
 /// Decrypts the script and every input, as the user who will run them.

@@ -40,10 +40,24 @@ fn weight(item: &Item) -> u64 {
 }
 
 impl Sealer<'_> {
+    /// For a job that was stopped, before its files are even listed: they may be very many.
+    pub fn send_streams(&self, status: &Status) -> Result<(), &'static str> {
+        let (mut status, ends, _) = draft(status, &streams()?, &[], 0).or(Err(UNSEALABLE))?;
+        status.losses.push("time ran out before any file could come back; raise --time".into());
+        self.send_draft(&status, ends.iter())
+    }
+
+    fn send_draft<'a>(
+        &self,
+        status: &Status,
+        items: impl Iterator<Item = &'a Item>,
+    ) -> Result<(), &'static str> {
+        self.host.tell(&FromGuest::Draft(self.seal(status, items)?.into())).or(Err(GONE))
+    }
+
     /// Returns the whole result's signature. Parents come first in `files`.
     pub fn send(&self, status: &Status, mut files: Vec<Item>) -> Result<Vec<u8>, &'static str> {
-        let streams = [stream("stderr"), stream("stdout")].into_iter().collect::<Result<Vec<_>>>();
-        let streams = streams.or(Err(UNSEALABLE))?;
+        let streams = streams()?;
         // The sort is stable, and no file is lighter than its directory.
         files.sort_by_key(weight);
         let total: u64 = streams.iter().chain(&files).map(weight).sum();
@@ -56,8 +70,7 @@ impl Sealer<'_> {
                 draft(status, &streams, &files, bytes).or(Err(UNSEALABLE))?;
             let content = Some((count, ends.iter().map(weight).sum::<u64>()));
             if std::mem::replace(&mut has_sent, content) != content {
-                let signature = self.seal(&status, ends.iter().chain(&files[..count]))?;
-                self.host.tell(&FromGuest::Draft(signature.into())).or(Err(GONE))?;
+                self.send_draft(&status, ends.iter().chain(&files[..count]))?;
             }
             if !status.cut_short {
                 break;
@@ -89,10 +102,13 @@ impl Sealer<'_> {
     }
 }
 
-/// Its path is relative, and so in init's own root.
-fn stream(name: &str) -> Result<Item> {
-    let source = Path::new(SCRATCH).strip_prefix("/")?.join(name);
-    Ok(Item { name: name.into(), metadata: source.metadata()?, source })
+/// Their paths are relative, and so in init's own root.
+fn streams() -> Result<Vec<Item>, &'static str> {
+    let stream = |name: &str| {
+        let source = Path::new(SCRATCH.trim_start_matches('/')).join(name);
+        Ok(Item { name: name.into(), metadata: source.metadata().or(Err(UNSEALABLE))?, source })
+    };
+    ["stderr", "stdout"].into_iter().map(stream).collect()
 }
 
 /// What fits in about `bytes`: the status that says so, the streams, and how many of the files.

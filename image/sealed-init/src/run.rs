@@ -90,10 +90,14 @@ pub fn script(host: &Host, job: &Job, manifest: &Manifest) -> Result<Status> {
         let loss = format!("out of memory: the guest killed {kills} processes; raise --mem");
         status.losses.push(loss);
     }
-    if was_full || free_bytes()? == 0 || room::was_lacking()? {
-        let remedy = "raise --mem, or seal the job with a larger --scratch";
-        let loss = format!("the job's files filled the guest, so a write failed; {remedy}");
-        status.losses.push(loss);
+    let remedy = "raise --mem, or seal the job with a larger --scratch";
+    let [was_refused, had_bus_error] = room::seen()?;
+    if was_refused || was_full || free_bytes()? == 0 {
+        let loss = "the job's files filled the guest, so a write failed";
+        status.losses.push(format!("{loss}; {remedy}"));
+    } else if had_bus_error {
+        let loss = "a process got SIGBUS, as when a write through a mapping finds no room";
+        status.losses.push(format!("{loss}; if that was so, {remedy}"));
     }
     Ok(status)
 }
