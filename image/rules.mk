@@ -7,6 +7,7 @@ FIRMWARE := build/teesched-firmware.fd
 firmware: $(FIRMWARE)
 
 $(FIRMWARE): $(wildcard image/firmware/*)
+	@rm -f $@
 	@scripts/setup.sh build firmware
 	image/firmware/build.sh build/edk2 $@
 

@@ -81,6 +81,8 @@ static UINT64 write_madt(struct tables *all, UINT32 cpus)
         all->madt.cpus[i].AcpiProcessorUid = i;
         all->madt.cpus[i].ApicId = apic_id(i);
         all->madt.cpus[i].Flags = EFI_ACPI_6_4_LOCAL_APIC_ENABLED;
+        require(i == 0 || all->madt.cpus[i].ApicId > all->madt.cpus[i - 1].ApicId,
+                "the CPUs' APIC ids are not in order");
     }
     EFI_ACPI_6_4_MULTIPROCESSOR_WAKEUP_STRUCTURE *end = (VOID *)(all->madt.cpus + cpus);
     if (TdIsEnabled()) {

@@ -1,6 +1,6 @@
-/* The memory map is the host's word, and nothing measures it. So the host chooses two sizes, and no
- * more: RAM that overlapped a device's addresses or the firmware's own would be shared with it, or
- * could be wiped by it. */
+/* The memory map is the host's word, and nothing measures it. So RAM must lie within
+ * fixed bounds: any that overlapped a device's addresses or the firmware's own would be shared with
+ * it, or could be wiped by it. */
 #pragma once
 
 #include <Uefi.h>

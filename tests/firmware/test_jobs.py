@@ -32,8 +32,8 @@ def test_a_job_runs_under_it_through_sbatch(cluster, laptop):
     assert_ran(laptop, bundle, 1)
 
 
-def test_all_of_six_cpus_start(laptop):
+def test_all_of_six_cpus_start_with_memory_above_4_gib(laptop):
     bundle = laptop.seal("#SBATCH -c 6\n" + SCRIPT)
     site = laptop.write("site.toml", '[platform.p]\ntee = "sev-snp"\nemulated = true\n')
-    laptop.teesched("launch", "--config", site, "--platform=p", "--mem=512M", "--bundle", bundle)
+    laptop.teesched("launch", "--config", site, "--platform=p", "--mem=5G", "--bundle", bundle)
     assert_ran(laptop, bundle, 6)

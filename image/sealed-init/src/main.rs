@@ -72,6 +72,12 @@ fn prepare(host: &Host) -> Result<(Manifest, Digest, Identity)> {
     );
     let digest = hardware::launch_data(kind)?;
     let manifest = Manifest::check(&host.ask(&FromGuest::Hello)?, &digest)?;
+    let cpus = std::thread::available_parallelism()?.get();
+    ensure!(
+        cpus == manifest.cpus as usize,
+        "the guest has {cpus} CPUs, and the job was sealed for {}; report it to the node's administrator",
+        manifest.cpus
+    );
     container::mount_root(&manifest.root)?;
     scratch::mount(manifest.scratch_mib, manifest.payload.bytes)?;
     room::watch()?;
