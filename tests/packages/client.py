@@ -59,7 +59,9 @@ def test_it_seals_a_job_serves_its_key_and_unseals_the_result(cluster, laptop):
     with laptop.broker() as laptop.url:
         bundle = laptop.seal("tr a-z A-Z </input/text >/output/upper; exit 3", "--input", "text")
         copy = upload(cluster, bundle)
-        assert cluster.batch(copy / "job.sbatch").state == "COMPLETED"
+        assert cluster.batch(copy / "job.sbatch").state == "FAILED"
+        real = laptop.seal("true", emulated=False)
+    assert (real / "firmware.fd").read_bytes().startswith(b"teesched table 1")
     for name in ("result.age", "result.json"):
         laptop.write(bundle / name, (copy / name).read_bytes())
     assert (laptop.unseal(bundle, code=3) / "output/upper").read_text() == "SECRET"
