@@ -45,8 +45,6 @@ pub struct Outcome {
     /// How the platform was set up, for the receipt. Holds nothing of the job's own.
     pub settings: BTreeMap<String, serde_json::Value>,
     pub evidence: Option<Evidence>,
-    /// The broker's signed word that it gave a sealed job its key.
-    pub release: Option<Vec<u8>>,
     /// Why some of the job's output could not be written, which the job itself cannot know.
     pub lost_output: Option<Errno>,
     /// The little that the node knows of a sealed job's failure.

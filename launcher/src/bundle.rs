@@ -5,6 +5,7 @@ use std::fs::{self, File, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -37,6 +38,8 @@ pub struct Bundle {
     pub digest: Digest,
     /// The time from the signal that stops the job to the one that kills its launcher.
     pub kill_wait: Duration,
+    /// The broker's signed word that it gave the key. It is kept however the launch ends.
+    pub release: OnceLock<Vec<u8>>,
 }
 
 impl Bundle {
@@ -55,8 +58,15 @@ impl Bundle {
             )
         })?;
         let manifest = Manifest::check(&text, &expected)?;
-        let bundle =
-            Self { folder, header, manifest, text, digest: expected, kill_wait: KILL_WAIT };
+        let bundle = Self {
+            folder,
+            header,
+            manifest,
+            text,
+            digest: expected,
+            kill_wait: KILL_WAIT,
+            release: OnceLock::new(),
+        };
         bundle.check().map(|()| bundle)
     }
 

@@ -103,6 +103,8 @@ def test_a_root_that_changes_later_stops_the_guest_and_no_console_hears_it(clust
         image.write(b"changed")
     assert_refused(cluster.wait(job), "stopped before the job ended")
     assert heard.read_bytes() == b""
+    (receipt,) = cluster.home.glob(f".local/share/teesched/receipts/*-{job}.json")
+    assert json.loads(receipt.read_text())["sealed"]["release"]["signature"]
 
 
 def test_a_scratch_disk_holds_more_than_memory_and_no_plaintext(cluster, laptop):

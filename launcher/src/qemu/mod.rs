@@ -149,7 +149,6 @@ impl Backend for Guest {
             }),
             settings,
             evidence: report.map(|[report, certificates]| Evidence { report, certificates }),
-            release: None,
             lost_output,
             sealed_failure: None,
         })

@@ -129,7 +129,6 @@ pub fn run(
     // Until the guest speaks, then for as long as the job takes.
     let mut patience_s = Some(job.platform.qemu.boot_timeout_s(machine.mem_mib));
     let (mut stage, pause) = ("started", Arc::<OnceLock<String>>::default());
-    let mut release = None;
     let signature = loop {
         if !wait(&port, signals, &mut end, patience_s.take())? {
             if end.is_overdue() {
@@ -166,7 +165,7 @@ pub fn run(
             FromGuest::WhichJob => {
                 send(&port, &ByteBuf::from(job.report_data.map(Vec::from).unwrap_or_default()))?;
             }
-            FromGuest::Granted(signed) => release = Some(signed.into_vec()),
+            FromGuest::Granted(signed) => drop(bundle.release.set(signed.into_vec())),
             FromGuest::Released => {
                 (stage, broker.connection) = ("ended", None);
                 end.has_key(&port);
@@ -188,7 +187,7 @@ pub fn run(
     ));
     settings.insert("manifest".into(), json!(bundle.digest));
     settings.insert("exit_code".into(), json!("sealed"));
-    Ok(Outcome { elapsed: started.elapsed(), settings, release, ..outcome })
+    Ok(Outcome { elapsed: started.elapsed(), settings, ..outcome })
 }
 
 /// Whether the guest spoke, or stopped, in time. The time of a suspended job does not count.

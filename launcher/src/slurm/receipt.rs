@@ -51,13 +51,13 @@ fn fill(job: &Job, order: &Order, launch: &Result<Outcome>, spent: Duration) -> 
         settings: outcome.map(|o| o.settings.clone()).unwrap_or_default(),
         decision: order.decision.clone(),
         evidence: outcome.and_then(|o| o.evidence.clone()),
-        sealed: sealed(job, outcome),
+        sealed: sealed(job),
     }
 }
 
-fn sealed(job: &Job, outcome: Option<&Outcome>) -> Option<Sealed> {
+fn sealed(job: &Job) -> Option<Sealed> {
     let (bundle, fits) = (job.bundle.as_ref()?, |part: &&[u8]| part.len() <= MAX_PART_BYTES);
-    let release = outcome.and_then(|outcome| outcome.release.as_deref()).filter(fits);
+    let release = bundle.release.get().map(Vec::as_slice).filter(fits);
     Some(Sealed {
         id: bundle.digest.0,
         script: job.script.as_deref().filter(fits).unwrap_or_default().into(),
