@@ -33,10 +33,13 @@ pub fn write<'a>(
         decision;
     let emulated = if decision.emulated { " emulated=yes" } else { "" };
     let outside = outside.map_or("", |yes| if yes { " outside=yes" } else { " outside=no" });
+    // With it, a node cannot put a bundle of its own in the job's receipt.
+    let script = decision.script_sha256.as_ref().filter(|_| decision.is_sealed());
+    let script = script.map(|digest| format!(" sealed_script={digest}")).unwrap_or_default();
     let wait = decision.wait_s.map(|wait| format!(" wait_s={wait:.0}")).unwrap_or_default();
     let others = others.map(|(name, code)| format!("{name}:{code}")).collect::<Vec<_>>().join(",");
     format!(
-        "{MARK}id={id} level={level} platform={platform}{emulated}{outside} \
+        "{MARK}id={id} level={level} platform={platform}{emulated}{outside}{script} \
          slowdown={slowdown:.2} low={low:.2} high={high:.2} startup_s={startup_s:.0}{wait} \
          tier={tier} model={model} others={others}"
     )

@@ -1,5 +1,6 @@
 """The broker's release, from a real guest through its receipt to `verify` and the audit."""
 
+import hashlib
 import json
 
 from cluster import TEESCHED
@@ -28,6 +29,8 @@ def test_an_emulated_release_is_in_the_receipt_and_never_verifies(cluster, lapto
     assert failures().keys() == {"release", "platform"}
     assert "went to an emulated guest" in failures()["release"]
     assert "not this job's" in failures(job_id=int(job.id) + 1)["release"]
+    digest = hashlib.sha256((bundle / "job.sbatch").read_bytes()).hexdigest()
+    assert f" sealed_script={digest} " in cluster.run("scontrol", "show", "job", job.id).stdout
     (found,) = json.loads(cluster.run(TEESCHED, "audit", "--json", check=False).stdout)["jobs"]
     assert (found["standing"], found["sealed_job"]) == ("emulated", sealed_id)
     table = cluster.run(TEESCHED, "audit", check=False).stdout
