@@ -7,6 +7,7 @@ import pytest
 SAMPLES = Path(__file__).resolve().parents[2] / "shared/samples"
 NO_SAMPLES = f"the third-party samples are not in {SAMPLES}"
 ALLOWED = {
+    "it needs root",
     "it needs two CPUs",
     "this kernel has no such control",
     "this kernel runs no 32-bit programs",

@@ -4,7 +4,7 @@ pub mod broker;
 mod client;
 mod keyring;
 pub mod measure;
-mod premises;
+pub mod premises;
 pub mod seal;
 mod staging;
 pub mod unseal;

@@ -9,7 +9,7 @@ use teesched_bundle::keys::PublicKey;
 use teesched_common::EXIT_REFUSED;
 use teesched_common::process::warn;
 use teesched_seal::broker::{rules, server, setup, store::Store};
-use teesched_seal::{measure, seal, unseal};
+use teesched_seal::{measure, premises, seal, unseal};
 
 const UNSEAL_EXAMPLES: &str = "examples:
   teesched unseal bundle -o result";
@@ -86,6 +86,8 @@ enum Broker {
         /// Where to listen; port 0 takes a free one
         #[arg(long, value_name = "ADDRESS:PORT")]
         listen: String,
+        #[command(flatten)]
+        premises: premises::Options,
     },
 }
 
@@ -103,7 +105,9 @@ fn run(cli: Cli) -> Result<u8> {
             Store::open(&dir)?.allow(&key.to_string(), &name.unwrap_or_default())?;
         }
         Cli::Broker(Broker::Measure { cpus, guest }) => guest.print(&cpus)?,
-        Cli::Broker(Broker::Serve { dir, listen }) => server::serve(Store::open(&dir)?, &listen)?,
+        Cli::Broker(Broker::Serve { dir, listen, premises }) => {
+            server::serve(setup::open_to_serve(&dir, &premises)?, &listen)?;
+        }
     }
     Ok(0)
 }

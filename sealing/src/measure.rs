@@ -10,6 +10,7 @@ use teesched_image::firmware::Firmware;
 use teesched_image::manifest::file;
 use teesched_image::options::Tables;
 use teesched_image::table::{MAX_CPUS, OwnFirmware, Table};
+use teesched_verify::hexadecimal::REGISTER_BYTES;
 use teesched_verify::measurement::{SnpLaunch, snp_measurement};
 use teesched_verify::mrtd::mrtd;
 
@@ -91,8 +92,11 @@ impl Options {
                 guest_features: SNP_FEATURES,
             })
         });
-        let all = std::iter::once(mrtd(&Firmware::read(copy.path())?)).chain(snp);
-        Ok((firmware, all.map(|measurement| measurement.map(hex::encode)).collect::<Result<_>>()?))
+        // The firmware extends no RTMR.
+        let tdx = mrtd(&Firmware::read(copy.path())?)?;
+        let tdx = hex::encode(tdx) + &hex::encode([0; 3 * REGISTER_BYTES]);
+        let all = std::iter::once(Ok(tdx)).chain(snp.map(|digest| digest.map(hex::encode)));
+        Ok((firmware, all.collect::<Result<_>>()?))
     }
 
     /// Prints lines for a broker's `measurements`.
@@ -105,7 +109,9 @@ impl Options {
             });
             let names = std::iter::once("tdx".into()).chain(snp);
             for (measurement, name) in self.firmware(&image, cpus)?.1.iter().zip(names) {
-                println!("{measurement} {name} cpus={cpus}");
+                let registers = measurement.as_bytes().chunks(2 * REGISTER_BYTES);
+                let registers: Vec<_> = registers.map(String::from_utf8_lossy).collect();
+                println!("{} {name} cpus={cpus}", registers.join(","));
             }
         }
         Ok(())

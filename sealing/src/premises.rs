@@ -1,12 +1,13 @@
 //! Keeping keys off the cluster, whose administrators can read whatever is there.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Result, bail};
 use nix::sys::stat::{major, minor};
 use teesched_common::files::path_variable;
+use teesched_common::process::which;
 
 /// Where Slurm's builds look for their settings, and where a node without them keeps its copy.
 const SLURM_FILES: [&str; 8] = [
@@ -19,6 +20,8 @@ const SLURM_FILES: [&str; 8] = [
     "/var/spool/slurm/d/conf-cache",
     "/var/lib/slurm/slurmd/conf-cache",
 ];
+/// In the prefix that has `bin/sbatch`.
+const PREFIX_FILES: [&str; 2] = ["etc/slurm.conf", "etc/slurm/slurm.conf"];
 const SLURM_VARIABLES: [&str; 2] = ["SLURM_JOB_ID", "SLURM_CONF_SERVER"];
 /// Beside a sandbox's slurm.conf.
 const SANDBOX: &str = ".teesched-sandbox";
@@ -32,7 +35,7 @@ pub struct Options {
     /// Go on although this machine or its files are a cluster's, whose administrators can then
     /// read the jobs
     #[arg(long)]
-    keys_on_cluster: bool,
+    pub keys_on_cluster: bool,
 }
 
 impl Options {
@@ -44,10 +47,19 @@ impl Options {
             return Ok(());
         }
         let anyway = "or give --keys-on-cluster if you trust them";
-        let file = named.into_iter().chain(SLURM_FILES.map(PathBuf::from)).find(|f| f.exists());
+        let sbatch = which("sbatch".as_ref(), env::var_os("PATH").as_deref(), ".".as_ref());
+        let sbatch = sbatch.and_then(|path| path.canonicalize().ok());
+        let prefix = sbatch.as_ref().and_then(|path| path.ancestors().nth(2));
+        let own = prefix.into_iter().flat_map(|prefix| PREFIX_FILES.map(|name| prefix.join(name)));
+        let mut files = named.into_iter().chain(SLURM_FILES.map(PathBuf::from)).chain(own);
+        let file = files.find(|file| file.exists()).or_else(|| sack_socket("/run".as_ref()));
         let variable = SLURM_VARIABLES.into_iter().find(|name| path_variable(name).is_some());
-        if let Some(sign) = file.map(|file| file.display().to_string()).or(variable.map(Into::into))
-        {
+        let shared = || {
+            let kind = file_system(sbatch.as_ref()?).filter(|kind| is_shared(kind))?;
+            Some(format!("sbatch on {kind}"))
+        };
+        let sign = file.map(|file| file.display().to_string()).or(variable.map(Into::into));
+        if let Some(sign) = sign.or_else(shared) {
             bail!(
                 "this machine is part of a cluster (it has {sign}), whose administrators could \
                  read the keys; run this on a machine of your own, {anyway}"
@@ -62,6 +74,14 @@ impl Options {
         }
         Ok(())
     }
+}
+
+/// Where sackd, or a daemon that does its work, listens: in `slurm`, `slurmctld`, `slurm-CLUSTER`
+/// and the like. Munge's socket is no such sign, since installing Slurm's commands starts munged.
+fn sack_socket(run: &Path) -> Option<PathBuf> {
+    let entries = fs::read_dir(run).ok()?.flatten();
+    let folders = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("slurm"));
+    folders.map(|folder| folder.path().join("sack.socket")).find(|socket| socket.exists())
 }
 
 /// The type of the file system that has `path`, or would have it.
@@ -84,6 +104,21 @@ fn is_shared(kind: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn sackd_is_a_sign_and_munged_is_none() {
+        let run = tempfile::tempdir().unwrap();
+        let add = |name: &str| {
+            let path = run.path().join(name);
+            fs::create_dir(path.parent().unwrap()).unwrap();
+            fs::write(&path, "").unwrap();
+            path
+        };
+        add("munge/munge.socket.2");
+        assert_eq!(sack_socket(run.path()), None);
+        let socket = add("slurm-hpc/sack.socket");
+        assert_eq!(sack_socket(run.path()), Some(socket));
+    }
 
     #[test]
     fn a_devices_file_system_is_found_and_told_shared_or_not() {

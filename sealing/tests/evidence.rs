@@ -29,7 +29,6 @@ struct Case {
     listed: Vec<String>,
     chips: Vec<&'static str>,
     floors: Vec<&'static str>,
-    is_earlier: bool,
     report_data: [u8; 64],
     now: u64,
 }
@@ -65,7 +64,6 @@ impl Case {
             listed: vec![],
             chips: vec!["any"],
             floors: vec![OLD_MILAN],
-            is_earlier: false,
             report_data,
             now,
         }
@@ -84,7 +82,7 @@ impl Case {
             },
             standard: Standard::at(case.now),
             report_data: case.report_data,
-            is_earlier: case.is_earlier,
+            is_earlier: false,
         };
         let evidence = Evidence::Hardware { report: case.report, certificates: case.certificates };
         verdict(&case.policy, &evidence, &context).faults
@@ -207,14 +205,11 @@ fn real_chips_are_known_by_their_ids() {
 
 #[test]
 #[ignore = "needs ../shared/samples"]
-fn an_mrtd_alone_counts_only_where_a_new_job_names_it() {
-    let mut case = Case::new("dcap/tdx_quote", JUNE_2025);
-    let (all, mrtd) =
-        (case.policy.measurements.clone(), case.policy.measurements[0][..96].to_owned());
-    case.policy.measurements = vec![mrtd.clone()];
-    assert_eq!(case.failed(|_| {}), ACCEPTED);
-    assert_eq!(case.failed(|c| c.listed = all), ACCEPTED);
-    assert_eq!(case.failed(|c| c.listed = vec![mrtd + &"00".repeat(3 * 48)]), ["measurement"]);
-    assert_eq!(case.failed(|c| c.is_earlier = true), ["measurement"]);
-    assert_eq!(case.failed(|c| c.listed = c.policy.measurements.split_off(0)), ["measurement"]);
+fn an_mrtd_alone_never_counts() {
+    let case = Case::new("dcap/tdx_quote", JUNE_2025);
+    let mrtd = &case.policy.measurements[0][..96];
+    for part in [mrtd.to_owned(), mrtd.to_owned() + &"00".repeat(3 * 48)] {
+        assert_eq!(case.failed(|c| c.policy.measurements = vec![part.clone()]), ["measurement"]);
+        assert_eq!(case.failed(|c| c.listed = vec![part]), ["measurement"]);
+    }
 }

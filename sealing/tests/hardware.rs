@@ -19,7 +19,7 @@ use teesched_seal::broker::requests::Broker;
 use teesched_seal::broker::rules::{self, ANYONE, Emulated};
 use teesched_seal::broker::setup;
 use teesched_seal::broker::store::{RECORD_FORMAT, Record, Store};
-use teesched_verify::verification::Status;
+use teesched_verify::verification::{Status, Verification};
 use teesched_verify::{Expected, Standard, Verifier, input};
 use tempfile::TempDir;
 
@@ -30,6 +30,10 @@ type Changes<'a> = &'a [(usize, &'a [u8])];
 
 fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs()
+}
+
+fn as_audit() -> Expected {
+    Expected { caller_checks_script: true, ..Expected::default() }
 }
 
 /// A broker with one job, and with the factory's chip enrolled.
@@ -43,6 +47,10 @@ struct Site<'a> {
 
 impl<'a> Site<'a> {
     fn new(factory: &'a Factory) -> Self {
+        Self::with_job(factory, false)
+    }
+
+    fn with_job(factory: &'a Factory, allow_emulated: bool) -> Self {
         let folder = TempDir::new().unwrap();
         let store =
             Store::create(folder.path(), &rules::first_files(Emulated::Yes, 600, 99)).unwrap();
@@ -54,6 +62,7 @@ impl<'a> Site<'a> {
         let sample = include_str!("../../tests/sealed/data/bundle-1/manifest.json");
         let mut manifest: Value = serde_json::from_str(sample).unwrap();
         manifest["broker"]["key"] = json!(store.key);
+        manifest["allow_emulated"] = allow_emulated.into();
         let (manifest, mut broker) = (manifest.to_string(), Broker::new(store));
         broker.standard.roots = factory.roots();
         let site = Self { factory, folder, broker, id: digest(manifest.as_bytes()), manifest };
@@ -154,8 +163,7 @@ impl<'a> Site<'a> {
         receipt
     }
 
-    /// The names of the checks that fail.
-    fn verify(&self, receipt: &Value, expected: Expected) -> Vec<String> {
+    fn verification(&self, receipt: &Value, expected: Expected) -> Verification {
         self.write("receipt.json", receipt.to_string());
         let mut verifier = Verifier {
             certificates: input::certificates_in(&self.folder.path().join("certs")).unwrap(),
@@ -164,7 +172,12 @@ impl<'a> Site<'a> {
             standard: Standard { roots: self.factory.roots(), ..Standard::at(now()) },
             strict: false,
         };
-        let result = verifier.verify(&[self.folder.path().join("receipt.json")]).unwrap().remove(0);
+        verifier.verify(&[self.folder.path().join("receipt.json")]).unwrap().remove(0)
+    }
+
+    /// The names of the checks that fail.
+    fn verify(&self, receipt: &Value, expected: Expected) -> Vec<String> {
+        let result = self.verification(receipt, expected);
         let failed = result.checks.iter().filter(|check| check.status == Status::Failed);
         let names: Vec<_> = failed.map(|check| check.name.to_string()).collect();
         assert_eq!(result.verified, names.is_empty());
@@ -178,8 +191,8 @@ fn each_part_of_a_floor_holds_until_the_owner_lowers_it() {
     let site = Site::new(&factory);
     site.expect("vcek", &[], ACCEPTED);
     let shortfalls: [(Changes, &str, &str); 7] = [
-        (&[(0x1f6, &[26])], "snp 26 is below 27", "genoa snp=26"),
-        (&[(0x1f7, &[85])], "microcode 85 is below 86", "genoa microcode=85"),
+        (&[(0x1f6, &[29])], "snp 29 is below 30", "genoa snp=29"),
+        (&[(0x1f7, &[85])], "microcode 85 is below 91", "genoa microcode=85"),
         (&[(0x40, &[0])], "not checked for aliases", "genoa alias-check=0"),
         (&[(0x1f8, &[1])], "vector 0x0 lacks 0x2", "genoa mitigations=0"),
         (&[(0x200, &[0])], "vector 0x0 lacks 0x2", "genoa mitigations=0"),
@@ -199,14 +212,14 @@ fn each_part_of_a_floor_holds_until_the_owner_lowers_it() {
         let warning = site.last_logged()["warnings"][0].to_string();
         assert!(warning.contains("lowered floor") && warning.contains(words), "{warning}");
     }
-    site.write("floors", "genoa snp=30");
-    site.expect("vcek", &[], "snp 27 is below 30");
+    site.write("floors", "genoa snp=31");
+    site.expect("vcek", &[], "snp 30 is below 31");
     site.write("floors", "");
     site.expect("vcek", &[(0x188, &[25, 1, 2])], "of a milan-x, but its key is a Genoa's");
     site.expect("vcek", &[(0x188, &[25, 17, 9])], "no floor is known");
 
     site.deposit(|policy| policy.min_tcb = Some(vec![0; 4]));
-    site.expect("vcek", &[(0x1f7, &[85])], "microcode 85 is below 86");
+    site.expect("vcek", &[(0x1f7, &[85])], "microcode 85 is below 91");
     site.deposit(|policy| policy.min_tcb = Some(vec![10, 0, 0, 0]));
     site.expect("vcek", &[], "is below TCB 10,0,0,0");
 }
@@ -241,7 +254,7 @@ fn a_key_goes_only_to_an_enrolled_chip_and_the_log_has_its_report() {
     let entry = site.last_logged();
     assert_eq!(entry["report"], json!(grant.evidence)["hardware"]["report"]);
     assert_eq!([&entry["chip"], &entry["measurement"]], [&id, &hex::encode(MEASUREMENT)]);
-    assert_eq!([&entry["event"], &entry["firmware"]], ["released", "TCB 9,0,27,86"]);
+    assert_eq!([&entry["event"], &entry["firmware"]], ["released", "TCB 9,0,30,91"]);
 
     site.write("certs/genoa.crl", factory.revocation_list(3));
     site.expect("vcek", &[], ACCEPTED);
@@ -251,6 +264,44 @@ fn a_key_goes_only_to_an_enrolled_chip_and_the_log_has_its_report() {
     site.expect("vcek", &[], "list was changed");
     site.write("certs/genoa.crl", "<html>");
     site.expect("vcek", &[], "cannot use its own files");
+}
+
+#[test]
+fn a_sealed_receipt_names_its_chip_and_verifies_as_the_audits_sample_says() {
+    let factory = Factory::new();
+    let site = Site::new(&factory);
+    let result = json!(site.verification(&site.finished(7, &[]), as_audit()));
+    assert!(!result["not_proved"].to_string().contains("--image"));
+    let sample = include_str!("../../tests/sealed/data/verified.json");
+    let shape = |result: &Value| {
+        let claims: Vec<_> = result["claims"].as_object().into_iter().flatten().collect();
+        let names: Vec<_> = claims.iter().map(|(name, _)| name).collect();
+        let checks = result["checks"].as_array().into_iter().flatten();
+        let checks: Vec<_> = checks.map(|check| [&check["name"], &check["status"]]).collect();
+        json!([result["verified"], checks, names])
+    };
+    assert_eq!(shape(&result), shape(&serde_json::from_str(sample).unwrap()), "\n{result}\n");
+
+    site.write("chips", "");
+    let receipt = site.folder.path().join("receipt.json").display().to_string();
+    setup::enrol(&site.broker.store, &[receipt], "").unwrap();
+    site.expect("vcek", &[], ACCEPTED);
+}
+
+#[test]
+fn a_key_is_erased_at_the_owners_limit() {
+    let factory = Factory::new();
+    let site = Site::new(&factory);
+    let store = &site.broker.store;
+    let record = || store.record(&site.id).unwrap().unwrap();
+    store.save(&Record { deposited: Some(now() - 7200), ..record() }).unwrap();
+    for (limits, is_kept) in [("expires = 1-0", true), ("soon", true), ("expires = 60", false)] {
+        site.write("limits", limits);
+        site.broker.erase_expired_keys();
+        assert_eq!(record().key.is_some(), is_kept, "{limits}");
+    }
+    site.write("limits", "expires = 1-0");
+    site.expect("vcek", &[], "its key has been erased");
 }
 
 #[test]
@@ -268,7 +319,7 @@ fn a_key_that_was_not_sent_is_not_spent() {
 fn a_sealed_receipt_verifies_only_with_its_own_brokers_release() {
     let factory = Factory::new();
     let (site, hosts) = (Site::new(&factory), Site::new(&factory));
-    let failed = |receipt: &Value| site.verify(receipt, Expected::default());
+    let failed = |receipt: &Value| site.verify(receipt, as_audit());
     let pinned = || Expected { brokers: vec![site.broker.store.key], ..Expected::default() };
     let good = site.finished(7, &[]);
     assert!(failed(&good).is_empty() && site.verify(&good, pinned()).is_empty());
@@ -285,7 +336,14 @@ fn a_sealed_receipt_verifies_only_with_its_own_brokers_release() {
         assert_eq!(failed(&mixed), ["release"], "{part}");
     }
     // A job of the host's own is a true one, but not the user's.
-    assert!(failed(&other).is_empty());
+    assert_eq!(site.verify(&other, Expected::default()), ["owner"]);
+    let script_sha256 = good["decision"]["script_sha256"].as_str().map(String::from);
+    let named = Expected { script_sha256, ..Expected::default() };
+    assert!(site.verify(&good, named.clone()).is_empty());
+    assert_eq!(site.verify(&other, named), ["script"]);
+
+    let trial = Site::with_job(&factory, true);
+    assert_eq!(failed(&trial.finished(7, &[])), ["release"]);
     assert_eq!(site.verify(&other, pinned()), ["release"]);
 
     // The host launches its own software with the job's launch data, and signs for the broker.
@@ -326,6 +384,8 @@ fn a_sealed_receipt_verifies_only_with_its_own_brokers_release() {
     plain["decision"]["needs"] = json!([]);
     let job = Bytes(Receipt::from_json(&plain.to_string()).unwrap().1);
     plain["evidence"] = json!(site.hardware("vcek", &job, &[]))["hardware"].clone();
+    assert_eq!(failed(&plain), ["release"]);
+    plain["sealed"].take();
     assert!(failed(&plain).is_empty());
     assert_eq!(site.verify(&plain, pinned()), ["release"]);
     assert_eq!(

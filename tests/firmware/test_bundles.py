@@ -4,15 +4,18 @@ import base64
 import json
 import shlex
 import shutil
+import socket
+import ssl
 import subprocess
 
 import pytest
 
 import evidence
 from cluster import ROOT
-from sealing import HEADER, Laptop
+from sealing import HEADER, Laptop, address_of
 
 NAMED = "ab" * 48
+RECIPIENT = "age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p"
 BUILT = ROOT / "build/teesched-firmware.fd"
 
 
@@ -132,11 +135,34 @@ def test_naming_one_of_our_own_measurements_narrows_the_policy(laptop):
     assert after(qemu_words(laptop, bundle, "tdx"), "-bios") == [f"{bundle}/firmware.fd"]
 
 
+def test_the_broker_finds_what_seal_deposits_in_a_tdx_quote(laptop):
+    """Only Intel can sign a quote, so this one is refused, but the broker gives every reason."""
+    bundle, allowed = measurements(laptop)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    host, port = address_of(laptop.url).split(":")
+
+    def refusal(rtmr2):
+        quote = bytearray(evidence.tdx_quote())
+        quote[48 + 136 : 48 + 184], quote[48 + 424] = bytes.fromhex(allowed[0][:96]), rtmr2
+        release = {"manifest": policy(laptop, bundle)["manifest"], "recipient": RECIPIENT}
+        release["evidence"] = {"hardware": {"report": quote.hex(), "certificates": ""}}
+        with context.wrap_socket(socket.create_connection((host, int(port)))) as stream:
+            stream.sendall(json.dumps({"release": release}).encode() + b"\n")
+            with stream.makefile() as lines:
+                lines.readline()
+                return json.loads(lines.readline())["refused"]
+
+    assert "signature:" in refusal(0) and "measurement:" not in refusal(0)
+    assert "measurement:" in refusal(1)
+
+
 def test_the_brokers_owner_computes_the_same_measurements(laptop):
     printed = laptop.teesched("broker", "measure", "--cpus=2,1")
     lines = [line.split() for line in printed.splitlines()]
     own = [words for words in lines if words[-1] == "cpus=1"]
-    assert [words[0] for words in own] == measurements(laptop)[1]
+    assert [words[0].replace(",", "") for words in own] == measurements(laptop)[1]
+    assert own[0][0].split(",")[1:] == ["00" * 48] * 3
     assert [words[1] for words in own[:2]] == ["tdx", "sev-snp"]
     assert len({words[0] for words in lines}) == len(lines) == 2 * len(own)
 

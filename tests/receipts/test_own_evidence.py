@@ -87,11 +87,15 @@ def test_a_receipt_is_bound_to_its_report_and_brings_the_hosts_certificates(chip
     [
         (evidence.sgx_quote, evidence.MEASUREMENT[:32]),
         (evidence.tdx_quote, evidence.MEASUREMENT + bytes(3 * 48)),
-        (evidence.tdx_quote, evidence.MEASUREMENT),
     ],
-    ids=["sgx", "tdx", "mrtd"],
+    ids=["sgx", "tdx"],
 )
 def test_a_quotes_claims_are_read(quote, measurement, tmp_path):
     quotes = [quote(b"hi"), quote(b"hi", debug=True), quote(b"ho")]
     found = failures(tmp_path, quotes, f"--measurement={measurement.hex()}", "--report-data=6869")
     assert found == [{"signature"}, {"signature", "debug"}, {"signature", "report-data"}]
+
+
+def test_an_mrtd_alone_is_no_measurement(tmp_path):
+    option = f"--measurement={evidence.MEASUREMENT.hex()}"
+    assert failures(tmp_path, [evidence.tdx_quote()], option) == [{"signature", "measurement"}]

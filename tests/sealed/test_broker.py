@@ -44,6 +44,11 @@ def test_the_owners_limits_refuse_a_job_before_any_work_and_shape_its_defaults(l
         ("measurements", "TODO: fill in", "96 hexadecimal digits"),
         ("measurements", f"{'ab' * 48} {'cd' * 48}", "96 hexadecimal digits"),
         ("chips", "any of the new nodes", "no chip's id"),
+        ("measurements", f"{'ab' * 48} and {'cd' * 48}", "two values"),
+        ("depositors", f"{'ab' * 32} lab {'cd' * 32}", "its own line"),
+        ("chips", f"{'ab' * 8} node01 ({'cd' * 8})", "two values"),
+        ("chips", "vlek:one or VLEK:two", "two values"),
+        ("floors", "genoa snp=30 snp=3", "snp=30 and snp=3"),
         ("chips", "00" * 64, "no chip's id"),
         ("floors", "milan firmware=8", "LEVEL=NUMBER"),
         ("limits", "emulated = maybe", "no, yes or earlier"),
@@ -91,6 +96,35 @@ def test_the_owners_files_read_as_editors_save_them(laptop, encoding, end):
     )
 
 
+def test_two_floors_that_disagree_are_refused(laptop):
+    laptop.teesched("broker", "init", "broker")
+    floors = ["genoa snp=30", "genoa-x snp=4", "genoa snp=30 tee=1", "genoa snp=3"]
+    laptop.write("broker/floors", "\n".join(floors))
+    said = laptop.teesched("broker", "serve", "broker", "--listen=127.0.0.1:0", code=1)
+    assert "line 4" in said and "snp=30 and snp=3;" in said
+    said = laptop.teesched("verify", "job.sh", *(f"--floor={floor}" for floor in floors), code=1)
+    assert "snp=30 and snp=3;" in said
+
+
+def test_a_pasted_inventory_is_enrolled_whole_or_not_at_all(laptop):
+    laptop.teesched("broker", "init", "broker")
+    one, two = "c1" * 64, "c2" * 16
+    for bad in (f"{one} node01 {two}", f"{one}\nnode02", "# none"):
+        laptop.teesched("broker", "enrol", "broker", bad, code=1)
+    laptop.teesched("broker", "enrol", "broker", f"\ufeff# rack\r\n{one},node01\r\n\r\n{two}")
+    assert (laptop.folder / "broker/chips").read_text().splitlines()[1:] == [f"{one} node01", two]
+
+
+def test_a_slurm_in_another_prefix_stops_a_broker_that_was_made_elsewhere(laptop):
+    laptop.teesched("broker", "init", "broker")
+    laptop.write("slurm/bin/sbatch", "").chmod(0o755)
+    laptop.write("slurm/etc/slurm.conf", "")
+    laptop.program = ["env", f"PATH={laptop.folder}/slurm/bin:/usr/bin:/bin", *laptop.program]
+    serve = ("broker", "serve", "broker", "--listen=nowhere")
+    assert "slurm/etc/slurm.conf" in laptop.teesched(*serve, code=1)
+    assert "cannot listen" in laptop.teesched(*serve, "--keys-on-cluster", code=1)
+
+
 def test_keys_are_put_on_a_cluster_only_when_told(laptop):
     conf = laptop.write("etc/slurm.conf", "")
     program, on_cluster = laptop.program, ["env", f"SLURM_CONF={conf}", *laptop.program]
@@ -105,11 +139,12 @@ def test_keys_are_put_on_a_cluster_only_when_told(laptop):
     laptop.teesched("broker", "init", "in-a-sandbox")
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="it needs root")
 def test_what_root_adds_to_a_brokers_directory_is_the_brokers(laptop):
-    """As when systemd runs it. For an ordinary user, both are the same."""
+    """As when systemd runs it."""
     laptop.teesched("broker", "init", "broker")
     folder = laptop.folder / "broker"
-    owner = 4321 if os.geteuid() == 0 else os.geteuid()
+    owner = 4321
     added = [folder / name for name in ("format.json", "chips", "floors", "limits")]
     for path in added:
         path.unlink()

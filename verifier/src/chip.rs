@@ -7,7 +7,7 @@ use anyhow::{Context, Error, Result};
 
 use crate::hexadecimal;
 
-const VLEK: &str = "vlek:";
+pub const VLEK: &str = "vlek:";
 const AMD_BYTES: usize = 64;
 /// From Turin on, zeros fill the rest of a report's field.
 const TURIN_BYTES: usize = 8;

@@ -1,6 +1,7 @@
 //! The oldest firmware that is trusted on each chip. docs/receipts.md says where each figure is
 //! from, and must change with it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -9,11 +10,11 @@ use strum::{IntoEnumIterator, VariantNames};
 
 use crate::verification::Status;
 
-/// The day of the bulletins that [`AMD`] follows.
+/// [`AMD`] follows the bulletins up to this day, and for Genoa's generation two later ones.
 pub const DATE: &str = "2026-10-22";
 pub const INTEL: &str = "intel";
 
-/// One kind of AMD chip, and what AMD-SB-3015, -3020 and -3027 ask of it.
+/// One kind of AMD chip, and what AMD's bulletins ask of it.
 pub struct AmdChip {
     pub name: &'static str,
     /// The family, model and stepping that its reports carry.
@@ -27,13 +28,12 @@ pub struct AmdChip {
     pub alias_check: bool,
 }
 
-const fn zen_3_or_4(
-    name: &'static str,
-    cpu: [u8; 3],
-    product: &'static str,
-    microcode: u8,
-) -> AmdChip {
-    AmdChip { name, cpu, product, snp: 27, microcode, mitigations: 1 << 1, alias_check: true }
+const fn zen_3(name: &'static str, cpu: [u8; 3], microcode: u8) -> AmdChip {
+    AmdChip { name, cpu, product: "Milan", snp: 27, microcode, mitigations: 2, alias_check: true }
+}
+
+const fn zen_4(name: &'static str, cpu: [u8; 3], microcode: u8) -> AmdChip {
+    AmdChip { name, cpu, product: "Genoa", snp: 30, microcode, mitigations: 2, alias_check: true }
 }
 
 const fn zen_5(name: &'static str, cpu: [u8; 3], microcode: u8) -> AmdChip {
@@ -42,11 +42,11 @@ const fn zen_5(name: &'static str, cpu: [u8; 3], microcode: u8) -> AmdChip {
 
 /// Each product's first row has its highest figures, and serves for a report that names no chip.
 pub const AMD: [AmdChip; 7] = [
-    zen_3_or_4("milan", [25, 1, 1], "Milan", 222),
-    zen_3_or_4("milan-x", [25, 1, 2], "Milan", 71),
-    zen_3_or_4("genoa", [25, 17, 1], "Genoa", 86),
-    zen_3_or_4("genoa-x", [25, 17, 2], "Genoa", 81),
-    zen_3_or_4("bergamo", [25, 160, 2], "Genoa", 27),
+    zen_3("milan", [25, 1, 1], 222),
+    zen_3("milan-x", [25, 1, 2], 71),
+    zen_4("genoa", [25, 17, 1], 91),
+    zen_4("genoa-x", [25, 17, 2], 91),
+    zen_4("bergamo", [25, 160, 2], 31),
     zen_5("turin", [26, 2, 1], 81),
     zen_5("turin-dense", [26, 17, 0], 78),
 ];
@@ -155,13 +155,25 @@ impl fmt::Display for Floor {
     }
 }
 
+/// Refuses two figures for one level of a chip, since one of them would have no effect.
+pub fn check_agreement(floors: &[Floor]) -> Result<()> {
+    let mut figures = BTreeMap::new();
+    for Floor { chip, levels } in floors {
+        for &(level, number) in levels {
+            let first = *figures.entry((chip, level as u8)).or_insert(number);
+            ensure!(first == number, "{chip} has {level}={first} and {level}={number}; remove one");
+        }
+    }
+    Ok(())
+}
+
 /// Fails below the floor, and warns where only one of `floors` lets the chip pass.
 pub fn judge(chip: &'static str, readings: &[Reading], floors: &[Floor]) -> (Status, String) {
     let own = floors.iter().filter(|floor| floor.chip == chip).flat_map(|floor| &floor.levels);
     let (mut failed, mut excused) = (Vec::new(), Vec::new());
     let mut enough = Floor { chip, levels: Vec::new() };
     for &Reading { level, has, needs } in readings {
-        let chosen = own.clone().rfind(|(own, _)| *own == level).map_or(needs, |(_, own)| *own);
+        let chosen = own.clone().find(|(own, _)| *own == level).map_or(needs, |(_, own)| *own);
         if let Some(fault) = level.shortfall(has, chosen) {
             failed.push(fault);
             enough.levels.push((level, has));

@@ -22,11 +22,3 @@ pub fn measurement(text: &str) -> Result<String> {
         .map(hex::encode)
         .context("give 96 hexadecimal digits for SEV-SNP, or MRTD,RTMR0,RTMR1,RTMR2 for TDX")
 }
-
-/// Whether `wanted` is all of `actual`, or is the MRTD that a TDX guest's registers start with.
-///
-/// An SEV-SNP digest cannot pass for an MRTD, nor the reverse: both are SHA-384, but the first is
-/// always of 112 bytes, and the second of a multiple of 128.
-pub fn is_measurement(wanted: &[u8], actual: &[u8]) -> bool {
-    wanted == actual || (wanted.len() == REGISTER_BYTES && actual.starts_with(wanted))
-}

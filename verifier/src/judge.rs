@@ -6,7 +6,6 @@ use teesched_common::site::Tee;
 
 use crate::boot::BootFiles;
 use crate::chip::Chip;
-use crate::hexadecimal::is_measurement;
 use crate::verification::{Topic, Verification};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
@@ -58,12 +57,15 @@ pub struct Expected {
     pub is_sealed: bool,
     /// If there are any, the job must be sealed for one of these.
     pub brokers: Vec<PublicKey>,
+    /// Whether the caller compares a sealed job's script with a record of its own.
+    pub caller_checks_script: bool,
 }
 
 impl Expected {
     /// The host writes a receipt, so the user's word that the job is sealed counts too.
     pub fn needs_release(&self, receipt: &Receipt) -> bool {
-        receipt.decision.is_sealed() || self.is_sealed || !self.brokers.is_empty()
+        let says_so = receipt.decision.is_sealed() || receipt.sealed.is_some();
+        says_so || self.is_sealed || !self.brokers.is_empty()
     }
 }
 
@@ -71,7 +73,8 @@ fn either(good: bool, passed: &str, failed: &str) -> Result<String, String> {
     if good { Ok(passed.into()) } else { Err(failed.into()) }
 }
 
-pub fn claims(claims: &Claims, expected: &Expected, result: &mut Verification) {
+/// `takes_image` tells whether the measurement of this evidence can be computed from boot files.
+pub fn claims(claims: &Claims, expected: &Expected, takes_image: bool, result: &mut Verification) {
     let (measurement, data) = (hex::encode(&claims.measurement), hex::encode(claims.report_data));
     result.check(Topic::Debug, either(!claims.debug, "off", "on, so the host can read all memory"));
     let kind = claims.kind;
@@ -80,15 +83,12 @@ pub fn claims(claims: &Claims, expected: &Expected, result: &mut Verification) {
         let other = format!("it is {measurement}, so other software was launched");
         result.check(
             Topic::Measurement,
-            either(is_measurement(wanted, &claims.measurement), "as expected", &other),
+            either(*wanted == claims.measurement, "as expected", &other),
         );
         result.proved.push("It was launched with the expected measurement.".into());
-        if wanted.len() < claims.measurement.len() {
-            let doubt = "Which kernel ran, unless that MRTD is of teesched's own firmware.";
-            result.not_proved.push(doubt.into());
-        }
     } else {
-        let or_files = if kind == Kind::Snp { ", or --image and --firmware" } else { "" };
+        let or_files =
+            if takes_image && kind == Kind::Snp { ", or --image and --firmware" } else { "" };
         result.not_proved.push(format!(
             "Which software ran in it: give --measurement a value that you computed{or_files}."
         ));
@@ -141,6 +141,12 @@ pub fn receipt(
         let outcome = either(same, "the decision names this script", "the decision names another");
         result.check(Topic::Script, outcome);
     }
+    let is_named = expected.script_sha256.is_some() || !expected.brokers.is_empty();
+    if is_sealed && claims.is_some() && !is_named && !expected.caller_checks_script {
+        let reason = "a host could make this receipt with a job and a broker of its own; give \
+            --script your own job.sbatch, or --broker";
+        result.check(Topic::Owner, Err(reason.into()));
+    }
     result.proved.push(format!(
         "The report was made for job {} and its decision, at level {}.",
         receipt.job_id, decision.level
@@ -150,8 +156,8 @@ pub fn receipt(
             "That files or programs were secret or intact: the host supplies them in plaintext.",
             "That the node's administrator is honest: they could make such a report themselves.",
         ]
-    } else if expected.brokers.is_empty() && expected.script_sha256.is_none() {
-        &["That the job and its broker are yours: give --script your job.sbatch, or --broker."]
+    } else if expected.script_sha256.is_none() {
+        &["That it is the job you mean: compare its id with the one that `seal` printed."]
     } else {
         &[]
     };
@@ -182,7 +188,7 @@ mod tests {
         };
         let mut result = Verification::default();
         result.check(Topic::Signature, Ok(String::new()));
-        claims(&said, &Expected::default(), &mut result);
+        claims(&said, &Expected::default(), true, &mut result);
         receipt(
             &sample,
             |said| said.report_data == binding,

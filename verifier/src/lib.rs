@@ -111,7 +111,7 @@ impl Verifier {
         ensure!(self.expected.brokers.is_empty(), "--broker needs a receipt; leave it out");
         let mut result = Verification::default();
         let evidence = Evidence { report, certificates: Vec::new() };
-        let claims = self.evidence(source, &evidence, &self.expected, &mut result)?;
+        let claims = self.evidence(source, &evidence, &self.expected, false, &mut result)?;
         result.subject =
             claims.map_or("evidence".into(), |claims| format!("{}'s report", claims.kind));
         result.not_proved.push("That it belongs to any job: only a receipt shows that.".into());
@@ -137,7 +137,7 @@ impl Verifier {
             if let Some(boot) = &expected.boot {
                 expected.measurement = Some(boot.measurement(receipt, &mut result)?.into());
             }
-            claims = self.evidence(source, evidence, &expected, &mut result)?;
+            claims = self.evidence(source, evidence, &expected, true, &mut result)?;
         }
         let is_bound = |claims: &Claims| claims.report_data == *binding;
         judge::receipt(receipt, is_bound, claims.as_ref(), &expected, &mut result);
@@ -162,7 +162,7 @@ impl Verifier {
             is_due.then(|| sealed::release(receipt, binding, &expected.brokers, result)).flatten();
         let mut claims = None;
         if let Some(release) = &release {
-            claims = self.evidence(source, &release.evidence, expected, result)?;
+            claims = self.evidence(source, &release.evidence, expected, false, result)?;
         }
         let wanted = release.map(|release| (release.launch_data, release.report_data));
         let is_bound = |claims: &Claims| Some((claims.launch_data, claims.report_data)) == wanted;
@@ -175,6 +175,7 @@ impl Verifier {
         source: Source,
         evidence: &Evidence,
         expected: &Expected,
+        takes_image: bool,
         result: &mut Verification,
     ) -> Result<Option<Claims>> {
         let claims = if evidence.report.len() == snp::REPORT_BYTES {
@@ -188,7 +189,7 @@ impl Verifier {
             dcap::check(&evidence.report, collateral.as_ref(), &self.standard, result)
         };
         match &claims {
-            Ok(claims) => judge::claims(claims, expected, result),
+            Ok(claims) => judge::claims(claims, expected, takes_image, result),
             Err(unreadable) => result.check(Topic::Evidence, Err(unreadable.clone())),
         }
         Ok(claims.ok())

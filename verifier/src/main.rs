@@ -15,7 +15,7 @@ use teesched_bundle::keys::PublicKey;
 use teesched_common::decision::sha256_hex;
 use teesched_common::sealed::Header;
 use teesched_verify::amd::Certificates;
-use teesched_verify::floor::Floor;
+use teesched_verify::floor::{self, Floor};
 use teesched_verify::input::{self, Input};
 use teesched_verify::{BootFiles, Expected, Standard, Verifier, hexadecimal};
 
@@ -64,6 +64,9 @@ struct Options {
     /// Require a sealed job that got its key from this broker, given by its URL or its key
     #[arg(long, value_name = "URL", value_parser = broker_key)]
     broker: Vec<PublicKey>,
+    /// For the audit, which compares a sealed job's script with Slurm's record
+    #[arg(long, hide = true)]
+    caller_checks_script: bool,
     /// Replace figures of a chip's built-in firmware floor, as in 'milan snp=8 microcode=115'
     #[arg(long, value_name = "FLOOR")]
     floor: Vec<Floor>,
@@ -103,6 +106,7 @@ fn broker_key(url: &str) -> Result<PublicKey> {
 }
 
 fn verifier(options: &Options) -> Result<Verifier> {
+    floor::check_agreement(&options.floor).context("--floor")?;
     let mut certificates = Certificates::default();
     for path in &options.certs {
         if path.is_dir() {
@@ -129,6 +133,7 @@ fn verifier(options: &Options) -> Result<Verifier> {
             script_sha256: script.as_deref().map(sha256_hex),
             is_sealed: Header::of(script.as_deref()).is_ok(),
             brokers: options.broker.clone(),
+            caller_checks_script: options.caller_checks_script,
         },
         standard: Standard {
             floors: options.floor.clone(),

@@ -66,11 +66,13 @@ fn follow(
     let broker::Evidence::Hardware { report, certificates } = grant.evidence else {
         return Err("the key went to an emulated guest, which protects nothing".into());
     };
+    // The host could earn this release for the receipt, and run the job emulated on another.
+    if manifest.allow_emulated {
+        return Err("the job allows an emulated guest, so anyone could have had its key; seal it \
+            without --allow-emulated"
+            .into());
+    }
     result.claims.extend([("sealed_job", id.to_string()), ("broker", key.to_string())]);
     result.proved.push(format!("The broker of sealed job {id:.16} gave that guest the job's key."));
-    if manifest.allow_emulated {
-        let doubt = "That the job was secret: an emulated guest could have had its key too.";
-        result.not_proved.push(doubt.into());
-    }
     Ok(Release { evidence: Evidence { report, certificates }, launch_data: id.0, report_data })
 }

@@ -24,6 +24,7 @@ pub enum Topic {
     Debug,
     Evidence,
     Measurement,
+    Owner,
     Platform,
     Policy,
     Release,

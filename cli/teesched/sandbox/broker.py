@@ -22,7 +22,8 @@ def start(daemons: Daemons, patience_s: float) -> bool:
     url = layout.broker_url.read_text() if layout.broker_url.exists() else "//127.0.0.1:0"
     output = layout.log / f"{NAME}.out"
     output.write_text("")
-    daemons.start(NAME, [*broker, "serve", layout.broker, f"--listen={urlsplit(url).netloc}"])
+    options = ["--keys-on-cluster", f"--listen={urlsplit(url).netloc}"]
+    daemons.start(NAME, [*broker, "serve", layout.broker, *options])
 
     def serving() -> re.Match[str] | None:
         return re.search(r"serving (\S+)\n", output.read_text())

@@ -4,7 +4,6 @@ use serde::Serialize;
 use teesched_bundle::broker::{EMULATED_MEASUREMENT, Evidence, Policy};
 use teesched_verify::chip::Chip;
 use teesched_verify::guest::Endorsements;
-use teesched_verify::hexadecimal::is_measurement;
 use teesched_verify::verification::{Check, Status, Topic};
 use teesched_verify::{Claims, Standard};
 
@@ -100,22 +99,8 @@ fn hardware(
     let guest = guest?;
     verdict.faults.extend(chip_fault(&guest, rules));
 
-    // Only a `seal` that brings teesched's firmware means an MRTD by one register. An earlier job
-    // meant SEV-SNP, and a job with no measurement of its own may boot any firmware.
-    let takes_mrtd = !context.is_earlier && !policy.measurements.is_empty();
-    let is_among = |allowed: &[String]| {
-        allowed.iter().flat_map(hex::decode).any(|wanted| {
-            wanted == guest.measurement || takes_mrtd && is_measurement(&wanted, &guest.measurement)
-        })
-    };
     let measurement = hex::encode(&guest.measurement);
-    let (own, listed) = (&policy.measurements, &rules.measurements);
-    if is_among(if own.is_empty() { listed } else { own }) {
-        let fault = format!("measurement: {measurement} is not among the broker's `measurements`");
-        verdict.require(listed.is_empty() || is_among(listed), fault);
-    } else {
-        verdict.faults.push(format!("measurement: {measurement} is not one that is allowed"));
-    }
+    verdict.faults.extend(measurement_fault(&measurement, policy, rules));
     verdict.chip = guest.chip.as_ref().map(Chip::to_string);
     (verdict.firmware, verdict.measurement) = (Some(guest.firmware.clone()), Some(measurement));
     Some(guest)
@@ -135,9 +120,19 @@ fn chip_fault(guest: &Claims, rules: &Rules) -> Option<String> {
     })
 }
 
+/// Only a whole measurement matches: with most firmware, an MRTD alone says nothing of the kernel.
+fn measurement_fault(measurement: &str, policy: &Policy, rules: &Rules) -> Option<String> {
+    let has = |list: &[String]| list.iter().any(|entry| entry.eq_ignore_ascii_case(measurement));
+    let (own, listed) = (&policy.measurements, &rules.measurements);
+    if !has(if own.is_empty() { listed } else { own }) {
+        return Some(format!("measurement: {measurement} is not one that is allowed"));
+    }
+    (!listed.is_empty() && !has(listed))
+        .then(|| format!("measurement: {measurement} is not among the broker's `measurements`"))
+}
+
 /// Whether the owner's list leaves the job any real guest.
 pub fn shares_measurement(policy: &Policy, rules: &Rules) -> bool {
-    let (own, listed) = (&policy.measurements, &rules.measurements);
-    let agree = |one: &str, other: &str| one.starts_with(other) || other.starts_with(one);
-    own.is_empty() || listed.is_empty() || own.iter().any(|a| listed.iter().any(|b| agree(a, b)))
+    let own = &policy.measurements;
+    own.is_empty() || own.iter().any(|one| measurement_fault(one, policy, rules).is_none())
 }

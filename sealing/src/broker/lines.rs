@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use teesched_common::files;
+use teesched_verify::chip::VLEK;
 
 use crate::printable;
 
@@ -30,12 +31,11 @@ impl BadLine {
 
 /// What `parse` makes of each line, without its comment.
 pub fn read<T>(path: &Path, mut parse: impl FnMut(&str) -> Result<T>) -> Result<Vec<T>> {
-    let text =
-        files::read_text(path, MAX_FILE_BYTES)?.replace("\r\n", "\n").replace('\u{feff}', "");
+    let text = files::read_text(path, MAX_FILE_BYTES)?.replace("\r\n", "\n");
     let mut entries = Vec::new();
-    for (line, number) in text.split(['\n', '\r']).zip(1..) {
-        let line = line.split('#').next().unwrap_or_default().trim();
+    for (line, number) in split(&text).zip(1..) {
         if !line.is_empty() {
+            let line = line.as_str();
             entries.push(parse(line).map_err(|why| BadLine {
                 path: path.into(),
                 number,
@@ -45,6 +45,12 @@ pub fn read<T>(path: &Path, mut parse: impl FnMut(&str) -> Result<T>) -> Result<
         }
     }
     Ok(entries)
+}
+
+/// Every line, without its comment.
+pub fn split(text: &str) -> impl Iterator<Item = String> {
+    let content = |line: &str| line.split('#').next().unwrap_or_default().replace('\u{feff}', "");
+    text.split(['\n', '\r']).map(move |line| content(line).trim().into())
 }
 
 /// A line's first word, and the rest.
@@ -62,6 +68,10 @@ pub fn starts_with_value(text: &str) -> bool {
 
 /// A second value would be taken for a note, and have no effect.
 pub fn check_note(note: &str) -> Result<()> {
-    ensure!(!starts_with_value(note), "it holds two values; give each a line of its own");
+    let has_digits = note.split(|c: char| !c.is_ascii_hexdigit()).any(|d| d.len() >= MIN_DIGITS);
+    ensure!(
+        !has_digits && !note.to_lowercase().contains(VLEK),
+        "it holds two values; give each a line of its own, or put # before a note"
+    );
     Ok(())
 }

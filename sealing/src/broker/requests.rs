@@ -231,7 +231,9 @@ impl Broker {
         // Another guest may have had the last release meanwhile.
         let _records = self.hold_records();
         let mut record = self.live(manifest, rules, &mut exchange.entry)?;
-        let Some(key) = record.key.clone() else { refuse!("expired: its key has been erased") };
+        let Some(key) = record.key.clone() else {
+            refuse!("expired: its key has been erased; seal the job again")
+        };
         let wrapped = keys::wrap(&key, to)?;
         record.released += 1;
         record.key.take_if(|_| record.released >= record.policy.releases);
@@ -294,11 +296,17 @@ impl Broker {
         Some(why)
     }
 
+    /// A key past the owner's limits goes too, so raising one later brings no job back.
     pub fn erase_expired_keys(&self) {
+        let rules = self.store.rules().ok();
+        let is_over = |record: &Record| match &rules {
+            Some(rules) => self.lapse(record, rules).is_some(),
+            None => now() >= record.policy.expires,
+        };
         for manifest in self.store.jobs() {
             let _records = self.hold_records();
             let erased = self.store.record(&manifest).and_then(|record| match record {
-                Some(record) if record.key.is_some() && now() >= record.policy.expires => {
+                Some(record) if record.key.is_some() && is_over(&record) => {
                     self.store.save(&Record { key: None, ..record })
                 }
                 _ => Ok(()),

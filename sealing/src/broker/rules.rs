@@ -7,7 +7,7 @@ use teesched_bundle::broker::Limits;
 use teesched_bundle::bytes::Bytes;
 use teesched_bundle::keys::PublicKey;
 use teesched_verify::chip::Chip;
-use teesched_verify::floor::Floor;
+use teesched_verify::floor::{self, Floor};
 use teesched_verify::hexadecimal;
 
 use super::lines::{self, check_note, first_word, starts_with_value};
@@ -81,7 +81,7 @@ pub fn first_files(
         (DEPOSITORS, comment("Who may deposit: on each line a key, and then any name.")),
         (MEASUREMENTS, comment("If any are listed, one on each line, a real guest must have one.")),
         (CHIPS, comment("The chips that may have a key: on each line an id, and then any name.")),
-        (FLOORS, comment("Figures in place of the built-in firmware floors, as: genoa snp=30")),
+        (FLOORS, comment("Figures in place of the built-in firmware floors, as: turin snp=8")),
         (LIMITS, limits),
     ]
 }
@@ -92,9 +92,15 @@ impl Rules {
             depositors: lines::read(&folder.join(DEPOSITORS), depositor)?,
             measurements: lines::read(&folder.join(MEASUREMENTS), measurement)?,
             chips: lines::read(&folder.join(CHIPS), chip)?,
-            floors: lines::read(&folder.join(FLOORS), str::parse)?,
             ..Self::default()
         };
+        lines::read(&folder.join(FLOORS), |line| {
+            let floor = line.parse()?;
+            if !rules.floors.contains(&floor) {
+                rules.floors.push(floor);
+            }
+            floor::check_agreement(&rules.floors)
+        })?;
         let mut seen = Vec::new();
         lines::read(&folder.join(LIMITS), |line| {
             let line = line.to_lowercase().replacen('=', " ", 1);
@@ -144,7 +150,8 @@ fn depositor(line: &str) -> Result<(Option<PublicKey>, String)> {
         return Ok((None, String::new()));
     }
     let (key, name) = first_word(line);
-    ensure!(public_key(first_word(name).0).is_err(), "it holds two keys; give each its own line");
+    let has_key = name.split(|c: char| !c.is_ascii_hexdigit()).any(|word| public_key(word).is_ok());
+    ensure!(!has_key, "it holds two keys; give each its own line");
     Ok((Some(public_key(key)?), name.into()))
 }
 
@@ -163,5 +170,6 @@ fn measurement(line: &str) -> Result<String> {
     while starts_with_value(note) {
         note = first_word(note).1;
     }
+    check_note(note)?;
     hexadecimal::measurement(&line[..line.len() - note.len()])
 }

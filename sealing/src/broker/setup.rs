@@ -3,14 +3,18 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use teesched_bundle::broker::Evidence;
+use teesched_bundle::grant::Grant;
+use teesched_common::receipt::Receipt;
 use teesched_verify::Standard;
 use teesched_verify::chip::Chip;
 use teesched_verify::input::{self, Input};
 
+use super::lines;
 use super::rules::{self, ANY_CHIP, ANYONE, Emulated, USUAL_DAYS, USUAL_RELEASES};
 use super::store::Store;
 use crate::keyring::Keyring;
-use crate::{now, premises, seconds};
+use crate::{now, premises, printable, seconds};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -42,6 +46,9 @@ pub fn init(options: &Options) -> Result<()> {
     let keyring = (!anyone).then(|| Keyring::open_or_create(premises)).transpose()?;
     let emulated = if *allow_emulated { Emulated::Yes } else { Emulated::No };
     let store = Store::create(dir, &rules::first_files(emulated, *max_expires, *max_releases))?;
+    if premises.keys_on_cluster {
+        store.allow_on_cluster()?;
+    }
     if let Some(keyring) = keyring {
         store.allow(&keyring.signing.public().to_string(), "the broker's owner")?;
         keyring.remember_broker(&store.key)?;
@@ -52,19 +59,33 @@ pub fn init(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Each of `chips` is an id, or a file of evidence. None is enrolled unless all can be.
+/// Opens a broker that is to serve. Its directory may have been moved since it was made.
+pub fn open_to_serve(dir: &Path, premises: &premises::Options) -> Result<Store> {
+    if !Store::may_be_on_cluster(dir) {
+        premises.check(dir)?;
+    }
+    Store::open(dir)
+}
+
+/// Each of `chips` is a file of evidence, or lines as in `chips`. None is enrolled unless all can be.
 pub fn enrol(store: &Store, chips: &[String], name: &str) -> Result<()> {
-    let read = |word: &String| {
-        let path = Path::new(word);
-        let chip = match rules::chip(word) {
-            Err(_) if path.exists() => signer_of(store, path).map(Some),
-            chip => chip,
-        };
-        chip.with_context(|| format!("cannot enrol {word}"))
-    };
-    for chip in chips.iter().map(read).collect::<Result<Vec<_>>>()? {
+    let mut found = Vec::new();
+    let failed = |what: &str| format!("cannot enrol {:.300}", printable(what));
+    for word in chips {
+        let (path, before) = (Path::new(word), found.len());
+        if rules::chip(word).is_err() && path.exists() {
+            found.push((Some(signer_of(store, path).with_context(|| failed(word))?), name.into()));
+            continue;
+        }
+        for line in lines::split(word).filter(|line| !line.is_empty()) {
+            let chip = rules::chip(&line).with_context(|| failed(&line))?;
+            found.push((chip, format!("{} {name}", lines::first_word(&line).1)));
+        }
+        ensure!(found.len() > before, "{word:?} names no chip; give an id, or a receipt's path");
+    }
+    for (chip, name) in found {
         if let Some(chip) = chip {
-            store.enrol(&chip.to_string(), name)?;
+            store.enrol(&chip.to_string(), name.trim())?;
             println!("enrolled {chip}");
         } else {
             store.enrol(ANY_CHIP, "")?;
@@ -72,6 +93,17 @@ pub fn enrol(store: &Store, chips: &[String], name: &str) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// With its certificates. A sealed job's is in its release.
+fn report_in(receipt: &Receipt) -> Option<(Vec<u8>, Vec<u8>)> {
+    let Some(sealed) = &receipt.sealed else {
+        return receipt.evidence.clone().map(|own| (own.report, own.certificates));
+    };
+    match serde_json::from_value::<Grant>(sealed.release.clone()?).ok()?.evidence {
+        Evidence::Hardware { report, certificates } => Some((report, certificates)),
+        Evidence::Emulated { .. } => None,
+    }
 }
 
 fn signer_of(store: &Store, path: &Path) -> Result<Chip> {
@@ -83,8 +115,7 @@ fn signer_of(store: &Store, path: &Path) -> Result<Chip> {
     let (report, table) = match input::read(path)? {
         Input::Evidence(report) => (report, Vec::new()),
         Input::Receipt(receipt, _) => {
-            let evidence = receipt.evidence.context("it holds no report; give another receipt")?;
-            (evidence.report, evidence.certificates)
+            report_in(&receipt).context("it holds no report; give another receipt")?
         }
         _ => bail!("it is no report, quote or receipt; give one of those, or the chip's id"),
     };

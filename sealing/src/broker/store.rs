@@ -31,6 +31,8 @@ const CERTIFICATES: &str = "certs";
 const JOBS: &str = "jobs";
 const REFUSED: &str = "refused";
 const LOG: &str = "log.jsonl";
+/// It is there if the directory was made with the option of this name.
+const ON_CLUSTER: &str = "keys-on-cluster";
 
 #[derive(Serialize, Deserialize)]
 struct Version {
@@ -119,6 +121,14 @@ impl Store {
         stamp(&self.folder)
     }
 
+    pub fn allow_on_cluster(&self) -> Result<()> {
+        write(&self.folder.join(ON_CLUSTER), b"")
+    }
+
+    pub fn may_be_on_cluster(folder: &Path) -> bool {
+        folder.join(ON_CLUSTER).exists()
+    }
+
     /// Two servers would each count releases by themselves.
     pub fn lock(&self) -> Result<Flock<File>> {
         let lock = Flock::lock(File::open(self.folder.join(KEY))?, FlockArg::LockExclusiveNonblock);
@@ -141,7 +151,7 @@ impl Store {
     }
 
     fn list(&self, file: &str, value: &str, name: &str) -> Result<()> {
-        let is_plain = check_note(name.trim_start_matches([' ', ','])).is_ok();
+        let is_plain = check_note(name).is_ok();
         ensure!(is_plain, "--name {name:?} would be read as a second id; give another");
         // An editor may have saved the file as UTF-16.
         let path = self.folder.join(file);

@@ -13,7 +13,7 @@ const AMD: &str = "1.3.6.1.4.1.3704.1";
 pub const CHIP: [u8; 64] = [0xc1; 64];
 pub const MEASUREMENT: [u8; 48] = [0xab; 48];
 /// Exactly Genoa's floor.
-const TCB: [u8; 8] = [9, 0, 0, 0, 0, 0, 27, 86];
+const TCB: [u8; 8] = [9, 0, 0, 0, 0, 0, 30, 91];
 
 pub struct Factory(TempDir);
 
