@@ -92,7 +92,9 @@ def run(args: argparse.Namespace) -> int:
             print(f"teesched: {line}", file=sys.stderr)
     else:
         source = f"source: {search.SOURCES[found.source]}"
-        print(*shown.lines(findings), source, *shown.gap_lines(found.gaps), sep="\n")
+        notes = [f"firmware floor, changed: {floor}" for floor in args.floor]
+        notes += shown.doubts(findings, knows_broker=bool(args.broker))
+        print(*shown.lines(findings), *notes, source, *shown.gap_lines(found.gaps), sep="\n")
     is_exposed = any(finding.is_exposed for finding in findings)
     return int(bool(is_exposed or found.gaps or (args.strict and counts["unverified"])))
 

@@ -28,6 +28,9 @@ EXPOSED = ("unprotected", "emulated", "partial")
 # So many paths fit on any command line.
 _AT_ONCE = 2000
 
+# What `teesched verify --json` says of one receipt.
+Result = Mapping[str, Any]
+
 
 class Finding(NamedTuple):
     job: Job
@@ -36,7 +39,9 @@ class Finding(NamedTuple):
     receipt: str
     """What became of the receipt, in words."""
     sealed_job: str | None = None
-    """The id by which `seal` and the broker know it."""
+    """The id by which `seal` and the broker know it. Only a verified job's is checked."""
+    warnings: tuple[str, ...] = ()
+    """Of a receipt that verifies, such as that only a lowered floor let it."""
 
     @property
     def is_exposed(self) -> bool:
@@ -45,15 +50,25 @@ class Finding(NamedTuple):
 
 def assess(found: Found, options: Sequence[str]) -> list[Finding]:
     """Return a finding for each run, the worst first. `options` go to the verifier."""
-    paths, sealed_jobs = {}, {}
+    own = {
+        _key(job): dict(receipts.of_job(job, found.cluster)) for job in found.jobs if job.decision
+    }
+    real = (job for job in found.jobs if job.decision and not job.decision["emulated"])
+    results = _verify([path for job in real for path in own[_key(job)]], options)
+    knows_broker = any(option.startswith("--broker=") for option in options)
+    findings = []
     for job in found.jobs:
-        if job.decision:
-            own = dict(receipts.of_job(job, found.cluster))
-            sealed_jobs[_key(job)] = next(filter(None, map(_sealed_job, own.values())), None)
-            paths[_key(job)] = [] if job.decision["emulated"] else list(own)
-    faults = _faults([path for own in paths.values() for path in own], options)
-    findings = [_finding(job, paths.get(_key(job), ()), faults) for job in found.jobs]
-    findings = [f._replace(sealed_job=sealed_jobs.get(_key(f.job))) for f in findings]
+        contents = own.get(_key(job), {})
+        checked = [(contents[path], results[path]) for path in contents if path in results]
+        faults = [_fault(job, found.cluster, *each, knows_broker) for each in checked]
+        finding = _finding(job, faults)
+        if finding.standing == "verified":
+            ids = [result["claims"].get("sealed_job") for _, result in checked]
+            warnings = {text for _, result in checked for text in _details(result, "warning")}
+            finding = finding._replace(warnings=tuple(sorted(warnings)))
+        else:
+            ids = [*map(_sealed_job, contents.values())]
+        findings.append(finding._replace(sealed_job=next(filter(None, ids), None)))
     order = list(STANDINGS)
     return sorted(findings, key=lambda finding: order.index(finding.standing))
 
@@ -72,7 +87,29 @@ def _sealed_job(receipt: Mapping[str, Any]) -> str | None:
     return found if isinstance(found, str) and re.fullmatch("[0-9a-f]{64}", found) else None
 
 
-def _finding(job: Job, paths: Sequence[Path], faults: Mapping[Path, str]) -> Finding:
+def _details(result: Result, status: str) -> list[str]:
+    return [check["detail"] for check in result["checks"] if check["status"] == status]
+
+
+def _fault(
+    job: Job, cluster: str, receipt: Mapping[str, Any], result: Result, knows_broker: bool
+) -> str | None:
+    """The verifier has checked the receipt by itself. This holds it to Slurm's record."""
+    assert job.decision
+    if not result["verified"]:
+        return next(iter(_details(result, "failed")), "it holds no signed report")
+    if key := receipts.difference(job, cluster, receipt):
+        return f"its decision has another {key} than Slurm's record"
+    has_script, has_release = "sealed_script" in job.decision, "sealed_job" in result["claims"]
+    if (has_script or job.decision["level"] == "sealed") and not has_release:
+        return "the job is sealed, but its receipt holds no release by a broker"
+    if has_release and not has_script and not knows_broker:
+        return "Slurm's record does not say which sealed job it is; give --broker"
+    return None
+
+
+def _finding(job: Job, faults: Sequence[str | None]) -> Finding:
+    """`faults` has an entry for each of the job's receipts."""
     if not job.is_known:
         return Finding(job, "unknown", "not yet written")
     if job.is_refused:
@@ -85,25 +122,22 @@ def _finding(job: Job, paths: Sequence[Path], faults: Mapping[Path, str]) -> Fin
         return Finding(job, "partial", "none for salloc's command")
     if job.ended is None:
         return Finding(job, "unverified", "not yet written")
-    if not paths:
+    if not faults:
         why = "cannot be read: ask its owner" if receipts.are_closed(job.user) else "not found"
         return Finding(job, "unverified", why)
-    if fault := next((faults[path] for path in paths if path in faults), None):
+    if fault := next(filter(None, faults), None):
         return Finding(job, "unverified", f"does not verify: {fault}")
     return Finding(job, "verified", "verifies")
 
 
-def _faults(paths: Sequence[Path], options: Sequence[str]) -> dict[Path, str]:
-    """Return the first fault of each receipt that does not verify."""
-    faults = {}
+def _verify(paths: Sequence[Path], options: Sequence[str]) -> dict[Path, Result]:
+    results: dict[Path, Result] = {}
     for start in range(0, len(paths), _AT_ONCE):
         some = paths[start : start + _AT_ONCE]
-        command = [str(native.find("teesched-verify")), "--json", *options, "--", *map(str, some)]
+        command = [str(native.find("teesched-verify")), "--json", "--caller-checks-script"]
+        command += [*options, "--", *map(str, some)]
         checked = subprocess.run(command, capture_output=True, text=True, check=False)
         if not checked.stdout:
             raise TeeschedError(checked.stderr.strip().removeprefix("teesched: "))
-        for path, result in zip(some, json.loads(checked.stdout)["results"], strict=True):
-            if not result["verified"]:
-                failed = (c["detail"] for c in result["checks"] if c["status"] == "failed")
-                faults[path] = next(failed, "it holds no signed report")
-    return faults
+        results.update(zip(some, json.loads(checked.stdout)["results"], strict=True))
+    return results

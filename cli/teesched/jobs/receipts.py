@@ -4,7 +4,7 @@ import glob
 import math
 import os
 import pwd
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,10 +15,12 @@ from teesched._core import TeeschedError
 from teesched.jobs.records import INTERRUPTED, Job
 
 USUAL_FOLDER = ".local/share/teesched/receipts"
+# The decimal places that AdminComment keeps of each figure.
+_PLACES = {"slowdown": 2, "low": 2, "high": 2, "startup_s": 0, "wait_s": 0}
 
 
 def of_job(job: Job, cluster: str) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Yield a run's receipts. Ids are reused, so each must hold the decision that Slurm has."""
+    """Yield a run's receipts. Ids are reused, so each must name the decision that Slurm has."""
     paths = list(_folder(job.user).of_job(job.raw_id, cluster))
     is_one_of_several = job.is_rerun or job.state in INTERRUPTED
     if is_one_of_several:
@@ -31,6 +33,17 @@ def of_job(job: Job, cluster: str) -> Iterator[tuple[Path, dict[str, Any]]]:
                 is_own &= job.submitted <= content["started_at"] <= (job.ended or math.inf)
             if is_own and job.decision and content["decision"]["id"] == job.decision["id"]:
                 yield path, content
+
+
+def difference(job: Job, cluster: str, receipt: Mapping[str, Any]) -> str | None:
+    """Return a key of the receipt's decision that is not as in Slurm's record: a node writes it."""
+    own = dict(receipt["decision"])
+    own |= {key: round(own[key], places) for key, places in _PLACES.items() if key in own}
+    held: dict[str, Any] = {**(job.decision or {}), "cluster": cluster, "uid": int(job.uid)}
+    if script := held.pop("sealed_script", None):
+        held["script_sha256"] = script
+    # AdminComment words the reasons anew.
+    return next((key for key in held if key != "why" and own.get(key) != held[key]), None)
 
 
 @cache

@@ -36,7 +36,7 @@ def cells(finding: Finding) -> list[str]:
         "refused" if finding.standing == "refused" else platform,
         job.state,
         f"\N{LEFT DOUBLE QUOTATION MARK}{_printable(job.name)}\N{RIGHT DOUBLE QUOTATION MARK}",
-        _printable(sealed + finding.receipt),
+        _printable("; warning: ".join([sealed + finding.receipt, *finding.warnings])),
     ]
 
 
@@ -56,6 +56,23 @@ def lines(findings: Sequence[Finding]) -> Iterator[str]:
             yield f"{jobs(count)} {STANDINGS[standing]}{': ' * bool(which)}{which}"
 
 
+def doubts(findings: Sequence[Finding], knows_broker: bool) -> list[str]:
+    """What a verified receipt leaves open."""
+    sealed = {bool(finding.sealed_job) for finding in findings if finding.standing == "verified"}
+    applies = {
+        "how a job ended, that its firmware has fixes newer than the floor, or, without its "
+        "current list among --certs, that AMD has revoked no certificate": bool(sealed),
+        "which software a job that is not sealed ran, that its files were secret, or that the "
+        "administrators are honest": False in sealed,
+        "that a sealed job is the one you mean; compare its id with the one that `seal` printed": (
+            True in sealed
+        ),
+        "that a sealed job's broker is yours, since the administrators can change Slurm's record; "
+        "give --broker": True in sealed and not knows_broker,
+    }
+    return [f"not proved: {text}" for text, does in applies.items() if does]
+
+
 def gap_lines(gaps: Sequence[Gap]) -> list[str]:
     return [f"incomplete: {_printable(gap.text)}" for gap in gaps]
 
@@ -71,6 +88,7 @@ def as_json(finding: Finding) -> dict[str, Any]:
         "state": job.state,
         "verified": finding.standing == "verified",
         "receipt": finding.receipt,
+        "warnings": finding.warnings,
         "sealed_job": finding.sealed_job,
         "name": job.name,
         "user": job.user,
