@@ -16,6 +16,8 @@ pub const FORMAT: u32 = 1;
 pub const LEVEL: &str = "sealed";
 /// What a sealed guest sets for itself, whatever the job was submitted with.
 pub const GUEST_VARIABLES: &str = "HOME PATH PWD TMPDIR USER";
+/// What loads a cluster's environment modules.
+pub const MODULE_COMMANDS: &str = "module ml";
 pub const BATCH_SCRIPT: &str = "job.sbatch";
 /// Slurm's usual limit.
 pub const MAX_SCRIPT_BYTES: u64 = 4 << 20;
@@ -93,6 +95,20 @@ pub struct Submitted<'a> {
     pub shown: Shown<'a>,
     /// Unix time.
     pub now: f64,
+}
+
+/// The remedy, if this is a command of the cluster's that a sealed guest cannot carry out.
+pub fn instead_of_command(name: &str, arguments: &[String]) -> Option<&'static str> {
+    if has(MODULE_COMMANDS, name) {
+        // With no module loaded, these have nothing to do.
+        let verb = arguments.iter().find(|word| !word.starts_with('-'))?;
+        let remedy = "put the programs in --root and remove the line, or test with `command -v` first if the root has modules";
+        return (!has("purge reset unload rm del list use unuse", verb)).then_some(remedy);
+    }
+    has(crate::slurm::COMMANDS, name).then_some(match name {
+        "srun" => "run the program itself, or start its tasks with mpirun",
+        _ => "remove it, and run it on the cluster before or after the job",
+    })
 }
 
 /// Whether this option of sbatch would hand a native script something from the cluster.

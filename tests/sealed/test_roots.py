@@ -147,6 +147,8 @@ def test_an_image_reaches_nothing_outside_itself(laptop, cluster):
 
 ENV = "/usr/bin/env"
 TOOL = {"opt/bin/tool": "->/bin/sh"}
+ACTIVATES = {f"{SCRIPTS}/90-a.sh": ". /opt/activate\n", "opt/activate": ""}
+GUARDED = "[ a ] &&\n. /a\necho done\nif b; then\n. /a\nfi\nf() {\n. /a\n}\n. /a 2>/dev/null || :"
 SETS_PATH = {f"{SCRIPTS}/90-environment.sh": 'export PATH="/opt/bin:$PATH"\n'}
 
 
@@ -161,11 +163,16 @@ SETS_PATH = {f"{SCRIPTS}/90-environment.sh": 'export PATH="/opt/bin:$PATH"\n'}
         ("/bin", {}, "not an executable file"),
         (f"{ENV} tool", TOOL, "has no tool on its PATH"),
         (f"{ENV} tool", TOOL | {f"{SCRIPTS}/90-a.sh": "export A=b\n"}, "has no tool on its PATH"),
-        (f"{ENV} tool", {f"{SCRIPTS}/90-a.sh": ". /opt/activate\n"}, "has no tool on its PATH"),
+        (f"{ENV} tool", ACTIVATES, "has no tool on its PATH"),
         (f"{ENV} -S A=b tool -x", {}, "has no tool on its PATH"),
         (f"{ENV} sh -e", {}, "env -S sh -e"),
         ("/tmp/tool", {"tmp/tool": "->/bin/sh"}, "needs the root's /tmp/tool"),
         ("/bin/sh", SETS_PATH | {"opt": "->tmp", "tmp/bin/a": ""}, "needs the root's /tmp/bin"),
+        ("/bin/sh\ncat /tmp/ref.fa", {"tmp/ref.fa": ""}, "needs the root's /tmp/ref.fa"),
+        ("/bin/sh", {f"{SCRIPTS}/90-a.sh": "A=1\nsource /opt/conda.sh\n"}, "reads /opt/conda.sh"),
+        ("/bin/sh", {f"{SCRIPTS}/90-a.sh": "if a; then b; fi; . ~/.bashrc"}, "reads ~/.bashrc"),
+        (f"{ENV} tool", TOOL | {f"{SCRIPTS}/90-a.sh": 'export D="$(date)"'}, "no tool on its PATH"),
+        ("/bin/sh\n#SBATCH --export=PATH=/tmp/bin", {"tmp/bin/a": ""}, "the root's /tmp/bin"),
         ("/bin/sh\ncat /input/ref.fa", {"input/ref.fa": ""}, "needs the root's /input/ref.fa"),
     ],
 )
@@ -178,7 +185,8 @@ def test_a_sif_that_cannot_start_the_script_is_refused(laptop, cluster, line, fi
     ("line", "files", "options"),
     [
         (f"{ENV} tool", TOOL | SETS_PATH, []),
-        (f"{ENV} tool", TOOL | {f"{SCRIPTS}/90-a.sh": "source /opt/activate\n"}, []),
+        (f"{ENV} tool", TOOL | ACTIVATES, []),
+        ("/bin/sh\nls /tmp/$A", {f"{SCRIPTS}/90-a.sh": GUARDED, "tmp/left": ""}, []),
         (f"{ENV} tool", TOOL, ["--env=PATH=/opt/bin"]),
         (f" {ENV} -S PATH=/opt/bin tool -x", TOOL, []),
         ("/input/bin/sh -e", {"input/unused": ""}, ["--input=root/bin"]),
@@ -241,6 +249,8 @@ def test_a_failed_environment_script_stops_the_job(tmp_path, text):
     ("text", "said"),
     [
         ("export A=1; echo hello >&2; [ -f /absent ] && . /absent", "hello\n"),
+        ("export A=1; echo 17 >&2; command -v absent >/dev/null && export B=1", "17\n"),
+        ("f() { echo WARNING >&2; A=1; }; f; grep -q x /dev/null; export A", "WARNING\n"),
         ("grep -q x /dev/null; ls /absent 2>/dev/null; declare -x A=1", ""),
         ("export LC_ALL=xx_XX.UTF-8 UID=5; export A=${OWN:-1}", ""),
         ("set -euo pipefail; IFS=1; trap exit ERR; set -- 1; cd /; export A=$1", ""),
@@ -264,6 +274,7 @@ def test_a_job_in_an_awkward_sif(cluster, laptop):
     add_programs(tree, "getent")
     files = {
         f"{SCRIPTS}/10-docker2singularity.sh": 'export PATH=/bin FROM="${FROM:-image}" LC_ALL=xx',
+        f"{SCRIPTS}/20-a.sh": 'export Q="${Q:-20}"',
         f"{SCRIPTS}/90-environment.sh": "source /opt/activate study; export OWN=image; cd /opt",
         f"{SCRIPTS}/99-late.sh": 'export LATE="$OWN"',
         "opt/activate": "all=(none $1); [[ $1 == s* ]] && export PATH=/root/${all[1]}:$PATH",
@@ -282,15 +293,16 @@ def test_a_job_in_an_awkward_sif(cluster, laptop):
     put(tree, files)
     (tree / "root").chmod(0o700)
     path = sif(tree, laptop.new_name(), "-comp", "lz4", "-p", "closed f 0 0 0 echo open")
-    script = """set -e
-        tool; echo "$FROM $OWN $LATE $1 $PWD"; cat /closed /var/kept
+    script = """#SBATCH --export=Q=30
+        set -e
+        tool; echo "$Q $FROM $OWN $LATE $1 $PWD"; cat /closed /var/kept
         echo $(whoami) $(id -gn) $(getent passwd $(id -u) lab | cut -d: -f6) $HOME
         for name in localhost $(hostname); do getent ahostsv4 $name | cut -d' ' -f1 | uniq; done
         touch ~/a /var/tmp/b /dev/shm/c /output/d; ls /input /dev/fd/1 /dev/pts/ptmx | xargs
     """
     assert streams(cluster, laptop, script, f"--root={path}", "--env=OWN=$(a)", "--", "b  c") == [
         "2.0",
-        "image $(a) $(a) b  c /output",
+        "30 image $(a) $(a) b  c /output",
         "open",
         "kept",
         "nobody nogroup /tmp / /tmp",

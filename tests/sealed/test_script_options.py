@@ -44,6 +44,21 @@ def test_the_script_gets_what_it_gets_natively_and_the_cluster_does_not(cluster,
     assert job.fields["JobName"] == f"sealed-{digest[:16]}"
 
 
+def test_a_command_that_no_reading_would_find_fails_the_job(cluster, laptop):
+    script = """module purge; echo "$? $SLURM_NTASKS ${SLURM_CPUS_PER_TASK-none}"
+        $(echo sinfo); $(echo srun) work; $(echo module) load bwa; echo done
+    """
+    own = laptop.write("own/sinfo", "#!/bin/sh\necho own")
+    own.chmod(0o755)
+    path = "--env=PATH=/usr/bin:/bin:/input"
+    bundle = upload(cluster, laptop.seal(script, f"--input={own}", path))
+    assert cluster.batch(bundle / "job.sbatch").state == "FAILED"
+    result = laptop.unseal(bundle, code=1)
+    assert "the job ran `srun`" in laptop.said
+    assert (result / "stdout").read_text() == "0 1 none\nown\ndone\n"
+    assert re.findall("ran `(.*?)`", (result / "stderr").read_text()) == ["srun", "module"]
+
+
 def test_sbatch_refuses_what_cannot_reach_the_script(cluster, bundle):
     script, file = bundle / "job.sbatch", cluster.write("some", "A=1\0")
     for option, message in {
@@ -93,6 +108,7 @@ def test_predict_says_of_a_bundle_what_sbatch_says(cluster, bundle):
         answer = decision(cluster, "--bundle", bundle, *options)
         assert answer["message"] in said(*options, bundle / "job.sbatch")
         assert (answer["platform"] is None) == (options == ["-c4"])
+    assert "expires before its --begin" in said("--begin=now+400days", bundle / "job.sbatch")
     stale = Path(shutil.copytree(bundle, cluster.work / "stale")) / "job.sbatch"
     stale.write_text(re.sub(r'"expires":\d+', '"expires":1', stale.read_text()))
     assert "this bundle expired" in cluster.refusal(stale)

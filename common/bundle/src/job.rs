@@ -26,6 +26,9 @@ pub struct Job {
     pub arguments: Vec<OsString>,
     /// `NAME=VALUE`. A later entry wins.
     pub environment: Vec<OsString>,
+    /// The cluster's commands that the root lacks. A job that runs one fails.
+    #[serde(default)]
+    pub stand_ins: Vec<String>,
     /// PKCS #8.
     #[serde(with = "hex")]
     pub result_key: Vec<u8>,

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::shell;
+use super::shell::{self, KEYWORDS};
 use crate::process::{is_executable, which};
 use crate::slurm;
 
@@ -19,8 +19,7 @@ pub const WRAPPERS: &str = "env time nice ionice nohup timeout stdbuf setsid tas
 const WITH_OPERANDS: &str = "flock perf apptainer singularity conda mamba micromamba uv pixi";
 /// A wrapper's options that name its program's directory.
 const CHDIRS: &str = "-C --chdir --cwd --pwd --directory -wd -wdir --wdir";
-/// A shell's words that come before a command, and those that start something else.
-pub const KEYWORDS: &str = "if then elif else fi while until do done esac { } !";
+/// A shell's words that start something else than a command.
 const HEADINGS: &str = "for case select";
 /// Slurm's default for the largest batch script.
 const MAX_SCRIPT_BYTES: u64 = 4 << 20;
@@ -226,10 +225,7 @@ impl Search {
             let is_image = Path::new(word).extension() == Some("sif".as_ref());
             if !self.assign(word) && !is_image && !self.programs(word).is_empty() {
                 starts.push(at);
-                let is_long = before.len() > 2 && before.starts_with("--") && !before.contains('=');
-                let is_short = matches!(before.as_bytes(), [b'-', b'A'..=b'z']);
-                let may_be_value = is_long || is_short || has(CHDIRS, before);
-                if (has(WRAPPERS, wrapper) && !may_be_value)
+                if (has(WRAPPERS, wrapper) && !may_take_a_value(before))
                     || has(slurm::COMMANDS, base_name(word))
                 {
                     break;
@@ -308,6 +304,12 @@ impl Search {
             self.found.push(Program { word, arguments, cwd, file, in_shell });
         }
     }
+}
+
+/// Whether the word after this one of a wrapper's may be an option's value.
+pub fn may_take_a_value(word: &str) -> bool {
+    let is_long = word.len() > 2 && word.starts_with("--") && !word.contains('=');
+    is_long || matches!(word.as_bytes(), [b'-', b'A'..=b'z']) || has(CHDIRS, word)
 }
 
 /// How many of an interpreter's arguments are options, or values as in `-o pipefail` and `-W all`.

@@ -6,6 +6,7 @@ use super::{level_in, script};
 use crate::site::{Site, split_levels};
 use crate::slurm::gres;
 use crate::slurm::sbatch::{self, Effect, Given};
+use crate::step::{NO_GPU, ONE_NODE};
 use crate::{Error, Result, fail, units};
 
 /// Slurm keeps such counts in 16 bits.
@@ -143,18 +144,18 @@ impl Lines {
             };
             let why = match given.name {
                 _ if has_gpu && self.last(given.name) == Some(given) => {
-                    "asks for a GPU, whose memory is outside the TEE; remove it"
+                    format!("asks for a GPU, {NO_GPU}")
                 }
                 "nodes" if leading("nodes") > Some(1) => {
-                    "asks for several nodes, but a TEE does not protect traffic between them; use --nodes=1"
+                    format!("asks for several nodes, {ONE_NODE}; use --nodes=1")
                 }
                 "ntasks" if is_spread => {
-                    "needs several nodes, but a TEE does not protect traffic between them; remove --ntasks-per-node"
+                    format!("needs several nodes, {ONE_NODE}; remove --ntasks-per-node")
                 }
-                _ if given.effect == Effect::Outside => "acts outside the TEE; remove it",
+                _ if given.effect == Effect::Outside => "acts outside the TEE; remove it".into(),
                 _ => continue,
             };
-            return Err(fault(given, why));
+            return Err(fault(given, &why));
         }
         Ok(())
     }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+/// The words that come before a command.
+pub const KEYWORDS: &str = "if then elif else fi while until do done esac { } !";
 /// Each unclosed quote or here-document costs a scan to the end, so only so many are followed.
 pub(super) const MAX_UNCLOSED: u32 = 16;
 /// How many substitutions inside one another are followed.
@@ -77,6 +79,17 @@ struct Reader<'a> {
     unclosed: u32,
 }
 
+/// Places where no operator starts a command.
+#[derive(Clone, Copy)]
+enum Data {
+    /// `NAME=(...)`.
+    Array,
+    /// Of `case`.
+    Pattern,
+    /// `[[ ... ]]`.
+    Test,
+}
+
 struct Opening {
     words: Vec<String>,
     delimiter: String,
@@ -111,21 +124,51 @@ impl<'a> Reader<'a> {
 
     /// Reads commands up to `end`.
     fn list(&mut self, end: Option<char>) {
-        let (mut command, mut open) = (Command::default(), 0_u32);
+        let (mut command, mut data) = (Command::default(), None);
         while let Some(c) = self.rest().chars().next() {
             if Some(c) != end && !is_operator(c) && c != '#' {
                 if command.words.is_empty() {
                     command.start = self.at;
                 }
                 let word = self.word(end);
+                let last_but_one = command.words.iter().rev().nth(1);
+                match (data, word.as_str()) {
+                    _ if !self.is_exact => {}
+                    (Some(Data::Test), "]]") | (Some(Data::Pattern), "esac") => data = None,
+                    (Some(Data::Pattern | Data::Array), _) => continue,
+                    (None, "[[")
+                        if command
+                            .words
+                            .last()
+                            .is_none_or(|last| KEYWORDS.split(' ').any(|word| word == last)) =>
+                    {
+                        data = Some(Data::Test);
+                    }
+                    (None, "in") if last_but_one.is_some_and(|word| word == "case") => {
+                        self.finish(&mut command);
+                        data = Some(Data::Pattern);
+                        continue;
+                    }
+                    (None, _) if word.ends_with('=') && self.rest().starts_with('(') => {
+                        data = Some(Data::Array);
+                    }
+                    _ => {}
+                }
                 let is_descriptor = word.len() == 1 && self.rest().starts_with('>');
                 command.words.extend(Some(word).filter(|word| !word.is_empty() && !is_descriptor));
                 continue;
             }
             self.next();
             match c {
-                _ if Some(c) == end => break,
                 '#' => self.skip(|c| c != '\n'),
+                ')' if matches!(data, Some(Data::Pattern | Data::Array)) => data = None,
+                _ if data.is_some() && c != '`' && (c != '\n' || self.pending.is_empty()) => {}
+                _ if Some(c) == end => break,
+                ';' if self.is_exact && self.next_if(|c| ";&".contains(c)).is_some() => {
+                    self.finish(&mut command);
+                    data = Some(Data::Pattern);
+                }
+                '(' if self.is_exact && self.rest().starts_with('(') => self.arithmetic(),
                 '>' => {
                     self.skip(|c| ">&| \t".contains(c));
                     self.word(end);
@@ -143,12 +186,7 @@ impl<'a> Reader<'a> {
                     self.found.functions.extend(command.words.pop());
                     self.finish(&mut command);
                 }
-                // It ends a pattern of `case`.
-                ')' if self.is_exact && open == 0 && command.words.len() == 1 => {
-                    command.words.clear();
-                }
                 '\n' | ';' | '&' | '|' | '(' | ')' => {
-                    open = (open + u32::from(c == '(')).saturating_sub((c == ')').into());
                     self.finish(&mut command);
                     if c == '\n' {
                         for opening in std::mem::take(&mut self.pending) {
@@ -218,15 +256,19 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Reads on from the first of two opening brackets.
+    fn arithmetic(&mut self) {
+        let mut open = 1;
+        while let Some(c) = self.next_if(|_| open > 0) {
+            open += i32::from(c == '(') - i32::from(c == ')');
+            self.found.expansions.extend((c == '$').then(|| self.at - 1));
+        }
+    }
+
     /// Returns what stands for its result.
     fn substitution(&mut self, end: char) -> &'static str {
         if end == ')' && self.rest().starts_with('(') {
-            // Arithmetic.
-            let mut open = 1;
-            while let Some(c) = self.next_if(|_| open > 0) {
-                open += i32::from(c == '(') - i32::from(c == ')');
-                self.found.expansions.extend((c == '$').then(|| self.at - 1));
-            }
+            self.arithmetic();
         } else if self.depth < MAX_DEPTH {
             self.depth += 1;
             self.list(Some(end));

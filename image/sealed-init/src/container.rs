@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -20,9 +20,9 @@ use teesched_common::files;
 use teesched_guest::system;
 use teesched_protocol::sealed::disk;
 
-use crate::SCRATCH;
 use crate::disks::find;
 use crate::mapper::Device;
+use crate::{SCRATCH, stand_in};
 
 /// The script's root.
 pub const ROOT: &str = "/root";
@@ -33,6 +33,7 @@ const ADDED: &str = "/added";
 const SCRIPT_PATH: &str = "/teesched/script";
 const HOME: &str = "/tmp";
 const USER_NAME: &str = "nobody";
+const READ_ONLY: MsFlags = MsFlags::MS_RDONLY.union(MsFlags::MS_NOSUID).union(MsFlags::MS_NODEV);
 pub const HOSTNAME: &str = "sealed";
 
 pub fn mount_root(root: &Root) -> Result<()> {
@@ -55,21 +56,24 @@ pub fn mount_root(root: &Root) -> Result<()> {
     );
     // A script might go on after a failed read, so a later change stops the guest.
     let image = verity("root", "2 panic_on_corruption panic_on_error")?;
-    let flags = MsFlags::MS_RDONLY | MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
-    system::mount(&image, Path::new(IMAGE), "squashfs", flags, "")?;
+    system::mount(&image, Path::new(IMAGE), "squashfs", READ_ONLY, "")?;
     let added = Path::new(ADDED);
     for name in MOUNT_POINTS {
         fs::create_dir_all(added.join(place(name)))?;
     }
     File::create(added.join(&SCRIPT_PATH[1..]))?;
     add_names()?;
+    overlay()
+}
+
+fn overlay() -> Result<()> {
     let layers = format!("lowerdir={ADDED}:{IMAGE}");
-    system::mount("overlay", Path::new(ROOT), "overlay", flags, &layers)
+    system::mount("overlay", Path::new(ROOT), "overlay", READ_ONLY, &layers)
 }
 
 /// Where the guest's own `name` goes. If its parent is a link in the image, that still works.
 fn place(name: &str) -> PathBuf {
-    let (parent, last) = name.split_once('/').unwrap_or(("", name));
+    let (parent, last) = name.rsplit_once('/').unwrap_or(("", name));
     let real = resolve(Path::new(IMAGE), Path::new(parent), is_hidden);
     real.filter(|real| !is_hidden(real)).unwrap_or(parent.into()).join(last)
 }
@@ -101,7 +105,26 @@ fn add_names() -> Result<()> {
     amend("etc/nsswitch.conf", &sources, |fields| !databases.contains(&fields[0].trim()))
 }
 
-pub fn furnish() -> Result<()> {
+fn add_stand_ins(names: &[String]) -> Result<()> {
+    // A layer may not change while it is mounted.
+    nix::mount::umount(ROOT)?;
+    let added = Path::new(ADDED);
+    fs::hard_link(std::env::current_exe()?, added.join(&stand_in::PROGRAM[1..]))?;
+    for name in names {
+        for folder in ["usr/bin", "bin"] {
+            let link = added.join(place(&format!("{folder}/{name}")));
+            fs::create_dir_all(files::folder_of(&link))?;
+            // The two folders may be one.
+            if !link.is_symlink() {
+                symlink(stand_in::PROGRAM, link)?;
+            }
+        }
+    }
+    overlay()
+}
+
+pub fn furnish(job: &Job) -> Result<()> {
+    add_stand_ins(&job.stand_ins)?;
     let (root, scratch) = (Path::new(ROOT), Path::new(SCRATCH));
     for (name, mode) in [(INPUT, 0o755), ("output", 0o755), ("tmp", 0o1777)] {
         fs::create_dir_all(scratch.join(name))?;

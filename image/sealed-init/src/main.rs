@@ -15,6 +15,7 @@ mod result;
 mod room;
 mod run;
 mod scratch;
+mod stand_in;
 
 use std::fs;
 use std::io::ErrorKind;
@@ -41,6 +42,9 @@ const SCRATCH: &str = "/scratch";
 
 fn main() -> ExitCode {
     if std::process::id() != 1 {
+        if Path::new(stand_in::PROGRAM).exists() {
+            return stand_in::act();
+        }
         eprintln!("teesched: teesched-sealed-init only runs in a guest");
     } else if let Ok(host) = system::start().map(Host) {
         let last = match prepare(&host) {

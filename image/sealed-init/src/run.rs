@@ -21,7 +21,7 @@ use teesched_guest::system;
 use teesched_protocol::sealed::Notice;
 
 use crate::host::Host;
-use crate::{SCRATCH, container, room};
+use crate::{SCRATCH, container, room, stand_in};
 
 const TICK_MS: u8 = 50;
 /// Room that is kept past each stream's end, so that it can be written when all else is full.
@@ -64,7 +64,8 @@ fn free_bytes() -> Result<u64> {
 
 /// Returns once the script and all that it started have ended.
 pub fn script(host: &Host, job: &Job, manifest: &Manifest) -> Result<Status> {
-    container::furnish()?;
+    container::furnish(job)?;
+    let calls = stand_in::Calls::listen()?;
     let mut streams = [Stream::create("stdout")?, Stream::create("stderr")?];
     let [stdout, mut stderr] = streams.each_ref().map(|stream| &stream.file);
     let mut command = container::command(job);
@@ -86,6 +87,7 @@ pub fn script(host: &Host, job: &Job, manifest: &Manifest) -> Result<Status> {
     let _ = kill(EVERY_PROCESS, Signal::SIGKILL);
     while system::reap(0) != Err(Errno::ECHILD) {}
 
+    status.losses.extend(calls.first());
     if let kills @ 1.. = system::oom_kills() {
         let loss = format!("out of memory: the guest killed {kills} processes; raise --mem");
         status.losses.push(loss);

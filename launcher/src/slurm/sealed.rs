@@ -25,7 +25,7 @@ fn scontrol(job: &Job, order: &Order, words: &[&str]) -> Option<Output> {
 }
 
 /// The bundle is beside the script that was submitted, whose path only the controller still knows.
-/// For a script that sbatch read from a pipe, it is the first argument or the working directory.
+/// For a script that sbatch read from a pipe, it is the working directory.
 pub fn find_bundle(job: &Job, order: &Order) -> Result<Bundle> {
     let header = Header::of(job.script.as_deref())?;
     let shown = scontrol(job, order, &["show", "job", &order.job_id.to_string()])
@@ -33,8 +33,7 @@ pub fn find_bundle(job: &Job, order: &Order) -> Result<Bundle> {
     let lines = shown.as_deref().unwrap_or_default().split(|byte| *byte == b'\n');
     let scripts = lines.filter_map(|line| line.trim_ascii_start().strip_prefix(b"Command="));
     let beside = scripts.map(|script| folder_of(Path::new(OsStr::from_bytes(script))));
-    let named = job.argv[1..].iter().map(Path::new).take(1);
-    let folders = beside.chain(named).map(|folder| job.cwd.join(folder));
+    let folders = beside.map(|folder| job.cwd.join(folder));
     let bundle = Bundle::find(header, &folders.chain([job.cwd.clone()]).collect::<Vec<PathBuf>>())?;
     Ok(Bundle { kill_wait: kill_wait(job, order).unwrap_or(bundle.kill_wait), ..bundle })
 }

@@ -98,9 +98,9 @@ pub fn run(options: &Options) -> Result<()> {
     let path = |name| staging.path().join(name);
     let guest =
         options.guest.install(&image, staging.path(), cpus, options.policy.allow_emulated)?;
-    let (root, mut start) = source.build(&items, &options.env, &path(file::ROOT))?;
-    start.environment.extend(script.environment.iter().map(Into::into));
-    let (job, key) = (options.job(start)?, Identity::generate());
+    let (root, start) =
+        source.build(&items, &script.of_user, &script.commands, &path(file::ROOT))?;
+    let (job, key) = (options.job(&script, start)?, Identity::generate());
     let out = File::create(path(file::PAYLOAD))?;
     let payload = envelope::seal(out, &key.to_public(), &job, items.into_iter().map(Ok))
         .context("cannot encrypt the inputs")?;
@@ -190,16 +190,14 @@ impl Options {
         Ok(())
     }
 
-    fn job(&self, start: Start) -> Result<Job> {
+    fn job(&self, script: &Script, start: Start) -> Result<Job> {
+        let environment = script.of_slurm.iter().chain(&start.environment).chain(&script.of_user);
         Ok(Job {
             name: self.script.file_name().unwrap_or_default().to_string_lossy().into(),
             prefix: start.prefix,
             arguments: self.arguments.clone(),
-            environment: start
-                .environment
-                .into_iter()
-                .chain(self.env.iter().map(Into::into))
-                .collect(),
+            environment: environment.map(Into::into).collect(),
+            stand_ins: start.lacking,
             result_key: SigningKey::generate()?,
         })
     }

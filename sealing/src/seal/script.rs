@@ -7,9 +7,10 @@ mod variables;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use teesched_common::asked::command::has;
 use teesched_common::asked::lines::Lines;
 use teesched_common::sealed::{self, Fixed, Header, MAX_SCRIPT_BYTES, Shown};
-use teesched_common::{files, units};
+use teesched_common::{files, slurm, units};
 
 use needs::Needs;
 
@@ -20,8 +21,12 @@ const BODY: &str = "echo 'teesched: this job is sealed, and was not started at a
 pub struct Script {
     /// The `#SBATCH` lines that the cluster gets.
     pub directives: Vec<String>,
-    /// `NAME=VALUE` for what `--export` and Slurm would give it. A later entry wins.
-    pub environment: Vec<String>,
+    /// `NAME=VALUE` for what Slurm would give it.
+    pub of_slurm: Vec<String>,
+    /// The same for `--export`, and then `--env`.
+    pub of_user: Vec<String>,
+    /// The cluster's commands that the script has no way to do without.
+    pub commands: Vec<String>,
     pub fixed: Fixed,
     lines: Lines,
 }
@@ -52,12 +57,25 @@ impl Script {
         let lines = Lines::of(text.as_bytes())?;
         directives::check(text, &lines)?;
         let (shape, shown) = (directives::guests_shape(&lines)?, Shown::of(&lines)?);
-        let mut environment = variables::exported(&lines, given)?;
+        let mut of_user = variables::exported(&lines, given)?;
         let job_name = shown.job_name.or(Some(name));
-        environment.extend(variables::of_slurm(&lines, shape, &Shown { job_name, ..shown })?);
+        let mut of_slurm = variables::of_slurm(&lines, shape, &Shown { job_name, ..shown })?;
+        // Slurm's own values replace exported ones.
+        of_user.retain(|entry| {
+            !variables::has(&of_slurm, entry.split('=').next().unwrap_or_default())
+        });
+        of_user.extend_from_slice(given);
 
-        let needs = Needs::of(text);
-        needs.check(|name| variables::has(&environment, name) || variables::has(given, name))?;
+        let mut needs = Needs::of(text, &[&of_slurm[..], &of_user].concat());
+        // With no line for it, the count is 1.
+        let supplied = needs::COUNTS.split(' ').filter(|name| needs.supply(name));
+        of_slurm.extend(supplied.map(|name| format!("{name}=1")));
+        needs.check()?;
+        let commands = [slurm::COMMANDS, sealed::MODULE_COMMANDS].map(str::split_whitespace);
+        let commands = commands
+            .into_iter()
+            .flatten()
+            .filter(|name| !needs.provides(name) || !has(sealed::MODULE_COMMANDS, name));
         let read = shown.entries().into_iter().filter(|(_, variable, _)| {
             needs.mentions(variable) && !variables::has(given, variable)
         });
@@ -65,7 +83,9 @@ impl Script {
         let signal = lines.parsed("signal", units::batch_signal)?.flatten();
         Ok(Self {
             directives: directives::public(&lines),
-            environment,
+            of_slurm,
+            of_user,
+            commands: commands.map(String::from).collect(),
             fixed: Fixed { shape, signal, shown },
             lines,
         })

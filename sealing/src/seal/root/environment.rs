@@ -4,7 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use teesched_bundle::root::PATH;
+use teesched_bundle::root::{PATH, is_hidden};
+use teesched_common::asked::command::has;
+use teesched_common::asked::shell;
 
 use super::tools::{run, tool};
 use super::view::View;
@@ -45,6 +47,27 @@ fn last_value<'a>(entries: &'a [String], name: &str) -> Option<&'a str> {
     entries.iter().rev().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
 }
 
+/// The files that a script gives to `source` under no condition, and without hiding its errors.
+fn always_sourced(text: &str) -> Vec<String> {
+    let (mut files, mut depth) = (Vec::new(), 0);
+    for shell::Command { start, words } in shell::outline(text).commands {
+        let keywords = words.iter().take_while(|word| has(shell::KEYWORDS, word)).count();
+        let count =
+            |list| words.iter().take(keywords + 1).filter(|word| has(list, word)).count() as isize;
+        depth += count("if case for while until {") - count("fi esac done }");
+        if count("return exit") > 0 {
+            break;
+        }
+        let is_joined =
+            text[..start].trim_end_matches([' ', '\t', '\n', '\\']).ends_with(['&', '|', '(', '`']);
+        let is_plain = || !text[start..].lines().next().unwrap_or_default().contains('>');
+        if depth == 0 && has("source .", &words[0]) && !is_joined && is_plain() {
+            files.extend(words.get(1).cloned());
+        }
+    }
+    files
+}
+
 impl<'a> Environment<'a> {
     pub fn new(view: &View, mut image: Vec<String>, user: &'a [String]) -> Result<Self> {
         // Apptainer keeps the user's HOME, and adds what the image's PATH lacks of its own.
@@ -76,26 +99,53 @@ impl<'a> Environment<'a> {
         Ok(Self { image, user, scripts })
     }
 
+    fn own_scripts(&self) -> impl Iterator<Item = &String> {
+        self.scripts.iter().filter(|path| !STOCK.iter().any(|stock| path.ends_with(stock)))
+    }
+
+    /// Refuses a script that is sure to read a file which will not be there.
+    pub fn check(&self, view: &View) -> Result<()> {
+        let mut is_home_empty = last_value(self.user, "HOME").is_none();
+        for script in self.own_scripts() {
+            let text = view.text(script).unwrap_or_default();
+            is_home_empty &=
+                !text.split(|c| !shell::is_in_name(c) && c != '=').any(|w| w.starts_with("HOME="));
+            for file in always_sourced(&text) {
+                let is_at_home =
+                    ["~/", "$HOME/", "${HOME}/"].iter().any(|home| file.starts_with(home));
+                // A script may have written what is in a directory of the guest's own.
+                let is_fixed = file.strip_prefix('/').is_some_and(|place| {
+                    !place.contains(['$', '*', '?', '[', '{']) && !is_hidden(Path::new(place))
+                });
+                ensure!(
+                    !(is_at_home && is_home_empty || is_fixed && view.find(&file)?.is_none()),
+                    "the root's {script} reads {}, which the job will not have; remove that line, or test for the file first",
+                    file.escape_debug()
+                );
+            }
+        }
+        Ok(())
+    }
+
     /// It runs nothing, since the image may be hostile.
     pub fn search(&self, view: &View, name: &str, default: &str) -> Search {
         if let Some(value) = last_value(self.user, name) {
             return Search::of(value);
         }
         let mut search = Search::of(last_value(&self.image, name).unwrap_or(default));
-        let own = self.scripts.iter().filter(|path| !STOCK.iter().any(|s| path.ends_with(s)));
-        let text = own.map(|path| view.text(path)).collect::<Option<Vec<_>>>();
+        let text = self.own_scripts().map(|path| view.text(path)).collect::<Option<Vec<_>>>();
         search.is_open = text.is_none();
         let text = text.unwrap_or_default().join("\n");
         for line in text.lines().map(str::trim).filter(|l| !l.is_empty() && !l.starts_with('#')) {
             let (variable, value) =
                 line.trim_start_matches("export ").split_once('=').unwrap_or((" ", ""));
             search.is_open |= variable.contains(|c: char| !c.is_alphanumeric() && c != '_')
-                || value.contains([';', '&', '`', '('])
+                || value.contains([';', '&'])
                 || value.contains(&format!("{name}="));
             if variable == name {
                 let itself = [format!("${{{name}:-"), format!("${{{name}}}"), format!("${name}")];
                 let value = itself.iter().fold(value.to_owned(), |v, form| v.replace(form, ":"));
-                search.is_open |= value.contains(['$', ' ', '\\', '~']);
+                search.is_open |= value.contains(['$', '`', ' ', '\\', '~']);
                 let value = value.replace(['"', '\'', '}'], "");
                 search.folders.extend(value.split(':').map(Into::into));
                 search.by_scripts = true;

@@ -18,6 +18,15 @@ teesched_tell() { builtin printf '\0%s\0' "$1" >&"$teesched_pipe"; }
 # A file that ends in a false test has not failed. By then BASH_COMMAND names `source` again, so a
 # DEBUG trap keeps the last other command.
 teesched_last=
+# A record parts what each command says. A `return` fails for the reason that came before it.
+teesched_next() {
+    case $1 in
+    'source '* | '. '* | "$teesched_last") return 0 ;;
+    return* | '\return'* | false) ;;
+    *) teesched_tell next ;;
+    esac
+    teesched_last=$1
+}
 teesched_failed() {
     case $1 in
     '['* | 'test '* | '(('*) ;;
@@ -76,7 +85,7 @@ done < <(
     done
     set -ET --
     shopt -s expand_aliases
-    trap 'case $BASH_COMMAND in source\ * | .\ *) ;; *) teesched_last=$BASH_COMMAND ;; esac' DEBUG
+    trap 'teesched_next "$BASH_COMMAND"' DEBUG
     trap 'teesched_failed "$teesched_last"' ERR
     # shellcheck disable=SC2317
     trap() { :; }

@@ -36,7 +36,9 @@ pub enum Source {
 /// How an image wants its commands started.
 pub struct Start {
     pub prefix: Vec<String>,
-    pub environment: Vec<OsString>,
+    pub environment: Vec<String>,
+    /// The commands that were asked about, and that it does not have.
+    pub lacking: Vec<String>,
 }
 
 impl Source {
@@ -67,7 +69,13 @@ impl Source {
 
     /// Writes `image`, unless the root cannot start the script, which is among the payload's
     /// `items`. The directory of `image` also serves as scratch space.
-    pub fn build(&self, items: &[Item], env: &[String], image: &Path) -> Result<(Root, Start)> {
+    pub fn build(
+        &self,
+        items: &[Item],
+        env: &[String],
+        commands: &[String],
+        image: &Path,
+    ) -> Result<(Root, Start)> {
         let image = std::path::absolute(image)?;
         let scratch = image.with_file_name("scratch");
         fs::create_dir(&scratch)?;
@@ -77,10 +85,13 @@ impl Source {
             let script = items.iter().find(|item| item.name == Path::new(SCRIPT));
             let script = fs::read(&script.context("there is no script")?.source)?;
             let shell = start::check(&view, &environment, &script)?;
+            environment.check(&view)?;
             let mut prefix = environment.prefix(&scratch.join(SHELL))?;
             prefix.extend(shell);
             squash(&tree, &scratch, &image)?;
-            Ok(Start { prefix, environment: environment.image.iter().map(Into::into).collect() })
+            let own = view.programs_among(commands);
+            let lacking = commands.iter().filter(|name| !own.contains(name)).cloned().collect();
+            Ok(Start { prefix, environment: environment.image, lacking })
         });
         // An image may have read-only directories.
         chmod("u+rwX", &scratch)?;
@@ -95,6 +106,10 @@ impl Source {
             Self::Directory(tree) => return Ok((tree.clone(), Vec::new())),
             Self::Image(path, tag) => (path, tag.as_deref()),
         };
+        ensure!(
+            !scratch.with_file_name("SCRATCH").exists(),
+            "the disk of -o ignores letter case, so an image that is unpacked there could lose files; give -o on another disk, and copy the bundle"
+        );
         let tree = scratch.join("tree");
         let unpack = || {
             if path.is_dir() {

@@ -47,7 +47,12 @@ pub fn check(view: &View, environment: &Environment, script: &[u8]) -> Result<Op
     let code = text.lines().filter(|line| !line.trim_start().starts_with('#'));
     let words =
         code.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && !"/._-+".contains(c)));
-    for word in words.filter(|word| word.starts_with("/input/")) {
+    let is_covered = |word: &&str| {
+        let mut names =
+            ["/tmp/", "/var/tmp/", "/output/"].iter().filter_map(|f| word.strip_prefix(f));
+        word.starts_with("/input/") || names.any(|name| name.contains(char::is_alphanumeric))
+    };
+    for word in words.filter(is_covered) {
         view.find(word)?;
     }
 

@@ -68,11 +68,23 @@ impl View<'_> {
         Ok(all.into_iter().flatten().filter(|found| found.source.is_file()).collect())
     }
 
+    fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        let own = archive::list(Path::new("/"), self.tree, false).flatten().map(|item| item.name);
+        own.chain(self.items.iter().map(|item| Path::new("/").join(&item.name)))
+    }
+
+    /// Those of `names` that an executable file has, anywhere.
+    pub fn programs_among(&self, names: &[String]) -> Vec<String> {
+        let program = |path: PathBuf| {
+            let name = names.iter().find(|name| path.file_name() == Some(name.as_ref()))?;
+            self.find(&path).ok()??.is_executable().then(|| name.clone())
+        };
+        self.paths().filter_map(program).collect()
+    }
+
     /// Every regular file that goes by this name.
     pub fn find_anywhere(&self, name: &str) -> Vec<Found> {
-        let own = archive::list(Path::new("/"), self.tree, false).flatten().map(|item| item.name);
-        let inputs = self.items.iter().map(|item| Path::new("/").join(&item.name));
-        let named = own.chain(inputs).filter(|path| path.ends_with(name));
+        let named = self.paths().filter(|path| path.ends_with(name));
         named.filter_map(|path| self.find(path).ok()?).filter(|f| f.source.is_file()).collect()
     }
 

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use teesched_common::asked::command::has;
 use teesched_common::asked::lines::{Lines, Shape, check_levels, fault};
-use teesched_common::asked::script::quoted;
+use teesched_common::asked::script::{has_burst_buffer, quoted};
 use teesched_common::site::Site;
 use teesched_common::slurm::sbatch::{Effect, Given};
 use teesched_common::{sealed, units};
@@ -24,10 +24,14 @@ pub fn check(text: &str, lines: &Lines) -> Result<()> {
     }
     // The cluster never sees a --tee that is in the wrong place, so it cannot refuse the job for it.
     check_levels(text, &Site::reference(), &[lines.levels(), vec![sealed::LEVEL.into()]].concat())?;
-    let mut others = 0;
+    let (mut others, may_stage) = (0, has_burst_buffer(text.as_bytes()));
     for (number, line) in (1..).zip(text.lines()) {
         others += usize::from(!line.starts_with('#'));
         let (mark, rest) = line.split_once([' ', '\t']).unwrap_or((line, ""));
+        ensure!(
+            !(may_stage && has("#DW #BB #BB_LUA", mark)),
+            "line {number}: a burst buffer is staged outside the TEE; remove this {mark} line, and give the files to `seal --input`"
+        );
         let is_read = others <= FOREIGN_LINES && lines.last("ignore-pbs").is_none();
         ensure!(
             !(has("#PBS #BSUB", mark) && rest.trim_start().starts_with('-') && is_read),

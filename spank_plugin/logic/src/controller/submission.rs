@@ -155,18 +155,10 @@ impl<'a> Submission<'a> {
         } else if self.min_nodes > crate::NODES {
             (
                 Code::MultiNode,
-                format!(
-                    "it asks for {} nodes, but a TEE does not protect traffic between nodes; use --nodes=1",
-                    self.min_nodes
-                ),
+                format!("it asks for {} nodes, {}; use --nodes=1", self.min_nodes, step::ONE_NODE),
             )
         } else if let Some(gpu) = gres::gpu(tres) {
-            (
-                Code::Gpu,
-                format!(
-                    "it asks for a GPU (gres {gpu}), whose memory is outside the TEE; remove that request"
-                ),
-            )
+            (Code::Gpu, format!("it asks for a GPU (gres {gpu}), {}", step::NO_GPU))
         } else if self.container || self.options.pyxis {
             (Code::Container, step::NO_CONTAINER.into())
         } else if self.burst_buffer
@@ -245,7 +237,14 @@ impl<'a> Submission<'a> {
         let checked = |header: Header| {
             header.check(self.script.unwrap_or_default(), &submitted).map(|()| header)
         };
-        Header::of(self.script).and_then(checked).map_err(|e| Refusal::new(Code::Option, &e.0))
+        let header = Header::of(self.script)
+            .and_then(checked)
+            .map_err(|e| Refusal::new(Code::Option, &e.0))?;
+        if header.expires.is_some_and(|expires| self.begin >= Some(expires as f64)) {
+            let why = "this bundle expires before its --begin; start it sooner, or seal it with a longer --expires";
+            return Err(Refusal::new(Code::Option, why));
+        }
+        Ok(header)
     }
 
     pub fn profile(&self) -> Result<Option<Profile>, Refusal> {
