@@ -10,7 +10,9 @@ mod hardware;
 mod host;
 mod key;
 mod mapper;
+mod opens;
 mod outputs;
+mod refusals;
 mod result;
 mod room;
 mod run;
@@ -84,7 +86,7 @@ fn prepare(host: &Host) -> Result<(Manifest, Digest, Identity)> {
     );
     container::mount_root(&manifest.root)?;
     scratch::mount(manifest.scratch_mib, manifest.payload.bytes)?;
-    room::watch()?;
+    refusals::watch()?;
     network::start(Network::None(None))?;
     nix::unistd::sethostname(container::HOSTNAME)?;
     // The default refuses a mapping larger than memory, and a guest has far less than its node.
@@ -103,7 +105,8 @@ fn work(
     fs::write("/proc/sys/kernel/modules_disabled", "1").or(Err("the kernel cannot be locked"))?;
     host.tell(&FromGuest::Released).or(Err("the launcher has gone"))?;
     let job = unpack(manifest, key)?;
-    let inputs = outputs::Inputs::now().or(Err("the inputs cannot be listed"))?;
+    let inputs = outputs::Inputs::now(manifest.scratch_mib.is_none());
+    let inputs = inputs.or(Err("the inputs cannot be listed"))?;
     let mut status = run::script(host, &job, manifest).or(Err("the script could not be set up"))?;
     let sealer = result::Sealer { host, manifest, digest, job: &job };
     if status.cut_short {

@@ -12,38 +12,56 @@ use teesched_bundle::job::{INPUT, Status};
 
 use crate::SCRATCH;
 use crate::container::ROOT;
+use crate::opens::Opens;
 
 /// The inputs as the script got them. It holds only hashes, since there may be very many.
-pub struct Inputs(RandomState, HashSet<u64>);
+pub struct Inputs {
+    hasher: RandomState,
+    marks: HashSet<u64>,
+    opens: Opens,
+    /// The name of each directory that `opens` watches.
+    watched: HashMap<i32, PathBuf>,
+}
 
 impl Inputs {
-    pub fn now() -> Result<Self> {
-        let mut inputs = Self(RandomState::new(), HashSet::new());
+    /// In memory, a write through a mapping may change none of a file's times. So there, a file
+    /// that was opened for writing counts as changed.
+    pub fn now(are_in_memory: bool) -> Result<Self> {
+        let (hasher, opens) = (RandomState::new(), Opens::new()?);
+        let mut inputs = Self { hasher, marks: HashSet::new(), opens, watched: HashMap::new() };
         for item in archive::list(Path::new(INPUT), &Path::new(SCRATCH).join(INPUT), false) {
-            inputs.1.insert(inputs.mark(&item?));
+            let item = item?;
+            inputs.marks.insert(inputs.mark(&item));
+            if are_in_memory && item.metadata.is_dir() {
+                let watch = inputs.opens.watch(&item.source, libc::IN_CLOSE_WRITE)?;
+                inputs.watched.insert(watch, item.name);
+            }
         }
         Ok(inputs)
     }
 
-    fn mark(&self, Item { name, metadata, .. }: &Item) -> u64 {
-        let content = (metadata.ino(), metadata.len(), metadata.modified().ok());
-        self.0.hash_one((name, (!metadata.is_dir()).then_some(content)))
+    fn mark(&self, Item { name, metadata: it, .. }: &Item) -> u64 {
+        let content = (it.ino(), it.len(), it.modified().ok(), it.ctime(), it.ctime_nsec());
+        self.hasher.hash_one((name, (!it.is_dir()).then_some(content)))
     }
 
-    /// What the script made or changed, with the directories above it.
-    fn changes(&self) -> Result<Vec<Item>> {
-        let (mut changes, mut above) = (Vec::new(), Vec::<Item>::new());
+    /// Adds what the script made or changed, with the directories above it.
+    fn add_changes(&self, tree: &mut Tree) -> Result<()> {
+        let path = |(watch, name)| Some(self.watched.get(&watch)?.join(name));
+        let written: HashSet<PathBuf> = self.opens.take()?.into_iter().filter_map(path).collect();
+        let mut above = Vec::<Item>::new();
         for item in archive::list(Path::new(INPUT), &Path::new("/").join(INPUT), false) {
             let item = item?;
             above.retain(|folder| item.name.starts_with(&folder.name));
-            if !self.1.contains(&self.mark(&item)) {
-                changes.append(&mut above);
-                changes.push(item);
+            if !self.marks.contains(&self.mark(&item)) || written.contains(&item.name) {
+                tree.items.append(&mut above);
+                tree.brought.insert(item.source.clone(), item.name.clone());
+                tree.add(item, None);
             } else if item.metadata.is_dir() {
                 above.push(item);
             }
         }
-        Ok(changes)
+        Ok(())
     }
 }
 
@@ -56,9 +74,7 @@ pub fn list(inputs: &Inputs, status: &mut Status) -> Result<Vec<Item>> {
     tree.follow_links()?;
     // `unseal` lets no link of a trial lead from one top directory to another.
     let for_output = std::mem::take(&mut tree.brought);
-    for item in inputs.changes()? {
-        tree.add(item, Path::new(INPUT));
-    }
+    inputs.add_changes(&mut tree)?;
     tree.follow_links()?;
     if let Some(first) = tree.special.first() {
         let (count, name) = (tree.special.len(), first.display());
@@ -83,6 +99,16 @@ pub fn list(inputs: &Inputs, status: &mut Status) -> Result<Vec<Item>> {
     Ok(tree.items)
 }
 
+/// A file's one path: /var/tmp is the same directory as /tmp.
+fn real_path(path: &Path) -> Option<PathBuf> {
+    let real = path.canonicalize().ok()?;
+    let alias = fs::canonicalize("/var/tmp").ok();
+    let below = alias.and_then(|alias| real.strip_prefix(alias).ok());
+    Some(
+        below.map_or_else(|| real.clone(), |below| Path::new("/tmp").iter().chain(below).collect()),
+    )
+}
+
 #[derive(Default)]
 struct Tree {
     /// That of the job's own files.
@@ -90,8 +116,8 @@ struct Tree {
     items: Vec<Item>,
     /// The name in the result of each file or directory that is there whole.
     brought: HashMap<PathBuf, PathBuf>,
-    /// Yet to be followed, each with its depth in what was brought.
-    links: VecDeque<(Item, usize)>,
+    /// Yet to be followed, each with its depth in what was brought whole, if it is in any such.
+    links: VecDeque<(Item, Option<usize>)>,
     special: Vec<PathBuf>,
 }
 
@@ -99,14 +125,14 @@ impl Tree {
     fn bring(&mut self, name: &Path, source: &Path) -> Result<()> {
         self.brought.insert(source.into(), name.into());
         archive::list(name, source, false)
-            .try_for_each(|item| item.map(|item| self.add(item, name)))
+            .try_for_each(|item| item.map(|item| self.add(item, Some(name))))
     }
 
-    fn add(&mut self, item: Item, top: &Path) {
+    fn add(&mut self, item: Item, top: Option<&Path>) {
         if item.is_special() {
             self.special.push(item.name);
         } else if item.metadata.is_symlink() {
-            let depth = item.name.components().count() - top.components().count() - 1;
+            let depth = top.map(|top| item.name.iter().count() - top.iter().count() - 1);
             self.links.push_back((item, depth));
         } else {
             self.items.push(item);
@@ -122,14 +148,14 @@ impl Tree {
 
     /// A link to what the guest would take with it gives way to that, or to a link to its copy. Any
     /// other stays as it is: it leads within the result, into the root, or nowhere.
-    fn follow(&mut self, link: Item, depth: usize) -> Result<()> {
+    fn follow(&mut self, link: Item, depth: Option<usize>) -> Result<()> {
         let is_own = |target: &PathBuf| {
             target.starts_with("/dev/shm")
                 || target.metadata().is_ok_and(|it| it.dev() == self.device)
         };
-        let is_inward = archive::stays_within(depth, &link.source.read_link()?);
-        let Some(target) = link.source.canonicalize().ok().filter(|it| !is_inward && is_own(it))
-        else {
+        let text = link.source.read_link()?;
+        let is_inward = depth.is_some_and(|depth| archive::stays_within(depth, &text));
+        let Some(target) = real_path(&link.source).filter(|it| !is_inward && is_own(it)) else {
             self.items.push(link);
             return Ok(());
         };

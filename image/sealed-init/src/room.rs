@@ -1,79 +1,105 @@
-//! Learning that a write failed for want of room, even if its program said nothing and the room came
-//! back. Neither tmpfs nor ext4 keeps a count, so a BPF program on two tracepoints sets a flag
-//! (include/uapi/linux/bpf.h in Linux).
+//! Whether the job lost data for want of room, even if its program said nothing and the room came
+//! back.
 
-use std::ffi::CStr;
-use std::sync::OnceLock;
+use std::fs;
+use std::path::Path;
 
-use anyhow::{Context, Result};
-use nix::errno::Errno;
+use anyhow::Result;
+use nix::sys::statvfs::statvfs;
 
-const MAP_CREATE: i32 = 0;
-const MAP_LOOKUP: i32 = 1;
-const PROGRAM_LOAD: i32 = 5;
-const TRACEPOINT_OPEN: i32 = 17;
-const ARRAY: u32 = 2;
-const RAW_TRACEPOINT: u32 = 17;
+use crate::SCRATCH;
+use crate::opens::Opens;
+use crate::refusals::{self, BUS_ERROR, Counts};
 
-/// Each tracepoint, the number of one of its arguments, and the value of that which sets its flag.
-/// A write through a mapping has no system call to fail, and gets a signal.
-const WATCHED: [(&CStr, u16, i32); 2] =
-    [(c"sys_exit", 1, -libc::ENOSPC), (c"signal_generate", 0, libc::SIGBUS)];
+/// The calls that lose data when they find no room. Those given by number are a 32-bit program's:
+/// `write`, `writev`, `pwrite64` and `sendfile64`. Their 64-bit namesakes never want room.
+#[rustfmt::skip]
+const WRITES: &[i64] = &[
+    libc::SYS_write, libc::SYS_pwrite64, libc::SYS_writev, libc::SYS_pwritev, libc::SYS_pwritev2,
+    libc::SYS_sendfile, libc::SYS_splice, libc::SYS_copy_file_range, 4, 146, 181, 239,
+];
+/// Those that lose a file, or data that was written earlier. Of a 32-bit program: `open`, `creat`,
+/// `rename`, `mkdir` and `openat`.
+#[rustfmt::skip]
+const OTHER_LOSSES: &[i64] = &[
+    libc::SYS_open, libc::SYS_openat, libc::SYS_openat2, libc::SYS_creat, libc::SYS_mkdir,
+    libc::SYS_mkdirat, libc::SYS_mknod, libc::SYS_mknodat, libc::SYS_link, libc::SYS_linkat,
+    libc::SYS_symlink, libc::SYS_symlinkat, libc::SYS_rename, libc::SYS_renameat,
+    libc::SYS_renameat2, libc::SYS_truncate, libc::SYS_ftruncate, libc::SYS_close, libc::SYS_fsync,
+    libc::SYS_fdatasync, libc::SYS_msync, libc::SYS_syncfs, libc::SYS_sync_file_range,
+    5, 8, 38, 39, 295,
+];
+/// The kernel's counts lag, and a file system needs some room for itself.
+const SLACK_BYTES: u64 = 4 << 20;
 
-/// The descriptor of the map that holds the flags.
-static FLAGS: OnceLock<u32> = OnceLock::new();
+pub fn free_bytes() -> Result<u64> {
+    Ok(statvfs(SCRATCH).map(|space| space.blocks_available() * space.fragment_size())?)
+}
 
-/// Starts to watch, for as long as the guest lives.
-pub fn watch() -> Result<()> {
-    let start = || {
-        // One value with a byte for each flag, under a key of 4 bytes.
-        let map = bpf(MAP_CREATE, &[pair(ARRAY, 4), pair(WATCHED.len() as u32, 1)])?;
-        for (flag, (tracepoint, argument, value)) in (0..).zip(WATCHED) {
-            let code = program(map, flag, argument, value);
-            let header = pair(RAW_TRACEPOINT, code.len() as u32);
-            let loaded =
-                bpf(PROGRAM_LOAD, &[header, code.as_ptr() as u64, c"GPL".as_ptr() as u64])?;
-            bpf(TRACEPOINT_OPEN, &[tracepoint.as_ptr() as u64, loaded.into()])?;
+/// Grows at least as fast as writes take room, and never falls: all the memory that was ever
+/// handed out or made dirty, and all that went to a disk.
+fn traffic_bytes() -> Result<u64> {
+    let bytes = |line: &str| {
+        let (name, count) = line.split_once(' ')?;
+        let is_pages = name.starts_with("pgalloc_") || name == "nr_dirtied";
+        let unit = is_pages.then_some(4096).or((name == "pgpgout").then_some(1024))?;
+        Some(count.parse::<u64>().ok()? * unit)
+    };
+    Ok(fs::read_to_string("/proc/vmstat")?.lines().filter_map(bytes).sum())
+}
+
+pub struct Room {
+    /// These two are as of the last look.
+    counts: Counts,
+    /// The least traffic at which the room can have run out.
+    ceiling: u64,
+    /// While there is no room, whether a refused `fallocate` took it, as one does on ext4.
+    is_probed: Option<bool>,
+    dev_full: Opens,
+    has_used_dev_full: bool,
+    has_lost: bool,
+}
+
+impl Room {
+    pub fn new() -> Result<Self> {
+        let dev_full = Opens::new()?;
+        dev_full.watch(Path::new("/dev/full"), libc::IN_OPEN)?;
+        Ok(Self {
+            ceiling: traffic_bytes()? + free_bytes()?,
+            counts: refusals::counts()?,
+            is_probed: None,
+            dev_full,
+            has_used_dev_full: false,
+            has_lost: false,
+        })
+    }
+
+    /// Judges what has happened since the last look.
+    pub fn look(&mut self) -> Result<()> {
+        let (traffic, free, counts) = (traffic_bytes()?, free_bytes()?, refusals::counts()?);
+        self.has_used_dev_full |= !self.dev_full.take()?.is_empty();
+        let any = |calls: &[i64]| {
+            calls.iter().any(|&call| counts[call as usize] != self.counts[call as usize])
+        };
+        let has_probed = any(&[libc::SYS_fallocate]);
+        // A write to /dev/full fails in the same way, and a truncated mapping gives SIGBUS too.
+        self.has_lost |= any(OTHER_LOSSES) || (any(WRITES) && !self.has_used_dev_full);
+        if any(WRITES) || any(&[BUS_ERROR]) {
+            let may_have_filled = traffic_bytes()? + SLACK_BYTES >= self.ceiling;
+            self.has_lost |= may_have_filled || has_probed || free < SLACK_BYTES;
         }
-        nix::Result::Ok(map)
-    };
-    let map = start()
-        .context("this kernel cannot watch for failed writes; build the image from Debian's")?;
-    FLAGS.get_or_init(|| map);
-    Ok(())
-}
+        // A write that took the last of the room is cut short, and has no error.
+        let is_probed = self.is_probed.take().map(|was| was || has_probed);
+        if free == 0 {
+            self.is_probed = is_probed.or(Some(has_probed));
+        } else {
+            self.has_lost |= is_probed == Some(false);
+        }
+        (self.counts, self.ceiling) = (counts, traffic + free);
+        Ok(())
+    }
 
-/// Whether a system call has failed for want of room, and whether a process has had SIGBUS.
-pub fn seen() -> Result<[bool; 2]> {
-    let (map, key, mut flags) = (*FLAGS.get().context("nothing watches")?, 0_u32, [0_u8; 2]);
-    bpf(MAP_LOOKUP, &[map.into(), &raw const key as u64, &raw mut flags as u64])?;
-    Ok(flags.map(|flag| flag != 0))
-}
-
-fn program(map: u32, flag: u16, argument: u16, value: i32) -> [u64; 7] {
-    let step = |code: u8, registers: u8, offset: u16, constant: u32| {
-        pair(u32::from(code) | u32::from(registers) << 8 | u32::from(offset) << 16, constant)
-    };
-    [
-        step(0x79, 0x11, 8 * argument, 0), // r1 = the argument
-        step(0x55, 0x01, 3, value as u32), // if r1 != value, skip 3
-        step(0x18, 0x21, 0, map),          // r1 = the flags' address,
-        0,                                 // which takes two steps
-        step(0x72, 0x01, flag, 1),         // r1[flag] = 1
-        step(0xb7, 0x00, 0, 0),            // r0 = 0
-        step(0x95, 0x00, 0, 0),            // return
-    ]
-}
-
-fn pair(first: u32, second: u32) -> u64 {
-    u64::from(first) | u64::from(second) << 32
-}
-
-/// `fields` are the start of a `bpf_attr`. Any descriptor that is returned closes on exec.
-fn bpf(command: i32, fields: &[u64]) -> nix::Result<u32> {
-    // SAFETY: the kernel reads only `fields`, and each address in them is of a live value of the
-    // size that the command takes.
-    let result =
-        unsafe { libc::syscall(libc::SYS_bpf, command, fields.as_ptr(), size_of_val(fields)) };
-    Errno::result(result).map(|number| number as u32)
+    pub fn has_lost_data(mut self) -> Result<bool> {
+        self.look().map(|()| self.has_lost || self.is_probed == Some(false))
+    }
 }

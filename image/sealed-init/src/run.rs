@@ -12,7 +12,6 @@ use anyhow::Result;
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::signal::{Signal, kill};
-use nix::sys::statvfs::statvfs;
 use nix::unistd::Pid;
 use teesched_bundle::job::{Job, Status};
 use teesched_bundle::manifest::Manifest;
@@ -21,7 +20,8 @@ use teesched_guest::system;
 use teesched_protocol::sealed::Notice;
 
 use crate::host::Host;
-use crate::{SCRATCH, container, room, stand_in};
+use crate::room::{Room, free_bytes};
+use crate::{SCRATCH, container, stand_in};
 
 const TICK_MS: u8 = 50;
 /// Room that is kept past each stream's end, so that it can be written when all else is full.
@@ -48,7 +48,7 @@ impl Stream {
 
     fn keep_room(&mut self) -> Result<()> {
         let size = self.file.metadata()?.len();
-        // A request that fails would count as a lost write.
+        // A request that fails would be taken for the job's.
         if self.size != Some(size) && free_bytes()? > 4 * STREAM_ROOM as u64 {
             let past_the_end = FallocateFlags::FALLOC_FL_KEEP_SIZE;
             let _ = fallocate(&self.file, past_the_end, size as i64, STREAM_ROOM);
@@ -56,10 +56,6 @@ impl Stream {
         }
         Ok(())
     }
-}
-
-fn free_bytes() -> Result<u64> {
-    Ok(statvfs(SCRATCH).map(|space| space.blocks_available() * space.fragment_size())?)
 }
 
 /// Returns once the script and all that it started have ended.
@@ -70,12 +66,11 @@ pub fn script(host: &Host, job: &Job, manifest: &Manifest) -> Result<Status> {
     let [stdout, mut stderr] = streams.each_ref().map(|stream| &stream.file);
     let mut command = container::command(job);
     command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
-    let (mut status, mut was_full) =
-        (Status { name: job.name.clone(), ..Status::default() }, false);
+    let mut status = Status { name: job.name.clone(), ..Status::default() };
+    let mut room = Room::new()?;
     match command.spawn() {
         Ok(child) => supervise(host, child.id() as i32, manifest.signal, &mut status, || {
-            // A write that took the last of the room is cut short, and has no error.
-            was_full |= free_bytes()? == 0;
+            room.look()?;
             streams.iter_mut().try_for_each(Stream::keep_room)
         })?,
         Err(error) => {
@@ -92,14 +87,9 @@ pub fn script(host: &Host, job: &Job, manifest: &Manifest) -> Result<Status> {
         let loss = format!("out of memory: the guest killed {kills} processes; raise --mem");
         status.losses.push(loss);
     }
-    let remedy = "raise --mem, or seal the job with a larger --scratch";
-    let [was_refused, had_bus_error] = room::seen()?;
-    if was_refused || was_full || free_bytes()? == 0 {
+    if room.has_lost_data()? {
         let loss = "the job's files filled the guest, so a write failed";
-        status.losses.push(format!("{loss}; {remedy}"));
-    } else if had_bus_error {
-        let loss = "a process got SIGBUS, as when a write through a mapping finds no room";
-        status.losses.push(format!("{loss}; if that was so, {remedy}"));
+        status.losses.push(format!("{loss}; raise --mem, or seal the job with a larger --scratch"));
     }
     Ok(status)
 }
