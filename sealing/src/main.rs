@@ -36,6 +36,9 @@ enum Cli {
         /// Take a trial job's result, even at another path than it was sealed into
         #[arg(long)]
         allow_emulated: bool,
+        /// Exit with 0 if the script did, though the cluster sent it the signal of its --signal line
+        #[arg(long)]
+        allow_signal: bool,
     },
     /// Keep the keys of sealed jobs, and release each only to a guest that its policy allows. Run
     /// it on the data owner's machine, where the cluster's nodes can reach it and the cluster's
@@ -94,8 +97,8 @@ enum Broker {
 fn run(cli: Cli) -> Result<u8> {
     match cli {
         Cli::Seal(options) => seal::run(&options)?,
-        Cli::Unseal { bundle, output, allow_emulated } => {
-            return unseal::run(&bundle, &output, allow_emulated);
+        Cli::Unseal { bundle, output, allow_emulated, allow_signal } => {
+            return unseal::run(&bundle, &output, allow_emulated, allow_signal);
         }
         Cli::Broker(Broker::Init(options)) => setup::init(&options)?,
         Cli::Broker(Broker::Enrol { dir, chips, name }) => {

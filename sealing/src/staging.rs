@@ -99,6 +99,14 @@ impl Staging {
         self.folder.path()
     }
 
+    pub fn empty(&self) -> Result<()> {
+        for entry in fs::read_dir(self.path())? {
+            let path = entry?.path();
+            fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))?;
+        }
+        Ok(())
+    }
+
     pub fn finish(self, mode: u32) -> Result<()> {
         fs::set_permissions(self.path(), Permissions::from_mode(mode))
             .and_then(|()| fs::rename(self.path(), &self.target))

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::signal::Signal;
 use teesched_bundle::archive::{self, Fault, Item};
 use teesched_bundle::bytes::{Digest, digest};
@@ -26,7 +26,7 @@ pub struct Rejected(String);
 
 /// Returns the job's exit code. Nothing is left in `output` unless all of the result is genuine.
 /// `given` is a bundle, or one of the results in it.
-pub fn run(given: &Path, output: &Path, allow_emulated: bool) -> Result<u8> {
+pub fn run(given: &Path, output: &Path, allow_emulated: bool, allow_signal: bool) -> Result<u8> {
     let named = Slot::of(given).filter(|_| !given.is_dir());
     let bundle = if named.is_some() { files::folder_of(given) } else { given };
     let rejected = || Rejected(bundle.display().to_string());
@@ -34,9 +34,16 @@ pub fn run(given: &Path, output: &Path, allow_emulated: bool) -> Result<u8> {
     let sealed @ [sealed_here, _] = keyring.sealed_into(bundle);
     let (manifest, id) = check(bundle, &keyring, &sealed).with_context(rejected)?;
     let results = Results { bundle, manifest: &manifest, id, keyring: &keyring };
-    let slots = named.map_or_else(|| Slot::all(bundle), |slot| vec![slot]);
-    let slot = results.best(&slots).with_context(rejected)?;
-    let (result, fingerprint) = results.open(slot).with_context(rejected)?;
+    let mut slots = named.map_or_else(|| Slot::all(bundle), |slot| vec![slot]);
+    if slots.is_empty() {
+        slots.push(Slot::Main);
+    }
+    let mut damaged = Vec::new();
+    let mut ranked = results.ranked(&slots, &mut damaged).into_iter();
+    let mut next = |damaged: &mut Vec<(Slot, anyhow::Error)>| {
+        ranked.next().ok_or_else(|| damaged.swap_remove(damaged.len() - 1).1.context(rejected()))
+    };
+    let mut slot = next(&mut damaged)?;
     // The host can sign any result for a trial, and hand its bundle back in place of a real one.
     let may_pass_for_real = keyring.has_real_jobs() && sealed_here.is_none();
     if manifest.allow_emulated && may_pass_for_real && !allow_emulated {
@@ -45,16 +52,25 @@ pub fn run(given: &Path, output: &Path, allow_emulated: bool) -> Result<u8> {
         return Err(anyhow!(fault).context(rejected()));
     }
     let staging = Staging::new(output)?;
-    let status: Status = envelope::open(result, &fingerprint, &keyring.results, staging.path())
-        .map_err(|fault| match fault {
-            Fault::Altered => altered(slot).context(rejected()),
-            Fault::Unwritable(..) => anyhow!("{fault}; make room, or give -o elsewhere"),
-        })?;
+    let status: Status = loop {
+        let (result, fingerprint) = results.open(slot).with_context(rejected)?;
+        match envelope::open(result, &fingerprint, &keyring.results, staging.path()) {
+            Ok(status) => break status,
+            Err(Fault::Altered) => damaged.push((slot, altered(slot))),
+            Err(fault) => bail!("{fault}; make room, or give -o elsewhere"),
+        }
+        slot = next(&mut damaged)?;
+        staging.empty()?;
+    };
     outward_links(staging.path(), manifest.allow_emulated)?;
     let has_inputs = staging.path().join(INPUT).exists();
     staging.finish(0o700)?;
     if manifest.allow_emulated {
         warn(format_args!("warning: the job was sealed with --allow-emulated: {EMULATED}"));
+    }
+    for (skipped, fault) in damaged {
+        warn(format_args!("warning: skipped {}: {fault:#}", skipped.result(bundle).display()));
+        slots.retain(|slot| *slot != skipped);
     }
     if let Some(last) = slots.last().filter(|last| **last != slot) {
         warn(format_args!(
@@ -68,6 +84,11 @@ pub fn run(given: &Path, output: &Path, allow_emulated: bool) -> Result<u8> {
         warn(format_args!("what the script wrote in /input is in {}", folder.display()));
     }
     report(&status, &id, output);
+    // The host chooses when the signal comes, and so how much of the work a trap leaves undone.
+    if status.final_code() == 0 && status.signal.is_some() && !allow_signal {
+        warn("if the script's work is whole in spite of that signal, add --allow-signal");
+        return Ok(1);
+    }
     Ok(status.final_code())
 }
 
@@ -77,7 +98,9 @@ fn report(status: &Status, id: &Digest, output: &Path) {
     }
     if let Some(number) = status.signal {
         let name = Signal::try_from(number).map_or(format!("signal {number}"), |s| s.to_string());
-        warn(format_args!("the cluster sent the script {name}, which its --signal line allows"));
+        warn(format_args!(
+            "the cluster sent the script {name}, so the job may have been cut short"
+        ));
     }
     status.losses.iter().for_each(|loss| warn(printable(loss)));
     let (name, code) = (printable(&status.name), status.exit_code);
@@ -131,20 +154,22 @@ struct Results<'a> {
 }
 
 impl Results<'_> {
-    /// The last run that succeeded, and best one that no signal hurried. Failing that, the last.
-    fn best(&self, slots: &[Slot]) -> Result<Slot> {
-        let mut best = None;
-        for &slot in slots.iter().rev() {
-            let (file, fingerprint) = self.open(slot)?;
-            let status: Status = envelope::note(file, &fingerprint, &self.keyring.results)
-                .map_err(|_| altered(slot))?;
-            match (status.final_code(), status.signal) {
-                (0, None) => return Ok(slot),
-                (0, Some(_)) => best = best.or(Some(slot)),
-                _ => {}
+    /// Best first: runs that succeeded with no signal, then with one, then the rest. Of equals, the
+    /// last run is first. Those that do not open go to `damaged`.
+    fn ranked(&self, slots: &[Slot], damaged: &mut Vec<(Slot, anyhow::Error)>) -> Vec<Slot> {
+        let mut ranked = Vec::new();
+        for &slot in slots {
+            let status = self.open(slot).and_then(|(file, fingerprint)| {
+                envelope::note::<Status>(file, &fingerprint, &self.keyring.results)
+                    .map_err(|_| altered(slot))
+            });
+            match status.map(|status| (status.final_code() == 0, status.signal.is_none())) {
+                Ok((is_good, is_calm)) => ranked.push((is_good, is_good && is_calm, slot)),
+                Err(fault) => damaged.push((slot, fault)),
             }
         }
-        Ok(best.or(slots.last().copied()).unwrap_or(Slot::Main))
+        ranked.sort_unstable();
+        ranked.into_iter().rev().map(|(.., slot)| slot).collect()
     }
 
     fn open(&self, slot: Slot) -> Result<(File, Fingerprint)> {
