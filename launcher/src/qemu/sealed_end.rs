@@ -27,6 +27,7 @@ const CUT_SHORT: &str = "the job was cut short; the exit code is sealed, and `te
 
 pub struct End<'a> {
     bundle: &'a Bundle,
+    /// The guest's word, which alone says whether a whole result is a failure's.
     pub has_failed: bool,
     takes_notices: bool,
     /// Whether the script's own signal has come.
@@ -120,22 +121,21 @@ impl<'a> End<'a> {
 
     /// `signature` is `None` if the whole result did not come in time. Returns the result's path.
     pub fn finish(self, signature: Option<Vec<u8>>) -> Result<(PathBuf, Outcome)> {
-        let (status, sealed_failure) = match self.stop {
+        // A stop may come after the script's end, and then takes nothing from the result.
+        let is_whole = signature.is_some() && !self.has_failed && !self.bundle.manifest.hide_status;
+        let (status, sealed_failure) = match self.stop.filter(|_| !is_whole) {
             Some((signal, _)) => (ExitStatus::from_raw(signal), Some(CUT_SHORT)),
             None if self.has_failed => (exited(1), Some(FAILED)),
             None => (exited(0), None),
         };
         let (draft, lesser) = self.stored.unzip();
         let path = match signature {
-            Some(signature) => {
-                let has_failed = sealed_failure.is_some();
-                self.bundle.finish_result(
-                    self.arriving,
-                    &signature,
-                    has_failed,
-                    lesser.as_deref(),
-                )?
-            }
+            Some(signature) => self.bundle.finish_result(
+                self.arriving,
+                &signature,
+                self.has_failed,
+                lesser.as_deref(),
+            )?,
             None => draft.context(
                 "the job was stopped, and its guest sealed nothing in time; raise --time",
             )?,
