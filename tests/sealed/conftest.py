@@ -1,3 +1,6 @@
+import subprocess
+from pathlib import Path
+
 import pytest
 
 from sealing import Laptop
@@ -9,3 +12,10 @@ def laptop(module_cluster):
     made = Laptop(module_cluster)
     with made.scratch:
         yield made
+
+
+@pytest.fixture(scope="module")
+def refused(laptop):
+    """Puts that program in the laptop's root."""
+    source = Path(__file__).with_name("refused.c")
+    subprocess.run(["cc", "-static", "-o", laptop.root / "bin/refused", source], check=True)

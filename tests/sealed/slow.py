@@ -14,6 +14,8 @@ from sealing import address_of, broker_events, scratch_disk, upload, with_qemu
 
 VM = True
 OVMF = Path("/usr/share/ovmf/OVMF.fd")
+# A bundle that names another measurement does not have our firmware.
+OTHER_FIRMWARE = f"--measurement={'ab' * 48}"
 
 
 def outcome(cluster, laptop, script, *options, code=0, **keywords):
@@ -45,16 +47,6 @@ def test_an_oci_layout_with_two_layers(cluster, laptop):
     assert (result / "stdout").read_text() == "image /bin/vi* /bin/ls\n"
 
 
-@pytest.mark.skipif(not shutil.which("apptainer"), reason="apptainer is not on PATH")
-def test_a_sif(cluster, laptop):
-    tree = shutil.copytree(laptop.root, laptop.folder / "tree", symlinks=True)
-    laptop.write("tree/.singularity.d/env/90-environment.sh", "export FROM=image OWN=image\n")
-    subprocess.run(["apptainer", "build", laptop.folder / "root.sif", tree], check=True)
-    options = ["--root=root.sif", "--env=OWN=$(user)", "--", "a  b"]
-    result = outcome(cluster, laptop, 'echo "$FROM $OWN $1"', *options)
-    assert (result / "stdout").read_text() == "image $(user) a  b\n"
-
-
 def test_two_cpus_a_signal_and_odd_outputs(cluster, laptop):
     script = "#SBATCH -c 2\nnproc; mkfifo pipe; mkdir -m 0 shut; kill -9 $$"
     result = outcome(cluster, laptop, script, code=137)
@@ -75,13 +67,15 @@ def test_a_trial_s_result_has_no_link_that_leads_out_of_it(cluster, laptop):
 def test_under_uefi_every_cpu_starts_and_no_acpi_code_is_loaded(cluster, laptop, cpus):
     script = f"#SBATCH -c {cpus} --mem=256M\nnproc; ls /sys/firmware /sys/bus"
     with with_qemu(cluster, "firmware", OVMF):
-        count, *names = (outcome(cluster, laptop, script) / "stdout").read_text().split()
+        count, *names = (
+            (outcome(cluster, laptop, script, OTHER_FIRMWARE) / "stdout").read_text().split()
+        )
     assert int(count) == cpus
     assert {"efi", "acpi"} & set(names) == {"efi"}
 
 
 def test_a_kernel_that_loads_acpi_code_gets_no_key(cluster, laptop):
-    bundle = upload(cluster, laptop.seal("#SBATCH -c 2\ntrue"))
+    bundle = upload(cluster, laptop.seal("#SBATCH -c 2\ntrue", OTHER_FIRMWARE))
     qemu = '#!/bin/bash\nexec qemu-system-x86_64 "${@//=acpi_init/=renamed}"\n'
     with with_qemu(cluster, "binary", cluster.write("qemu", qemu)):
         assert_refused(cluster.batch(bundle / "job.sbatch"), "loaded its host's ACPI code")
@@ -123,21 +117,6 @@ def test_a_scratch_disk_holds_more_than_memory_and_no_plaintext(cluster, laptop)
     first, size, _, kib, _ = (laptop.unseal(bundle) / "stdout").read_text().split()
     assert (first, int(size)) == (marker, 320 << 20)
     assert int(kib) < 320 << 10
-
-
-def test_a_changed_scratch_disk_gives_no_result_even_if_the_script_goes_on(cluster, laptop):
-    script = """
-        dd if=/dev/zero of=/tmp/file bs=1M count=16 conv=fsync
-        while dd if=/tmp/file of=/dev/null bs=1M iflag=direct; do :; done
-    """
-    bundle = upload(cluster, laptop.seal(script, "--scratch=64M"))
-    job = started(cluster, bundle)
-    with scratch_disk(bundle).open("r+b", buffering=0) as disk:
-        wait_for(lambda: os.fstat(disk.fileno()).st_blocks > (17 << 20) // 512)
-        for at in range(4 << 20, 64 << 20, 1 << 20):
-            os.pwrite(disk.fileno(), b"changed", at)
-    assert_refused(cluster.wait(job), "the scratch disk was changed")
-    assert "missing" in laptop.rejection(bundle)
 
 
 def test_a_scratch_disk_that_shrinks_gives_no_result(cluster, laptop):

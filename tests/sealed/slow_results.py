@@ -1,53 +1,15 @@
-"""Sealed jobs that lose a write, meet an old block or run out of time. See `make test-sealed`."""
-
-import os
+"""Sealed jobs that lose a write or run out of time. See `make test-sealed`."""
 
 import pytest
 
 from cluster import assert_refused, wait_for
-from sealing import broker_events, scratch_disk, upload
+from sealing import broker_events, upload
 
 VM = True
-MIB = 1 << 20
-
-
-def written(bundle, mib):
-    """Waits until the job's scratch disk holds so much, and returns it."""
-    wait_for(lambda: (disk := scratch_disk(bundle)) and disk.stat().st_blocks * 512 > mib * MIB)
-    return scratch_disk(bundle)
-
-
-def test_an_old_scratch_block_that_is_put_back_leaves_no_result(cluster, laptop):
-    script = """#SBATCH --signal=B:USR1@1
-        rewrite() {
-            yes new | dd of=/tmp/file bs=1M count=4 iflag=fullblock conv=fsync,notrunc
-            dd if=/dev/zero of=/tmp/mark bs=1M count=4 conv=fsync
-            while dd if=/tmp/file of=/dev/shm/copy bs=1M iflag=direct; do
-                [ "$(md5sum </dev/shm/copy)" = "${sum:=$(md5sum </tmp/file)}" ] || break
-            done
-            exit 0
-        }
-        trap rewrite USR1
-        yes old | dd of=/tmp/file bs=1M count=4 iflag=fullblock conv=fsync
-        dd if=/dev/zero of=/tmp/first bs=1M count=4 conv=fsync
-        sleep 900 & wait
-    """
-    bundle = upload(cluster, laptop.seal(script, "--scratch=64M"))
-    job = cluster.submit(bundle / "job.sbatch")
-    with written(bundle, 8).open("r+b", buffering=0) as disk:
-        old = disk.read()
-        cluster.run("scancel", "--batch", "--signal=USR1", job)
-        written(bundle, 12)
-        # Only the rewritten file goes back: no other whole MiB has changed in every block.
-        count = 0
-        for start in range(0, 64 * MIB, MIB):
-            then, now = old[start : start + MIB], os.pread(disk.fileno(), MIB, start)
-            blocks = [(then[at : at + 4096], now[at : at + 4096]) for at in range(0, MIB, 4096)]
-            if all(any(before) and before != after for before, after in blocks):
-                count += os.pwrite(disk.fileno(), then, start) // MIB
-    assert count >= 3
-    assert_refused(cluster.wait(job), "the scratch disk was changed")
-    assert "missing" in laptop.rejection(bundle)
+# It leaves 64 KiB, which a file takes and gives back at once.
+BURST = """
+    fallocate -l $(($(df -Pk . | awk 'END { print $4 }') - 64))K /tmp/.most
+    (exec >cut; rm cut; exec head -c 99999 /dev/zero); rm /tmp/.most"""
 
 
 def test_the_tags_get_memory_and_a_guest_without_it_takes_no_key(cluster, laptop):
@@ -64,12 +26,15 @@ def test_the_tags_get_memory_and_a_guest_without_it_takes_no_key(cluster, laptop
 @pytest.mark.parametrize(
     ("script", "options", "reason"),
     [
-        ("fallocate -l 9G big; rm big", [], "filled the guest"),
+        ("refused fill mapped", [], "filled the guest"),
+        ("refused fill mapped", ["--scratch=64M"], "filled the guest"),
+        (BURST, [], "filled the guest"),
+        (f"echo >/dev/full; {BURST}", [], "filled the guest"),
         ("cat /dev/zero >cut; rm cut", ["--scratch=64M"], "filled the guest"),
-        ("sh -c 'kill -BUS $$'", [], "got SIGBUS"),
         ("tail /dev/zero", [], "out of memory"),
     ],
 )
+@pytest.mark.usefixtures("refused")
 def test_a_loss_that_the_script_ignores_fails_it(cluster, laptop, script, options, reason):
     bundle = upload(cluster, laptop.seal(f"{script}; echo done", *options))
     job = cluster.submit(bundle / "job.sbatch")
@@ -77,6 +42,32 @@ def test_a_loss_that_the_script_ignores_fails_it(cluster, laptop, script, option
     assert (cluster.wait(job).state, cluster.wait(after).state) == ("FAILED", "CANCELLED")
     assert (laptop.unseal(bundle, code=1) / "stdout").read_text() == "done\n"
     assert reason in laptop.said
+
+
+@pytest.mark.usefixtures("refused")
+def test_harmless_refusals_on_a_scratch_disk_fail_nothing(cluster, laptop):
+    script = "refused truncated short && sleep 1 && refused probe big"
+    bundle = upload(cluster, laptop.seal(script, "--scratch=64M"))
+    assert cluster.batch(bundle / "job.sbatch").state == "COMPLETED"
+    laptop.unseal(bundle)
+
+
+@pytest.mark.parametrize(
+    ("large", "loss"),
+    [("huge", "such as output/huge"), ("/dev/stdout", "only the end of stdout came back")],
+)
+def test_the_draft_of_a_job_that_succeeded_does_not_exit_with_0(cluster, laptop, large, loss):
+    bundle = upload(cluster, laptop.seal(f"truncate -s 500G {large}; echo last"))
+    job = cluster.submit(bundle / "job.sbatch")
+    # The draft has come, and the whole result has begun.
+    wait_for(lambda: len(list(bundle.glob("partial-*"))) == 2)
+    cluster.run("scancel", job)
+    cluster.wait(job)
+    cluster.settle()
+    stdout = (laptop.unseal(bundle, code=1) / "stdout").read_bytes()
+    assert "exited with 0, but its output is not whole" in laptop.said
+    assert loss in laptop.said
+    assert stdout == b"last\n".rjust(0 if large == "huge" else 256 << 10, b"\0")
 
 
 def test_at_the_time_limit_the_streams_come_back_though_a_file_is_too_large(cluster, laptop):

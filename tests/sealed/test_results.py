@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cluster import wait_for
-from sealing import Laptop, scratch_disk, upload
+from sealing import Laptop, flip, scratch_disk, upload
 
 VM = True
 DATA = Path(__file__).parent / "data"
@@ -70,6 +70,29 @@ def test_explain_and_the_receipt_give_no_exit_code(cluster, filled):
     assert "exit 0" not in said
 
 
+def test_harmless_refusals_fail_nothing_and_no_changed_input_is_lost(cluster, laptop, refused):
+    script = """set -e
+        refused probe big; refused sigreturn /tmp/.a; refused truncated short
+        if echo >/dev/full; then exit 9; fi
+        echo kept >/var/tmp/x; ln -s /var/tmp/x x
+        cd /input/more
+        refused edit mapped
+        touch -r dated /tmp/.time; echo INPUT >dated; touch -r /tmp/.time dated
+        ln -s linked old; ln -s dated new
+    """
+    for name in ("mapped", "dated", "linked", "untouched"):
+        laptop.write(f"more/{name}", "input\n").chmod(0o644)
+    bundle = upload(cluster, laptop.seal(script, "--input=more"))
+    job = cluster.batch(bundle / "job.sbatch")
+    result = laptop.unseal(bundle)
+    assert job.state == "COMPLETED"
+    assert (result / "output/x").read_text() == "kept\n"
+    assert "/tmp/x" not in laptop.said
+    found = {path.name: path.read_text() for path in (result / "input/more").iterdir()}
+    assert found == {"mapped": "Input\n", "dated": "INPUT\n", "old": "input\n", "new": "INPUT\n"}
+    assert (result / "input/more/new").is_symlink()
+
+
 def test_a_hidden_failure_is_completed_and_its_size_says_little(cluster, laptop):
     bundle = upload(cluster, laptop.seal("seq 9999 >&2; exit 78", "--hide-status"))
     job = cluster.batch(bundle / "job.sbatch")
@@ -97,8 +120,9 @@ def test_a_named_signal_arrives_and_a_cancelled_rerun_spoils_nothing(cluster, la
     ended = cluster.wait(job)
     assert ended.state == "COMPLETED"
     assert f"signal {signal.SIGUSR2.value} cannot reach" in ended.output
-    assert (laptop.unseal(bundle) / "stdout").read_text() == "checkpoint\n"
-    assert "sent the script SIGUSR1" in laptop.said
+    assert (laptop.unseal(bundle, code=1) / "stdout").read_text() == "checkpoint\n"
+    assert "SIGUSR1, so the job may have been cut short" in laptop.said
+    laptop.teesched("unseal", bundle, "-o", laptop.new_name(), "--allow-signal")
     first = (bundle / "result.age").read_bytes()
 
     job = running()
@@ -106,7 +130,7 @@ def test_a_named_signal_arrives_and_a_cancelled_rerun_spoils_nothing(cluster, la
     assert cluster.wait(job).state == "CANCELLED"
     cluster.settle()
     assert (bundle / "result.age").read_bytes() == first
-    assert (laptop.unseal(bundle) / "stdout").read_text() == "checkpoint\n"
+    assert (laptop.unseal(bundle, code=1) / "stdout").read_text() == "checkpoint\n"
     (later,) = bundle.glob("result.later-*.age")
     assert f"unseal {later}" in laptop.said
     result = laptop.unseal(later, code=1)
@@ -132,6 +156,24 @@ def test_a_launcher_that_dies_between_the_two_files_leaves_the_earlier_result(ow
         (bundle / f"result.{kind}").rename(bundle / f"result.earlier-1.{kind}")
     (bundle / "result.json").write_text("the next run's")
     assert (owner.unseal(bundle, code=3) / "stdout").read_text() == "out\n"
+
+
+@pytest.mark.parametrize("damage", ["half", "unsigned", "changed"])
+def test_a_damaged_result_is_skipped_unless_it_is_the_only_one(owner, damage):
+    bundle = owner.folder / "bundle"
+    later = Path(shutil.copy(bundle / "result.age", bundle / "result.later-1.age"))
+    if damage != "unsigned":
+        shutil.copy(bundle / "result.json", later.with_suffix(".json"))
+    if damage == "half":
+        os.truncate(later, later.stat().st_size // 2)
+    if damage == "changed":
+        flip(later, -1)
+    assert (owner.unseal(bundle, code=3) / "stdout").read_text() == "out\n"
+    assert f"skipped {later}" in owner.said
+    assert "earlier run" not in owner.said
+    assert later.name in owner.rejection(later)
+    (bundle / "result.age").unlink()
+    assert later.name in owner.rejection(bundle)
 
 
 def test_unseal_removes_what_a_dead_one_left(owner):
