@@ -11,6 +11,8 @@ from pathlib import Path
 from cluster import TEESCHED, USER, edited
 
 HEADER = "#!/bin/sh\n#SBATCH --mem=64M --time=5\n"
+# A bundle that names another measurement does not have our firmware.
+OTHER_FIRMWARE = f"--measurement={'ab' * 48}"
 
 
 def busybox_root(folder):

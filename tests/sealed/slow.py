@@ -10,12 +10,10 @@ from pathlib import Path
 import pytest
 
 from cluster import assert_refused, wait_for
-from sealing import address_of, broker_events, scratch_disk, upload, with_qemu
+from sealing import OTHER_FIRMWARE, address_of, broker_events, scratch_disk, upload, with_qemu
 
 VM = True
 OVMF = Path("/usr/share/ovmf/OVMF.fd")
-# A bundle that names another measurement does not have our firmware.
-OTHER_FIRMWARE = f"--measurement={'ab' * 48}"
 
 
 def outcome(cluster, laptop, script, *options, code=0, **keywords):

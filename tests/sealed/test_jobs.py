@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from cluster import assert_refused, edited
-from sealing import address_of, broker_events, flip, upload, with_qemu
+from sealing import OTHER_FIRMWARE, address_of, broker_events, flip, upload, with_qemu
 
 VM = True
 SITE = '[[minimum]]\nlevel = "sealed"\naccounts = ["clinic"]\n'
@@ -131,7 +131,7 @@ def test_a_changed_bundle_gives_no_result(cluster, laptop, name, at, reason, eve
 
 def test_the_guest_checks_its_manifest_against_its_launch_data(cluster, laptop):
     """The host launches the guest for one job, to earn its key, and hands it its own manifest."""
-    victim, own = (upload(cluster, laptop.seal("true")) for _ in range(2))
+    victim, own = (upload(cluster, laptop.seal("true", OTHER_FIRMWARE)) for _ in range(2))
     digests = [re.search(r"[0-9a-f]{64}", (b / "job.sbatch").read_text())[0] for b in (own, victim)]
     swap = '#!/bin/bash\nexec qemu-system-x86_64 "${{@//{}/{}}}"\n'.format(*digests)
     with with_qemu(cluster, "binary", cluster.write("qemu", swap)):
