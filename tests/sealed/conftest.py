@@ -18,4 +18,6 @@ def laptop(module_cluster):
 def refused(laptop):
     """Puts that program in the laptop's root."""
     source = Path(__file__).with_name("refused.c")
-    subprocess.run(["cc", "-static", "-o", laptop.root / "bin/refused", source], check=True)
+    subprocess.run(
+        ["cc", "-D_GNU_SOURCE", "-static", "-o", laptop.root / "bin/refused", source], check=True
+    )

@@ -1,6 +1,5 @@
 // Meets the refusal that its first argument names, at the file that its second names.
 // It exits with 0 if all went as described.
-#define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>

@@ -31,7 +31,7 @@ def test_the_tags_get_memory_and_a_guest_without_it_takes_no_key(cluster, laptop
         (BURST, [], "filled the guest"),
         (f"echo >/dev/full; {BURST}", [], "filled the guest"),
         ("cat /dev/zero >cut; rm cut", ["--scratch=64M"], "filled the guest"),
-        ("tail /dev/zero", [], "out of memory"),
+        ("dd if=/dev/zero of=/dev/null bs=1G count=1", [], "out of memory"),
     ],
 )
 @pytest.mark.usefixtures("refused")
