@@ -82,6 +82,8 @@ def test_a_line_that_cannot_be_honoured_is_refused(offline, words, message):
         ("java -Xmx${SLURM_MEM_PER_NODE}m", "add `#SBATCH --mem=SIZE`"),
         ("#DW stage_in source=a", "line 2: a burst buffer"),
         ("/usr/bin/time -o t.log -f %e srun bwa", "runs `srun`"),
+        ("type module || . /etc/modules.sh\nmodule load bwa", "line 3 runs `module`"),
+        ("if ! command -v module; then . m.sh; fi; module load bwa", "runs `module`"),
         ("which srun\nsrun bwa", "line 3 runs `srun`"),
         ("case $1 in a|b) x;; (c) srun y;; esac", "runs `srun`"),
         ("case $1 in a) x;; esac; a=(b); [[ a ]] && ((1)) && ml bwa", "runs `ml`"),

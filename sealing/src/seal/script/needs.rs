@@ -156,7 +156,9 @@ impl Needs {
         let outline = shell::outline(text);
         self.provided.extend(outline.functions);
         for command in outline.commands {
-            self.command(&command.words, line(command.start), depth);
+            let own = text[command.start..].split([';', '\n']).next().unwrap_or_default();
+            let has_fallback = own.split("&&").next().is_some_and(|own| own.contains("||"));
+            self.command(&command.words, has_fallback, line(command.start), depth);
         }
         let mut unused = 0..0;
         for at in outline.expansions {
@@ -205,7 +207,8 @@ impl Needs {
         self.read(name, line, matches!(operator, Some('-' | '=' | '+')));
     }
 
-    fn command(&mut self, words: &[String], line: usize, depth: u32) {
+    /// `has_fallback` if `||` follows it.
+    fn command(&mut self, words: &[String], has_fallback: bool, line: usize, depth: u32) {
         let start = words.iter().position(|word| !has(KEYWORDS, word) && !self.assigns(word, line));
         let Some((first, rest)) = words[start.unwrap_or(words.len())..].split_first() else {
             return;
@@ -222,8 +225,10 @@ impl Needs {
         let program = base_name(first.split_whitespace().next().unwrap_or_default());
         let asks = program == "command" && rest.first().is_some_and(|word| has("-v -V", word));
         if asks || has(FINDERS, program) {
-            // Every cluster has Slurm's commands, but not every one has modules.
-            if rest.iter().any(|word| has(MODULE_COMMANDS, word)) {
+            // Every cluster has Slurm's commands, but not every one has modules. A script that acts
+            // on their absence is setting them up.
+            let sets_up = has_fallback || words.iter().any(|word| word == "!");
+            if !sets_up && rest.iter().any(|word| has(MODULE_COMMANDS, word)) {
                 self.provided.extend(MODULE_COMMANDS.split(' ').map(String::from));
             }
         } else if has(DECLARERS, program) {
