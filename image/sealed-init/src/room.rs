@@ -11,15 +11,13 @@ use crate::SCRATCH;
 use crate::opens::Opens;
 use crate::refusals::{self, BUS_ERROR, Counts};
 
-/// The calls that lose data when they find no room. Those given by number are a 32-bit program's:
-/// `write`, `writev`, `pwrite64` and `sendfile64`. Their 64-bit namesakes never want room.
+/// The calls that lose data when they find no room. A sealed guest runs no 32-bit program.
 #[rustfmt::skip]
 const WRITES: &[i64] = &[
     libc::SYS_write, libc::SYS_pwrite64, libc::SYS_writev, libc::SYS_pwritev, libc::SYS_pwritev2,
-    libc::SYS_sendfile, libc::SYS_splice, libc::SYS_copy_file_range, 4, 146, 181, 239,
+    libc::SYS_sendfile, libc::SYS_splice, libc::SYS_copy_file_range,
 ];
-/// Those that lose a file, or data that was written earlier. Of a 32-bit program: `open`, `creat`,
-/// `rename`, `mkdir` and `openat`.
+/// Those that lose a file, or data that was written earlier.
 #[rustfmt::skip]
 const OTHER_LOSSES: &[i64] = &[
     libc::SYS_open, libc::SYS_openat, libc::SYS_openat2, libc::SYS_creat, libc::SYS_mkdir,
@@ -27,7 +25,6 @@ const OTHER_LOSSES: &[i64] = &[
     libc::SYS_symlink, libc::SYS_symlinkat, libc::SYS_rename, libc::SYS_renameat,
     libc::SYS_renameat2, libc::SYS_truncate, libc::SYS_ftruncate, libc::SYS_close, libc::SYS_fsync,
     libc::SYS_fdatasync, libc::SYS_msync, libc::SYS_syncfs, libc::SYS_sync_file_range,
-    5, 8, 38, 39, 295,
 ];
 /// The kernel's counts lag, and a file system needs some room for itself.
 const SLACK_BYTES: u64 = 4 << 20;
@@ -49,6 +46,7 @@ fn traffic_bytes() -> Result<u64> {
 }
 
 pub struct Room {
+    is_on_disk: bool,
     /// These two are as of the last look.
     counts: Counts,
     /// The least traffic at which the room can have run out.
@@ -61,10 +59,11 @@ pub struct Room {
 }
 
 impl Room {
-    pub fn new() -> Result<Self> {
+    pub fn new(is_on_disk: bool) -> Result<Self> {
         let dev_full = Opens::new()?;
         dev_full.watch(Path::new("/dev/full"), libc::IN_OPEN)?;
         Ok(Self {
+            is_on_disk,
             ceiling: traffic_bytes()? + free_bytes()?,
             counts: refusals::counts()?,
             is_probed: None,
@@ -81,7 +80,8 @@ impl Room {
         let any = |calls: &[i64]| {
             calls.iter().any(|&call| counts[call as usize] != self.counts[call as usize])
         };
-        let has_probed = any(&[libc::SYS_fallocate]);
+        // On tmpfs a refused `fallocate` gives back what it took, which counts as traffic.
+        let has_probed = self.is_on_disk && any(&[libc::SYS_fallocate]);
         // A write to /dev/full fails in the same way, and a truncated mapping gives SIGBUS too.
         self.has_lost |= any(OTHER_LOSSES) || (any(WRITES) && !self.has_used_dev_full);
         if any(WRITES) || any(&[BUS_ERROR]) {

@@ -67,7 +67,7 @@ pub fn script(host: &Host, job: &Job, manifest: &Manifest) -> Result<Status> {
     let mut command = container::command(job);
     command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
     let mut status = Status { name: job.name.clone(), ..Status::default() };
-    let mut room = Room::new()?;
+    let mut room = Room::new(manifest.scratch_mib.is_some())?;
     match command.spawn() {
         Ok(child) => supervise(host, child.id() as i32, manifest.signal, &mut status, || {
             room.look()?;
