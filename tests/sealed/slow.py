@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -149,8 +150,10 @@ def test_a_scratch_disk_without_room_names_its_directory(cluster, laptop, size):
 
 
 def test_an_expired_job_gets_no_key(cluster, laptop):
-    bundle = upload(cluster, laptop.seal("true", "--expires=0:02"))
-    assert_refused(cluster.batch("--begin=now+60", bundle / "job.sbatch"), "expired:")
+    bundle = upload(cluster, laptop.seal("true", "--expires=1"))
+    job = cluster.submit("--hold", bundle / "job.sbatch")
+    time.sleep(61)
+    assert_refused(cluster.release(job), "expired:")
 
 
 def test_a_requeued_job_runs_once_its_broker_is_back(cluster, laptop):

@@ -32,6 +32,7 @@ def test_the_tags_get_memory_and_a_guest_without_it_takes_no_key(cluster, laptop
         (f"echo >/dev/full; {BURST}", [], "filled the guest"),
         ("cat /dev/zero >cut; rm cut", ["--scratch=64M"], "filled the guest"),
         ("dd if=/dev/zero of=/dev/null bs=1G count=1", [], "out of memory"),
+        ("tail /dev/zero", [], "out of memory"),
     ],
 )
 @pytest.mark.usefixtures("refused")

@@ -18,6 +18,7 @@ mod room;
 mod run;
 mod scratch;
 mod stand_in;
+mod thrashing;
 
 use std::fs;
 use std::io::ErrorKind;

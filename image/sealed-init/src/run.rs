@@ -21,6 +21,7 @@ use teesched_protocol::sealed::Notice;
 
 use crate::host::Host;
 use crate::room::{Room, free_bytes};
+use crate::thrashing::Thrashing;
 use crate::{SCRATCH, container, stand_in};
 
 const TICK_MS: u8 = 50;
@@ -68,9 +69,11 @@ pub fn script(host: &Host, job: &Job, manifest: &Manifest) -> Result<Status> {
     command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
     let mut status = Status { name: job.name.clone(), ..Status::default() };
     let mut room = Room::new(manifest.scratch_mib.is_some())?;
+    let mut thrashing = Thrashing::default();
     match command.spawn() {
         Ok(child) => supervise(host, child.id() as i32, manifest.signal, &mut status, || {
             room.look()?;
+            thrashing.look()?;
             streams.iter_mut().try_for_each(Stream::keep_room)
         })?,
         Err(error) => {
