@@ -38,7 +38,8 @@ SLURM_TREES = build/slurm
 QUEUE_TESTS = $(addprefix tests/launcher/test_guest_file_limits.py::test_, \
 	an_append_too_long_to_keep_whole_fails_the_job_only_if_it_is_split \
 	more_writes_at_once_than_the_bounce_buffers_hold_all_arrive)
-SLURM_TESTS = tests/slurm tests/sealed/test_jobs.py tests/receipts/test_writing.py \
+SLURM_TESTS = tests/slurm tests/sealed/test_jobs.py tests/sealed/test_script_options.py tests/firmware/test_jobs.py \
+	tests/receipts/test_writing.py \
 	$(patsubst %,tests/admin/test_%.py,doctor sandbox trial) \
 	$(patsubst %,tests/launcher/test_guest_%.py,jobs records slurm) $(QUEUE_TESTS)
 
