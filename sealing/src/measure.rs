@@ -51,6 +51,21 @@ pub fn check_cpus(cpus: u32) -> Result<()> {
     Ok(())
 }
 
+/// What a sealed guest boots from an image.
+pub struct BootFiles {
+    pub kernel: Vec<u8>,
+    pub initramfs: Vec<u8>,
+}
+
+impl BootFiles {
+    pub fn read(image: &Image) -> Result<Self> {
+        Ok(Self {
+            kernel: image.read(file::KERNEL)?,
+            initramfs: image.read(file::SEALED_INITRAMFS)?,
+        })
+    }
+}
+
 impl Options {
     pub fn image(&self) -> Result<Image> {
         let folder = teesched_image::folder(self.image.as_deref());
@@ -63,7 +78,12 @@ impl Options {
     }
 
     /// Our firmware as it boots this image alone, and its measurements: TDX's, then SEV-SNP's.
-    pub fn firmware(&self, image: &Image, cpus: u32) -> Result<(OwnFirmware, Vec<String>)> {
+    pub fn firmware(
+        &self,
+        image: &Image,
+        boot: &BootFiles,
+        cpus: u32,
+    ) -> Result<(OwnFirmware, Vec<String>)> {
         ensure!(
             image.manifest.sha256.contains_key(file::SEALED_FIRMWARE),
             "the guest image in {} has no firmware for sealed jobs; take the image of the \
@@ -75,8 +95,8 @@ impl Options {
         let options = image.manifest.kernel_options.sealed(Tables::Own);
         firmware.fill(&Table {
             cpus,
-            kernel: &image.read(file::KERNEL)?,
-            initramfs: &image.read(file::SEALED_INITRAMFS)?,
+            kernel: &boot.kernel,
+            initramfs: &boot.initramfs,
             options: &options.sev_snp,
             tdx_options: &options.tdx,
         });
@@ -103,12 +123,13 @@ impl Options {
     pub fn print(&self, counts: &[u32]) -> Result<()> {
         counts.iter().copied().try_for_each(check_cpus)?;
         let image = self.image()?;
+        let boot = BootFiles::read(&image)?;
         for &cpus in counts {
             let snp = self.vcpu_type.iter().map(|VcpuType { family, model, stepping }| {
                 format!("sev-snp vcpu-type={family},{model},{stepping}")
             });
             let names = std::iter::once("tdx".into()).chain(snp);
-            for (measurement, name) in self.firmware(&image, cpus)?.1.iter().zip(names) {
+            for (measurement, name) in self.firmware(&image, &boot, cpus)?.1.iter().zip(names) {
                 let registers = measurement.as_bytes().chunks(2 * REGISTER_BYTES);
                 let registers: Vec<_> = registers.map(String::from_utf8_lossy).collect();
                 println!("{} {name} cpus={cpus}", registers.join(","));

@@ -77,16 +77,20 @@ pub struct Limits {
     pub releases: u32,
 }
 
+/// A lifetime in seconds, as `--expires` takes it.
+pub fn expires_text(lifetime: u64) -> String {
+    format!("{}-{:02}:{:02}", lifetime / 86400, lifetime / 3600 % 24, lifetime / 60 % 60)
+}
+
 impl Limits {
     /// Why a job that asks for so much is not taken.
     pub fn excess(&self, asked: &Self) -> Option<String> {
-        let (days, hours) = (self.lifetime / 86400, self.lifetime / 3600 % 24);
         let fault = if asked.emulated && !self.emulated {
             "it takes no job that allows an emulated guest; leave --allow-emulated out, or use a \
              broker made with `teesched broker init DIR --allow-emulated`"
                 .into()
         } else if asked.lifetime > self.lifetime {
-            let most = format!("{days}-{hours:02}:{:02}", self.lifetime / 60 % 60);
+            let most = expires_text(self.lifetime);
             format!("it keeps no key for so long; give --expires {most} or less, or ask its owner")
         } else if asked.releases > self.releases {
             let most = self.releases;

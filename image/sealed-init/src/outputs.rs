@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, iter};
 
 use anyhow::Result;
+use nix::sys::inotify::{AddWatchFlags, InotifyEvent, WatchDescriptor};
 use teesched_bundle::archive::{self, Item};
 use teesched_bundle::job::{INPUT, Status};
 
@@ -20,7 +21,7 @@ pub struct Inputs {
     marks: HashSet<u64>,
     opens: Opens,
     /// The name of each directory that `opens` watches.
-    watched: HashMap<i32, PathBuf>,
+    watched: HashMap<WatchDescriptor, PathBuf>,
 }
 
 impl Inputs {
@@ -33,7 +34,7 @@ impl Inputs {
             let item = item?;
             inputs.marks.insert(inputs.mark(&item));
             if are_in_memory && item.metadata.is_dir() {
-                let watch = inputs.opens.watch(&item.source, libc::IN_CLOSE_WRITE)?;
+                let watch = inputs.opens.watch(&item.source, AddWatchFlags::IN_CLOSE_WRITE)?;
                 inputs.watched.insert(watch, item.name);
             }
         }
@@ -47,7 +48,7 @@ impl Inputs {
 
     /// Adds what the script made or changed, with the directories above it.
     fn add_changes(&self, tree: &mut Tree) -> Result<()> {
-        let path = |(watch, name)| Some(self.watched.get(&watch)?.join(name));
+        let path = |event: InotifyEvent| Some(self.watched.get(&event.wd)?.join(event.name?));
         let written: HashSet<PathBuf> = self.opens.take()?.into_iter().filter_map(path).collect();
         let mut above = Vec::<Item>::new();
         for item in archive::list(Path::new(INPUT), &Path::new("/").join(INPUT), false) {

@@ -5,11 +5,11 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use nix::sys::statvfs::statvfs;
+use nix::sys::inotify::AddWatchFlags;
 
-use crate::SCRATCH;
 use crate::opens::Opens;
 use crate::refusals::{self, BUS_ERROR, Counts};
+use crate::scratch::free_bytes;
 
 /// The calls that lose data when they find no room. A sealed guest runs no 32-bit program.
 #[rustfmt::skip]
@@ -28,10 +28,6 @@ const OTHER_LOSSES: &[i64] = &[
 ];
 /// The kernel's counts lag, and a file system needs some room for itself.
 const SLACK_BYTES: u64 = 4 << 20;
-
-pub fn free_bytes() -> Result<u64> {
-    Ok(statvfs(SCRATCH).map(|space| space.blocks_available() * space.fragment_size())?)
-}
 
 /// Grows at least as fast as writes take room, and never falls: all the memory that was ever
 /// handed out or made dirty, and all that went to a disk.
@@ -61,7 +57,7 @@ pub struct Room {
 impl Room {
     pub fn new(is_on_disk: bool) -> Result<Self> {
         let dev_full = Opens::new()?;
-        dev_full.watch(Path::new("/dev/full"), libc::IN_OPEN)?;
+        dev_full.watch(Path::new("/dev/full"), AddWatchFlags::IN_OPEN)?;
         Ok(Self {
             is_on_disk,
             ceiling: traffic_bytes()? + free_bytes()?,

@@ -20,7 +20,8 @@ use teesched_guest::system;
 use teesched_protocol::sealed::Notice;
 
 use crate::host::Host;
-use crate::room::{Room, free_bytes};
+use crate::room::Room;
+use crate::scratch::free_bytes;
 use crate::thrashing::Thrashing;
 use crate::{SCRATCH, container, stand_in};
 

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nix::mount::MsFlags;
+use nix::sys::statvfs::statvfs;
 use teesched_bundle::bytes::Bytes;
 use teesched_bundle::job::USER;
 use teesched_bundle::manifest::{BLOCK_BYTES, TAG_BYTES, tags_mib};
@@ -22,6 +23,10 @@ use crate::mapper::Device;
 /// Memory that files may not take, so that init can still seal the result.
 const RESERVE_KIB: u64 = 32 << 10;
 
+pub fn free_bytes() -> Result<u64> {
+    Ok(statvfs(SCRATCH).map(|space| space.blocks_available() * space.fragment_size())?)
+}
+
 /// `needed` is the size of the encrypted inputs.
 pub fn mount(disk_mib: Option<u32>, needed: u64) -> Result<()> {
     let (scratch, flags) = (Path::new(SCRATCH), MsFlags::MS_NOSUID | MsFlags::MS_NODEV);
@@ -34,8 +39,7 @@ pub fn mount(disk_mib: Option<u32>, needed: u64) -> Result<()> {
         let kib = kib.saturating_sub(RESERVE_KIB).max(1);
         system::mount("tmpfs", scratch, "tmpfs", flags, &format!("size={kib}k,nr_inodes=0"))?;
     }
-    let space = nix::sys::statvfs::statvfs(scratch)?;
-    let room = space.blocks_available() * space.fragment_size();
+    let room = free_bytes()?;
     ensure!(
         needed <= room,
         "the inputs take {} MiB, and the guest has room for {}; raise --mem, or seal the job with \

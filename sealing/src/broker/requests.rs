@@ -107,9 +107,7 @@ impl Broker {
         let (request, rules) = (request.map_err(Refusal)?, &self.store.rules()?);
         match request {
             Request::Introduce { depositor } => {
-                if !name_depositor(rules, &depositor, &mut exchange.entry) {
-                    refuse!("{}", not_allowed(&depositor));
-                }
+                admit(rules, &depositor, &mut exchange.entry)?;
                 let (measurements, limits) = (rules.measurements.len(), Some(rules.limits()));
                 Ok(Reply::Welcome { measurements, limits })
             }
@@ -144,9 +142,7 @@ impl Broker {
         exchange: &mut Exchange,
     ) -> Result<Reply> {
         let entry = &mut exchange.entry;
-        if !name_depositor(rules, &depositor, entry) {
-            refuse!("{}", not_allowed(&depositor));
-        }
+        admit(rules, &depositor, entry)?;
         let statement = deposit_statement(&self.store.key, nonce, json);
         if !Purpose::Deposit.verifies(&depositor, &statement, signature) {
             refuse!("the deposit was not signed by its depositor, for this connection");
@@ -329,8 +325,11 @@ fn name_depositor(rules: &Rules, key: &PublicKey, entry: &mut Value) -> bool {
     name.is_some()
 }
 
-fn not_allowed(key: &PublicKey) -> String {
-    format!("you may not deposit; ask its owner to run `teesched broker allow DIR {key}`")
+fn admit(rules: &Rules, key: &PublicKey, entry: &mut Value) -> Result<()> {
+    if !name_depositor(rules, key, entry) {
+        refuse!("you may not deposit; ask its owner to run `teesched broker allow DIR {key}`");
+    }
+    Ok(())
 }
 
 /// Only the owner is told all of a fault in the broker's own files.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use teesched_bundle::broker::Limits;
+use teesched_bundle::broker::{Limits, expires_text};
 use teesched_bundle::bytes::Bytes;
 use teesched_bundle::keys::PublicKey;
 use teesched_verify::chip::Chip;
@@ -67,13 +67,13 @@ pub fn first_files(
     releases: u32,
 ) -> [(&'static str, String); 5] {
     let emulated = format!("{emulated:?}").to_lowercase();
-    let (days, hours, minutes) = (lifetime / 86400, lifetime / 3600 % 24, lifetime / 60 % 60);
+    let expires = expires_text(lifetime);
     let limits = format!(
         "# Whether a job may allow an emulated guest, which protects nothing: no, yes, or earlier,\n\
          # for only the jobs that teesched 0.1 took.\n\
          emulated = {emulated}\n\
          # The most that a job gets of seal's --expires and --releases.\n\
-         expires = {days}-{hours:02}:{minutes:02}\n\
+         expires = {expires}\n\
          releases = {releases}\n"
     );
     let comment = |text| format!("# {text}\n");

@@ -14,7 +14,7 @@ use teesched_image::options::Tables;
 use teesched_image::table::OwnFirmware;
 use teesched_verify::hexadecimal::measurement;
 
-use crate::measure;
+use crate::measure::{self, BootFiles};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -63,10 +63,11 @@ impl Options {
                 path.display()
             );
         }
+        let boot = BootFiles::read(image)?;
         let has_own = image.manifest.sha256.contains_key(image::file::SEALED_FIRMWARE);
         let is_needed = !is_named && !is_trial;
         let own = (is_needed || has_own && self.firmware.is_none())
-            .then(|| self.own.firmware(image, cpus));
+            .then(|| self.own.firmware(image, &boot, cpus));
         // A host presents the weakest measurement that is allowed, so none is added to those named.
         let serves = |(_, computed): &(OwnFirmware, Vec<String>)| {
             self.measurement.iter().all(|named| computed.contains(named))
@@ -81,8 +82,8 @@ impl Options {
         let copy =
             |content: &[u8], name| fs::write(bundle.join(name), content).map(|()| digest(content));
         Ok(Guest {
-            kernel: copy(&image.read(image::file::KERNEL)?, file::KERNEL)?,
-            initramfs: copy(&image.read(image::file::SEALED_INITRAMFS)?, file::INITRAMFS)?,
+            kernel: copy(&boot.kernel, file::KERNEL)?,
+            initramfs: copy(&boot.initramfs, file::INITRAMFS)?,
             kernel_options: image.manifest.kernel_options.sealed(tables),
             firmware: firmware.map(|bytes| copy(&bytes, file::FIRMWARE)).transpose()?,
             measurements: if is_named { self.measurement.clone() } else { computed },
