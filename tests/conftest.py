@@ -5,6 +5,7 @@ pytest_plugins = ["skips"]
 
 import evidence  # noqa: E402
 from cluster import started  # noqa: E402
+from sealing import Laptop  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -40,6 +41,19 @@ def cluster(module_cluster):
     assert module_cluster.drained() == ""
     module_cluster.work = module_cluster.folder("work")
     return module_cluster
+
+
+@pytest.fixture(scope="module")
+def laptop(request):
+    """It deposits with the sandbox's broker, or with its own if the test file sets OWN_BROKER."""
+    if vars(request.module).get("OWN_BROKER"):
+        made = Laptop()
+        with made.scratch, made.broker() as made.url:
+            yield made
+        return
+    made = Laptop(request.getfixturevalue("module_cluster"))
+    with made.scratch:
+        yield made
 
 
 @pytest.fixture(scope="module")

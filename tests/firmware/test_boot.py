@@ -7,29 +7,23 @@ import subprocess
 import pytest
 
 from cluster import ROOT
-from sealing import Laptop
 
+OWN_BROKER = True
 PATIENCE_S = 300
 # What the sealed init says first under SEV-SNP's options, where there is no such chip.
 INIT_RAN = b"sev-snp"
 
 
 @pytest.fixture(scope="module")
-def laptop():
-    made = Laptop()
-    with made.scratch, made.broker() as made.url:
-        yield made
-
-
-@pytest.fixture(scope="module")
 def bundle(laptop):
-    return laptop.seal("true", emulated=False)
+    bundle = laptop.seal("true", emulated=False)
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    (bundle / "options").write_text(manifest["kernel_options"]["sev_snp"])
+    return bundle
 
 
 def boot(bundle, *more, firmware=None, **changes):
     """The first that the firmware or init says. A change is what to offer instead, or None."""
-    manifest = json.loads((bundle / "manifest.json").read_text())
-    (bundle / "options").write_text(manifest["kernel_options"]["sev_snp"])
     items = {"kernel": "vmlinuz", "initramfs": "sealed.cpio", "options": "options"} | changes
     argv = ["qemu-system-x86_64", "-nodefaults", "-no-reboot", "-display", "none", "-m", "256M"]
     argv += ["-machine", "q35,smm=off", "-accel", "tcg,thread=single", "-cpu", "max,la57=off"]
@@ -79,8 +73,6 @@ def test_it_boots_the_measured_kernel_and_ignores_all_else_on_offer(bundle):
     ],
 )
 def test_it_halts_on_a_wrong_or_withheld_part(bundle, item, file, what, withheld):
-    manifest = json.loads((bundle / "manifest.json").read_text())
-    (bundle / "options").write_text(manifest["kernel_options"]["sev_snp"])
     # The right files stay on offer in the usual way.
     usual = ["-kernel", "vmlinuz", "-initrd", "sealed.cpio"]
     said = boot(bundle, *usual, **{item: None if withheld else changed(bundle, file)})

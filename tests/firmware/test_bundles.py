@@ -12,18 +12,12 @@ import pytest
 
 import evidence
 from cluster import ROOT
-from sealing import HEADER, Laptop, address_of
+from sealing import HEADER, address_of
 
+OWN_BROKER = True
 NAMED = "ab" * 48
 RECIPIENT = "age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p"
 BUILT = ROOT / "build/teesched-firmware.fd"
-
-
-@pytest.fixture(scope="module")
-def laptop():
-    made = Laptop()
-    with made.scratch, made.broker() as made.url:
-        yield made
 
 
 def policy(laptop, bundle):
@@ -155,6 +149,14 @@ def test_the_broker_finds_what_seal_deposits_in_a_tdx_quote(laptop):
 
     assert "signature:" in refusal(0) and "measurement:" not in refusal(0)
     assert "measurement:" in refusal(1)
+
+
+def test_a_bundle_keeps_the_kernel_options_of_its_image(laptop):
+    image = shutil.copytree(ROOT / "build/guest", laptop.new_name())
+    text = (image / "image.json").read_text()
+    (image / "image.json").write_text(text.replace("console=null", "console=null later=1"))
+    bundle = laptop.seal("true", "--image", image)
+    assert " later=1 " in after(qemu_words(laptop, bundle, "sev-snp"), "-fw_cfg")[2]
 
 
 def test_the_brokers_owner_computes_the_same_measurements(laptop):

@@ -1,8 +1,6 @@
 """Sealed jobs under the firmware, from `seal` to `unseal`."""
 
-import pytest
-
-from sealing import Laptop, upload
+from sealing import upload
 
 VM = True
 SCRIPT = """nproc
@@ -10,13 +8,6 @@ ls /sys/firmware
 ls /sys/class/dmi/id /sys/hypervisor/type 2>/dev/null
 cat /sys/devices/system/clocksource/clocksource0/available_clocksource >/output/clocks
 """
-
-
-@pytest.fixture(scope="module")
-def laptop(module_cluster):
-    made = Laptop(module_cluster)
-    with made.scratch:
-        yield made
 
 
 def assert_ran(laptop, bundle, cpus):

@@ -3,16 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from sealing import Laptop
-
-
-@pytest.fixture(scope="module")
-def laptop(module_cluster):
-    """It deposits with the sandbox's broker."""
-    made = Laptop(module_cluster)
-    with made.scratch:
-        yield made
-
 
 @pytest.fixture(scope="module")
 def refused(laptop):

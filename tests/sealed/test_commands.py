@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
 
@@ -11,14 +10,8 @@ import pytest
 from cluster import ROOT
 from sealing import HEADER, Laptop, address_of, flip
 
+OWN_BROKER = True
 DATA = ROOT / "tests/sealed/data"
-
-
-@pytest.fixture(scope="module")
-def laptop():
-    made = Laptop()
-    with made.scratch, made.broker() as made.url:
-        yield made
 
 
 def newest_policy(laptop):
@@ -79,31 +72,12 @@ def test_bad_input_is_named_and_leaves_nothing(laptop, script, options, message)
     assert {*laptop.folder.iterdir(), *(laptop.folder / "broker/jobs").iterdir()} == before
 
 
-def qemu_words(laptop, bundle, tee):
-    """QEMU's words for a bundle, on a real platform whose node has no image."""
-    site = laptop.write("site.toml", f'[platform.p]\ntee = "{tee}"\nqemu.image = "/nonexistent"\n')
-    launch = ["launch", "--config", site, "--platform=p", "--bundle", bundle, "--dry-run"]
-    return shlex.split(laptop.teesched(*launch).splitlines()[-1])
-
-
-def after(words, option):
-    return [words[at + 1] for at, word in enumerate(words) if word == option]
-
-
 def test_the_policy_is_the_one_that_was_asked_for(laptop):
     laptop.seal("true", "--min-tcb=3,0,8,115", "--releases=7", emulated=False)
     assert len(laptop.said.splitlines()) == 1
     policy = newest_policy(laptop)
     assert (policy["min_tcb"], policy["releases"]) == ([3, 0, 8, 115], 7)
     assert not policy["allow_emulated"]
-
-
-def test_a_bundle_keeps_the_kernel_options_of_its_image(laptop):
-    image = shutil.copytree(ROOT / "build/guest", laptop.new_name())
-    text = (image / "image.json").read_text()
-    (image / "image.json").write_text(text.replace("console=null", "console=null later=1"))
-    bundle = laptop.seal("true", "--image", image)
-    assert " later=1 " in after(qemu_words(laptop, bundle, "sev-snp"), "-fw_cfg")[2]
 
 
 def test_an_impostor_or_an_absent_broker_gets_no_deposit(laptop):
