@@ -76,7 +76,7 @@ def test_a_line_that_cannot_be_honoured_is_refused(offline, words, message):
         ("true\n#PBS -l ncpus=4", "line 3: sbatch would act on this #PBS line"),
         ("true\n#SBATCH --tee=enclave", "line 3: Slurm does not read this --tee"),
         ("#SBATCH -" + "Q" * 1001, "over 1000 options"),
-        ("#SBATCH -n 4096 -c 4096", "at most 4096"),
+        ("#SBATCH -n 4096 -c 4096", "cannot have 16777216 CPUs; ask for 1 to 255"),
         ('\ncp a "out.$SLURM_JOB_ID"', "line 3 needs SLURM_JOB_ID"),
         ("sed -n ${SLURM_ARRAY_TASK_ID}p list", "seal --env SLURM_ARRAY_TASK_ID=VALUE"),
         ("java -Xmx${SLURM_MEM_PER_NODE}m", "add `#SBATCH --mem=SIZE`"),

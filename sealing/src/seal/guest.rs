@@ -54,7 +54,6 @@ impl Options {
         cpus: u32,
         is_trial: bool,
     ) -> Result<Guest> {
-        measure::check_cpus(cpus)?;
         let is_named = !self.measurement.is_empty();
         if let Some(path) = self.firmware.as_ref().filter(|_| !is_named) {
             bail!(

@@ -9,8 +9,8 @@ use teesched_common::slurm::sbatch::{Effect, Given};
 use teesched_common::{sealed, units};
 
 use super::variables::OUTPUT;
+use crate::measure::check_cpus;
 
-const MAX_CPUS: u32 = 4096;
 /// sbatch looks for another scheduler's directives until it has seen so many other lines.
 const FOREIGN_LINES: usize = 100;
 
@@ -81,17 +81,14 @@ pub fn guests_shape(lines: &Lines) -> Result<Shape> {
     if let Some(given) = lines.last("mincpus").filter(|_| shape.cpus % each != 0) {
         bail!(fault(given, "is not a multiple of --cpus-per-task; make it one"));
     }
-    let (per_node, cpus) = (lines.count("ntasks-per-node")?, shape.cpus);
+    let per_node = lines.count("ntasks-per-node")?;
     if let Some(given) = lines.last("ntasks-per-node").filter(|_| per_node != shape.tasks) {
         bail!(fault(
             given,
             "differs from --ntasks, so either might set the job's CPUs; keep one of them"
         ));
     }
-    ensure!(
-        cpus <= MAX_CPUS,
-        "its #SBATCH lines ask for {cpus} CPUs, and a guest has at most {MAX_CPUS}; ask for fewer"
-    );
+    check_cpus(shape.cpus)?;
     Ok(shape)
 }
 
