@@ -27,7 +27,10 @@ def module_cluster(request):
     names = {"config": "SITE", "vm": "VM", "accounting": "ACCOUNTING", "conf": "CONF"}
     given = vars(request.module)
     if given.get("SHARED"):
-        yield request.getfixturevalue("shared_cluster")
+        shared = request.getfixturevalue("shared_cluster")
+        # What another file left there may belong to root.
+        shared.home = shared.folder("home")
+        yield shared
         return
     with started(**{key: given[name] for key, name in names.items() if name in given}) as running:
         yield running
