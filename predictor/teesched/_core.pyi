@@ -20,8 +20,8 @@ class Rows:
     def have(self, tier: int) -> list[bool]: ...
     def features(self, tier: int) -> bytes:
         """Return the strength of each of `causes()`, then the threads and memory features."""
-    def waits(self, tier: int) -> bytes:
-        """Return the waiting and crowding features, which size an interval."""
+    def hidden(self, tier: int) -> bytes:
+        """Return, for each of `doubts()`, how far a row may have a cost that no cause shows."""
     def counted(self) -> list[bool]:
         """Return whether each row has any of the probe's counts."""
     def paper_features(self) -> bytes:
@@ -56,10 +56,16 @@ def check_load(path: _File) -> bool:
 def check_trusted(path: _File, admin: int) -> None:
     """Raise unless only root and `admin` can change `path`."""
 
+def choose(predictions: Sequence[tuple[str, Sequence[float]]]) -> str | None:
+    """Return the TEE that routing takes, by each one's slowdown and interval alone."""
+
 def decide(
     question: Mapping[str, object], profile: _File | None, config: _File | None
 ) -> tuple[list[dict[str, Any]], dict[str, Any], str]:
     """Return each platform's answer, the decision, and the model's version."""
+
+def doubts() -> list[tuple[str, list[str]]]:
+    """Return each part of an interval's width, with the causes that it is for."""
 
 def gres_total(listed: str, name: str) -> int: ...
 def group_exists(name: str) -> bool: ...
@@ -89,8 +95,8 @@ def signals(
     mem_mib: float | None = None,
     cpus: int | None = None,
     time_s: float | None = None,
-) -> dict[str, Any]:
-    """Return the measurement columns of a profile, scaled to the job if one is described."""
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a profile's measurement columns, scaled to the job if one is given, and the scale."""
 
 def slurm_conf() -> Path: ...
 def stamp_load(json: str) -> str:

@@ -29,11 +29,22 @@ class Note(NamedTuple):
     text: str
 
 
+class AtSampleSize(NamedTuple):
+    """The answer if the job uses no more memory than its sample. `differs` if that matters."""
+
+    mem_mib: float
+    slowdown: float
+    low: float
+    high: float
+    differs: bool
+
+
 class Prediction(NamedTuple):
     """One platform's answer. The figures are None for a custom platform with no model.
 
     `enclave_evidence` is set for an enclave that meets the level. Its kind is `works`, `named` or
     `not-needed` if the job may go there, and `missing` or `lacks` if it may not.
+    `at_sample_size` is set if the other figures are for a sample that was stretched to fill `mem`.
     """
 
     name: str
@@ -53,6 +64,7 @@ class Prediction(NamedTuple):
     enclave: dict[str, int] | None
     wait_s: float | None = None
     enclave_evidence: Note | None = None
+    at_sample_size: AtSampleSize | None = None
 
 
 class Decision(NamedTuple):
@@ -75,11 +87,11 @@ class Forecast(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         """Return what `teesched predict --json` prints."""
-        lists = ("causes", "advice", "warnings")
+        lists, optional = ("causes", "advice", "warnings"), ("enclave_evidence", "at_sample_size")
         platforms = [
             p._asdict()
             | {key: [item._asdict() for item in getattr(p, key)] for key in lists}
-            | {"enclave_evidence": p.enclave_evidence and p.enclave_evidence._asdict()}
+            | {key: getattr(p, key) and getattr(p, key)._asdict() for key in optional}
             for p in self.platforms
         ]
         return {"platforms": platforms, "decision": self.decision._asdict(), "model": self.model}
@@ -147,6 +159,7 @@ def predict(
         entry["causes"] = [Cause(**cause) for cause in entry["causes"]]
         entry |= {key: [Note(*note) for note in entry[key]] for key in ("advice", "warnings")}
         entry["enclave_evidence"] = entry["enclave_evidence"] and Note(*entry["enclave_evidence"])
+        entry["at_sample_size"] = (other := entry["at_sample_size"]) and AtSampleSize(**other)
     return Forecast([Prediction(**entry) for entry in platforms], Decision(**decision), model)
 
 
@@ -169,6 +182,6 @@ def columns(profile: File, platform: str, config: File | None = None) -> dict[st
     from teesched.table import platform_columns
 
     settings = load_site(None if config is None else Path(config)).platform(platform)
-    signals = _core.signals(_core.load_profile(profile), settings)
+    signals, _ = _core.signals(_core.load_profile(profile), settings)
     measured = {key: value for key, value in signals.items() if value is not None}
     return {"platform": platform, **platform_columns(settings), **measured}

@@ -39,6 +39,8 @@ _FLAGS = ("edmm", "emulated", "idle_poll")
 _WORDS = ("platform", "tee", "runtime", "numa_policy", "baseline")
 # The columns that prediction reads. None names a program or a study.
 PROFILE_COLUMNS = ("platform", *_core.platform_columns({}), *_core.signal_names())
+# How a reference profile was scaled to its row. No file's heading reads as this key.
+SCALE = "profile scale"
 _RESULTS = ("tee_s", "slowdown", "startup_s", "mem_mib", "repeats")
 _NUMBERS = frozenset((*PROFILE_COLUMNS, *_RESULTS)).difference(_WORDS, _FLAGS)
 _POSITIVE = {"threads", "native_s", "tee_s", "slowdown", "native_ssbd_s", "native_ssbd_slowdown"}
@@ -269,7 +271,7 @@ def platform_columns(platform: Platform) -> Row:
 
 def to_core(rows: Iterable[Mapping[str, Any]]) -> _core.Rows:
     """Hand rows to the Rust core, without any column that names a program or a study."""
-    read = set(PROFILE_COLUMNS)
+    read = {*PROFILE_COLUMNS, SCALE}
     core, remaining = _core.Rows(), iter(rows)
     while chunk := list(islice(remaining, _CHUNK)):
         core.extend([{k: v for k, v in row.items() if k in read} for row in chunk])

@@ -6,6 +6,7 @@ mod curve;
 mod demand;
 mod footprint;
 mod import;
+mod listening;
 mod machine;
 mod marking;
 mod output;

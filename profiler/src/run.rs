@@ -10,6 +10,7 @@ use teesched_common::profile::{FORMAT, Machine, Profile, Source, rounded};
 use crate::child::{Command, Held};
 use crate::demand::Demand;
 use crate::footprint::{Sampler, own_cpu_s};
+use crate::listening::Listening;
 use crate::machine;
 use crate::perf::{self, Perf};
 use crate::signals::Relay;
@@ -94,6 +95,7 @@ struct Watch {
     sampler: Sampler,
     timeline: Timeline,
     demand: Demand,
+    listening: Listening,
     next_look_s: f64,
     tracepoints: Option<Tracepoints>,
 }
@@ -115,6 +117,7 @@ impl<'a> Run<'a> {
             machine,
             timeline: Timeline::default(),
             demand: Demand::default(),
+            listening: Listening::default(),
             next_look_s: 0.0,
             started: Instant::now(),
             started_epoch_s: epoch_s(),
@@ -200,6 +203,9 @@ impl Watch {
         let elapsed_s = self.started.elapsed().as_secs_f64();
         self.timeline.push(self.started_epoch_s + elapsed_s, self.tree.level());
         self.demand.note(elapsed_s, wanted);
+        if wanted < 1.0 {
+            self.listening.look(elapsed_s, self.tree.members().into_iter().map(|(pid, _)| pid));
+        }
         let affordable_s = (cost_s / POLL_BUDGET).min(elapsed_s / 10.0);
         self.next_look_s =
             elapsed_s + (elapsed_s / 20.0).clamp(POLL_S.0, POLL_S.1).max(affordable_s);
@@ -217,6 +223,7 @@ impl Watch {
             exit_code: exit.map(shell_code),
             elapsed_s: Some(rounded(elapsed_s)),
             unloaded_s: Some(rounded(self.demand.unloaded_s(elapsed_s, usage.cpu_s()))),
+            listens: Some(self.listening.seen),
             footprint: self.sampler.footprint(usage.cpu_s()),
             machine: self.machine.clone(),
             ..Profile::default()

@@ -3,10 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use teesched_common::profile::{Profile, Sample};
-
-/// Between runs closer than this, noise would pass for growth.
-const LEAST_RATIO: f64 = 1.5;
+use teesched_common::profile::{LEAST_GROWTH, Profile, Sample};
 
 pub fn load(file_or_name: &Path) -> Result<Profile> {
     let profile = Profile::load(file_or_name)?;
@@ -19,16 +16,24 @@ pub fn load(file_or_name: &Path) -> Result<Profile> {
 }
 
 pub fn attach(profile: &mut Profile, smaller: &Profile) -> Result<()> {
-    let (cpu_s, own_s) = (smaller.cpu_s.unwrap_or(0.0), profile.cpu_s.unwrap_or(0.0));
-    ensure!(
-        own_s >= LEAST_RATIO * cpu_s,
-        "--smaller: that sample took {cpu_s:.2} CPU-seconds and this one {own_s:.2}; \
-         make this one at least {LEAST_RATIO} times as long"
-    );
     let comparable = |key: &str| smaller.is_lower_bound(key) == profile.is_lower_bound(key);
     let totals = smaller.totals().into_iter().filter(|(key, _)| comparable(key));
-    let totals = totals.filter_map(|(key, count)| Some((key.into(), count?))).collect();
-    profile.smaller = Some(Sample { cpu_s, peak_resident_mib: smaller.peak_resident_mib, totals });
+    let sample = Sample {
+        cpu_s: smaller.cpu_s.unwrap_or(0.0),
+        elapsed_s: smaller.quiet_s(),
+        threads: smaller.working_threads(),
+        peak_resident_mib: smaller.peak_resident_mib,
+        totals: totals.filter_map(|(key, count)| Some((key.into(), count?))).collect(),
+    };
+    ensure!(
+        sample.growth_to(profile) >= Some(LEAST_GROWTH)
+            || sample.growth_across_threads(profile).is_some(),
+        "--smaller: that sample took {:.2} CPU-seconds and this one {:.2}; make this one at least \
+         {LEAST_GROWTH} times as long, or run the same input with more threads",
+        sample.cpu_s,
+        profile.cpu_s.unwrap_or(0.0)
+    );
+    profile.smaller = Some(sample);
     profile.add_lacks_of(smaller);
     Ok(())
 }

@@ -1,8 +1,9 @@
 """Score the method on the published measurements, with whole program families held out.
 
-Each family is predicted by a model that is fitted, tuned and given its intervals without it. The
-error is the factor between prediction and measurement; the width is an interval's high over low.
-Coverage "from 1" cuts each interval off at 1, as a job's is, so a faster run counts as a miss.
+Each family is predicted from its profile's own rates, by a model that is fitted, tuned and given
+its intervals without it. The error is the factor between prediction and measurement; the width is
+an interval's high over low. Intervals start at 1, as a job's do. A run that was faster than native
+counts as 1, except in the coverage "from 1", where it is a miss.
 For a site's own model, see `teesched report`.
 """
 
@@ -67,11 +68,20 @@ def report_text(report: dict[str, Any]) -> str:
 
     headings = ["rows", "families", "coverage", "from 1", "median width", "error", "constant"]
     tees = [["90% intervals", *headings]] + [[s["tee"], *common(s)] for s in report["tees"]]
+    tees.append(["all", *common(report["all"])])
+    tees.append(["sgx1, paging, no profile", *common(report["paging_without_profile"])])
     tiers = [["By evidence", *headings, "request only", "log error removed"]]
     for s in report["tiers"]:
         gain = (f"{s['request_only']:.3f}", f"{s['log_error_removed']:.0%}")
         tiers.append([f"{s['tee']}, {s['tier']}", *common(s), *gain])
     left_out = [f"Left out: {e['rows']} rows where {e['reason']}." for e in report["excluded"]]
-    return "\n\n".join(
-        [aligned(errors), aligned(tees), aligned(tiers), aligned(recipe), "\n".join(left_out)]
+    limits, choice = report["limits"], report["choice"]
+    in_use = (
+        f"Raised time limits are too short for {limits['too_short']:.1%} of rows, and otherwise "
+        f"{limits['median_excess']:.2f} times too long on the median.\n"
+        f"On {choice['workloads']} workloads measured in two TEEs, the choice costs "
+        f"{choice['mean_cost']:.3f} times the faster one on the mean, and a fixed order "
+        f"{choice['fixed_order_mean_cost']:.3f}."
     )
+    tables = map(aligned, (errors, tees, tiers, recipe))
+    return "\n\n".join([*tables, in_use, "\n".join(left_out)])

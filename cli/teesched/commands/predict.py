@@ -156,7 +156,7 @@ def _assumed(
 ) -> float:
     """Return the CPUs or the memory that a job which gives none is predicted with."""
     platform = load_site(config).platform(forecast.decision.platform or forecast.platforms[0].name)
-    signals = _core.signals(_core.load_profile(profile) if profile else {}, platform)
+    signals, _ = _core.signals(_core.load_profile(profile) if profile else {}, platform)
     return float(signals["resident_mib" if axis == "mem" else "threads"] or 1)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from teesched.api import Forecast, Prediction
+from teesched.api import AtSampleSize, Forecast, Prediction
 from teesched.site import short_label
 from teesched.units import show_time
 
@@ -48,7 +48,7 @@ def forecast_text(forecast: Forecast, next_step: str, *, verbose: bool) -> str:
         answer += _notes(subject)
     if decision.platform:
         answer.append(f"next: {next_step}")
-    parts = ["\n  ".join(answer), _table(forecast), *_evidence(forecast)]
+    parts = ["\n  ".join(answer), _table(forecast), *_stretched(forecast), *_evidence(forecast)]
     others = [p for p in forecast.platforms if p is not subject and _notes(p)]
     if others and verbose:
         parts.append(_details(others))
@@ -67,8 +67,7 @@ def _table(forecast: Forecast) -> str:
         figures = ("-", "-", "-", "-")
         if p.startup_s is not None:
             figures = (
-                f"{factor(p.slowdown)}x",
-                f"{factor(p.low)} to {factor(p.high)}",
+                *_slowdown(p),
                 show_time(p.startup_s),
                 "-" if p.total_s is None else show_time(p.total_s),
             )
@@ -76,7 +75,25 @@ def _table(forecast: Forecast) -> str:
         # What follows a colon is listed below the table.
         verdict = p.reasons[0].partition(": ")[0] if p.reasons else chosen
         table.append((label(p), *figures, *wait, verdict))
+        if (other := p.at_sample_size) and other.differs:
+            row = (f"  at {other.mem_mib:.0f} MiB", *_slowdown(other))
+            table.append(row + ("",) * (len(table[0]) - len(row)))
     return aligned(table, left=(0, 5 + has_waits))
+
+
+def _slowdown(p: Prediction | AtSampleSize) -> tuple[str, str]:
+    return f"{factor(p.slowdown)}x", f"{factor(p.low)} to {factor(p.high)}"
+
+
+def _stretched(forecast: Forecast) -> list[str]:
+    """Return what a platform's second line means, if any has one."""
+    if not any(p.at_sample_size and p.at_sample_size.differs for p in forecast.platforms):
+        return []
+    return [
+        "A second line is for a job that needs no more memory than its sample; the first, for one "
+        "that fills --mem.\nFor one answer, profile two sizes of input: "
+        "`teesched profile --smaller FIRST -- CMD`."
+    ]
 
 
 def _evidence(forecast: Forecast) -> list[str]:

@@ -119,6 +119,7 @@ impl Profile {
             ("elapsed_s", self.elapsed_s, MAX_ELAPSED_S),
             ("unloaded_s", self.unloaded_s, MAX_ELAPSED_S),
             ("smaller.cpu_s", smaller.map(|run| run.cpu_s), MAX_CPU_S),
+            ("smaller.elapsed_s", smaller.and_then(|run| run.elapsed_s), MAX_ELAPSED_S),
             (
                 "smaller.peak_resident_mib",
                 smaller.and_then(|run| run.peak_resident_mib),

@@ -3,6 +3,7 @@
 mod check;
 mod curve;
 mod lack;
+mod sample;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::curve::BySize;
 pub use self::lack::{Facility, Lack};
+pub use self::sample::{LEAST_GROWTH, Sample};
 use crate::site::Tee;
 use crate::{Error, Result, files};
 
@@ -22,6 +24,8 @@ pub const TLB_REACH_MIB: f64 = 8.0;
 pub const MAX_BYTES: u64 = 1 << 20;
 /// The longest string in a profile, in bytes.
 pub const MAX_TEXT: usize = 256;
+/// A run this much over a whole number of busy CPUs still counts as using that many.
+const SPARE_CPU: f64 = 0.1;
 
 /// Totals are over the whole process tree, and peaks are concurrent ones.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -82,6 +86,9 @@ pub struct Profile {
     /// Whether the probe saw processes share an end of a pipe, which only SGX hardware lacks.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub shares_pipes: bool,
+    /// Whether the run waited on a socket for clients, as a server does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub listens: Option<bool>,
     pub footprint: Option<Footprint>,
     pub probe: Option<Probe>,
     pub machine: Machine,
@@ -90,21 +97,11 @@ pub struct Profile {
     /// Where a tagged job was recorded. `None` for a native run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub guest: Option<Guest>,
-    /// The totals of the same command on a smaller sample.
+    /// The same command on a smaller sample, or with other threads.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub smaller: Option<Sample>,
     /// Where each value above came from, by its key.
     pub sources: BTreeMap<String, Source>,
-}
-
-/// What is kept of another run, to show which of a job's costs grow with its input.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Sample {
-    pub cpu_s: f64,
-    pub peak_resident_mib: Option<f64>,
-    /// By the profile's keys. A count that is exact in one run and a bound in the other is left out.
-    pub totals: BTreeMap<String, u64>,
 }
 
 /// How fast the run touches distinct memory, averaged over its phases.
@@ -221,6 +218,20 @@ impl Profile {
     /// The run's elapsed time on a machine with nothing else to do.
     pub fn quiet_s(&self) -> Option<f64> {
         self.unloaded_s.or(self.elapsed_s)
+    }
+
+    /// The threads that could work at once. A process's first thread often only waits for the
+    /// others, as a shell does, so it counts only if the CPU time shows that it worked.
+    pub fn working_threads(&self) -> Option<u32> {
+        let busy = self.cpu_s.zip(self.quiet_s()).filter(|(_, wall_s)| *wall_s > 0.0);
+        let busy = busy.map(|(cpu_s, wall_s)| (cpu_s / wall_s - SPARE_CPU).ceil() as u64);
+        let working = match (self.peak_threads, busy) {
+            (Some(all), Some(busy)) => {
+                all.saturating_sub(self.peak_processes.unwrap_or(0)).max(busy).min(all)
+            }
+            (all, busy) => all.or(busy)?,
+        };
+        Some(working.min(self.machine.cpus.map_or(u64::MAX, u64::from)).clamp(1, 65_536) as u32)
     }
 
     /// Whether this is a real job from its start to a good end, and not a sample of one.

@@ -93,6 +93,7 @@ fn describe(
         "slowdown": prediction.map(|p| p.slowdown),
         "low": prediction.map(|p| p.low),
         "high": prediction.map(|p| p.high),
+        "at_sample_size": prediction.and_then(|p| p.at_sample_size),
         "startup_s": prediction.map(|p| p.startup_s),
         "total_s": offer.and_then(|offer| offer.predicted_s),
         "tier": prediction.map(|p| p.tier),

@@ -26,7 +26,7 @@ mod _core {
     use crate::decide::decide;
     #[pymodule_export]
     use crate::model::{
-        Model, Rows, causes, load_profile, platform_columns, signal_names, signals,
+        Model, Rows, causes, choose, doubts, load_profile, platform_columns, signal_names, signals,
     };
     #[pymodule_export]
     use crate::receipts::{Receipts, read_receipt};

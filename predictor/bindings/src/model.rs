@@ -5,11 +5,15 @@ use std::path::PathBuf;
 use pyo3::exceptions::{PyIndexError, PyMemoryError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use strum::VariantArray;
 use teesched_common::decision::Tier;
 use teesched_common::profile::Profile;
-use teesched_common::site::Platform;
+use teesched_common::site::{Platform, Tee};
 use teesched_common::workload::Workload;
-use teesched_predictor::model::{self, Cause, Features, Input, PlatformColumns, Row, Signals};
+use teesched_predictor::model::{
+    self, Cause, Doubt, Features, Input, PlatformColumns, Row, Signals,
+};
+use teesched_predictor::policy::rank::{self, Bid};
 
 use crate::convert::{from_python, raise, to_python};
 
@@ -58,11 +62,11 @@ impl Rows {
         Ok(doubles(py, values))
     }
 
-    fn waits<'py>(&self, py: Python<'py>, tier: usize) -> PyResult<Bound<'py, PyBytes>> {
+    fn hidden<'py>(&self, py: Python<'py>, tier: usize) -> PyResult<Bound<'py, PyBytes>> {
         let tier = self::tier(tier)?;
         let values = self.0.iter().flat_map(|row| {
             let features = Features::new(&row.target(), &row.signals.limited_to(tier));
-            [features.waiting, features.crowding]
+            Doubt::VARIANTS.iter().map(move |doubt| doubt.hidden_in(&features))
         });
         Ok(doubles(py, values))
     }
@@ -118,6 +122,19 @@ pub fn causes() -> Vec<&'static str> {
 }
 
 #[pyfunction]
+pub fn doubts() -> Vec<(&'static str, Vec<&'static str>)> {
+    let causes = |doubt| Cause::ALL.into_iter().filter(move |cause| Doubt::of(*cause) == doubt);
+    Doubt::VARIANTS.iter().map(|d| (d.into(), causes(*d).map(Cause::name).collect())).collect()
+}
+
+#[pyfunction]
+pub fn choose(predictions: &Bound<PyAny>) -> PyResult<Option<&'static str>> {
+    let predictions: Vec<(Tee, [f64; 3])> = from_python(predictions)?;
+    let bid = |(tee, factors)| (tee, Bid::new(&Platform::reference(tee), factors, 1.0, 0.0, 0.0));
+    Ok(rank::best(&predictions.into_iter().map(bid).collect::<Vec<_>>()).map(Tee::name))
+}
+
+#[pyfunction]
 pub fn signal_names(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     to_python(py, &Signals::default())?.call_method0("keys")
 }
@@ -142,5 +159,6 @@ pub fn signals<'py>(
     time_s: Option<f64>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let workload = Workload { mem_mib, cpus, time_s, profile: Some(&from_python(profile)?) };
-    to_python(profile.py(), &Input::new(&from_python(platform)?, &workload).signals)
+    let Input { signals, scale, .. } = Input::new(&from_python(platform)?, &workload);
+    to_python(profile.py(), &(signals, scale))
 }

@@ -42,7 +42,8 @@ proptest! {
         prop_assert!(offer.limits.time_limit_min > Some(minutes) && offer.limits.mem_mib > Some(mem_mib));
         prop_assert!(platform.tee.is_vm() || level == "enclave" || (is_proven && syscalls.is_some()));
         for other in eligible {
-            prop_assert!(offer.cost_s <= other.offer.as_ref().unwrap().cost_s);
+            let other = other.offer.as_ref().unwrap().bid;
+            prop_assert!(offer.bid.cost_s() <= other.cost_s() || outcome.message().contains("it ties with"));
         }
     }
 }

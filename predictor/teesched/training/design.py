@@ -9,12 +9,16 @@ from numpy.typing import NDArray
 
 from teesched import _core
 from teesched.table import Row, to_core
+from teesched.training.references import FITTED_AS
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 CAUSES = _core.causes()
+DOUBTS = [doubt for doubt, _ in _core.doubts()]
+# Whether each cause, by row, belongs to each doubt.
+_IN_DOUBT = np.array([[cause in own for _, own in _core.doubts()] for cause in CAUSES], np.float64)
 TIERS = ("request", "profile", "probe")
 # One family built on another is held out with it.
 _SAME_PROGRAM = {"tpch-rho": "join-rho"}
@@ -63,26 +67,33 @@ class Design:
     core: _core.Rows
     # For each tier: every cause's strength, then the threads and memory features.
     features: list[Floats]
-    # For each tier: the waiting and crowding features, which size an interval.
-    waits: list[Floats]
-    # For each tier: the rows that have its evidence.
+    # The same as costs are fitted to them: see `References.join`.
+    fitted: list[Floats]
+    # For each tier and doubt: how far a cost may hide.
+    hidden: list[Floats]
+    # For each tier: the rows that have its evidence, and those of them that show a cost.
     has: Mask
+    shows_cost: Mask
     counted: Mask
     log_slowdown: Floats
     # A family of n rows counts as the root of n, since its rows say much the same.
     weight: Floats
     fold: Ints
     fold_of: dict[str, int]
-    machine: Ints
+    program: NDArray[np.str_]
+    # How many rows were measured on each row's machine.
+    machine_rows: Ints
     sampled: Mask
     max_threads: float
     max_resident_mib: float
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Design":
-        core = to_core(rows)
+        core, tiers = to_core(rows), range(len(TIERS))
+        fitted = to_core(row.get(FITTED_AS, row) for row in rows)
         programs = [program(row) for row in rows]
         family = _numbered(programs)
+        machine = _numbered((row.get("study"), row.get("cpu")) for row in rows)
         large = len(rows) > _SAMPLE_ROWS
         shuffled = sorted(set(programs), key=lambda name: (zlib.crc32(name.encode()), name))
         fold_of = {p: i % (_FEW_FOLDS if large else _MANY_FOLDS) for i, p in enumerate(shuffled)}
@@ -91,16 +102,26 @@ class Design:
         draw = np.random.default_rng(0x7EE5C4ED).random(len(rows)) / weight
         return cls(
             core=core,
-            features=[matrix(core.features(tier), len(CAUSES) + 2) for tier in range(len(TIERS))],
-            waits=[matrix(core.waits(tier), 2) for tier in range(len(TIERS))],
-            has=np.array([core.have(tier) for tier in range(len(TIERS))], dtype=np.bool_),
+            features=[matrix(core.features(tier), len(CAUSES) + 2) for tier in tiers],
+            fitted=[matrix(fitted.features(tier), len(CAUSES) + 2) for tier in tiers],
+            hidden=[matrix(core.hidden(tier), len(DOUBTS)) for tier in tiers],
+            has=np.array([core.have(tier) for tier in tiers], dtype=np.bool_),
+            shows_cost=np.array([fitted.have(tier) for tier in tiers], dtype=np.bool_),
             counted=np.array(core.counted(), dtype=np.bool_),
             log_slowdown=np.log([row["slowdown"] for row in rows]),
             weight=weight,
             fold=np.array([fold_of[p] for p in programs], dtype=np.intp),
             fold_of=fold_of,
-            machine=_numbered((row.get("study"), row.get("cpu")) for row in rows),
+            program=np.array(programs),
+            machine_rows=np.bincount(machine)[machine],
             sampled=draw <= np.sort(draw)[:_SAMPLE_ROWS][-1],
             max_threads=max(1.0, *(row.get("threads", 1.0) for row in rows)),
             max_resident_mib=_largest_mib(rows),
         )
+
+    def amounts(self, tier: int, rows: Mask, costs: Floats, log_slowdown: Floats) -> Floats:
+        """Return the amount of each doubt in these rows' predictions, as the core has it."""
+        extra, native_share = self.features[tier][rows, :-2] * costs, np.exp(-log_slowdown)[:, None]
+        shares = extra / extra.sum(axis=1, keepdims=True) * (1 - native_share)
+        amounts: Floats = shares @ _IN_DOUBT + self.hidden[tier][rows] * native_share
+        return amounts

@@ -16,11 +16,12 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 from teesched import _core
 from teesched._core import TeeschedError
 from teesched.table import Row, to_core
-from teesched.training import priors, sources
+from teesched.training import priors, sources, spread
 from teesched.training.design import TIERS, Design, Floats, best_tier, matrix, program
+from teesched.training.spread import Errors, Spread
 from teesched.training.trainer import Fit, Prior, Trainer
 
-FORMAT = 2
+FORMAT = 3
 RECIPES = ("causes", "paper")
 # A site's rows have an equal say with the published ones when they are worth this many families.
 _EQUAL_SAY = 3.0
@@ -55,25 +56,42 @@ def rounded(value: Any, digits: int = 6) -> Any:
     return float(f"{value:.{digits}g}") if isinstance(value, float) else value
 
 
-def published_trainers(recipe: str) -> tuple[dict[str, Trainer], dict[str, Fit]]:
-    """Fit each TEE to the published rows."""
-    trainers: dict[str, Trainer] = {}
-    fits: dict[str, Fit] = {}
-    rows = sources.published()
-    for tee, costs in priors.PUBLISHED.items():
-        lender, causes = priors.BORROWED_CAUSES.get(tee, ("", ()))
-        borrowed = {cause: fits[lender]["profile"]["costs"][cause] for cause in causes}
-        prior = Prior(costs | borrowed, priors.PUBLISHED_UNCERTAINTY, 0.25, priors.STARTUP[tee])
-        trainers[tee] = Trainer(
-            Design.of([row for row in rows if row["tee"] == tee]), prior, recipe
-        )
-        fits[tee] = trainers[tee].fit()
-    for tee, lender in priors.BORROWED_TEES.items():
-        fits[tee] = json.loads(json.dumps(fits[lender])) | {"borrowed_from": lender}
-        for tier in TIERS:
-            for end in ("below", "above"):
-                fits[tee][tier]["spread"][end] *= priors.BORROWED_WIDENING
-    return trainers, fits
+def _with_spread(fit: Fit, widths: Spread) -> Fit:
+    return fit | {tier: fit[tier] | {"spread": widths} for tier in TIERS}
+
+
+class Published:
+    """Each TEE, fitted to the published rows."""
+
+    def __init__(self, recipe: str) -> None:
+        self.trainers: dict[str, Trainer] = {}
+        self._errors: dict[str, Errors] = {}
+        fits: dict[str, Fit] = {}
+        for tee, costs in priors.PUBLISHED.items():
+            lender, causes = priors.BORROWED_CAUSES.get(tee, ("", ()))
+            borrowed = {cause: fits[lender]["profile"]["costs"][cause] for cause in causes}
+            prior = Prior(costs | borrowed, priors.PUBLISHED_UNCERTAINTY, priors.STARTUP[tee])
+            design = Design.of([row for row in sources.published() if row["tee"] == tee])
+            self.trainers[tee] = Trainer(design, prior, recipe)
+            fits[tee], self._errors[tee] = self.trainers[tee].fit()
+        # Ordinary VMs are no TEE, and have no say in a TEE's intervals.
+        plain = spread.of_site(self._errors.pop("vm"), priors.SPREAD)
+        spreads = spread.pooled(self._errors, priors.SPREAD) | {"vm": plain}
+        self.fits = {tee: _with_spread(fit, spreads[tee]) for tee, fit in fits.items()}
+        for tee, lender in priors.BORROWED_TEES.items():
+            wider = {
+                end: {doubt: priors.BORROWED_WIDENING * figure for doubt, figure in own.items()}
+                for end, own in spreads[lender].items()
+            }
+            self.fits[tee] = _with_spread(fits[lender], wider) | {"borrowed_from": lender}
+
+    def without(self, tee: str, fold: int) -> Fit:
+        """Return a TEE's fit without a fold. No TEE's errors on its programs size the intervals."""
+        design = self.trainers[tee].design
+        fit, own = self.trainers[tee].fit(without_fold=fold)
+        programs = design.program[design.fold == fold]
+        others = {name: e.where(~np.isin(e.program, programs)) for name, e in self._errors.items()}
+        return _with_spread(fit, spread.pooled(others | {tee: own}, priors.SPREAD)[tee])
 
 
 @cache
@@ -81,7 +99,7 @@ def _published_fits(recipe: str) -> dict[str, Fit]:
     if recipe not in RECIPES:
         raise TeeschedError(f"unknown recipe {recipe!r}; the recipes are: {', '.join(RECIPES)}")
     if recipe == "paper":
-        return published_trainers(recipe)[1]
+        return Published(recipe).fits
     fits: dict[str, Fit] = json.loads(sources.SHIPPED.read_text())["tees"]
     return fits
 
@@ -105,13 +123,15 @@ class SiteTrainer:
         # What an emulated platform costs has nothing to do with the TEE that it stands for.
         self._alone = published is None or key.emulated
         if published is None or key.emulated:
-            prior = Prior(priors.UNKNOWN, {}, 0.05, startup)
+            prior = Prior(priors.UNKNOWN, {}, startup)
+            self._spread = priors.SPREAD
         else:
             request = published["request"]
             costs = published["probe"]["costs"] | {
                 cause: cost for cause, cost in request["costs"].items() if cause in request["seen"]
             }
-            prior = Prior(costs, {}, 0.05, startup)
+            prior = Prior(costs, {}, startup)
+            self._spread = request["spread"]
         timed = [row for row in rows if "slowdown" in row]
         self._trainer = Trainer(Design.of(timed), prior, recipe) if timed else None
         self._untimed = published and published | {"startup": startup}
@@ -123,7 +143,8 @@ class SiteTrainer:
             worth = float(self._trainer.design.weight[kept].sum())
             weight = 1.0 if self._alone else worth**2 / (worth**2 + _EQUAL_SAY**2)
             evidence = TIERS[best_tier(self._trainer.design.has)[kept].max()]
-            fit = self._trainer.fit(without_fold) | {"evidence": evidence}
+            fit, errors = self._trainer.fit(without_fold)
+            fit = _with_spread(fit, spread.of_site(errors, self._spread)) | {"evidence": evidence}
         elif self._untimed:
             weight, fit = 1.0, self._untimed
         else:

@@ -58,17 +58,9 @@ PUBLISHED: dict[str, Costs] = {
 
 # The standard deviation of the log of a cost. Published unit costs differ by about a factor of
 # two, and the probe is the cost itself. A figure that is not listed is a guess.
-_MEASURED = (
-    "paging",
-    "calls",
-    "switches",
-    "growth",
-    "forks",
-    "io",
-    "serial-loads",
-    "virtualisation",
-)
-PUBLISHED_UNCERTAINTY: Costs = dict.fromkeys(_MEASURED, 0.7) | {"store-bypass": 0.03}
+# Only one machine's rows show the cost of paging, so its citation is held more firmly.
+_MEASURED = ("calls", "switches", "growth", "forks", "io", "serial-loads", "virtualisation")
+PUBLISHED_UNCERTAINTY: Costs = dict.fromkeys(_MEASURED, 0.7) | {"paging": 0.2, "store-bypass": 0.03}
 GUESS_UNCERTAINTY = 2.5
 
 # For a custom or emulated platform, of which nothing is known: any cause may matter.
@@ -87,7 +79,31 @@ BORROWED_CAUSES = {
     "tdx": ("sev", ("numa", "numa-assumed")),
 }
 BORROWED_TEES = {"sev-es": "sev"}
-BORROWED_WIDENING = 1.5
+BORROWED_WIDENING = 2.0
+
+# The ends of an interval before any error is seen. A counted cause may cost three times what is
+# predicted, or a third, and a cause that is only assumed five times. Paging that is assumed from a
+# size spans ten times either way in Akram et al. Hidden costs are shares of the native time.
+_CAUSES = dict.fromkeys(["steady", "paging", "memory", "numa", "kernel"], 2.0) | {
+    "store-bypass": 0.3,
+    "indirect": 4.0,
+    "assumed": 4.0,
+    "paging-assumed": 9.0,
+}
+_HIDDEN = {
+    "always": (0.05, 0.1),
+    "unmeasured": (0.025, 0.1),
+    "uncounted": (0.025, 0.1),
+    "runtime": (0.025, 0.3),  # libsvm loses nothing under Gramine, and 1.4 to 2.1x under SCONE
+    "unknown-calls": (0.025, 2.0),
+    "waiting": (0.05, 0.3),
+    "threads": (0.1, 0.3),
+    "crowding": (0.2, 1.0),
+}
+SPREAD = {
+    end: _CAUSES | {doubt: figures[i] for doubt, figures in _HIDDEN.items()}
+    for i, end in enumerate(("below", "above"))
+}
 
 
 def _startup(fixed_s: float, s_per_gib: float, per_enclave: bool = False) -> dict[str, Any]:

@@ -9,9 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from teesched import _core
-from teesched.table import Row
+from teesched.table import SCALE, Row
 
 Pair = dict[str, str]
+
+# No file's heading reads as this key.
+FITTED_AS = "fitted as"
 
 # A profile this much over a whole number of busy CPUs still counts as using that many.
 _SPARE_CPU = 0.1
@@ -31,12 +34,22 @@ class References:
                 self._pairs[pair["study"], pair["workload"], pair["variant"]].append(pair)
 
     def join(self, row: Row) -> Row:
-        """Return the row with the signals and the name of its profile, if it has one."""
+        """Return the row with the signals and the name of its profile, if it has one.
+
+        The signals have the profile's own rates, as a user's do. `FITTED_AS` holds the row that
+        costs are fitted to.
+        """
         threads = str(int(row.get("threads", 1)))
         for pair in self._pairs[row["study"], row["workload"], row.get("variant", "")]:
             if pair["tee"] in ("", row["tee"]) and pair["threads"] in ("", threads):
                 profile = _timed_region(self._folder, pair["profile"], pair["setup"])
-                return _with_signals(row, profile, pair) | {"reference": pair["profile"]}
+                own = _with_signals(row, profile, pair)
+                times = float(pair["times"] or 0)
+                fitted = _with_signals(row, profile, pair, times) if times else own
+                # The cost of a page miss cannot be told from the count of another input.
+                if pair["stand_in"] and row["tee"] == "sgx1":
+                    fitted = row | {"resident_mib": own["resident_mib"]}
+                return own | {"reference": pair["profile"], FITTED_AS: fitted}
         return row
 
 
@@ -74,34 +87,37 @@ def without_setup(profile: Row, setup: Row) -> Row:
     return region | {"system_s": system_s, "cpu_s": cpu_s, "unloaded_s": unloaded_s}
 
 
-def _with_signals(row: Row, profile: Row, pair: Pair) -> Row:
-    """Scale the profile to the row's size, threads and time, as a user's would be."""
+def _with_signals(row: Row, profile: Row, pair: Pair, times: float = 0) -> Row:
+    """Scale the profile to the row's size, threads and time, as a user's would be.
+
+    With `times`, the study's work over the profile's, the counts are spread over the study's own
+    native time. That takes the speed of our machine, and the guess at scaling, out of a unit cost.
+    """
     threads = int(row.get("threads", 1))
     busy = profile["cpu_s"] / profile["unloaded_s"]
     at_once = min(threads, max(1, math.ceil(busy - _SPARE_CPU)))
     busy_share = row.get("native_cpu_util_pct", 100 * min(1.0, busy / at_once)) / 100
     native_s = float(pair["native_s"]) if pair["native_s"] else row.get("native_s")
-    # On the same work, counts carry between machines better than their rates do. So where the
-    # amount of work is known, the profile takes the time that the study's machine needed for it.
-    if pair["times"] and native_s:
-        cpu_s = native_s * threads * busy_share / float(pair["times"])
-    else:
-        cpu_s = profile["cpu_s"]
-    own_threads = threads if pair["shows_waits"] else 1
+    is_timed = times and native_s
+    cpu_s = native_s * threads * busy_share / times if times and native_s else profile["cpu_s"]
+    own_threads = threads if pair["shows_waits"] or is_timed else 1
     on_their_machine = profile | {
         "unloaded_s": cpu_s / busy_share / own_threads,
         "cpu_s": cpu_s,
         "system_s": profile["system_s"] * cpu_s / profile["cpu_s"],
         "machine": {"cpus": own_threads},
-        "peak_threads": own_threads,
+        "peak_threads": own_threads + profile["peak_processes"],
+        "listens": False,
     }
     platform = {"epc_mib": int(row["epc_mib"])} if "epc_mib" in row else {}
     platform |= {"llc_mib": row["llc_mib"]} if "llc_mib" in row else {}
     mem_mib = float(pair["mem_mib"]) if pair["mem_mib"] else None
-    scaled = _core.signals(
+    scaled, scale = _core.signals(
         on_their_machine, {"tee": _kind(row), **platform}, mem_mib, threads, native_s
     )
+    scaled["native_threads"] = threads if pair["shows_waits"] else 1
     joined = {key: value for key, value in scaled.items() if value is not None} | row
+    joined[SCALE] = scale
     if row.get("resident_basis") == "derived-from-input-size":
         joined["resident_mib"] = max(row["resident_mib"], scaled["resident_mib"])
     return joined

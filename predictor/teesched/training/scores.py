@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from teesched.table import Row
-from teesched.training import models, paper, sources
+from teesched.training import models, paper, routing, sources
 from teesched.training.design import TIERS, Design, Floats, Ints, Mask, best_tier, matrix
 from teesched.training.trainer import Fit
 
@@ -24,6 +24,10 @@ def _sev(policy: str) -> Callable[[Row], bool]:
 
 def _kernels_and_joins(row: Row) -> bool:
     return bool(row["study"].startswith("sgxv2-"))
+
+
+def _outgrows_the_epc(row: Row) -> bool:
+    return bool(row["tee"] == "sgx1" and row.get("resident_mib", 0) > row.get("epc_mib", 93))
 
 
 # This set is scored without the store-bypass probe.
@@ -89,9 +93,9 @@ class Evaluation:
             "median_error": float(np.median(errors)),
             "p90_error": float(np.quantile(errors, 0.9)),
             "constant": float(np.median(error_factor(constant(rows), measured))),
-            "coverage": float(np.mean((low <= measured) & (measured <= high))),
-            # A job's interval starts at 1, and so misses every run that was faster than native.
-            "coverage_from_1": float(np.mean((low.clip(1) <= measured) & (measured <= high))),
+            # A run that was faster than native counts as no slower.
+            "coverage": float(np.mean((low <= measured.clip(1)) & (measured <= high))),
+            "coverage_from_1": float(np.mean((low <= measured) & (measured <= high))),
             "median_width": float(np.median(high / low)),
         }
 
@@ -130,19 +134,29 @@ class Evaluation:
             {"reason": reason, "rows": sum(map(rule, sources.all_published()))}
             for reason, rule in sources.EXCLUSIONS.items()
         ]
-        return {"subsets": subsets, "tees": tees, "tiers": tiers, "excluded": excluded}
+        paging = self.where(_outgrows_the_epc)
+        return {
+            "all": self.score(np.ones(len(self.rows), dtype=np.bool_)),
+            "subsets": subsets,
+            "tees": tees,
+            "tiers": tiers,
+            "paging_without_profile": self.score(paging, TIERS.index("request")),
+            "limits": routing.limits(self.measured, self.predicted[-1][:, 2]),
+            "choice": routing.choices(self.rows, self.measured, self.predicted[-1]),
+            "excluded": excluded,
+        }
 
 
 def evaluate(recipe: str = "causes") -> Evaluation:
     """Refit each TEE without each of its families in turn, and let the core predict that family."""
     rows, has, predicted = [], [], []
     with models.quickly():
-        trainers, fits = models.published_trainers(recipe)
+        published = models.Published(recipe)
         for tee in TEES:
-            design = trainers[tee].design
+            design = published.trainers[tee].design
             own = np.empty((len(TIERS), len(design.fold), 3))
             for fold in np.unique(design.fold).tolist():
-                model = models.load(fits | {tee: trainers[tee].fit(without_fold=fold)})
+                model = models.load(published.fits | {tee: published.without(tee, fold)})
                 members = np.flatnonzero(design.fold == fold)
                 for tier in range(len(TIERS)):
                     found = model.predict_rows(design.core.take(members.tolist()), tier)
@@ -151,6 +165,7 @@ def evaluate(recipe: str = "causes") -> Evaluation:
             has.append(design.has)
             predicted.append(own)
     measured = np.array([row["slowdown"] for row in rows])
-    return Evaluation(
-        fits, rows, measured, np.concatenate(has, axis=1), np.concatenate(predicted, axis=1)
-    )
+    # A job's interval starts at 1, and is printed with two decimals.
+    printed = np.concatenate(predicted, axis=1)
+    printed[..., 1:] = printed[..., 1:].clip(1).round(2)
+    return Evaluation(published.fits, rows, measured, np.concatenate(has, axis=1), printed)

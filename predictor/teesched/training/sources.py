@@ -10,6 +10,9 @@ from teesched.training.references import References
 DATA = Path(__file__).resolve().parents[1] / "data"
 SHIPPED = DATA / "model.json"
 
+# A job always has a size. SGX v1 rows that give none are taken to fit the EPC, as SOURCES.md says.
+_FITS_EPC_MIB = 64.0
+
 # The reason for each exclusion, and the rows it applies to.
 EXCLUSIONS: dict[str, Callable[[Row], bool]] = {
     "the slowdown is a fault that the authors then removed (Hyrise, MariaDB)": lambda row: (
@@ -27,7 +30,8 @@ def all_published() -> list[Row]:
     """Return every published row, with its program's reference profile where there is one."""
     files = sorted((DATA / "measurements").glob("*.csv"))
     references = References(DATA / "profiles")
-    return [references.join(row) for file in files for row in read_measurements(file)]
+    rows = (references.join(row) for file in files for row in read_measurements(file))
+    return [{"resident_mib": _FITS_EPC_MIB} | row if row["tee"] == "sgx1" else row for row in rows]
 
 
 def published() -> list[Row]:

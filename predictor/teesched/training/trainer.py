@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from teesched.training import paper, regression, spread
-from teesched.training.design import CAUSES, TIERS, Design, Floats, Mask
+from teesched.training import paper, regression
+from teesched.training.design import CAUSES, TIERS, Design, Mask
 from teesched.training.priors import GUESS_UNCERTAINTY, Costs
 from teesched.training.regression import PENALTIES, Regression
+from teesched.training.spread import Errors
 
 # A fit as the model file holds it.
 Fit = dict[str, Any]
@@ -16,6 +17,8 @@ Fit = dict[str, Any]
 _FEWEST_FOLDS = 3
 # A weaker penalty must lower the held-out error by this many standard errors to be taken.
 _WORTHWHILE = 2.0
+# A machine with fewer rows has that much less say in an interval: they may all share one oddity.
+_FULL_SAY = 10
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,6 @@ class Prior:
     costs: Costs
     # The standard deviation of the log of each cost that is better known than a guess.
     uncertainty: Costs
-    # The least allowance for a machine that was not measured, in units of the interval's scale.
-    between_machines: float
     startup: dict[str, Any]
 
 
@@ -40,32 +41,34 @@ class Trainer:
         )
         self._cache: dict[bytes, list[Regression]] = {}
 
-    def fit(self, without_fold: int | None = None) -> Fit:
-        """Return the fit. Nothing in it has seen the rows of `without_fold`."""
+    def fit(self, without_fold: int | None = None) -> tuple[Fit, Errors]:
+        """Return the fit, and the errors to size its intervals by. Neither saw `without_fold`."""
         design = self.design
         kept: Mask = design.fold != without_fold
         rows = kept if without_fold is None else kept & design.sampled
         fit: Fit = {}
-        width = spread.UNTESTED
+        errors = []
         for tier, fitted in enumerate(self._regressions(rows)):
             tested = kept & design.sampled & design.has[tier]
             penalty = 0
             if len(np.unique(design.fold[tested])) >= _FEWEST_FOLDS:
-                penalty, width = self._choose(tier, kept & design.sampled, tested)
+                penalty, own = self._choose(tier, kept & design.sampled, tested)
+                errors.append(own)
             elif tier > 0 and not tested.any():
                 fit[TIERS[tier]] = fit[TIERS[tier - 1]]
                 continue
-            fit[TIERS[tier]] = fitted.to_json(penalty) | {"spread": width._asdict()}
+            fit[TIERS[tier]] = fitted.to_json(penalty)
         if self._recipe == "paper" and rows.any():
             fit["paper"] = paper.fit(design, rows)
         fastest = np.exp(np.quantile(design.log_slowdown[rows], 0.025)) if rows.any() else 1.0
-        return fit | {
+        fit |= {
             "counted": bool(design.counted[rows].any()),
             "floor": float(np.clip(fastest, 0.7, 0.9)),
             "max_threads": design.max_threads,
             "max_resident_mib": design.max_resident_mib,
             "startup": self._prior.startup,
         }
+        return fit, Errors.joined(errors)
 
     def _regressions(self, rows: Mask) -> list[Regression]:
         """Fit each tier on the rows that have its evidence, starting from the tier before."""
@@ -74,45 +77,37 @@ class Trainer:
             design, fitted = self.design, []
             last = Regression.of_prior(np.array([self._prior.costs.get(c, 0.0) for c in CAUSES]))
             for tier in range(len(TIERS)):
-                if (own := rows & design.has[tier]).any():
-                    x, y = design.features[tier][own], design.log_slowdown[own]
+                if (own := rows & design.shows_cost[tier]).any():
+                    x, y = design.fitted[tier][own], design.log_slowdown[own]
                     last = regression.fit(x, y, design.weight[own], last, self._uncertainty)
                 fitted.append(last)
             self._cache[key] = fitted
         return self._cache[key]
 
-    def _held_out(self, tier: int, rows: Mask, out: Mask, tested: Mask) -> Floats:
-        """Predict the tested rows among `out`, under each penalty, from the other `rows`."""
-        return self._regressions(rows & ~out)[tier].predict(
-            self.design.features[tier][out & tested]
-        )
-
-    def _choose(self, tier: int, rows: Mask, tested: Mask) -> tuple[int, spread.Spread]:
-        """Return the penalty and the interval that holding out each fold of `rows` supports."""
+    def _choose(self, tier: int, rows: Mask, tested: Mask) -> tuple[int, Errors]:
+        """Return the penalty that holding out each fold of `rows` supports, and its errors."""
         design = self.design
         predicted = np.zeros((len(rows), len(PENALTIES)))
+        costs = np.zeros((len(rows), len(CAUSES)))
         folds = np.unique(design.fold[tested])
         for fold in folds:
             out = design.fold == fold
-            predicted[out & tested] = self._held_out(tier, rows, out, tested)
-        missed = design.weight[:, None] * np.abs(predicted - design.log_slowdown[:, None])
+            fitted = self._regressions(rows & ~out)[tier]
+            predicted[out & tested] = fitted.predict(design.features[tier][out & tested])
+            costs[out] = fitted.costs
+        # A row that shows no cost must not bend the polynomial either.
+        trusted = design.weight * design.shows_cost[tier]
+        missed = trusted[:, None] * np.abs(predicted - design.log_slowdown[:, None])
         losses = np.array([missed[tested & (design.fold == fold)].sum(axis=0) for fold in folds])
         penalty = 0
         for weaker in range(1, len(PENALTIES)):
             gains = losses[:, penalty] - losses[:, weaker]
             if gains.mean() > _WORTHWHILE * gains.std(ddof=1) / np.sqrt(len(folds)):
                 penalty = weaker
-
-        def errors(of: Mask, logs: Floats) -> spread.Errors:
-            chosen = logs[:, penalty]
-            waiting, crowding = design.waits[tier][of].T
-            residual = design.log_slowdown[of] - chosen
-            return spread.Errors(residual, chosen, waiting, crowding, design.weight[of])
-
-        machines = []
-        if 1 < len(numbers := np.unique(design.machine[tested])) <= 16:
-            for number in numbers:
-                out = design.machine == number
-                machines.append(errors(out & tested, self._held_out(tier, rows, out, tested)))
-        families = errors(tested, predicted[tested])
-        return penalty, spread.fit(families, machines, self._prior.between_machines)
+        chosen = predicted[tested, penalty]
+        # A row is tested once for each tier that it has, and counts once in all.
+        weight = design.weight / design.has.sum(axis=0)
+        weight = (weight * np.minimum(1, design.machine_rows / _FULL_SAY))[tested]
+        amounts = design.amounts(tier, tested, costs[tested], chosen)
+        residual = design.log_slowdown[tested] - chosen
+        return penalty, Errors(residual, amounts, weight, design.program[tested])

@@ -9,7 +9,7 @@ use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
 
-use super::signals::{PAGES_PER_MIB, Signals, extent, figure};
+use super::signals::{NODE_LINES_PER_S, PAGES_PER_MIB, Signals, extent, figure};
 use super::target::{Placement, Target};
 
 macro_rules! causes {
@@ -89,9 +89,6 @@ impl IndexMut<Cause> for ByCause {
 
 /// The turnover, in MiB per CPU-second, at which a job counts as half bound by memory.
 const BUSY_TURNOVER: f64 = 1000.0;
-/// The cache lines that one channel of DDR4-2400 delivers. At this rate a job counts as half bound
-/// by one node's memory.
-const NODE_LINES_PER_S: f64 = 19.2e9 / 64.0;
 /// The wake-ups per CPU-second at which a job counts as half bound by them.
 const BUSY_SWITCHES: f64 = 10_000.0;
 /// The share beyond the cache of a job whose size is unknown.
@@ -105,10 +102,14 @@ pub struct Features {
     pub threads: f64,
     /// How far the job works beyond the cache, from 0 to 1.
     pub memory: f64,
-    /// How far the job does anything but compute, from 0 to 1. It only sizes the interval.
+    /// How far the job does anything but compute, from 0 to 1. From here on, the features only
+    /// size the interval.
     pub waiting: f64,
-    /// How far it has many threads that may wait for each other. It too only sizes the interval.
+    /// How far it has many threads that may wait for each other.
     pub crowding: f64,
+    /// The share of the main signals that was not measured.
+    pub unmeasured: f64,
+    pub on_library_os: bool,
 }
 
 impl Features {
@@ -201,7 +202,8 @@ impl Features {
         // Waits cost little up to about 16 threads, and then steeply more.
         let waiting = waiting(run, busy);
         let crowding = threads.powi(4) * if run.hides_waits() { 1.0 } else { waiting };
-        Self { strengths: x, threads, memory, waiting, crowding }
+        let (unmeasured, on_library_os) = (run.missing(), target.in_enclave && target.unmodified);
+        Self { strengths: x, threads, memory, waiting, crowding, unmeasured, on_library_os }
     }
 }
 

@@ -6,23 +6,25 @@ use super::causes::{Cause, Features};
 use super::paper::Paper;
 use super::regression::{Regression, within};
 use super::signals::Signals;
+use super::spread::Doubt;
 use super::target::Target;
 use super::warning::Warning;
 use teesched_common::Result;
 use teesched_common::decision::Tier;
 use teesched_common::site::Tee;
 
-/// How much wider an interval is when none of the main signals was measured.
-const UNMEASURED_WIDENING: f64 = 0.1;
 /// Published unit costs differ by about a factor of two, whose log this is.
 const UNIT_COST_UNCERTAINTY: f64 = 0.7;
-/// Size alone does not say how much a job pages: under Akram et al., LightGBM lost a tenth of what
-/// the other large programs did. An interval reaches down to that.
-const GENTLE_PAGING: f64 = 0.1;
+/// Size alone does not say how much a job pages. Under Akram et al., LightGBM lost a tenth of what
+/// the other large programs did, and our counts of hash joins give ten times what their size does.
+/// An interval reaches both.
+const UNSEEN_PAGING: [f64; 2] = [0.1, 10.0];
 /// Sampled turnover stands in for counted page misses within about a factor of two.
 const SAMPLED_UNCERTAINTY: f64 = 0.7;
 /// Added to an interval for each e-fold by which a job is larger than any measured.
 const SIZE_UNCERTAINTY: f64 = 0.1;
+/// A doubt is named from this share of an interval.
+const NOTABLE_DOUBT: f64 = 0.25;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -125,29 +127,33 @@ impl Fit {
             return (Estimate { low: point - below, point, high: point + above }, warnings);
         }
         let (tier, features) = (run.tier(), Features::new(target, run));
-        let point = self.regression(tier).log_slowdown(&features);
+        let regression = self.regression(tier);
+        let point = regression.log_slowdown(&features);
         let share = -(-point).exp_m1();
-        let [below, above] = self.half_widths(run, share, &features);
+        let [below, above] = self.half_widths(tier, &features);
         let mut estimate = Estimate { low: point - below, point, high: point + above };
 
         if features.strengths[Cause::PagingAssumed] > 0.0 {
-            let mut gentle = features;
-            gentle.strengths[Cause::PagingAssumed] *= GENTLE_PAGING;
-            estimate.low = estimate.low.min(self.regression(tier).log_slowdown(&gentle));
+            let [gentle, heavy] = UNSEEN_PAGING.map(|factor| {
+                let mut other = features;
+                other.strengths[Cause::PagingAssumed] *= factor;
+                regression.log_slowdown(&other)
+            });
+            (estimate.low, estimate.high) = (estimate.low.min(gentle), estimate.high.max(heavy));
         }
 
         let sampled = self.counted && run.native_epc_misses.is_none();
-        if sampled && self.regression(tier).main_cause(&features) == Cause::Paging {
+        if sampled && regression.main_cause(&features) == Cause::Paging {
             warnings.push(Warning::Uncounted);
             estimate.widen(SAMPLED_UNCERTAINTY * share);
         }
 
-        let spread = self.regression(tier).spread;
-        if run.hides_waits() && spread.crowding * features.crowding > spread.base + share {
+        let share_of = |doubts| regression.spread.share_of(doubts, regression, &features);
+        if run.hides_waits() && share_of(&[Doubt::Crowding]) > NOTABLE_DOUBT {
             warnings.push(Warning::OneThread);
         }
 
-        let (unsupported, cause) = self.regression(tier).unsupported(&features);
+        let (unsupported, cause) = regression.unsupported(&features);
         if unsupported > 0.1 {
             warnings.push(Warning::Extrapolating { cause });
         }
@@ -161,46 +167,20 @@ impl Fit {
         (estimate, warnings)
     }
 
-    /// The share of the main signals that this run has, each weighted by the most that its causes
-    /// cost a training row. So a signal that this platform hardly charges for is hardly missed.
-    fn completeness(&self, run: &Signals) -> f64 {
-        let most = |causes: &[Cause]| {
-            let cost = |cause: &Cause| self.profile.costs[*cause] * self.profile.seen[*cause];
-            causes.iter().map(cost).sum::<f64>().ln_1p()
-        };
-        let weights = [
-            most(&[Cause::Calls, Cause::ContendedCalls]),
-            most(&[Cause::Switches, Cause::ContendedSwitches, Cause::IdleThreads]),
-            most(&[Cause::Paging, Cause::Numa]),
-            most(&[Cause::RandomAccess, Cause::TlbMisses, Cause::SerialLoads]),
-        ];
-        let lacking = weights.iter().zip(run.measured()).filter(|(_, has)| !has).map(|(w, _)| w);
-        1.0 - lacking.sum::<f64>() / weights.iter().sum::<f64>().max(f64::MIN_POSITIVE)
-    }
-
     /// A profile narrows the request's interval as far as it is complete.
-    fn half_widths(&self, run: &Signals, share: f64, features: &Features) -> [f64; 2] {
-        let (tier, missing, completeness) = (run.tier(), run.missing(), self.completeness(run));
-        let [request, profile, probe] = [&self.request, &self.profile, &self.probe]
-            .map(|regression| regression.spread.half_widths(share, features));
-        [0, 1].map(|end| {
-            let gain = request[end] - profile[end];
-            let profiled = request[end] - gain.min(gain * completeness);
-            let width = match tier {
-                Tier::Request => request[end],
-                Tier::Profile => profiled,
-                Tier::Probe => probe[end].min(profiled),
-            };
-            width * (1.0 + UNMEASURED_WIDENING * missing)
-        })
+    fn half_widths(&self, tier: Tier, features: &Features) -> [f64; 2] {
+        let regression = self.regression(tier);
+        let [own, request] =
+            [regression, &self.request].map(|of| of.spread.half_widths(regression, features));
+        [0, 1].map(|end| own[end] + features.unmeasured * (request[end] - own[end]).max(0.0))
     }
 
     /// Why this run's interval is wider than that of its request alone.
     pub fn why_wider(&self, target: &Target, run: &Signals) -> Warning {
         let run = &self.usable(run);
         let (features, regression) = (Features::new(target, run), self.regression(run.tier()));
-        let overhead_share = -(-regression.log_slowdown(&features)).exp_m1();
-        if regression.spread.of_waits(&features) > overhead_share {
+        let waits = [Doubt::Waiting, Doubt::Crowding];
+        if regression.spread.share_of(&waits, regression, &features) > NOTABLE_DOUBT {
             Warning::Waits
         } else {
             Warning::Varies { cause: regression.main_cause(&features) }

@@ -3,8 +3,8 @@
 //! A smaller sample shows it. Without one, a script's first processes, the first touches of
 //! their memory and the input that fills it are taken as paid once, and everything else as a rate.
 
-use super::signals::{PAGES_PER_MIB, extent, figure};
-use teesched_common::profile::{Profile, Sample};
+use super::signals::{PAGES_PER_MIB, extent};
+use teesched_common::profile::{LEAST_GROWTH, Profile, Sample};
 
 /// A script that starts more processes than this is taken to start the others in a loop. A
 /// judgement: a few pipelines stay below it.
@@ -16,16 +16,16 @@ const PAGE_BYTES: f64 = 4096.0;
 #[derive(Clone, Copy)]
 pub(super) struct Growth<'a> {
     pub profile: &'a Profile,
-    /// The job's CPU time over the sample's.
+    /// The job's work over the sample's.
     pub work: f64,
 }
 
 impl Growth<'_> {
-    /// The smaller sample, and the share of this one's CPU time that it lacks.
+    /// The smaller sample, and the share of this one's work that it lacks.
     fn smaller(&self) -> Option<(&Sample, f64)> {
         let smaller = self.profile.smaller.as_ref()?;
-        let added = 1.0 - figure(Some(smaller.cpu_s))? / extent(self.profile.cpu_s)?;
-        (added > 0.0).then_some((smaller, added))
+        let growth = smaller.growth_to(self.profile).filter(|growth| *growth >= LEAST_GROWTH)?;
+        Some((smaller, 1.0 - 1.0 / growth))
     }
 
     /// How much more of a total each further sample's worth of work brings, if two samples show it.

@@ -1,8 +1,11 @@
 //! The model's input: the profile of a small sample, scaled to the size, CPUs and time of the job.
 //!
-//! Rates per busy CPU are kept, but for what is paid once. Curves are stretched with the memory.
+//! Rates follow the job's pace, but for what is paid once. Curves are stretched with the memory.
+
+use serde::{Deserialize, Serialize};
 
 use super::growth::{FIXED_FORKS, Growth};
+use super::pace::{Pace, active_s};
 use super::signals::{Signals, extent, figure};
 use super::target::Target;
 use super::warning::Warning;
@@ -20,22 +23,32 @@ const SERIAL_LOAD_S: f64 = 5.0 / 3e9;
 const MIB: f64 = 1_048_576.0;
 
 /// The job over the profiled run.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Scale {
     pub memory: f64,
     pub cpus: f64,
     pub time: f64,
+    /// The least and the most that the job's pace may be, over the one that was assumed.
+    pub paces: [f64; 2],
+}
+
+impl Default for Scale {
+    fn default() -> Self {
+        Self { memory: 1.0, cpus: 1.0, time: 1.0, paces: [1.0; 2] }
+    }
 }
 
 impl Scale {
-    /// How far the job is from the sample. Time counts least: a request gives only a limit.
+    /// How far the job is from the sample. Memory counts most: the training rows were scaled in
+    /// CPUs and time too, so their errors allow for that.
     pub fn distance(&self) -> f64 {
-        self.memory.ln().abs() + self.cpus.ln().abs() + 0.25 * self.time.ln().abs()
+        self.memory.ln().abs() + 0.1 * (self.cpus.ln().abs() + self.time.ln().abs())
     }
 
     pub fn warning(&self) -> Option<Warning> {
-        let Self { memory, cpus, time } = *self;
-        (self.distance() > 0.1).then_some(Warning::Scaled { memory, cpus, time })
+        let Self { memory, cpus, time, .. } = *self;
+        let change = memory.ln().abs() + cpus.ln().abs() + 0.25 * time.ln().abs();
+        (change > 0.1).then_some(Warning::Scaled { memory, cpus, time })
     }
 }
 
@@ -45,6 +58,8 @@ pub struct Input {
     pub target: Target,
     pub signals: Signals,
     pub scale: Scale,
+    /// The sample was stretched to fill `--mem`, and nothing shows that the job will.
+    pub is_stretched: bool,
 }
 
 impl Input {
@@ -52,35 +67,41 @@ impl Input {
         let workload = &workload.or_as_recorded();
         let profile = workload.profile;
         let cpus = workload.cpus.filter(|cpus| *cpus > 0).map(f64::from);
-        let sampled_threads = profile.and_then(threads);
+        let sampled_threads = profile.and_then(Profile::working_threads).map(f64::from);
         let threads = cpus.or(sampled_threads);
         let sampled_mib = extent(profile.and_then(|p| p.peak_resident_mib));
         let sampled_s = extent(profile.and_then(Profile::quiet_s));
         let ratio = |job: Option<f64>, run: Option<f64>| job.zip(run).map_or(1.0, |(j, r)| j / r);
         let most_work = extent(workload.time_s).map_or(f64::INFINITY, |job_s| {
-            ratio(Some(job_s), sampled_s) * ratio(threads, sampled_threads).max(1.0)
+            ratio(Some(job_s), profile.and_then(active_s))
+                * ratio(threads, sampled_threads).max(1.0)
         });
-        let most_mib = profile
-            .and_then(|profile| Growth { profile, work: most_work }.most_resident_mib())
-            .unwrap_or(f64::INFINITY);
+        let most_mib =
+            profile.and_then(|profile| Growth { profile, work: most_work }.most_resident_mib());
         let resident_mib = match (extent(workload.mem_mib), sampled_mib) {
             (Some(asked), Some(used)) => {
-                Some((asked / HEADROOM).min(most_mib).max(used).min(asked))
+                Some((asked / HEADROOM).min(most_mib.unwrap_or(asked)).max(used).min(asked))
             }
             (asked, used) => asked.or(used).or(extent(Some(platform.default_mem_mib() as f64))),
         };
+        let memory = ratio(resident_mib, sampled_mib);
         // A job cannot fill more memory than its sample in the sample's time.
-        let grown_s = sampled_s.map(|s| s * ratio(resident_mib, sampled_mib).max(1.0));
+        let grown_s = sampled_s.map(|s| s * memory.max(1.0));
         let native_s = extent(workload.time_s).or(extent(grown_s));
-        let scale = Scale {
-            memory: ratio(resident_mib, sampled_mib),
+        let mut scale = Scale {
+            memory,
             cpus: ratio(threads, sampled_threads),
             time: ratio(native_s, sampled_s),
+            ..Scale::default()
         };
         let target = Target::new(&platform.into(), threads.unwrap_or(1.0));
-        let request = Signals { threads, resident_mib, native_s, ..Signals::default() };
-        let mut signals =
-            profile.map_or(request, |profile| scaled(profile, &request, &target, scale));
+        let mut signals = Signals { threads, resident_mib, native_s, ..Signals::default() };
+        if let Some(profile) = profile {
+            let lines = misses(profile, profile.line_misses.as_ref(), target.llc_mib, memory);
+            let pace = Pace::on(signals.threads(), profile, lines);
+            scale.paces = [pace.least / pace.work, pace.most / pace.work];
+            signals = scaled(profile, &signals, &target, memory, pace);
+        }
         // Other CPUs can lose far less to the mitigation than an enclave's. The count holds for all.
         if platform.tee.is_enclave() && profile.is_some_and(|p| is_foreign(p, platform)) {
             let loads = signals.per_second(signals.native_serial_loads).unwrap_or(0.0);
@@ -88,7 +109,7 @@ impl Input {
             let raised = |ratio: f64| if counted > 0.0 { ratio.max(1.0 + counted) } else { ratio };
             signals.native_ssbd_slowdown = signals.native_ssbd_slowdown.map(raised);
         }
-        Self { target, signals, scale }
+        Self { target, signals, scale, is_stretched: memory > 1.0 && most_mib.is_none() }
     }
 }
 
@@ -100,26 +121,19 @@ pub(super) fn is_foreign(profile: &Profile, platform: &Platform) -> bool {
     })
 }
 
-/// The threads that could run at once.
-fn threads(profile: &Profile) -> Option<f64> {
-    let cpus = profile.machine.cpus.map_or(f64::INFINITY, f64::from);
-    let busy = || Some((figure(profile.cpu_s)? / extent(profile.quiet_s())?).ceil());
-    Some(profile.peak_threads.map(|n| n as f64).or_else(busy)?.min(cpus).clamp(1.0, 65_536.0))
-}
-
-fn scaled(profile: &Profile, request: &Signals, target: &Target, scale: Scale) -> Signals {
-    let elapsed = extent(profile.quiet_s());
-    let busy = figure(profile.cpu_s).zip(elapsed).map(|(cpu, wall)| cpu / wall);
-    let more_cpus = match busy {
-        _ if scale.cpus >= 1.0 => scale.cpus,
-        Some(busy) if busy > 0.0 => (request.threads() / busy).min(1.0),
-        _ => scale.cpus,
-    };
+fn scaled(
+    profile: &Profile,
+    request: &Signals,
+    target: &Target,
+    memory: f64,
+    pace: Pace,
+) -> Signals {
     // A count means nothing without the time it was counted over.
-    let growth = elapsed.map(|_| Growth { profile, work: more_cpus * scale.time });
+    let longer = request.native_s.zip(active_s(profile)).map(|(job_s, sample_s)| job_s / sample_s);
+    let growth = longer.map(|longer| Growth { profile, work: pace.work * longer });
     let seconds = |value: Option<f64>| Some(figure(value)? * growth?.work);
     let count = |key, value: Option<u64>| Some(growth?.total(&[key], value? as f64, 0.0));
-    let per_page = |key, value: Option<f64>| Some(growth?.per_page(key, value?, scale.memory));
+    let per_page = |key, value: Option<f64>| Some(growth?.per_page(key, value?, memory));
     let from_hardware = |key, value| {
         count(key, value).filter(|_| profile.sources.get(key).is_none_or(|s| s.from != COUNTER))
     };
@@ -138,11 +152,12 @@ fn scaled(profile: &Profile, request: &Signals, target: &Target, scale: Scale) -
         let total = growth.total(&["forks"], forks as f64, FIXED_FORKS.max(first_forks));
         (total - first_forks).max(0.0)
     });
-    let io_mib = || Some(growth?.io_bytes(scale.memory)? / MIB);
-    let turnover = |size_mib: f64| envelope(profile.footprint.as_ref()?, size_mib / scale.memory);
+    let io_mib = || Some(growth?.io_bytes(memory)? / MIB);
+    let turnover = |size_mib: f64| {
+        Some(envelope(profile.footprint.as_ref()?, size_mib / memory)? * pace.work / pace.busy)
+    };
     let misses = |curve: &Option<BySize>, size_mib: f64| {
-        let cpu_s = extent(profile.cpu_s).or(elapsed)?;
-        Some(stretched(curve.as_ref()?, size_mib, scale.memory, cpu_s)? * growth?.work)
+        Some(misses(profile, curve.as_ref(), size_mib, memory)? * growth?.work)
     };
     // An enclave that outgrows the EPC is paged out while it is built, so a first touch misses too.
     let first_touches = profile.first_touches.map(|pages| pages as f64);
@@ -151,8 +166,10 @@ fn scaled(profile: &Profile, request: &Signals, target: &Target, scale: Scale) -
     let epc_misses = target.epc_mib.and_then(|mib| misses(&profile.page_misses, mib));
 
     Signals {
-        native_cpu_s: seconds(profile.cpu_s).filter(|_| profile.peak_threads.is_some()),
-        native_threads: threads(profile),
+        native_cpu_s: seconds(profile.cpu_s)
+            .map(|s| s * pace.busy / pace.work)
+            .filter(|_| profile.peak_threads.is_some()),
+        native_threads: profile.working_threads().map(f64::from),
         native_system_s: by_entries().or(seconds(profile.system_s)),
         native_syscalls: syscalls.filter(|_| !bound),
         native_syscalls_min: syscalls.filter(|_| bound),
@@ -176,9 +193,10 @@ fn scaled(profile: &Profile, request: &Signals, target: &Target, scale: Scale) -
     }
 }
 
-/// The misses at this size in the sample's `cpu_s`, if it had `memory` times its memory. New misses
+/// The misses at this size in the sample's time, if it had `memory` times its memory. New misses
 /// take time of their own, so only so many fit.
-fn stretched(curve: &BySize, size_mib: f64, memory: f64, cpu_s: f64) -> Option<f64> {
+fn misses(profile: &Profile, curve: Option<&BySize>, size_mib: f64, memory: f64) -> Option<f64> {
+    let (curve, cpu_s) = (curve?, extent(profile.cpu_s).or(extent(profile.quiet_s()))?);
     let (own, all) = (figure(curve.at(size_mib))?, figure(curve.at(size_mib / memory))?);
     let new = (all - own).max(0.0);
     Some(all.min(own) + new / (1.0 + new * MISS_S / cpu_s))

@@ -5,12 +5,14 @@ mod explain;
 mod fit;
 mod growth;
 mod input;
+mod pace;
 mod paper;
 mod prediction;
 mod recorded;
 mod regression;
 mod row;
 mod signals;
+mod spread;
 mod target;
 #[cfg(test)]
 mod tests;
@@ -24,10 +26,11 @@ use serde::de::IgnoredAny;
 
 pub use causes::{Cause, Features};
 pub use explain::{Advice, Explanation, Share};
-pub use input::Input;
-pub use prediction::Prediction;
+pub use input::{Input, Scale};
+pub use prediction::{AtSampleSize, Prediction};
 pub use row::Row;
 pub use signals::Signals;
+pub use spread::Doubt;
 pub use target::PlatformColumns;
 pub use warning::Warning;
 
@@ -38,8 +41,9 @@ use teesched_common::site::{Platform, Site, Tee};
 use teesched_common::workload::Workload;
 use teesched_common::{Error, Result, fail, files};
 
-/// Format 1 lacks the counted causes, and is read as it is.
-pub const FORMAT: u32 = 2;
+/// Format 1 lacks the counted causes, and formats 1 and 2 lack widths by cause. Both are read as
+/// they are.
+pub const FORMAT: u32 = 3;
 pub const MAX_BYTES: u64 = 4 << 20;
 const REMEDY: &str = "make one with `teesched train`, or run `teesched model rollback`";
 
@@ -99,7 +103,7 @@ impl Model {
         let damaged = |why: &dyn std::fmt::Display| Error(format!("not a model ({why}); {REMEDY}"));
         let Header { format } = serde_json::from_str(text).map_err(|e| damaged(&e))?;
         if !(1..=FORMAT).contains(&format) {
-            fail!("model format {format} is not 1 or {FORMAT}; {REMEDY}");
+            fail!("model format {format} is not 1 to {FORMAT}; {REMEDY}");
         }
         let contents: Contents = serde_json::from_str(text).map_err(|e| damaged(&e))?;
         contents.check().map_err(|e| damaged(&e))?;
@@ -135,7 +139,8 @@ impl Model {
     pub fn predict_row(&self, row: &Row, tier: Tier) -> Option<[f64; 3]> {
         let fits = self.fits(row.platform.as_deref(), &row.columns.tee, row.columns.emulated)?;
         let signals = row.signals.limited_to(tier);
-        Some(fits.factors(fits.estimate(&row.target(), &signals).0))
+        let scale = if tier == Tier::Request { Scale::default() } else { row.scale };
+        Some(fits.factors(fits.estimate(&row.target(), &signals, scale).0))
     }
 
     fn fits_of(&self, platform: &Platform) -> Option<Fits<'_>> {

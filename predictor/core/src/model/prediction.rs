@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::fit::{Estimate, Fit};
-use super::input::{Input, is_foreign};
+use super::input::{Input, Scale, is_foreign};
 use super::regression::MAX_SLOWDOWN;
 use super::signals::{Signals, extent, figure};
 use super::target::Target;
@@ -18,6 +18,11 @@ const USUAL_MIB: f64 = 1024.0;
 /// The share of the overhead that is added to an interval for each unit of `Scale::distance`. A
 /// judgement: no study measures it.
 const DISTANCE_UNCERTAINTY: f64 = 0.06;
+/// How much of the way an interval reaches, in logs, to the answer for the slowest pace. Few jobs
+/// gain nothing at all from the CPUs that they ask for.
+const SLOWEST_REACH: f64 = 0.75;
+/// Two answers are told apart from this factor.
+const NOTICEABLY_OTHER: f64 = 1.05;
 const PARTIAL_UNCERTAINTY: f64 = 0.1;
 /// A profile that widens an interval by this factor says why.
 const NOTICEABLY_WIDER: f64 = 1.01;
@@ -37,10 +42,23 @@ pub struct Prediction {
     pub tier: Tier,
     /// The job's native time: the request's, else the profile's, grown with the memory.
     pub native_s: Option<f64>,
+    /// The second answer for a sample that was stretched to fill `--mem`.
+    pub at_sample_size: Option<AtSampleSize>,
     pub warnings: Vec<Warning>,
     /// What it was predicted from.
     #[serde(skip)]
     pub features: Signals,
+}
+
+/// The prediction if the job uses no more memory than its sample.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct AtSampleSize {
+    pub mem_mib: f64,
+    pub slowdown: f64,
+    pub low: f64,
+    pub high: f64,
+    /// Whether it is far enough from the other answer to be worth a message.
+    pub differs: bool,
 }
 
 /// The fit that applies to a platform and, while a site's own rests on few rows, the published
@@ -62,7 +80,12 @@ impl Fits<'_> {
             .map_or(own, |(fit, weight)| own + weight * (fit.log_slowdown(target, run) - own))
     }
 
-    pub fn estimate(&self, target: &Target, run: &Signals) -> (Estimate, Vec<Warning>) {
+    pub fn estimate(
+        &self,
+        target: &Target,
+        run: &Signals,
+        scale: Scale,
+    ) -> (Estimate, Vec<Warning>) {
         let (mut estimate, mut warnings) = self.main.estimate(target, run);
         if let Some((fit, weight)) = self.published {
             estimate = fit.estimate(target, run).0.blend(estimate, weight);
@@ -81,6 +104,27 @@ impl Fits<'_> {
                 estimate.high = worst;
             }
         }
+        let change = |pace: f64| {
+            let differs = (pace - 1.0).abs() > f64::EPSILON;
+            if differs {
+                self.log_slowdown(target, &run.at_pace(pace)) - estimate.point
+            } else {
+                0.0
+            }
+        };
+        let [slowest, fastest] = scale.paces.map(change);
+        let (before, above) = (estimate, estimate.high - estimate.point);
+        estimate.low = estimate.low.min(estimate.point + SLOWEST_REACH * slowest);
+        estimate.high = estimate.point + above.hypot(fastest.max(0.0));
+        if estimate.width() > NOTICEABLY_OTHER * before.width() {
+            if run.hides_waits() && !warnings.contains(&Warning::OneThread) {
+                warnings.push(Warning::OneThread);
+            }
+            warnings.extend((fastest > 0.0).then_some(Warning::IdleCpus));
+        }
+        let for_distance = DISTANCE_UNCERTAINTY * scale.distance() * estimate.overhead_share();
+        estimate.low -= for_distance;
+        estimate.high += for_distance;
         (estimate, warnings)
     }
 
@@ -92,8 +136,27 @@ impl Fits<'_> {
     }
 
     pub fn predict(&self, platform: &Platform, workload: &Workload) -> Prediction {
-        let Input { target, signals, scale } = Input::new(platform, workload);
-        let (mut estimate, mut warnings) = self.estimate(&target, &signals);
+        let input = Input::new(platform, workload);
+        let mut prediction = self.one_answer(platform, workload, &input);
+        if input.is_stretched {
+            let sample = Workload { mem_mib: None, ..*workload };
+            let Prediction { slowdown, low, high, features, .. } =
+                self.one_answer(platform, &sample, &Input::new(platform, &sample));
+            let differs = (slowdown / prediction.slowdown).ln().abs() > NOTICEABLY_OTHER.ln();
+            prediction.at_sample_size = (features.resident_mib).map(|mem_mib| AtSampleSize {
+                mem_mib,
+                slowdown,
+                low,
+                high,
+                differs,
+            });
+        }
+        prediction
+    }
+
+    fn one_answer(&self, platform: &Platform, workload: &Workload, input: &Input) -> Prediction {
+        let Input { target, signals, scale, .. } = *input;
+        let (mut estimate, mut warnings) = self.estimate(&target, &signals, scale);
         let sampled_mib = workload.profile.and_then(|profile| profile.peak_resident_mib);
         if extent(workload.mem_mib).or(extent(sampled_mib)).is_none()
             && small_epc(&target).is_some()
@@ -102,7 +165,8 @@ impl Fits<'_> {
         }
         let mut uncertainty = 0.0;
         if let Some(profile) = workload.profile {
-            let (request, _) = self.estimate(&target, &signals.limited_to(Tier::Request));
+            let alone = signals.limited_to(Tier::Request);
+            let (request, _) = self.estimate(&target, &alone, Scale::default());
             if estimate.width() > NOTICEABLY_WIDER * request.width() {
                 warnings.push(self.main.why_wider(&target, &signals));
             }
@@ -124,15 +188,7 @@ impl Fits<'_> {
         if uncertainty > 0.0 {
             estimate.widen(uncertainty);
         }
-        // A larger request may be only a generous one, so the interval reaches down to the sample.
-        if scale.memory > 1.0 {
-            let sample = Input::new(platform, &Workload { mem_mib: None, ..*workload });
-            estimate.low = estimate.low.min(self.log_slowdown(&sample.target, &sample.signals));
-        }
         warnings.extend(scale.warning());
-        let for_scale = DISTANCE_UNCERTAINTY * scale.distance() * estimate.overhead_share();
-        estimate.low -= for_scale;
-        estimate.high += for_scale;
         let [slowdown, low, high] = self.factors(estimate);
         Prediction {
             slowdown,
@@ -141,6 +197,7 @@ impl Fits<'_> {
             startup_s: self.startup_s(platform, workload, &signals),
             tier: self.main.usable(&signals).tier(),
             native_s: signals.native_s,
+            at_sample_size: None,
             features: signals,
             warnings,
         }

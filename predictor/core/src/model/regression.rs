@@ -7,6 +7,7 @@
 use serde::Deserialize;
 
 use super::causes::{ByCause, Cause, Features};
+use super::spread::Spread;
 use teesched_common::{Result, fail};
 
 /// No prediction or interval goes beyond this.
@@ -24,39 +25,6 @@ pub struct Regression {
     /// The greatest load, threads and memory in the training rows.
     pub edge: [f64; 3],
     pub spread: Spread,
-}
-
-/// The log of a held-out error lies between `-below` and `above` times a scale, nine times in ten.
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Spread {
-    pub below: f64,
-    pub above: f64,
-    /// The scale is `base`, plus the share of the time that is overhead, plus `waiting` and
-    /// `crowding` times those features.
-    pub base: f64,
-    #[serde(default)]
-    pub waiting: f64,
-    #[serde(default)]
-    pub crowding: f64,
-    /// Format 1 adds this times the square of the threads feature.
-    #[serde(default)]
-    pub threads: f64,
-}
-
-impl Spread {
-    pub fn half_widths(&self, overhead_share: f64, features: &Features) -> [f64; 2] {
-        let scale = self.base
-            + overhead_share
-            + self.threads * features.threads.powi(2)
-            + self.of_waits(features);
-        [self.below * scale, self.above * scale]
-    }
-
-    /// The part of the scale that is there because the job may wait.
-    pub fn of_waits(&self, features: &Features) -> f64 {
-        self.waiting * features.waiting + self.crowding * features.crowding
-    }
 }
 
 impl Regression {
@@ -108,7 +76,6 @@ impl Regression {
     }
 
     pub fn check(&self) -> Result<()> {
-        let Spread { below, above, base, waiting, crowding, threads } = self.spread;
         within("costs", &self.costs.0, 0.0, 1e9)?;
         within("seen", &self.seen.0, 0.0, 1e30)?;
         within("edge", &self.edge, 0.0, 1e3)?;
@@ -118,7 +85,7 @@ impl Regression {
         let mut rising = self.coefficients;
         rising[load_squared] += 0.5001 * rising[load] / self.edge[0].max(0.1);
         within("coefficients", &rising, 0.0, 1e7)?;
-        within("spread", &[below, above, base, waiting, crowding, threads], 0.0, 1e3)
+        self.spread.check()
     }
 }
 

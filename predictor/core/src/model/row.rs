@@ -2,6 +2,7 @@
 
 use serde::Deserialize;
 
+use super::input::Scale;
 use super::signals::Signals;
 use super::target::{PlatformColumns, Target};
 
@@ -12,6 +13,9 @@ pub struct Row {
     pub columns: PlatformColumns<String>,
     #[serde(flatten)]
     pub signals: Signals,
+    /// Only a published row that has a reference profile has one.
+    #[serde(default, rename = "profile scale")]
+    pub scale: Scale,
 }
 
 impl Row {

@@ -9,6 +9,9 @@ use teesched_common::decision::Tier;
 const LARGEST: f64 = 1e18;
 const LINES_PER_MIB: f64 = 16_384.0;
 pub(super) const PAGES_PER_MIB: f64 = 256.0;
+/// The cache lines that one channel of DDR4-2400 delivers. At this rate a job counts as half bound
+/// by one node's memory.
+pub(super) const NODE_LINES_PER_S: f64 = 19.2e9 / 64.0;
 /// The most that a page's first touch takes. The reference profiles, from a VM, show 2 to 6 us.
 const SLOW_FAULT_S: f64 = 6e-6;
 
@@ -117,21 +120,17 @@ impl Signals {
         Some(system_s - first_touches_s().unwrap_or(0.0))
     }
 
-    /// Whether each main signal was measured: system calls, waits, paging and random access. Waits
-    /// that one thread hides are not missing here, since they widen an interval as `crowding`.
-    pub fn measured(&self) -> [bool; 4] {
-        let paging = self.per_second(self.native_epc_misses).or(figure(self.native_epc_turnover));
-        [
-            self.per_second(self.native_syscalls).is_some(),
-            self.per_second(self.native_voluntary_switches).or(self.busy()).is_some(),
-            paging.or(self.traffic()).is_some(),
-            self.random_misses().is_some(),
-        ]
-    }
-
-    /// The share of the main signals that was not measured.
+    /// The share of the main signals that was not measured: system calls, waits, paging and random
+    /// access. Waits that one thread hides widen an interval as `crowding` instead.
     pub fn missing(&self) -> f64 {
-        self.measured().iter().filter(|seen| !**seen).count() as f64 / 4.0
+        let paging = self.per_second(self.native_epc_misses).or(figure(self.native_epc_turnover));
+        let signals = [
+            self.per_second(self.native_syscalls),
+            self.per_second(self.native_voluntary_switches).or(self.busy()),
+            paging.or(self.traffic()),
+            self.random_misses(),
+        ];
+        signals.iter().filter(|signal| signal.is_none()).count() as f64 / 4.0
     }
 
     pub fn tier(&self) -> Tier {
@@ -159,6 +158,13 @@ impl Signals {
             Tier::Profile => Self { native_ssbd_s: None, native_ssbd_slowdown: None, ..self },
             Tier::Probe => self,
         }
+    }
+
+    /// The same work at this many times the pace, by as many times the busy CPUs.
+    #[must_use]
+    pub fn at_pace(self, factor: f64) -> Self {
+        let native_ssbd_slowdown = self.ssbd_ratio();
+        Self { native_s: self.native_s.map(|s| s / factor), native_ssbd_slowdown, ..self }
     }
 
     /// Without what the probe counts.

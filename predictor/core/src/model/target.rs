@@ -69,6 +69,7 @@ pub struct Target {
     pub llc_mib: f64,
     pub numa_nodes: f64,
     pub placement: Placement,
+    pub in_enclave: bool,
     pub edmm: bool,
     pub idle_poll: bool,
     /// The program is unmodified, and was not written with an enclave SDK.
@@ -80,7 +81,8 @@ pub struct Target {
 impl Target {
     pub fn new<S: AsRef<str> + Default>(columns: &PlatformColumns<S>, threads: f64) -> Self {
         let (tee, runtime) = (Tee::named(columns.tee.as_ref()), columns.runtime.as_ref());
-        let spills_to_another_socket = tee.is_some_and(Tee::is_enclave)
+        let in_enclave = tee.is_some_and(Tee::is_enclave);
+        let spills_to_another_socket = in_enclave
             && columns.numa_policy != Placement::Remote
             && extent(columns.cores_per_socket).is_some_and(|cores| threads > cores);
         Self {
@@ -92,8 +94,9 @@ impl Target {
             } else {
                 columns.numa_policy
             },
+            in_enclave,
             edmm: columns.edmm,
-            idle_poll: columns.idle_poll && !tee.is_some_and(Tee::is_enclave),
+            idle_poll: columns.idle_poll && !in_enclave,
             unmodified: !runtime.ends_with("sdk")
                 && !matches!(runtime, "fortanix-edp" | "openenclave" | "open-enclave"),
             against_metal: columns.baseline.as_ref().is_none_or(|name| name.as_ref() != "vm"),

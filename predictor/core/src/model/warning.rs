@@ -48,10 +48,15 @@ pub enum Warning {
     )]
     Varies { cause: Cause },
     #[error(
-        "the profile ran on one thread and cannot show how many wait for each other, which widens \
-         the interval; profile the job on two or more"
+        "the profile ran on one thread and cannot show how the job does on more, which widens the \
+         interval; profile it on two or more"
     )]
     OneThread,
+    #[error(
+        "the sample left some of its CPUs idle, and the job may not, which widens the interval; \
+         `--smaller` measures its scaling from two samples with different threads"
+    )]
+    IdleCpus,
     #[error("the profile is of a run that did not finish; profile a whole run")]
     PartialProfile,
     #[error("the probe ran on another kind of CPU; repeat it on one of this platform's nodes")]

@@ -1,9 +1,10 @@
-//! The decision: which platforms can take a job, and on which it would finish first.
+//! The decision: which platforms can take a job, and which of them is best.
 
 mod constraint;
 mod evidence;
 mod limits;
 mod queue;
+pub mod rank;
 mod reason;
 mod request;
 mod rules;
@@ -19,6 +20,7 @@ pub use request::{Cluster, Placement, Request};
 
 use crate::model::{Model, Prediction};
 use queue::Queue;
+use rank::Bid;
 use teesched_common::site::{Launcher, Platform, Requirement, Site};
 use teesched_common::{Result, fail};
 
@@ -37,8 +39,7 @@ pub struct Candidate<'a> {
 #[derive(Debug, Clone)]
 pub struct Offer {
     pub prediction: Prediction,
-    /// Wait + time × slowdown + start-up, by which platforms are ranked.
-    pub cost_s: f64,
+    pub bid: Bid,
     /// Until the job starts, or an array's last task does. `None` without a snapshot.
     pub wait_s: Option<f64>,
     /// What the job would add to the snapshot's queue.
@@ -70,8 +71,8 @@ impl<'a> Choice<'a> {
     }
 }
 
-/// Chooses the platform on which the job would finish first. Errors are faults in the request itself;
-/// a refusal is a choice with nothing chosen.
+/// Chooses a platform, as [`rank`] describes. Errors are faults in the request itself; a refusal
+/// is a choice with nothing chosen.
 pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Choice<'a>> {
     let requirement = site.requirement(&request.levels)?;
     if let Some(name) = request.platform {
@@ -89,7 +90,7 @@ pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Ch
     let mut candidates: Vec<_> = site.platforms.values().map(consider).collect();
     let (mut chosen, mut outage) = (None, None);
     if !requirement.is_none() {
-        chosen = cheapest(&candidates, |candidate| candidate.reasons.is_empty());
+        chosen = best(&candidates, |candidate| candidate.reasons.is_empty());
         // Whoever names a platform hears that it is down.
         if chosen.is_none() && request.platform.is_none() {
             (chosen, outage) = await_a_guest(&mut candidates).unzip();
@@ -98,17 +99,15 @@ pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Ch
     Ok(Choice { requirement, candidates, chosen, outage })
 }
 
-fn cheapest(candidates: &[Candidate], test: impl Fn(&Candidate) -> bool) -> Option<usize> {
+fn best(candidates: &[Candidate], test: impl Fn(&Candidate) -> bool) -> Option<usize> {
     let qualified = candidates.iter().enumerate().filter(|(_, candidate)| test(candidate));
-    qualified
-        .filter_map(|(index, candidate)| Some((index, candidate.offer.as_ref()?.cost_s)))
-        .min_by(|a, b| a.1.total_cmp(&b.1))
-        .map(|(index, _)| index)
+    let bids = qualified.filter_map(|(at, candidate)| Some((at, candidate.offer.as_ref()?.bid)));
+    rank::best(&bids.collect::<Vec<_>>())
 }
 
 /// Opens the best of the guests that are only down, and returns it with its outage.
 fn await_a_guest(candidates: &mut [Candidate]) -> Option<(usize, Reason)> {
-    let index = cheapest(candidates, |candidate| {
+    let index = best(candidates, |candidate| {
         candidate.platform.tee.is_vm() && candidate.reasons.iter().all(Reason::will_pass)
     })?;
     let guest = &mut candidates[index];
@@ -202,9 +201,10 @@ fn consider<'a>(
     let is_limit = request.recorded_s().is_none() && request.workload().time_s.is_some();
     let slowed_s = request.workload().time_s.filter(|_| is_limit && request.keep_time);
     let predicted_s = slowed_s.or(request.native_s().and(prediction.native_s).map(slowed));
-    let cost_s = wait_s.unwrap_or(0.0) + run_s;
+    let factors = [prediction.slowdown, prediction.low, prediction.high];
+    let bid = Bid::new(platform, factors, native_s, prediction.startup_s, wait_s.unwrap_or(0.0));
     let native_s = prediction.native_s.filter(|_| !is_limit && predicted_s.is_some());
     let offer =
-        Offer { prediction, cost_s, wait_s, booking, predicted_s, native_s, limits, constraint };
+        Offer { prediction, bid, wait_s, booking, predicted_s, native_s, limits, constraint };
     Candidate { platform, offer: Some(offer), reasons, evidence }
 }

@@ -1,8 +1,20 @@
 //! A choice in words, for the user and for the record.
 
+use super::rank::Edge;
 use super::reason::{duration, roughly};
-use super::{Candidate, Choice, Need, Reason};
+use super::{Candidate, Choice, Need, Offer, Reason};
+use crate::model::Prediction;
 use teesched_common::decision::Tier;
+
+/// The other answer for a stretched sample, where it matters.
+fn second_answer(prediction: &Prediction) -> Option<String> {
+    let other = prediction.at_sample_size.filter(|other| other.differs)?;
+    Some(format!(
+        "; the prediction is for a job that fills --mem, and at the sample's {:.0} MiB it is \
+         {:.2}x ({:.2} to {:.2}); `teesched profile --smaller` shows which holds",
+        other.mem_mib, other.slowdown, other.low, other.high
+    ))
+}
 
 impl Candidate<'_> {
     fn fails_level(&self) -> bool {
@@ -27,17 +39,18 @@ impl Candidate<'_> {
     }
 
     fn cost_s(&self) -> f64 {
-        self.offer.as_ref().map_or(f64::INFINITY, |offer| offer.cost_s)
+        self.offer.as_ref().map_or(f64::INFINITY, |offer| offer.bid.cost_s())
     }
 
     fn help(&self) -> String {
         let remedies: Vec<String> = self.reasons.iter().filter_map(Reason::remedy).collect();
-        let guessed = self.offer.as_ref().is_some_and(|o| o.prediction.tier == Tier::Request)
-            && self
-                .reasons
-                .iter()
-                .any(|r| matches!(r, Reason::Ceiling { .. } | Reason::Time { .. }));
-        let profile = if guessed { "; a --tee-profile would sharpen the prediction" } else { "" };
+        let is_slow = |r: &Reason| matches!(r, Reason::Ceiling { .. } | Reason::Time { .. });
+        let profile = match self.offer.as_ref().filter(|_| self.reasons.iter().any(is_slow)) {
+            Some(offer) if offer.prediction.tier == Tier::Request => {
+                "; a --tee-profile would sharpen the prediction".into()
+            }
+            offer => offer.and_then(|offer| second_answer(&offer.prediction)).unwrap_or_default(),
+        };
         format!("  what would help on {}: {}{profile}", self.platform.name, remedies.join(", and "))
     }
 }
@@ -76,7 +89,11 @@ impl Choice<'_> {
         let outage = self.outage.as_ref().map(|why| format!("; it will wait, because {why}"));
         let own = (limits.is_recorded && !(limits.default_time && limits.default_mem))
             .then(|| "; without --time and --mem, both would come from that run".into());
-        let more: String = [cpus, wait, outage, own].into_iter().flatten().collect();
+        let tie = self.tie().map(|(rival, edge)| format!("; it ties with {rival}, and {edge}"));
+        let more: String = [cpus, tie, wait, outage, own, second_answer(prediction)]
+            .into_iter()
+            .flatten()
+            .collect();
         Some(format!(
             "{} job goes to {}: predicted {:.2}x ({:.2} to {:.2}) from {evidence}; time {}{}{}, memory {}{}{more}{}",
             self.requirement.level,
@@ -96,6 +113,22 @@ impl Choice<'_> {
                 "; predicted for a job as short as the profile, so give --time if it is longer"
             ),
         ))
+    }
+
+    /// The platform that may be faster than the chosen one, but by less than the prediction can tell.
+    fn tie(&self) -> Option<(&str, Edge)> {
+        let (_, own) = self.chosen()?;
+        let looks_faster = |rival: &Offer| {
+            rival.bid.cost_s() < own.bid.cost_s()
+                || rival.prediction.slowdown < own.prediction.slowdown
+        };
+        let loses = |rival: &Offer| own.bid.edge_over(&rival.bid).is_some() && looks_faster(rival);
+        (self.candidates.iter())
+            .filter(|rival| rival.reasons.is_empty() && rival.offer.as_ref().is_some_and(loses))
+            .min_by(|a, b| a.cost_s().total_cmp(&b.cost_s()))
+            .and_then(|r| {
+                Some((r.platform.name.as_str(), own.bid.edge_over(&r.offer.as_ref()?.bid)?))
+            })
     }
 
     fn refusal(&self) -> String {
@@ -130,8 +163,13 @@ impl Choice<'_> {
                 .map(|rival| (rival.platform.label(), rival.cost_s()))
                 .min_by(|a, b| a.1.total_cmp(&b.1))
         };
+        if let Some((rival, edge)) = self.tie() {
+            return Some(format!(
+                "it differs from {rival} by less than the prediction can tell, and {edge}"
+            ));
+        }
         let is_sooner =
-            |(_, cost_s): &(String, f64)| self.outage.is_some() || *cost_s < offer.cost_s;
+            |(_, cost_s): &(String, f64)| self.outage.is_some() || *cost_s < offer.bid.cost_s();
         if let Some((name, _)) = best(&[Reason::Unproven]).filter(is_sooner) {
             return Some(format!("{name} may finish sooner, but {}", Reason::Unproven));
         }
@@ -140,7 +178,7 @@ impl Choice<'_> {
             Some((name, cost_s)) => format!(
                 "it finishes first, {} included; the next is {name}, which takes {:.2} times as long",
                 if offer.wait_s.is_some() { "wait and start-up" } else { "start-up" },
-                cost_s / offer.cost_s
+                cost_s / offer.bid.cost_s()
             ),
         })
     }
@@ -150,13 +188,16 @@ impl Choice<'_> {
         let winner = self.chosen();
         let line = |candidate: &Candidate| {
             let label = candidate.platform.label();
-            let (Some(offer), Some((best, _)), true) =
+            let (Some(offer), Some((best, own)), true) =
                 (&candidate.offer, winner, candidate.reasons.is_empty())
             else {
                 return format!("{label}: {}", candidate.objections());
             };
-            let verdict =
-                if best.name == candidate.platform.name { "chosen" } else { "no cheaper" };
+            let verdict = match own.bid.edge_over(&offer.bid) {
+                _ if best.name == candidate.platform.name => "chosen".into(),
+                Some(edge) => format!("about as fast, but {} {edge}", best.name),
+                None => "no cheaper".into(),
+            };
             let wait = offer.wait_s.map(|s| format!(", after a wait of {}", roughly(s)));
             let wait = wait.unwrap_or_default();
             format!(

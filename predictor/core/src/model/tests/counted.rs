@@ -5,7 +5,7 @@ use super::*;
 const VMS: [Tee; 3] = [Tee::Sev, Tee::SevSnp, Tee::Tdx];
 
 /// One thread that computes for `seconds` over 500 MiB, and misses this many pages a second.
-fn counted(seconds: f64, page_misses: f64) -> Profile {
+pub fn counted(seconds: f64, page_misses: f64) -> Profile {
     let curve = |rate: f64| Some(BySize(vec![[1.0, rate * seconds], [499.0, rate * seconds]]));
     Profile {
         elapsed_s: Some(seconds),
@@ -24,7 +24,7 @@ fn counted(seconds: f64, page_misses: f64) -> Profile {
     }
 }
 
-fn for_an_hour(profile: &Profile) -> Workload<'_> {
+pub fn for_an_hour(profile: &Profile) -> Workload<'_> {
     Workload { time_s: Some(3600.0), ..profiled(profile) }
 }
 
@@ -33,7 +33,7 @@ fn a_page_miss_costs_about_what_is_published_whatever_the_sampled_curve_says() {
     let slowdown = |rate| on(Tee::Sgx1, &for_an_hour(&counted(10.0, rate))).slowdown;
     for rate in [1e4, 1e6, 1e7] {
         let each_s = (slowdown(rate) - slowdown(0.0)) / rate;
-        assert!((8e-6..25e-6).contains(&each_s), "{rate}: {each_s}");
+        assert!((10e-6..14e-6).contains(&each_s), "{rate}: {each_s}");
     }
     let sampled = on(Tee::Sgx1, &profiled(&sample(900.0)));
     assert!(sampled.warnings.contains(&Warning::Uncounted));
@@ -84,10 +84,13 @@ fn a_scripts_processes_and_input_are_paid_for_once() {
 fn a_smaller_sample_shows_what_grows() {
     let job = |forks, forks_before, mib_before| {
         let totals = [("forks".into(), forks_before)].into();
-        let smaller = Some(Sample { cpu_s: 2.0, peak_resident_mib: Some(mib_before), totals });
+        let peak_resident_mib = Some(mib_before);
+        let smaller = Some(Sample { cpu_s: 2.0, peak_resident_mib, totals, ..Sample::default() });
         let profile = Profile { forks: Some(forks), smaller, ..counted(10.0, 0.0) };
         let workload = Workload { mem_mib: Some(1e6), time_s: Some(100.0), ..profiled(&profile) };
-        let signals = Input::new(&Platform::reference(Tee::Sgx2), &workload).signals;
+        let Input { signals, is_stretched, .. } =
+            Input::new(&Platform::reference(Tee::Sgx2), &workload);
+        assert!(!is_stretched);
         [signals.native_forks, signals.resident_mib].map(|total| total.unwrap().round() as u64)
     };
     assert_eq!(job(20, 4, 100.0), [200, 5000]);

@@ -1,4 +1,6 @@
 mod counted;
+mod threads;
+mod widths;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -6,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use teesched_common::profile::Profile;
-use teesched_common::profile::{BySize, Footprint, Machine, Probe, Sample, Source};
+use teesched_common::profile::{BySize, Footprint, Guest, Machine, Probe, Sample, Source};
 use teesched_common::site::NumaPolicy;
 
 const SHIPPED: &str = include_str!("../../../../../models/model.json");
@@ -102,7 +104,10 @@ fn a_sample_is_carried_to_the_request_and_says_so() {
     let at = |tee, mem| on(tee, &Workload { mem_mib: Some(mem), ..profiled(&profile) });
     let (same, large) = (at(Tee::Sgx1, 1200.0), at(Tee::Sgx1, 12_800.0));
     assert!(same.slowdown < 2.0 && same.warnings.is_empty());
-    assert!(large.slowdown > 8.0 && large.low <= same.slowdown);
+    assert!(large.slowdown > 8.0 && large.low > same.high && same.at_sample_size.is_none());
+    let own = large.at_sample_size.unwrap();
+    assert_eq!([own.mem_mib, own.slowdown, own.high], [1024.0, same.slowdown, same.high]);
+    assert!(own.differs && !at(Tee::SevSnp, 1500.0).at_sample_size.unwrap().differs);
     assert!(large.warnings.contains(&Warning::Scaled { memory: 10.0, cpus: 1.0, time: 10.0 }));
     let widths = [1200.0, 4096.0, 16_384.0].map(|mem| width(&at(Tee::Sev, mem)));
     assert!(widths[0] < widths[1] && widths[1] < widths[2]);
@@ -167,7 +172,9 @@ fn a_site_fit_applies_only_to_what_was_measured() {
 #[test]
 fn damaged_models_are_refused_by_name() {
     for (pointer, value, named) in [
-        ("/format", json!(3), "format 3"),
+        ("/format", json!(4), "format 4"),
+        ("/tees/sev/probe/spread/above", json!({"luck": 1.0}), "known doubt"),
+        ("/tees/sev/probe/spread/above", json!(1.0), "mixes two formats"),
         ("/version", json!("two words"), "version"),
         ("/tees", json!({}), "no fit for sev"),
         ("/tees/tdx/probe/costs", json!({"calls": -1.0}), "`costs` holds -1"),
@@ -225,10 +232,13 @@ proptest! {
             page_misses: edmm.then(|| BySize(vec![[s0, t0], [s1, t1]])),
             line_misses: edmm.then(|| BySize(vec![[s1, t1]])),
             serial_loads: syscalls,
+            stores: read_bytes,
             smaller: noise.map(|cpu_s| Sample {
                 cpu_s,
+                elapsed_s: time_s,
+                threads: forks.map(|n| n as u32 % 4),
                 peak_resident_mib: llc_mib,
-                totals: [("forks".into(), 3)].into(),
+                totals: [("forks".into(), 3), ("stores".into(), epc_mib.unwrap_or(0))].into(),
             }),
             ..Profile::default()
         };
