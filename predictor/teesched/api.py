@@ -182,6 +182,7 @@ def columns(profile: File, platform: str, config: File | None = None) -> dict[st
     from teesched.table import platform_columns
 
     settings = load_site(None if config is None else Path(config)).platform(platform)
-    signals, _ = _core.signals(_core.load_profile(profile), settings)
+    # The row stands for this very run, whose time includes any wait for clients.
+    signals, _ = _core.signals(_core.load_profile(profile) | {"listens": False}, settings)
     measured = {key: value for key, value in signals.items() if value is not None}
     return {"platform": platform, **platform_columns(settings), **measured}

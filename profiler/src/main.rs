@@ -64,7 +64,8 @@ struct Options {
     /// With --probe: leave out the runs with speculative store bypass disabled
     #[arg(long, requires = "probe")]
     no_ssbd: bool,
-    /// A profile of the same command on a smaller sample, which shows what grows with the input
+    /// A profile of the same command on a smaller sample or with fewer threads, which shows how
+    /// the job grows and scales
     #[arg(long, value_name = "FILE|NAME")]
     smaller: Option<PathBuf>,
     /// Read and merge the saved output of perf stat, GNU time, sacct and seff, and run nothing

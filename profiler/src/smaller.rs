@@ -1,8 +1,9 @@
-//! `--smaller`: keeping a second sample's totals and lacks in a profile.
+//! `--smaller`: keeping a second sample's figures and lacks in a profile.
 
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use teesched_common::process::warn;
 use teesched_common::profile::{LEAST_GROWTH, Profile, Sample};
 
 pub fn load(file_or_name: &Path) -> Result<Profile> {
@@ -26,13 +27,19 @@ pub fn attach(profile: &mut Profile, smaller: &Profile) -> Result<()> {
         totals: totals.filter_map(|(key, count)| Some((key.into(), count?))).collect(),
     };
     ensure!(
-        sample.growth_to(profile) >= Some(LEAST_GROWTH)
+        sample.cpu_growth(profile) >= Some(LEAST_GROWTH)
             || sample.growth_across_threads(profile).is_some(),
         "--smaller: that sample took {:.2} CPU-seconds and this one {:.2}; make this one at least \
          {LEAST_GROWTH} times as long, or run the same input with more threads",
         sample.cpu_s,
         profile.cpu_s.unwrap_or(0.0)
     );
+    if sample.growth_to(profile).is_none() {
+        warn(format_args!(
+            "--smaller: more threads alone could explain this run's CPU time, so the two show \
+             neither growth nor scaling; take both with --probe, which counts their work"
+        ));
+    }
     profile.smaller = Some(sample);
     profile.add_lacks_of(smaller);
     Ok(())

@@ -25,7 +25,7 @@ def by_name(text):
 
 def test_an_empty_request_is_answered_for_every_reference_platform(cli):
     text = cli("predict", "--json")
-    assert json.loads(text)["decision"]["platform"] == "sev"
+    assert json.loads(text)["decision"]["platform"] == "sev-snp"
     assert set(by_name(text)) == {"sev", "sev-es", "sev-snp", "tdx", "sgx1", "sgx2"}
     for name, p in by_name(text).items():
         reasons = ["no profile shows that the job works in an enclave"] * name.startswith("sgx")
@@ -66,6 +66,32 @@ def test_the_text_explains_a_scaled_profile(cli):
     for expected in ("% paging past the EPC", "thread slots", "scaled to 8.9x the memory, 4.0x"):
         assert expected in text
     assert "sev" not in text and "goes to sgx1" in text
+
+
+def test_a_stretched_sample_gives_two_answers_and_says_how_to_get_one(cli):
+    sample, job = PAGING.with_name("bwa-40.json"), ["--time=30", "--platform=sgx1"]
+    (own,), (stretched,) = (
+        json.loads(cli("predict", sample, *job, *mem, "--json"))["platforms"]
+        for mem in ([], ["--mem=4G"])
+    )
+    second = stretched["at_sample_size"]
+    assert own["at_sample_size"] is None and second["slowdown"] == own["slowdown"] < 1.5
+    assert stretched["low"] > second["high"]
+    message, *_ = lines = cli("predict", sample, *job, "--mem=4G").splitlines()
+    assert f"at the sample's 71 MiB it is {own['slowdown']:.2f}x" in message
+    assert any(line.split()[:4] == ["at", "71", "MiB", f"{own['slowdown']:.2f}x"] for line in lines)
+    assert "--smaller" in message
+    assert (
+        "--smaller" in cli("predict", sample, *job, "--mem=4G", "--max-slowdown=2").split("\n\n")[0]
+    )
+
+
+def test_a_gain_within_the_noise_does_not_buy_less_protection():
+    forecast = teesched.predict(mem="8G", cpus=1, time="8:00:00")
+    slowdowns = {p.name: p.slowdown for p in forecast.platforms}
+    assert forecast.decision.platform == "sev-snp" and slowdowns["sev"] < slowdowns["sev-snp"]
+    assert "it ties with sev, and protects more" in forecast.decision.message
+    assert "less than the prediction can tell" in forecast.decision.why
 
 
 def test_a_command_is_profiled_and_keeps_out_of_the_json(cli):
@@ -131,7 +157,7 @@ def test_slurms_syntaxes():
     assert {text: units.parse_time(text) / 60 for text in minutes} == minutes
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_model_gives_a_custom_platform_its_figures(cli, tmp_path, version):
     site = tmp_path / "teesched.toml"
     site.write_text(
@@ -190,7 +216,7 @@ def test_predict_says_when_it_cannot_see_the_sites_model(capfd, tmp_path):
 def test_a_port_rules_out_the_platforms_that_do_not_serve_it(cli, tmp_path):
     site = tmp_path / "ports.toml"
     site.write_text(
-        '[platform.closed]\ntee = "sev"\n[platform.open]\ntee = "tdx"\n'
+        '[platform.closed]\ntee = "sev-snp"\n[platform.open]\ntee = "tdx"\n'
         "qemu.ports = { first = 8000, last = 8999 }\n"
     )
 

@@ -33,7 +33,7 @@ def row(config: Path | None, platform: Platform, case: Case, work: WorkDir, task
             result[key] *= native_s / result["native_s"]
         result |= {"native_s": native_s, "tee_s": tee_s, "slowdown": tee_s / native_s}
         # A short run can end before the profiler has seen its threads.
-        result["threads"] = max(case.threads, result.get("threads", 1))
+        result["threads"] = result["native_threads"] = max(case.threads, result.get("threads", 1))
     result |= platform_columns(platform)
     result |= {"repeats": len(pairs), "baseline": "bare-metal"}
     result |= {"node": node, "measured_at": state.timestamp(ended)}

@@ -83,5 +83,5 @@ def report_text(report: dict[str, Any]) -> str:
         f"{choice['mean_cost']:.3f} times the faster one on the mean, and a fixed order "
         f"{choice['fixed_order_mean_cost']:.3f}."
     )
-    tables = map(aligned, (errors, tees, tiers, recipe))
+    tables = (aligned(errors), aligned(tees), aligned(tiers), aligned(recipe))
     return "\n\n".join([*tables, in_use, "\n".join(left_out)])

@@ -8,6 +8,9 @@ use super::Profile;
 
 /// Between runs whose work is closer than this, noise would pass for growth.
 pub const LEAST_GROWTH: f64 = 1.5;
+/// Resident sizes within this factor are the same, and so are CPU times within the next.
+const SAME_MEMORY: f64 = 1.1;
+const SAME_TIME: f64 = 1.2;
 
 /// What is kept of the other run.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -26,13 +29,18 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub fn has_other_threads_than(&self, profile: &Profile) -> bool {
-        self.threads.zip(profile.working_threads()).is_some_and(|(own, other)| own != other)
+    /// Whether the profile's run needed more memory than this one, if both show it.
+    pub fn is_outgrown_by(&self, profile: &Profile) -> Option<bool> {
+        Some(profile.peak_resident_mib? > SAME_MEMORY * self.peak_resident_mib?)
     }
 
-    /// The profile's work over this run's. CPU time measures it, unless their threads differ.
+    /// The profile's work over this run's. `None` if more threads alone could explain its CPU time.
     pub fn growth_to(&self, profile: &Profile) -> Option<f64> {
-        self.growth_across_threads(profile).or_else(|| self.cpu_growth(profile))
+        let is_more_work = |growth: &f64| {
+            self.is_outgrown_by(profile) == Some(true)
+                || self.thread_growth(profile).is_none_or(|threads| *growth > SAME_TIME * threads)
+        };
+        self.growth_across_threads(profile).or(self.cpu_growth(profile).filter(is_more_work))
     }
 
     /// The same for runs with different threads, if something but the CPU time shows it. Threads
@@ -42,11 +50,17 @@ impl Sample {
         let stores = || ratio(profile.stores? as f64, *self.totals.get("stores")? as f64);
         let is_alike = |growth: f64| growth.max(1.0 / growth) < LEAST_GROWTH;
         let same_input = || is_alike(self.cpu_growth(profile)?).then_some(1.0);
-        self.has_other_threads_than(profile).then(|| stores().or_else(same_input))?
+        self.thread_growth(profile).and_then(|_| stores().or_else(same_input))
     }
 
-    fn cpu_growth(&self, profile: &Profile) -> Option<f64> {
+    pub fn cpu_growth(&self, profile: &Profile) -> Option<f64> {
         ratio(profile.cpu_s?, self.cpu_s)
+    }
+
+    /// `None` unless the two runs' threads differ.
+    fn thread_growth(&self, profile: &Profile) -> Option<f64> {
+        let (own, other) = (self.threads?, profile.working_threads()?);
+        (own != other).then(|| f64::from(other) / f64::from(own))
     }
 }
 

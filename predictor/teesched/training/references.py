@@ -47,9 +47,10 @@ class References:
                 times = float(pair["times"] or 0)
                 fitted = _with_signals(row, profile, pair, times) if times else own
                 # The cost of a page miss cannot be told from the count of another input.
-                if pair["stand_in"] and row["tee"] == "sgx1":
+                stand_in = bool(pair["stand_in"])
+                if stand_in and row["tee"] == "sgx1":
                     fitted = row | {"resident_mib": own["resident_mib"]}
-                return own | {"reference": pair["profile"], FITTED_AS: fitted}
+                return own | {"reference": pair["profile"], "stand_in": stand_in, FITTED_AS: fitted}
         return row
 
 

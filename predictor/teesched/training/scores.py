@@ -26,6 +26,10 @@ def _kernels_and_joins(row: Row) -> bool:
     return bool(row["study"].startswith("sgxv2-"))
 
 
+def _sgx1_profiled(*, stand_in: bool) -> Callable[[Row], bool]:
+    return lambda row: row["tee"] == "sgx1" and row.get("stand_in") == stand_in
+
+
 def _outgrows_the_epc(row: Row) -> bool:
     return bool(row["tee"] == "sgx1" and row.get("resident_mib", 0) > row.get("epc_mib", 93))
 
@@ -45,6 +49,8 @@ SUBSETS: dict[str, tuple[Callable[[Row], bool], float | None]] = {
     "SEV-SNP": (lambda row: row["tee"] == "sev-snp", None),
     "TDX": (lambda row: row["tee"] == "tdx", None),
     WITHOUT_PROBE: (_kernels_and_joins, 1.15),
+    "SGX v1, profiled on the study's input": (_sgx1_profiled(stand_in=False), None),
+    "SGX v1, profiled on a stand-in": (_sgx1_profiled(stand_in=True), None),
 }
 
 

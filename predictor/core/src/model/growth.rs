@@ -9,8 +9,6 @@ use teesched_common::profile::{LEAST_GROWTH, Profile, Sample};
 /// A script that starts more processes than this is taken to start the others in a loop. A
 /// judgement: a few pipelines stay below it.
 pub(super) const FIXED_FORKS: f64 = 32.0;
-/// Samples whose resident sizes are within this factor use the same memory.
-const SAME_MEMORY: f64 = 1.1;
 const PAGE_BYTES: f64 = 4096.0;
 
 #[derive(Clone, Copy)]
@@ -74,7 +72,7 @@ impl Growth<'_> {
         let (smaller, added) = self.smaller()?;
         let (before, now) =
             (extent(smaller.peak_resident_mib)?, extent(self.profile.peak_resident_mib)?);
-        let grows = now > SAME_MEMORY * before;
+        let grows = smaller.is_outgrown_by(self.profile)?;
         Some(if grows { now + (now - before) / added * (self.work - 1.0).max(0.0) } else { now })
     }
 }

@@ -32,7 +32,8 @@ fn is_server(profile: &Profile) -> bool {
         let (idle_s, (in_all, a_second)) = (profile.quiet_s()? - profile.cpu_s?, SERVERS_WAKE_UPS);
         Some(idle_s > 0.0 && profile.voluntary_switches? as f64 >= in_all.max(a_second * idle_s))
     };
-    !profile.is_whole_job() && profile.listens.or_else(wakes_often) == Some(true)
+    let is_recording = profile.job.is_some() || profile.guest.is_some();
+    !is_recording && profile.listens.or_else(wakes_often) == Some(true)
 }
 
 impl Pace {

@@ -73,6 +73,18 @@ fn a_sample_with_other_threads_shows_what_busy_cpus_hide() {
 }
 
 #[test]
+fn the_cpu_time_of_more_threads_does_not_pass_for_a_larger_input() {
+    let is_stretched = |cpu_s| {
+        let (threads, peak_resident_mib) = (Some(1), Some(500.0));
+        let smaller = Some(Sample { cpu_s, threads, peak_resident_mib, ..Sample::default() });
+        let profile = Profile { smaller, ..paging(2, 2.0) };
+        let job = Workload { mem_mib: Some(9000.0), ..profiled(&profile) };
+        on(Tee::Sgx1, &job).at_sample_size.is_some()
+    };
+    assert!(is_stretched(10.0) && !is_stretched(5.0));
+}
+
+#[test]
 fn a_recorded_job_does_no_more_work_on_more_cpus() {
     let guest = Some(Guest { platform: "sev".into(), tee: Tee::Sev, emulated: false });
     assert!(is_near(gain(&Profile { guest, exit_code: Some(0), ..paging(2, 2.0) }, 8), 1.0));
