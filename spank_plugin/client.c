@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 static int send_value(spank_t spank, const char *name, const char *value)
@@ -89,6 +90,18 @@ static enum teesched_client client(void)
         return TEESCHED_CLIENT_SRUN;
     return strcmp(program_invocation_short_name, "salloc") == 0 ? TEESCHED_CLIENT_SALLOC
                                                                 : TEESCHED_CLIENT_SBATCH;
+}
+
+/* The tasks of an array know each other by this, and which of two arrays is the newer. */
+static int send_time(spank_t spank)
+{
+    struct timespec now;
+    char text[32];
+
+    if (client() != TEESCHED_CLIENT_SBATCH || clock_gettime(CLOCK_REALTIME, &now) < 0)
+        return 0;
+    snprintf(text, sizeof(text), "%lld%03ld", (long long)now.tv_sec, now.tv_nsec / 1000000);
+    return send_value(spank, "TEESCHED_SUBMITTED_MS", text);
 }
 
 static bool read_command(const struct teesched_daemon *host, struct teesched_reading *reading)
@@ -182,7 +195,8 @@ int tee_client_send(spank_t spank, const struct teesched_daemon *host)
         return -1;
     if (tee_option(TEE_PROFILE) && send_profile(spank, tee_option(TEE_PROFILE)) < 0)
         return -1;
-    if (tee_option(TEE_RECORD) && send_record(spank, tee_option(TEE_RECORD)) < 0)
+    if (tee_option(TEE_RECORD) &&
+        (send_record(spank, tee_option(TEE_RECORD)) | send_time(spank)) < 0)
         return -1;
     return send_value(spank, "TEESCHED_MAX_SLOWDOWN", tee_option(TEE_MAX_SLOWDOWN)) |
            send_value(spank, "TEESCHED_ON_PLATFORM", tee_option(TEE_PLATFORM)) |

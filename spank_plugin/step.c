@@ -24,6 +24,7 @@ static const char *const not_inherited[] = {
     "SLURM_SPANK_TEESCHED_PROFILE",
     "SLURM_SPANK_TEESCHED_PROFILE_ERROR",
     "SLURM_SPANK_TEESCHED_RECORD",
+    "SLURM_SPANK_TEESCHED_SUBMITTED_MS",
     "SLURM_SPANK_TEESCHED_KEEP_TIME",
     "SLURM_SPANK_TEESCHED_KEEPS_ARGUMENTS",
     "SLURM_SPANK_TEESCHED_MISPLACED",
@@ -159,6 +160,19 @@ static const char *list_in(spank_t spank, const char *name, char buffer[static L
     return status == ESPANK_SUCCESS || status == ESPANK_NOSPACE ? buffer : NULL;
 }
 
+/* Leaves the count at 0 for a job that is no array's. Such a job still has the variables of an
+ * array that submitted it, and Slurm's own answer is free of them only for a batch script. */
+static void find_array(spank_t spank, struct teesched_step *step)
+{
+    char count[16];
+
+    if (spank_get_item(spank, S_JOB_ARRAY_ID, &step->array_id) == ESPANK_SUCCESS &&
+        spank_get_item(spank, S_JOB_ARRAY_TASK_ID, &step->array_index) == ESPANK_SUCCESS &&
+        step->array_index != NO_VAL &&
+        spank_getenv(spank, "SLURM_ARRAY_TASK_COUNT", count, sizeof(count)) == ESPANK_SUCCESS)
+        step->array_count = (uint32_t)strtoul(count, NULL, 10);
+}
+
 void tee_step_begin(spank_t spank)
 {
     in_container = is_set(spank, "SLURM_CONTAINER") || is_set(spank, PYXIS "image") ||
@@ -197,6 +211,7 @@ void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon)
     if (!step.batch)
         spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step.tasks);
     step.cpus = cpus;
+    find_array(spank, &step);
 
     char *path = own_path();
     step.program_dir = path ? dirname(path) : "/nonexistent";

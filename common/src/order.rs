@@ -8,6 +8,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::decision::Decision;
 use crate::site::Platform;
+use crate::slurm::array::ArrayTask;
+
+/// The submission that a job came from. The profiler takes this as JSON, after `--origin`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub array: Option<ArrayTask>,
+    /// When sbatch was given `--tee-record`, in milliseconds since the epoch. Unlike Slurm's
+    /// submit time it survives a requeue, and unlike a job id it never starts again from 1.
+    pub submitted_ms: Option<u64>,
+}
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Order {
@@ -17,6 +27,7 @@ pub struct Order {
     /// The levels that the platform meets.
     pub meets: Vec<String>,
     pub job_id: u32,
+    pub origin: Origin,
     /// `None` for the batch script, whose ARGV starts with the spooled script, guard and all.
     pub step_id: Option<u32>,
     /// This task's rank, and how many tasks the step has here. Each has a launcher of its own.

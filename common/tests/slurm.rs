@@ -1,6 +1,6 @@
 //! Slurm's syntax: options, arrays and GRES.
 
-use teesched_common::slurm::array::{Array, ranges};
+use teesched_common::slurm::array::{Array, listed, ranges};
 use teesched_common::slurm::gres;
 use teesched_common::slurm::options::for_sbatch;
 
@@ -29,9 +29,17 @@ fn an_array_is_counted_with_its_steps_and_throttle() {
 
 #[test]
 fn an_arrays_tasks_are_listed_as_squeue_shows_them() {
-    for listed in ["[1-6:2,9]", "[1-6:2,9%2]"] {
-        let tasks: Vec<usize> = ranges(listed).unwrap().into_iter().flatten().collect();
+    for shown in ["[1-6:2,9]", "[1-6:2,9%2]"] {
+        let tasks: Vec<usize> = ranges(shown).unwrap().into_iter().flatten().collect();
         assert_eq!(tasks, [1, 3, 5, 9]);
+    }
+}
+
+#[test]
+fn indices_are_written_as_they_are_read() {
+    for text in ["7", "0-1", "1-99999", "0-99998:2", "1,5-9,20-40:10,43"] {
+        let indices: Vec<usize> = ranges(text).unwrap().into_iter().flatten().collect();
+        assert_eq!(listed(&indices), text);
     }
 }
 

@@ -1,5 +1,6 @@
 //! `teesched-profile`: measure a native run.
 
+mod array;
 mod child;
 mod count;
 mod curve;

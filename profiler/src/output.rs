@@ -11,10 +11,12 @@ use nix::sys::stat::fstat;
 use teesched_common::files::{self, Durability};
 use teesched_common::profile::{self, Profile};
 
+const READS: usize = 5;
+
 pub struct Output {
     pub path: PathBuf,
     /// A device or a pipe, such as /dev/null: it is written once, and never replaced.
-    is_stream: bool,
+    pub is_stream: bool,
     /// The file was there and empty before the run. One that the command creates is its own.
     was_empty: bool,
 }
@@ -67,8 +69,10 @@ impl Output {
     /// Asked again before each write, since the command may have put a file of its own there.
     fn check_replaceable(&self) -> Result<()> {
         let Ok(file) = fs::metadata(&self.path) else { return Ok(()) };
+        // On NFS, a read fails if a task on another node replaces the file meanwhile.
+        let is_profile = || (0..READS).any(|_| profile::is_profile(&self.path));
         ensure!(
-            (self.was_empty && file.len() == 0) || profile::is_profile(&self.path),
+            (self.was_empty && file.len() == 0) || is_profile(),
             "the profile would overwrite {}, which is not a profile; give another file or name, \
              or remove that file",
             self.path.display()

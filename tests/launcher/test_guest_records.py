@@ -54,6 +54,40 @@ def test_a_recording_matches_the_native_one_and_sizes_the_next_job(cluster):
     assert decision["predicted_s"] - decision["startup_s"] == approx(real["elapsed_s"], rel=0.01)
 
 
+def test_an_arrays_next_run_fits_its_largest_task_and_its_longest(cluster):
+    script = """#!/bin/sh
+#SBATCH --tee=confidential --tee-platform=sev --array=1-2
+[ $SLURM_ARRAY_TASK_ID = 1 ] && exec dd if=/dev/zero of=/dev/null bs=200M count=1
+sleep 3
+"""
+    cluster.batch("--tee-record=p.json", "--mem=300", "--time=9", cluster.write("job.sh", script))
+    profile = json.loads((cluster.work / "p.json").read_text())
+    assert profile["array"] == {"tasks": 2, "succeeded": "1-2"}
+    assert profile["peak_resident_mib"] > 200 and profile["elapsed_s"] > 3
+
+    again = cluster.write("again.sh", script.replace("--array", "--tee-profile=p.json --array"))
+    job_id = cluster.submit("--hold", again)
+    decision = cluster.audited(job_id)["decision"]
+    cluster.run("scancel", job_id)
+    assert decision["native_mem_mib"] == math.ceil(1.25 * profile["peak_resident_mib"])
+    assert decision["predicted_s"] - decision["startup_s"] > 3
+
+    for partial, source in ((False, "that run"), (True, "the platform's default")):
+        cluster.write("p.json", json.dumps(profile | {"partial": partial}))
+        predicted = json.loads(cluster.teesched("predict", "--json", "--script", again).stdout)
+        said = cluster.run("sbatch", "--test-only", again).stderr
+        assert predicted["decision"]["message"] in said
+        assert said.count(f"(from {source})") == 2
+
+
+def test_predict_refuses_a_recording_that_sbatch_refuses(cluster):
+    script = cluster.write("job.sh", "#!/bin/sh\n#SBATCH --tee=private --tee-record=x\ntrue\n")
+    decision = json.loads(cluster.teesched("predict", "--json", "--script", script).stdout)[
+        "decision"
+    ]
+    assert decision["platform"] is None and decision["message"] in cluster.refusal(script)
+
+
 def test_running_out_of_memory_is_told_and_counted(cluster):
     options = (*GUEST, "--tee-record=./full.json", "--mem=100", "--time=20")
     ran = cluster.run(

@@ -52,3 +52,11 @@ def test_fewer_cpus_take_longer(profile):
     parallel = profile(cpu_s=8 * 3600, peak_threads=8, machine={"cpus": 8})
     assert on("sev-snp", parallel, cpus=8)[1].time_min < 90
     assert on("sev-snp", parallel, cpus=2)[1].time_min > 4 * 60
+
+
+@pytest.mark.parametrize("platform", ["sev-snp", "tdx"])
+def test_an_array_gets_its_longest_time_whichever_task_had_the_counts(profile, platform):
+    busy = {"syscalls": 3e9, "voluntary_switches": 6e8}
+    prediction, decision = on(platform, profile(array={"tasks": 2, "succeeded": "1-2"}, **busy))
+    assert prediction.total_s - prediction.startup_s == approx(3600 * prediction.slowdown)
+    assert decision.time_min >= 1.25 * 60 * prediction.slowdown

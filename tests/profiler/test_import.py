@@ -194,6 +194,30 @@ def test_what_accounting_did_not_measure_stays_null(profiler, text, expected):
     assert {key: profile[key] for key in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("more", "tasks", "partial", "exit_code"),
+    [
+        ("", 2, False, 0),
+        ("7_3|FAILED|2:0|00:00:01|00:01.000|\n", 3, True, 2),
+        ("7_3|RUNNING|0:0|00:00:01|00:00:00|\n", 3, True, 0),
+        ("7_[2-9%2]|PENDING|0:0|00:00:00|00:00:00|\n", 9, True, 0),
+    ],
+)
+def test_an_array_has_its_longest_time_and_largest_memory(
+    profiler, more, tasks, partial, exit_code
+):
+    text = """JobID|State|ExitCode|Elapsed|TotalCPU|MaxRSS
+7_2|COMPLETED|0:0|00:01:00|00:50.000|
+7_2.batch|COMPLETED|0:0|00:01:00|00:50.000|402M
+7_1|COMPLETED|0:0|00:09:00|08:00.000|
+7_1.batch|COMPLETED|0:0|00:09:00|08:00.000|13M
+"""
+    profile = imported(profiler, written(profiler, text + more))
+    assert [profile[key] for key in ("elapsed_s", "cpu_s", "peak_resident_mib")] == [540, 480, 402]
+    assert (profile["partial"], profile["exit_code"]) == (partial, exit_code)
+    assert profile["array"] == {"tasks": tasks, "succeeded": "1-2"}
+
+
 @pytest.mark.parametrize("labels", [("0", "1"), ("P0 0", "P1 0")])
 def test_the_tasks_of_a_step_add_up(profiler, labels):
     first, second = (OWN / "gnu-time-default.txt").read_text().splitlines()
@@ -210,7 +234,9 @@ def test_the_tasks_of_a_step_add_up(profiler, labels):
         ((OWN / "busybox-time.txt").read_text(), "busybox"),
         ((OWN / "macos-time.txt").read_text() + "  5000  instructions retired\n", "macOS"),
         ("\nreal\t0m1.002s\nuser\t0m0.001s\nsys\t0m0.000s\n", "no measurement"),
-        ("JobID|Elapsed\n7_1|00:01:00\n7_2|00:09:00\n", "2 jobs"),
+        ("JobID|Elapsed\n7_1|00:01:00\n8_1|00:09:00\n", "2 jobs"),
+        ("JobID|Elapsed\n7_1|00:01:00\n7_2|00:09:00\n", "add State"),
+        ("JobID|State|Elapsed\n123456789_1+|COMPLETED|00:01:00\n", "add JobID%200"),
         ((OWN / "sacct.txt").read_text().replace("5266672K", "5266672+"), "line 5, maxrss"),
     ],
 )

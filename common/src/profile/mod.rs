@@ -30,7 +30,7 @@ pub struct Profile {
     pub format: u32,
     /// The program's base name, without arguments.
     pub program: Option<String>,
-    /// The run was killed or interrupted.
+    /// The run was killed or interrupted, or not every task of its array has succeeded.
     pub partial: bool,
     pub exit_code: Option<i32>,
     pub elapsed_s: Option<f64>,
@@ -87,6 +87,9 @@ pub struct Profile {
     pub machine: Machine,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<RecordedJob>,
+    /// Each figure above is then the largest that any task had.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub array: Option<ArrayProgress>,
     /// Where a tagged job was recorded. `None` for a native run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub guest: Option<Guest>,
@@ -142,11 +145,23 @@ pub struct Machine {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RecordedJob {
-    /// `ID.RESTARTCOUNT`.
+    /// `ID.RESTARTCOUNT`, or an array's own id.
     pub id: String,
     pub host: String,
     /// Seconds since the epoch.
     pub started: f64,
+    /// When sbatch submitted it, in milliseconds since the epoch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub submitted_ms: Option<u64>,
+}
+
+/// How much of a job array a profile describes.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ArrayProgress {
+    pub tasks: u32,
+    /// The indices of those that ran to their end and exited 0, as `--array` takes them.
+    pub succeeded: String,
 }
 
 /// The platform that a profile was recorded in. The profile's times include its slowdown.
@@ -256,8 +271,13 @@ impl Profile {
         self.sources.extend(keys.iter().map(|key| ((*key).into(), source.clone())));
     }
 
-    /// Sets each count to the sum of the parts'. A sum is a bound if any part's count is one, or is missing.
+    /// Sets each count to the sum of the parts'.
     pub fn add_totals(&mut self, parts: &[&Self]) {
+        self.combine_totals(parts, u64::saturating_add);
+    }
+
+    /// Makes each count from the parts'. It is a bound if any part's count is one, or is missing.
+    pub fn combine_totals(&mut self, parts: &[&Self], combine: fn(u64, u64) -> u64) {
         let totals: Vec<_> = parts.iter().map(|part| part.totals()).collect();
         for (index, (key, _)) in self.totals().into_iter().enumerate() {
             let counts = || totals.iter().map(|part| part[index].1);
@@ -270,7 +290,7 @@ impl Profile {
             };
             self.credit(&[key], &source);
             if let Some(total) = self.total_mut(key) {
-                *total = counts().flatten().reduce(u64::saturating_add);
+                *total = counts().flatten().reduce(combine);
             }
         }
     }

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{ArrayTask, MAX_BYTES, directory};
+use super::{MAX_BYTES, directory};
+use crate::slurm::array::ArrayTask;
 use crate::{Result, fail, files};
 
 /// The latest receipts, by job id.

@@ -14,6 +14,7 @@ pub use self::folder::{Folder, Found, is_job_id};
 use crate::decision::Decision;
 use crate::order::Order;
 use crate::site::Launcher;
+use crate::slurm::array::ArrayTask;
 use crate::{Error, Result, fail, files};
 
 pub const FORMAT: u32 = 1;
@@ -81,16 +82,6 @@ pub struct Usage {
     pub cpu_s: f64,
     /// Whether the guest killed a process for want of memory.
     pub out_of_memory: bool,
-}
-
-/// A job's place in a job array.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ArrayTask {
-    /// The array's id. Its last task to start has this id too.
-    pub job_id: u32,
-    pub index: u32,
-    /// How many tasks the array has.
-    pub count: u32,
 }
 
 /// A hardware report, as the guest or the enclave got it. Bytes are stored in hexadecimal.

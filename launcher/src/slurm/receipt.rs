@@ -10,7 +10,7 @@ use teesched_common::EXIT_REFUSED;
 use teesched_common::files::{self, Durability};
 use teesched_common::order::Order;
 use teesched_common::process::warn;
-use teesched_common::receipt::{self, ArrayTask, Receipt, Sealed};
+use teesched_common::receipt::{self, Receipt, Sealed};
 
 use crate::backend::Outcome;
 use crate::job::Job;
@@ -34,7 +34,7 @@ fn fill(job: &Job, order: &Order, launch: &Result<Outcome>, spent: Duration) -> 
         job_id: order.job_id,
         step_id: order.step_id,
         task: order.task,
-        array: array_task(),
+        array: order.origin.array,
         platform: order.platform.label(),
         node: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
         started_at: now.saturating_sub(spent).as_secs(),
@@ -63,15 +63,6 @@ fn sealed(job: &Job) -> Option<Sealed> {
         script: job.script.as_deref().filter(fits).unwrap_or_default().into(),
         manifest: String::from_utf8_lossy(&bundle.text).into(),
         release: release.and_then(|json| serde_json::from_slice(json).ok()),
-    })
-}
-
-fn array_task() -> Option<ArrayTask> {
-    let number = |name| std::env::var(format!("SLURM_ARRAY_{name}")).ok()?.parse().ok();
-    Some(ArrayTask {
-        job_id: number("JOB_ID")?,
-        index: number("TASK_ID")?,
-        count: number("TASK_COUNT")?,
     })
 }
 

@@ -23,6 +23,7 @@ pub fn recorder(job: &Job, order: &Order, profile: &Path) -> Result<Recorder> {
         format!("--job={}.{}", order.job_id, restarts.unwrap_or("0")),
         format!("--step={}", order.step_id.map_or_else(|| "batch".into(), |id| id.to_string())),
         format!("--task={}", order.task),
+        format!("--origin={}", serde_json::to_string(&order.origin)?),
         format!("--guest={}", serde_json::to_string(&guest)?),
         "--".into(),
     ];

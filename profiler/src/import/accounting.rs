@@ -8,13 +8,10 @@ use anyhow::{Context, Result, ensure};
 use teesched_common::process::warn;
 use teesched_common::profile::{Profile, rounded};
 
-use super::{credit_all, number};
+use super::{Line, array, credit_all, number};
 
 /// The columns of `sacct` that hold a measurement. `CPUTime` is only the time that was reserved.
 const MEASURED: [&str; 6] = ["elapsed", "elapsedraw", "totalcpu", "usercpu", "systemcpu", "maxrss"];
-
-/// One line of `sacct`: its number, and its cells by heading.
-type Line<'a> = (usize, BTreeMap<&'a str, &'a str>);
 
 /// `[D-]HH:MM:SS` or `MM:SS[.mmm]`.
 fn seconds(text: &str) -> Result<f64> {
@@ -32,7 +29,8 @@ fn mib(text: &str) -> Result<f64> {
 
 /// What `sacct` and what `seff` say in lower-case text. A tool that wrote none of it says nothing.
 pub fn read(text: &str) -> Result<[Profile; 2]> {
-    Ok([profile("sacct", &sacct(text)?)?, profile("seff", &seff(text))?])
+    let of_sacct = array::read(&sacct(text)?, |lines| profile("sacct", lines))?;
+    Ok([of_sacct, profile("seff", &seff(text))?])
 }
 
 fn profile(from: &str, lines: &[Line]) -> Result<Profile> {
@@ -45,7 +43,7 @@ fn profile(from: &str, lines: &[Line]) -> Result<Profile> {
     let jobs: BTreeSet<_> = ids.filter_map(|(_, id)| id.split('.').next()).collect();
     ensure!(
         jobs.len() < 2,
-        "it covers {} jobs or array tasks, but a profile is of one",
+        "it covers {} jobs, but a profile is of one job, or of one array as sacct's JobID shows it",
         jobs.len()
     );
     if from == "sacct" && lines.len() > 1 && jobs.iter().all(|id| id.ends_with('+')) {

@@ -1,13 +1,14 @@
 //! Making a profile from the saved output of `perf stat`, GNU `time`, `sacct` and `seff`.
 
 mod accounting;
+mod array;
 mod gnu_time;
 mod number;
 mod perf_stat;
 mod rows;
 mod tasks;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -22,6 +23,9 @@ const READS: &str = "teesched reads the output of `perf stat`, GNU `time` (/usr/
 const MAX_BYTES: u64 = 32 << 20;
 /// Values further apart than this factor probably come from different workloads.
 const DISAGREEMENT: f64 = 1.5;
+
+/// One line of `sacct`: its number, and its cells by heading.
+type Line<'a> = (usize, BTreeMap<&'a str, &'a str>);
 
 #[derive(Debug, Default)]
 pub struct Report {

@@ -16,6 +16,7 @@ use nix::unistd::{geteuid, gethostname};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use teesched_common::files::{self, Durability};
+use teesched_common::order::Origin;
 use teesched_common::profile::Profile;
 
 use super::merge::merge;
@@ -33,6 +34,8 @@ pub struct Ledger {
     format: u32,
     /// Whether the job's first task has started.
     pub has_first_task: bool,
+    /// As the batch script was told it. A step knows its array only from variables.
+    pub origin: Option<Origin>,
     batch: Option<Measured>,
     running: BTreeMap<String, Measured>,
     finished: Vec<Measured>,

@@ -1,8 +1,11 @@
-//! `--tee-record`: one profile for a whole Slurm job. The SPANK plugin, or a guest's launcher,
-//! starts this around the batch script and around each task. Whatever goes wrong here, the job runs.
+//! `--tee-record`: one profile for a whole Slurm job or array. The SPANK plugin, or a guest's
+//! launcher, starts this around the batch script and around each task. Whatever goes wrong here,
+//! the job runs.
 
 mod ledger;
+mod lock;
 mod merge;
+mod report;
 
 use std::path::Path;
 use std::process::ExitStatus;
@@ -10,16 +13,19 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::signal::SigSet;
+use teesched_common::order::Origin;
 use teesched_common::profile::{Guest, Profile, RecordedJob, label};
 
 use self::ledger::{BATCH, Ledger, Store};
+use self::report::Report;
 use crate::child::Command;
 use crate::output::Output;
-use crate::run::{Measured, Run, epoch_s};
+use crate::run::{Measured, Run};
 use crate::signals::Relay;
 use teesched_common::process::warn;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+/// Thousands of an array's tasks may end together.
+const PATIENCE: Duration = Duration::from_secs(60);
 /// A checkpoint is skipped sooner than the command is left unwatched.
 const CHECKPOINT_PATIENCE: Duration = Duration::from_millis(100);
 const FIRST_TASK: &str = "0.0";
@@ -29,6 +35,7 @@ struct Recorder {
     store: Store,
     job: String,
     part: String,
+    origin: Origin,
     guest: Option<Guest>,
 }
 
@@ -44,6 +51,10 @@ pub struct Part {
     /// With --record: the task's rank
     #[arg(long, hide = true, requires = "record")]
     task: Option<String>,
+    /// With --record: the job's submission, as JSON
+    #[arg(long, hide = true, requires = "record")]
+    #[arg(value_parser = |json: &str| serde_json::from_str::<Origin>(json))]
+    origin: Option<Origin>,
     /// With --record: the platform that this runs in, as JSON
     #[arg(long, hide = true, requires = "record")]
     #[arg(value_parser = |json: &str| serde_json::from_str::<Guest>(json))]
@@ -81,13 +92,13 @@ pub fn record(target: &Path, part: &Part, command: &Command) -> Result<ExitStatu
 impl Recorder {
     fn new(target: &Path, part: &Part) -> Result<Self> {
         let output = Output::prepare(target)?;
-        let guest = part.guest.clone();
+        let (origin, guest) = (part.origin.unwrap_or_default(), part.guest.clone());
         let job = label(part.job.as_deref().unwrap_or_default());
         let part = match part.step.as_deref().unwrap_or(BATCH) {
             BATCH => BATCH.into(),
             step => format!("{step}.{}", part.task.as_deref().unwrap_or("0")),
         };
-        Ok(Self { store: Store::open(&job, &output.path)?, output, job, part, guest })
+        Ok(Self { store: Store::open(&job, &output.path)?, output, job, part, origin, guest })
     }
 
     /// Announces this part, and returns whether it is the job's first on this node.
@@ -96,6 +107,9 @@ impl Recorder {
             // These start once in a job, so what is there is from a cluster that reused the id.
             if self.part == BATCH || (self.part == FIRST_TASK && ledger.has_first_task) {
                 *ledger = Ledger::default();
+            }
+            if self.part == BATCH {
+                ledger.origin = Some(self.origin);
             }
             let is_first = ledger.is_empty();
             ledger.has_first_task |= self.part == FIRST_TASK;
@@ -106,44 +120,29 @@ impl Recorder {
 
     fn report(&self, measured: Measured, patience: Duration) -> Result<()> {
         let ended = measured.profile.exit_code.is_some();
-        self.store.update(patience, |ledger| {
+        let of_array = self.store.update(patience, |ledger| {
             ledger.enter(&self.part, measured);
-            let (mut profile, started) = ledger.whole();
-            let host = label(&nix::unistd::gethostname().unwrap_or_default().to_string_lossy());
-            let job = RecordedJob { id: self.job.clone(), host, started };
-            let saved = Profile::load(&self.output.path).ok().and_then(|saved| saved.job);
-            if saved.is_some_and(|saved| yields_to(&job, ledger.has_batch(), &saved)) {
-                return Ok(());
+            let (profile, started) = ledger.whole();
+            let origin = ledger.origin.unwrap_or(self.origin);
+            let job = RecordedJob {
+                id: origin.array.map_or_else(|| self.job.clone(), |task| task.job_id.to_string()),
+                host: label(&nix::unistd::gethostname().unwrap_or_default().to_string_lossy()),
+                started,
+                submitted_ms: origin.submitted_ms,
+            };
+            let report = Report {
+                profile: Profile { guest: self.guest.clone(), ..profile },
+                job,
+                task: origin.array,
+                has_batch: ledger.has_batch(),
+                is_final: ended && ledger.is_idle(),
+            };
+            // A job's reports must arrive in order. An array's need not hold up the node's other jobs.
+            match report.task {
+                None => report.publish(&self.output, patience).map(|()| None),
+                Some(_) => Ok(Some(report)),
             }
-            profile.job = Some(job);
-            profile.guest.clone_from(&self.guest);
-            if ended && ledger.is_idle() {
-                return self.output.save(&profile);
-            }
-            self.output.checkpoint(&profile);
-            Ok(())
-        })?
-    }
-}
-
-/// A profile belongs to the newest job and, of its nodes, to the one that runs the batch script.
-fn yields_to(own: &RecordedJob, has_batch: bool, saved: &RecordedJob) -> bool {
-    if saved.id == own.id {
-        saved.host != own.host && !has_batch && saved.started > own.started - 86_400.0
-    } else {
-        (own.started..epoch_s()).contains(&saved.started)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_batch_node_keeps_the_profile_of_a_job_on_several_nodes() {
-        let on = |host: &str| RecordedJob { id: "7.0".into(), host: host.into(), started: 100.0 };
-        assert!(yields_to(&on("b"), false, &on("a")));
-        assert!(!yields_to(&on("a"), true, &on("b")));
-        assert!(!yields_to(&on("a"), false, &on("a")));
+        })??;
+        of_array.map_or(Ok(()), |report| report.publish(&self.output, patience))
     }
 }

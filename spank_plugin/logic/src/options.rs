@@ -14,6 +14,8 @@ pub struct Options<'a> {
     /// Why sbatch could not read the profile.
     pub profile_error: Option<&'a str>,
     pub record: Option<&'a str>,
+    /// When sbatch was given `record`.
+    pub submitted_ms: Option<u64>,
     pub max_slowdown: Option<&'a str>,
     pub platform: Option<&'a str>,
     pub keep_time: bool,
@@ -56,6 +58,7 @@ impl<'a> Options<'a> {
                 "TEESCHED_PROFILE" => options.profile = Some(value),
                 "TEESCHED_PROFILE_ERROR" => options.profile_error = Some(value),
                 "TEESCHED_RECORD" => options.record = Some(value),
+                "TEESCHED_SUBMITTED_MS" => options.submitted_ms = value.parse().ok(),
                 "TEESCHED_MAX_SLOWDOWN" => options.max_slowdown = Some(value),
                 "TEESCHED_ON_PLATFORM" => options.platform = Some(value),
                 "TEESCHED_KEEP_TIME" => options.keep_time = true,

@@ -11,7 +11,7 @@ const HALVINGS: usize = 14;
 
 impl Model {
     /// The native run that would have taken the recorded time in the profile's guest. A native
-    /// profile stays as it is.
+    /// profile stays as it is, and an array keeps its times.
     #[must_use]
     pub fn as_if_native(&self, site: &Site, mut profile: Profile) -> Profile {
         let Some(guest) = &profile.guest else { return profile };
@@ -20,6 +20,10 @@ impl Model {
         let platform = platform.unwrap_or_else(|| Platform::reference(guest.tee));
         // A guest's CPUs are the job's own, so its waits for them will come again.
         profile.unloaded_s = None;
+        // An array's counts may all come from other tasks than its longest, which was then hardly slowed.
+        if profile.array.as_ref().is_some_and(|array| array.tasks > 1) {
+            return profile;
+        }
         // A faster run has higher rates, and so a higher slowdown: the two must agree.
         let (mut low, mut high) = (0.0, MAX_SLOWDOWN.ln());
         for _ in 0..HALVINGS {

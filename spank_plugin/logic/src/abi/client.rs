@@ -28,6 +28,8 @@ extern "C" fn teesched_read_profile(name: Text, json: &mut *mut c_char, error: &
         let mut profile = Profile::load(&name.path().unwrap_or_default())?;
         // Of the sources, only bounds change a prediction.
         profile.sources.retain(|_, source| source.lower_bound);
+        // The list may be long, and `partial` says whether it is complete.
+        profile.array.iter_mut().for_each(|array| array.succeeded.clear());
         serde_json::to_vec(&profile).map_err(|e| Error(e.to_string()))
     });
 }

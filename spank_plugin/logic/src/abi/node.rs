@@ -3,6 +3,7 @@ use std::ffi::c_char;
 use std::ops::RangeInclusive;
 
 use teesched_common::site::Site;
+use teesched_common::slurm::array::ArrayTask;
 use teesched_common::step::StepOptions;
 use teesched_common::{Result, asked, comment};
 
@@ -33,6 +34,10 @@ struct CStep {
     job_id: u32,
     step_id: u32,
     restarts: u32,
+    array_id: u32,
+    array_index: u32,
+    /// 0 for a job that is no array's.
+    array_count: u32,
     uid: u32,
     gid: u32,
     tasks: u32,
@@ -85,6 +90,11 @@ impl CStep {
             folder: JobFolder::new(&daemon.daemon(), self.job_id),
             id: (!self.batch).then_some(self.step_id),
             restarts: self.restarts,
+            array: (self.array_count > 0).then_some(ArrayTask {
+                job_id: self.array_id,
+                index: self.array_index,
+                count: self.array_count,
+            }),
             tasks: self.tasks,
             cpus: self.cpus,
             mem_mib: self.mem_mib,
@@ -155,7 +165,7 @@ extern "C" fn teesched_plan(daemon: &CDaemon, step: &CStep) -> Option<Box<Plan>>
     catch_panic(|| {
         let plan = |verdict| Some(step.plan(daemon, || read_site(&daemon.daemon()), verdict));
         if UNALLOCATED.contains(&step.job_id) && [0, daemon.slurm_uid].contains(&step.uid) {
-            return plan(Verdict::Leave { record: None });
+            return plan(Verdict::Leave { record: None, submitted_ms: None });
         }
         let mut record = VerdictFile::read(&daemon.daemon(), JobState::Running, step.job_id)
             .filter(|record| record.uid == step.uid)?;

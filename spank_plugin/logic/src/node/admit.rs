@@ -68,8 +68,10 @@ pub fn judge_unrecorded(
 ) -> Verdict {
     match earlier {
         _ if !admin_comment.contains(comment::MARK) => untagged(daemon, site, facts),
-        Some(Verdict::Launch { decision, record, .. }) if admin_comment.contains(&decision.id) => {
-            let options = Options { record: record.as_deref(), ..Options::default() };
+        Some(Verdict::Launch { decision, record, submitted_ms, .. })
+            if admin_comment.contains(&decision.id) =>
+        {
+            let options = Options { record: record.as_deref(), submitted_ms, ..Options::default() };
             tagged(site, &Facts { options, ..facts.clone() }, |_| Ok(*decision))
         }
         _ => Err(Error(format!(
@@ -114,7 +116,10 @@ fn untagged(daemon: &Daemon, site: &Result<Site>, facts: &Facts) -> Result<Verdi
         }
         Err(_) => {}
     }
-    Ok(Verdict::Leave { record: facts.options.record.map(String::from) })
+    Ok(Verdict::Leave {
+        record: facts.options.record.map(String::from),
+        submitted_ms: facts.options.submitted_ms,
+    })
 }
 
 fn tagged(
@@ -138,6 +143,7 @@ fn tagged(
         platform: Box::new(platform.clone()),
         decision: Box::new(decision),
         record: facts.options.record.map(String::from),
+        submitted_ms: facts.options.submitted_ms,
     })
 }
 

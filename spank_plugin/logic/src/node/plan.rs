@@ -9,8 +9,9 @@ use std::path::PathBuf;
 use nix::fcntl::{OFlag, open};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::Mode;
-use teesched_common::order::Order;
+use teesched_common::order::{Order, Origin};
 use teesched_common::site::{Launcher, is_written};
+use teesched_common::slurm::array::ArrayTask;
 use teesched_common::step::{self, StepOptions};
 
 use super::folder::{JobFolder, User};
@@ -27,6 +28,7 @@ pub struct Step {
     /// `None` for the batch script.
     pub id: Option<u32>,
     pub restarts: u32,
+    pub array: Option<ArrayTask>,
     pub tasks: u32,
     pub cpus: u32,
     pub mem_mib: u64,
@@ -35,6 +37,13 @@ pub struct Step {
     pub joins: bool,
     /// Slurm or pyxis would start its tasks in a container, and look for the launcher there.
     pub in_container: bool,
+}
+
+impl Step {
+    /// An salloc or srun is never an array, though it may have the variables of one that ran it.
+    fn origin(&self, may_be_batch_job: bool, submitted_ms: Option<u64>) -> Origin {
+        Origin { array: self.array.filter(|_| may_be_batch_job || self.id.is_none()), submitted_ms }
+    }
 }
 
 /// With the words that go before the task's own.
@@ -107,17 +116,25 @@ impl Plan {
         };
         match &self.verdict {
             Verdict::Refuse { reason } => Start::Refuse(reason.clone()),
-            Verdict::Leave { record } => {
+            Verdict::Leave { record, submitted_ms } => {
                 step.options.record.as_ref().or(record.as_ref()).map_or(Start::Plain, |target| {
                     let job = format!("{}.{}", step.job_id, step.restarts);
                     let name = step.id.map_or_else(|| "batch".into(), |id| id.to_string());
                     let task = task.to_string();
-                    let part =
-                        ["--record", target, "--job", &job, "--step", &name, "--task", &task];
+                    let origin = if record.as_ref() == Some(target) {
+                        step.origin(submitted_ms.is_some(), *submitted_ms)
+                    } else {
+                        step.origin(true, None)
+                    };
+                    let origin = format!("--origin={}", serde_json::json!(origin));
+                    let part = [
+                        "--record", target, "--job", &job, "--step", &name, "--task", &task,
+                        &origin,
+                    ];
                     Start::Record(words("teesched-profile", &part))
                 })
             }
-            Verdict::Launch { decision, platform, meets, .. } => {
+            Verdict::Launch { decision, platform, meets, submitted_ms, .. } => {
                 let tasks = step.tasks.max(1);
                 let parts = if platform.launcher() == Launcher::Qemu { 1 } else { tasks };
                 // Slurm reports 0 where it does not schedule memory.
@@ -130,6 +147,7 @@ impl Plan {
                     platform: (**platform).clone(),
                     meets: meets.clone(),
                     job_id: step.job_id,
+                    origin: step.origin(decision.script_sha256.is_some(), *submitted_ms),
                     step_id: step.id,
                     task,
                     tasks,

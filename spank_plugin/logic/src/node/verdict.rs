@@ -22,9 +22,10 @@ const KEEP_ENDED: Duration = Duration::from_secs(3600);
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "kebab-case")]
 pub enum Verdict {
-    /// An untagged job, with the target of its `--tee-record`.
+    /// An untagged job, with the target of its `--tee-record` and when sbatch was given that.
     Leave {
         record: Option<String>,
+        submitted_ms: Option<u64>,
     },
     /// `meets` names the levels that a step may ask for.
     Launch {
@@ -32,6 +33,7 @@ pub enum Verdict {
         platform: Box<Platform>,
         meets: Vec<String>,
         record: Option<String>,
+        submitted_ms: Option<u64>,
     },
     Refuse {
         reason: String,
