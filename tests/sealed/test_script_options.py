@@ -124,6 +124,7 @@ def test_predict_says_of_a_bundle_what_sbatch_says(cluster, bundle):
         ("--tee confidential --time=90 --mem-per-cpu=100 -n2 -c2 --tee-keep-time", [], {}),
         ("--tee=restricted --time=90 --mem=100 -n2", ["--mem=1G", "-c2", "--tee=none"], {}),
         ("--export=ALL,TEESCHED_LEVEL=enclave -t9 --mem=50", [], {"SBATCH_TIMELIMIT": "20"}),
+        ("--array=1-9 -t9 --mem=50", [], {"TEESCHED_LEVEL": "restricted", "SBATCH_ARRAY_INX": "1"}),
     ],
 )
 def test_predict_says_of_a_script_what_sbatch_says(cluster, lines, options, env):
@@ -143,6 +144,10 @@ def test_predict_reads_a_script_as_it_was_saved_and_names_its_faults(cluster):
     assert "use --nodes=1" in decision(cluster, "--script", wide)["message"]
     late = cluster.write("late.sh", text + "#SBATCH --tee=enclave\n")
     assert "line 5: Slurm does not read" in decision(cluster, "--script", late)["message"]
+    array = cluster.write("array.sh", text.replace("-t 600", "--array=9-1"))
+    assert (
+        "not a list of tasks" in cluster.teesched("predict", "--script", array, check=False).stderr
+    )
     wrong = cluster.write("wrong.sh", text.replace("600", "soon"))
     failed = cluster.teesched("predict", "--script", wrong, check=False)
     assert failed.returncode == 1

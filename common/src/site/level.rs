@@ -40,6 +40,14 @@ pub struct Requirement {
 }
 
 impl Requirement {
+    /// Refuses `--tee-record` where it is off.
+    pub fn check_recording(&self) -> Result<()> {
+        let Some(level) = &self.forbids_recording else { return Ok(()) };
+        fail!(
+            "--tee-record is off at level {level}; leave it out, or record an untagged job on sample data"
+        )
+    }
+
     pub fn is_sealed(&self) -> bool {
         self.needs.contains(&Property::SealedJobs)
     }

@@ -1,5 +1,6 @@
 //! The job that `teesched predict` is asked about: its options, over a script's `#SBATCH` lines.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::Deserialize;
@@ -7,11 +8,18 @@ use teesched_common::asked::lines::{Lines, check_levels};
 use teesched_common::sealed::{self, Header, MAX_SCRIPT_BYTES, Shown, Submitted};
 use teesched_common::site::{Site, is_tag, split_levels};
 use teesched_common::slurm::array::Array;
-use teesched_common::{Error, Result, fail, files, step, units};
+use teesched_common::{Error, Result, asked, fail, files, step, units};
 use teesched_predictor::policy::{Placement, Request};
 
 /// For a job that asks for none.
 const LEVEL: &str = "confidential";
+/// The options that `predict` takes only from a script, and the variables that win over its lines.
+const OVERRIDES: [(&str, &str); 4] = [
+    ("array", "SBATCH_ARRAY_INX"),
+    ("constraint", "SBATCH_CONSTRAINT"),
+    ("qos", "SBATCH_QOS"),
+    ("reservation", "SBATCH_RESERVATION"),
+];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -36,6 +44,9 @@ pub struct Job {
     script: Option<(PathBuf, String)>,
     lines: Lines,
     header: Option<Header>,
+    /// What sbatch would take from the environment for the script: levels, and other options by name.
+    inherited_levels: Vec<String>,
+    overrides: BTreeMap<&'static str, String>,
 }
 
 impl Job {
@@ -44,7 +55,14 @@ impl Job {
             fail!("both --script and --bundle were given; give one of them");
         }
         let in_bundle = asked.bundle.as_ref().map(|folder| folder.join(sealed::BATCH_SCRIPT));
-        let mut job = Self { asked, script: None, lines: Lines::default(), header: None };
+        let mut job = Self {
+            asked,
+            script: None,
+            lines: Lines::default(),
+            header: None,
+            inherited_levels: Vec::new(),
+            overrides: BTreeMap::new(),
+        };
         let Some(path) = in_bundle.or(job.asked.script.clone()) else { return Ok(job) };
         let text = files::read_text(&path, MAX_SCRIPT_BYTES)?;
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
@@ -56,6 +74,12 @@ impl Job {
         let lines = Lines::of(text.as_bytes());
         job.script = Some((path, text));
         job.lines = lines.map_err(|e| job.in_script(&e))?;
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
+        job.inherited_levels = asked::VARIABLES.into_iter().filter_map(variable).collect();
+        job.overrides = OVERRIDES
+            .into_iter()
+            .filter_map(|(option, name)| Some((option, variable(name)?)))
+            .collect();
         if let Some(cpus) = job.asked.cpus {
             job.lines.replace("cpus-per-task", cpus.to_string());
         }
@@ -68,6 +92,10 @@ impl Job {
     fn in_script(&self, error: &Error) -> Error {
         let path = self.script.as_ref().map(|(path, _)| format!("{}: ", path.display()));
         Error(format!("{}{error}", path.unwrap_or_default()))
+    }
+
+    fn value(&self, option: &str) -> Option<&str> {
+        self.overrides.get(option).map(String::as_str).or(self.lines.value(option))
     }
 
     pub fn profile(&self) -> Option<PathBuf> {
@@ -83,7 +111,8 @@ impl Job {
         let (asked, lines) = (&self.asked, &self.lines);
         let own = self.request_of_lines().map_err(|e| self.in_script(&e))?;
         let mut levels = lines.levels();
-        levels.extend(asked.level.iter().flat_map(|value| split_levels(value)).map(String::from));
+        let given = asked.level.iter().chain(&self.inherited_levels);
+        levels.extend(given.flat_map(|value| split_levels(value)).map(String::from));
         levels.extend(levels.is_empty().then(|| LEVEL.into()));
         let partitions = asked.partition.as_deref().or(lines.value("partition"));
         let ports: Vec<&str> = lines.values("tee-port").chain(asked.ports.as_deref()).collect();
@@ -110,7 +139,7 @@ impl Job {
                 .map(|minutes| if minutes == 0 { f64::INFINITY } else { 60.0 * minutes as f64 }))
         };
         let (cpus, [for_node, for_cpu]) = (lines.shape()?.cpus, lines.memory()?);
-        let reservations = lines.value("reservation").map(|list| list.split(',').collect());
+        let reservations = self.value("reservation").map(|list| list.split(',').collect());
         Ok(Request {
             mem_mib: for_node.or(for_cpu.map(|mib| mib.saturating_mul(cpus.into()))),
             mem_per_cpu_mib: for_cpu,
@@ -122,12 +151,12 @@ impl Job {
             records: lines.last("tee-record").is_some(),
             max_slowdown: lines.parsed("tee-max-slowdown", units::slowdown)?,
             signal: lines.parsed("signal", units::signal)?,
-            constraint: lines.value("constraint"),
+            constraint: self.value("constraint"),
             prefer: lines.value("prefer"),
             placement: Placement {
-                qos: lines.value("qos"),
+                qos: self.value("qos"),
                 reservations: reservations.unwrap_or_default(),
-                array: lines.value("array").and_then(Array::parse),
+                array: self.value("array").map(array).transpose()?,
                 ..Placement::default()
             },
             ..Request::default()
@@ -140,6 +169,9 @@ impl Job {
         check_levels(text, site, levels)?;
         if levels.iter().any(|level| is_tag(level)) {
             lines.check_fit()?;
+            if lines.last("tee-record").is_some() {
+                site.requirement(levels)?.check_recording()?;
+            }
         }
         let Some(header) = &self.header else { return Ok(()) };
         let signal = self.asked.signal.as_deref().or(lines.value("signal"));
@@ -154,4 +186,10 @@ impl Job {
         };
         header.check(text.as_bytes(), &submitted)
     }
+}
+
+fn array(text: &str) -> Result<Array> {
+    Array::parse(text).ok_or_else(|| {
+        Error(format!("--array={text:.64} is not a list of tasks; give one such as 1-99:2,200%10"))
+    })
 }

@@ -81,11 +81,8 @@ impl Router {
         };
         let choice =
             policy::decide(site, model, &request).map_err(|e| Refusal::new(Code::Option, &e.0))?;
-        if let Some(level) = job.options.record.and(choice.requirement.forbids_recording.as_ref()) {
-            let reason = format!(
-                "--tee-record is off at level {level}; leave it out, or record an untagged job on sample data"
-            );
-            return Err(Refusal::new(Code::Record, &reason));
+        if request.records {
+            choice.requirement.check_recording().map_err(|e| Refusal::new(Code::Record, &e.0))?;
         }
         let (platform, offer) = choice.chosen().ok_or_else(|| Refusal::of_choice(&choice))?;
         let limits = &offer.limits;
