@@ -81,9 +81,9 @@ def test_a_stretched_sample_gives_two_answers_and_says_how_to_get_one(cli):
     assert f"at the sample's 71 MiB it is {own['slowdown']:.2f}x" in message
     assert any(line.split()[:4] == ["at", "71", "MiB", f"{own['slowdown']:.2f}x"] for line in lines)
     assert "--smaller" in message
-    assert (
-        "--smaller" in cli("predict", sample, *job, "--mem=4G", "--max-slowdown=2").split("\n\n")[0]
-    )
+    Path("sgx.toml").write_text('[platform.sgx1]\ntee = "sgx1"\n')
+    refusal = teesched.predict(sample, mem="4G", max_slowdown=2, config="sgx.toml").decision
+    assert refusal.platform is None and "--smaller" in refusal.message
 
 
 def test_a_gain_within_the_noise_does_not_buy_less_protection():

@@ -73,7 +73,8 @@ class Published:
             prior = Prior(costs | borrowed, priors.PUBLISHED_UNCERTAINTY, priors.STARTUP[tee])
             design = Design.of([row for row in sources.published() if row["tee"] == tee])
             self.trainers[tee] = Trainer(design, prior, recipe)
-            fits[tee], self._errors[tee] = self.trainers[tee].fit()
+            fits[tee], errors = self.trainers[tee].fit()
+            self._errors[tee] = Errors.joined(errors.values())
         # Ordinary VMs are no TEE, and have no say in a TEE's intervals.
         plain = spread.of_site(self._errors.pop("vm"), priors.SPREAD)
         spreads = spread.pooled(self._errors, priors.SPREAD) | {"vm": plain}
@@ -91,7 +92,8 @@ class Published:
         fit, own = self.trainers[tee].fit(without_fold=fold)
         programs = design.program[design.fold == fold]
         others = {name: e.where(~np.isin(e.program, programs)) for name, e in self._errors.items()}
-        return _with_spread(fit, spread.pooled(others | {tee: own}, priors.SPREAD)[tee])
+        errors = others | {tee: Errors.joined(own.values())}
+        return _with_spread(fit, spread.pooled(errors, priors.SPREAD)[tee])
 
 
 @cache
@@ -144,7 +146,11 @@ class SiteTrainer:
             weight = 1.0 if self._alone else worth**2 / (worth**2 + _EQUAL_SAY**2)
             evidence = TIERS[best_tier(self._trainer.design.has)[kept].max()]
             fit, errors = self._trainer.fit(without_fold)
-            fit = _with_spread(fit, spread.of_site(errors, self._spread)) | {"evidence": evidence}
+            fit["evidence"], widths = evidence, self._spread
+            # Each tier has its own widths: on some platforms only a profile predicts anything.
+            for tier in TIERS:
+                widths = spread.of_site(errors[tier], self._spread) if tier in errors else widths
+                fit[tier] = fit[tier] | {"spread": widths}
         elif self._untimed:
             weight, fit = 1.0, self._untimed
         else:

@@ -61,8 +61,6 @@ def pooled(errors: Mapping[str, Errors], prior: Spread) -> dict[str, Spread]:
 
 def of_site(errors: Errors, prior: Spread) -> Spread:
     """Size one platform's intervals. The fewer its rows, the nearer they stay to `prior`."""
-    if not errors.residual.size:
-        return prior
     shifts = np.hstack([far * block for far, block in zip(_SITE, _own_shifts(1), strict=True)])
     return _fit([errors], prior, shifts)[0]
 

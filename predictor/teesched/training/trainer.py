@@ -41,19 +41,18 @@ class Trainer:
         )
         self._cache: dict[bytes, list[Regression]] = {}
 
-    def fit(self, without_fold: int | None = None) -> tuple[Fit, Errors]:
-        """Return the fit, and the errors to size its intervals by. Neither saw `without_fold`."""
+    def fit(self, without_fold: int | None = None) -> tuple[Fit, dict[str, Errors]]:
+        """Return the fit, and each tier's held-out errors. Neither saw `without_fold`."""
         design = self.design
         kept: Mask = design.fold != without_fold
         rows = kept if without_fold is None else kept & design.sampled
         fit: Fit = {}
-        errors = []
+        errors: dict[str, Errors] = {}
         for tier, fitted in enumerate(self._regressions(rows)):
             tested = kept & design.sampled & design.has[tier]
             penalty = 0
             if len(np.unique(design.fold[tested])) >= _FEWEST_FOLDS:
-                penalty, own = self._choose(tier, kept & design.sampled, tested)
-                errors.append(own)
+                penalty, errors[TIERS[tier]] = self._choose(tier, kept & design.sampled, tested)
             elif tier > 0 and not tested.any():
                 fit[TIERS[tier]] = fit[TIERS[tier - 1]]
                 continue
@@ -68,7 +67,7 @@ class Trainer:
             "max_resident_mib": design.max_resident_mib,
             "startup": self._prior.startup,
         }
-        return fit, Errors.joined(errors)
+        return fit, errors
 
     def _regressions(self, rows: Mask) -> list[Regression]:
         """Fit each tier on the rows that have its evidence, starting from the tier before."""

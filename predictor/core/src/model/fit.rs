@@ -130,7 +130,7 @@ impl Fit {
         let regression = self.regression(tier);
         let point = regression.log_slowdown(&features);
         let share = -(-point).exp_m1();
-        let [below, above] = self.half_widths(tier, &features);
+        let [below, above] = self.half_widths(run, &features);
         let mut estimate = Estimate { low: point - below, point, high: point + above };
 
         if features.strengths[Cause::PagingAssumed] > 0.0 {
@@ -167,12 +167,29 @@ impl Fit {
         (estimate, warnings)
     }
 
+    /// The share of the main signals that this run has, each weighted by the most that its causes
+    /// cost a training row. So a signal that this platform hardly charges for is hardly missed.
+    fn completeness(&self, run: &Signals) -> f64 {
+        let most = |causes: &[Cause]| {
+            let cost = |cause: &Cause| self.profile.costs[*cause] * self.profile.seen[*cause];
+            causes.iter().map(cost).sum::<f64>().ln_1p()
+        };
+        let weights = [
+            most(&[Cause::Calls, Cause::ContendedCalls]),
+            most(&[Cause::Switches, Cause::ContendedSwitches, Cause::IdleThreads]),
+            most(&[Cause::Paging, Cause::Numa]),
+            most(&[Cause::RandomAccess, Cause::TlbMisses, Cause::SerialLoads]),
+        ];
+        let lacking = weights.iter().zip(run.measured()).filter(|(_, has)| !has).map(|(w, _)| w);
+        1.0 - lacking.sum::<f64>() / weights.iter().sum::<f64>().max(f64::MIN_POSITIVE)
+    }
+
     /// A profile narrows the request's interval as far as it is complete.
-    fn half_widths(&self, tier: Tier, features: &Features) -> [f64; 2] {
-        let regression = self.regression(tier);
+    fn half_widths(&self, run: &Signals, features: &Features) -> [f64; 2] {
+        let (regression, lacking) = (self.regression(run.tier()), 1.0 - self.completeness(run));
         let [own, request] =
             [regression, &self.request].map(|of| of.spread.half_widths(regression, features));
-        [0, 1].map(|end| own[end] + features.unmeasured * (request[end] - own[end]).max(0.0))
+        [0, 1].map(|end| own[end] + lacking * (request[end] - own[end]).max(0.0))
     }
 
     /// Why this run's interval is wider than that of its request alone.

@@ -120,17 +120,21 @@ impl Signals {
         Some(system_s - first_touches_s().unwrap_or(0.0))
     }
 
-    /// The share of the main signals that was not measured: system calls, waits, paging and random
-    /// access. Waits that one thread hides widen an interval as `crowding` instead.
-    pub fn missing(&self) -> f64 {
+    /// Whether each main signal was measured: system calls, waits, paging and random access. Waits
+    /// that one thread hides are not missing here, since they widen an interval as `crowding`.
+    pub fn measured(&self) -> [bool; 4] {
         let paging = self.per_second(self.native_epc_misses).or(figure(self.native_epc_turnover));
-        let signals = [
-            self.per_second(self.native_syscalls),
-            self.per_second(self.native_voluntary_switches).or(self.busy()),
-            paging.or(self.traffic()),
-            self.random_misses(),
-        ];
-        signals.iter().filter(|signal| signal.is_none()).count() as f64 / 4.0
+        [
+            self.per_second(self.native_syscalls).is_some(),
+            self.per_second(self.native_voluntary_switches).or(self.busy()).is_some(),
+            paging.or(self.traffic()).is_some(),
+            self.random_misses().is_some(),
+        ]
+    }
+
+    /// The share of the main signals that was not measured.
+    pub fn missing(&self) -> f64 {
+        self.measured().iter().filter(|seen| !**seen).count() as f64 / 4.0
     }
 
     pub fn tier(&self) -> Tier {
