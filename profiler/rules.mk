@@ -13,11 +13,12 @@ LINT_COUNTER = clang-format --dry-run --Werror profiler/counter/*.[ch] && \
 all: $(COUNTER)
 
 # A tool has no C library and a fixed address, so the usual hardening flags cannot apply.
-$(COUNTER): $(COUNTER_SOURCES) profiler/counter/counter.h profiler/rules.mk
+$(COUNTER): $(COUNTER_SOURCES) $(wildcard profiler/counter/*.h) profiler/rules.mk
 	@mkdir -p build
 	$(CC) $(COUNTER_CPPFLAGS) -std=gnu11 -O2 -Wall -Wextra -Wshadow -Wno-unused-parameter -Werror \
 		-fno-pie -no-pie -fno-builtin -fno-stack-protector -fno-strict-aliasing -static -nostdlib \
 		-s -u _start -Wl,-Ttext-segment=$(shell pkg-config --variable=valt_load_address valgrind) \
+		-Wl,--wrap=do_minimal_initial_iropt_BB \
 		-o $@.new $(COUNTER_SOURCES) $(shell pkg-config --libs valgrind) \
 		$(wildcard $(VALGRIND_LIBS)/libgcc-sup-amd64-linux.a)
 	mv $@.new $@

@@ -17,17 +17,21 @@ enum event {
     EVENT_FINISHED,
 };
 
-/* Instrumented code appends each address to `trace`, and keeps all its counts in the one word
+/* Instrumented code appends addresses to `trace`, and keeps all its counts in the one word
  * `pending`, so that leaving a block costs a single addition. These are the fields' positions. */
 enum {
     PENDING_TRACE_BYTES = 0,
-    PENDING_STORES = 16,
-    PENDING_SERIAL_LOADS = 29,
-    PENDING_INSTRUCTIONS = 42,
+    PENDING_ACCESSES = 15,
+    PENDING_STORES = 27,
+    PENDING_SERIAL_LOADS = 39,
+    PENDING_INSTRUCTIONS = 51,
 };
-/* A block that starts below these marks cannot overflow any field, or the trace. */
-#define PENDING_FULL (1ULL << 14 | 1ULL << 62)
-#define TRACE_LENGTH 4096
+/* A block that starts below these marks cannot overflow any field, or the trace. No field but the
+ * instructions grows faster than the accesses. */
+#define PENDING_FULL (1ULL << (PENDING_STORES - 1) | 1ULL << 63)
+#define TRACE_LENGTH ((1 << PENDING_ACCESSES) / sizeof(Addr))
+/* The log of a cache line's size. */
+enum { LINE_BITS = 6 };
 
 /* Makes the run several times as slow, to show whether a program's work depends on the clock. */
 extern Bool drags;
@@ -41,9 +45,9 @@ void trace_touch_pages(Addr start, SizeT length);
 void trace_send(enum event event);
 void trace_restart(void);
 
-/* instrument.c and fma.c. Each returns a new block. */
+/* instrument.c and vector_join.c. Each returns a new block. */
 IRSB *instrument(IRSB *in);
-IRSB *lower_fma(IRSB *in);
+IRSB *join_vectors(IRSB *in);
 
 /* Appends `temporary = value` to the block, which keeps it flat, and returns the temporary. */
 static inline IRExpr *bind(IRSB *out, IRExpr *value)
@@ -56,6 +60,16 @@ static inline IRExpr *bind(IRSB *out, IRExpr *value)
 static inline IRExpr *word(ULong value)
 {
     return IRExpr_Const(IRConst_U64(value));
+}
+
+/* A call that the optimiser moves no load across. */
+static inline IRDirty *ordered_call(const HChar *name, void *function, IRExpr **arguments)
+{
+    IRDirty *call = unsafeIRDirty_0_N(0, name, function, arguments);
+    call->mFx = Ifx_Modify;
+    call->mAddr = word((Addr)&pending);
+    call->mSize = sizeof(pending);
+    return call;
 }
 
 #endif

@@ -6,32 +6,28 @@
  * the loads that those addresses come from, as in `count[key[i]]++`, happen one after another.
  * The length of that chain is the count of *serial* loads. It is followed within each block. */
 #include "counter.h"
+#include "record.h"
 
-#include <pub_tool_machine.h>
 #include <pub_tool_mallocfree.h>
 
 struct block {
     IRSB *out;
-    /* `pending` on entry, and where in `trace` the block's first address goes. */
-    IRExpr *entered, *cursor;
+    struct recorder recorder;
+    /* `pending` on entry. */
+    IRExpr *entered;
     ULong instructions, accesses, stores, serial_loads;
     /* For each temporary: the length of the chain of loads that it waits for. */
     ULong *loaded;
     /* The current instruction's last load. */
     IRExpr *load_address;
-    Bool loaded_lane;
 };
 
 static void call(struct block *block, IRExpr *guard, const HChar *name, void *function,
                  IRExpr **arguments)
 {
-    IRDirty *dirty = unsafeIRDirty_0_N(0, name, VG_(fnptr_to_fnentry)(function), arguments);
+    IRDirty *dirty = ordered_call(name, function, arguments);
     if (guard)
         dirty->guard = guard;
-    /* Or the optimiser might move a load of `pending` across the call. */
-    dirty->mFx = Ifx_Modify;
-    dirty->mAddr = word((Addr)&pending);
-    dirty->mSize = sizeof(pending);
     addStmtToIRSB(block->out, IRStmt_Dirty(dirty));
 }
 
@@ -40,35 +36,33 @@ static IRExpr *load_pending(IRSB *out)
     return bind(out, IRExpr_Load(Iend_LE, Ity_I64, word((Addr)&pending)));
 }
 
-static void enter(struct block *block)
+static void enter(struct block *block, const IRSB *in)
 {
     IRSB *out = block->out;
     IRExpr *marks = bind(out, IRExpr_Binop(Iop_And64, load_pending(out), word(PENDING_FULL)));
     IRExpr *full = bind(out, IRExpr_Binop(Iop_CmpNE64, marks, word(0)));
     call(block, full, "trace_drain", trace_drain, mkIRExprVec_0());
     block->entered = load_pending(out);
-    block->cursor = bind(out, IRExpr_Binop(Iop_And64, block->entered, word(0xFFFF)));
+    IRExpr *cursor = bind(out, IRExpr_Binop(Iop_And64, block->entered, word(sizeof(trace) - 1)));
+    record_begin(&block->recorder, in, out, cursor);
 }
 
 /* Comes before each exit, whether it is taken or not. */
 static void save(struct block *block)
 {
-    ULong sum = block->accesses * sizeof(Addr) << PENDING_TRACE_BYTES |
-                block->stores << PENDING_STORES | block->serial_loads << PENDING_SERIAL_LOADS |
+    record_flush(&block->recorder);
+    ULong sum = block->recorder.length * sizeof(Addr) << PENDING_TRACE_BYTES |
+                block->accesses << PENDING_ACCESSES | block->stores << PENDING_STORES |
+                block->serial_loads << PENDING_SERIAL_LOADS |
                 block->instructions << PENDING_INSTRUCTIONS;
     IRExpr *total = bind(block->out, IRExpr_Binop(Iop_Add64, block->entered, word(sum)));
     addStmtToIRSB(block->out, IRStmt_Store(Iend_LE, word((Addr)&pending), total));
 }
 
-/* An access that its guard turns off is traced as one to address zero. */
 static void record(struct block *block, IRExpr *address, IRExpr *guard)
 {
-    IRSB *out = block->out;
-    if (guard)
-        address = bind(out, IRExpr_ITE(guard, address, word(0)));
-    IRExpr *offset = word((Addr)&trace[block->accesses++]);
-    IRExpr *slot = bind(out, IRExpr_Binop(Iop_Add64, block->cursor, offset));
-    addStmtToIRSB(out, IRStmt_Store(Iend_LE, slot, address));
+    block->accesses++;
+    record_access(&block->recorder, address, guard);
 }
 
 static ULong later(ULong a, ULong b)
@@ -97,14 +91,10 @@ static ULong chain_of(const struct block *block, const IRExpr *value)
     }
 }
 
-static void note_load(struct block *block, IRExpr *address, IRType type)
+static void note_load(struct block *block, IRExpr *address)
 {
-    /* Valgrind splits some vector loads into one for each lane. */
-    Bool lane = type == Ity_F32 || type == Ity_F64;
-    if (!(lane && block->loaded_lane))
-        record(block, address, NULL);
+    record(block, address, NULL);
     block->load_address = address;
-    block->loaded_lane = lane;
 }
 
 static void note_store(struct block *block, IRExpr *address, IRExpr *guard)
@@ -122,13 +112,13 @@ static void note(struct block *block, IRStmt *statement)
     case Ist_IMark:
         block->instructions++;
         block->load_address = NULL;
-        block->loaded_lane = False;
         break;
     case Ist_WrTmp: {
         IRExpr *value = statement->Ist.WrTmp.data;
         block->loaded[statement->Ist.WrTmp.tmp] = chain_of(block, value);
+        record_definition(&block->recorder, statement->Ist.WrTmp.tmp, value);
         if (value->tag == Iex_Load)
-            note_load(block, value->Iex.Load.addr, value->Iex.Load.ty);
+            note_load(block, value->Iex.Load.addr);
         break;
     }
     case Ist_LoadG:
@@ -142,7 +132,7 @@ static void note(struct block *block, IRStmt *statement)
                    statement->Ist.StoreG.details->guard);
         break;
     case Ist_CAS:
-        note_load(block, statement->Ist.CAS.details->addr, Ity_I64);
+        note_load(block, statement->Ist.CAS.details->addr);
         note_store(block, statement->Ist.CAS.details->addr, NULL);
         break;
     case Ist_Dirty: {
@@ -150,7 +140,7 @@ static void note(struct block *block, IRStmt *statement)
         if (dirty->mFx == Ifx_Write)
             note_store(block, dirty->mAddr, NULL);
         else if (dirty->mFx != Ifx_None)
-            note_load(block, dirty->mAddr, Ity_I64);
+            note_load(block, dirty->mAddr);
         break;
     }
     case Ist_Exit:
@@ -171,7 +161,7 @@ IRSB *instrument(IRSB *in)
     /* What comes before the first instruction is Valgrind's own. */
     while (next < in->stmts_used && in->stmts[next]->tag != Ist_IMark)
         addStmtToIRSB(block.out, in->stmts[next++]);
-    enter(&block);
+    enter(&block, in);
     for (; next < in->stmts_used; next++) {
         note(&block, in->stmts[next]);
         addStmtToIRSB(block.out, in->stmts[next]);
@@ -179,6 +169,7 @@ IRSB *instrument(IRSB *in)
     save(&block);
     if (in->jumpkind == Ijk_NoDecode)
         call(&block, NULL, "trace_send", trace_send, mkIRExprVec_1(word(EVENT_UNDECODABLE)));
+    record_end(&block.recorder);
     VG_(free)(block.loaded);
     return block.out;
 }

@@ -34,7 +34,7 @@ static IRSB *translate(VgCallbackClosure *closure, IRSB *in, const VexGuestLayou
                        const VexGuestExtents *extents, const VexArchInfo *host, IRType guest_word,
                        IRType host_word)
 {
-    return lower_fma(instrument(in));
+    return join_vectors(instrument(in));
 }
 
 static void finish(Int exit_code)

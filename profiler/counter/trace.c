@@ -15,7 +15,7 @@
 extern Int VG_(safe_fd)(Int descriptor);
 
 /* Logs of sizes. profiler/src/count/tally.rs has the same figures. */
-enum { LINE_BITS = 6, PAGE_BITS = 12, PAGE_GROUP_BITS = 5, LINE_GROUP_BITS = 9 };
+enum { PAGE_BITS = 12, PAGE_GROUP_BITS = 5, LINE_GROUP_BITS = 9 };
 /* Lines that a cache of 16 KiB would hold are not looked at again. */
 enum { RECENT_LINES = 256 };
 /* A message is at most PIPE_BUF bytes, so those of different processes never mix. */
@@ -70,29 +70,23 @@ static inline void append(ULong touch)
 
 static inline void touch_page(Addr page)
 {
-    if (is_sampled(page, PAGE_GROUP_BITS) && page != last_page) {
+    if (UNLIKELY(is_sampled(page, PAGE_GROUP_BITS)) && page != last_page) {
         last_page = page;
         append(page >> PAGE_GROUP_BITS << 1);
     }
 }
 
-static inline void sample(const Addr *addresses, int count)
+static void sample(ULong length)
 {
-    /* This loop sees every access, so it has no branch to mispredict. */
-    ULong unseen = 0;
 #pragma GCC unroll 8
-    for (int i = 0; i < count; i++) {
-        Addr line = addresses[i] >> LINE_BITS;
+    for (ULong i = 0; i < length; i++) {
+        Addr line = trace[i] >> LINE_BITS;
         Addr *slot = &recent[line % RECENT_LINES];
-        unseen = 2 * unseen + (*slot != line);
+        if (LIKELY(*slot == line))
+            continue;
         *slot = line;
-    }
-    while (unseen) {
-        int bit = 63 - __builtin_clzll(unseen);
-        Addr line = addresses[count - 1 - bit] >> LINE_BITS;
-        unseen ^= 1ULL << bit;
         touch_page(line >> (PAGE_BITS - LINE_BITS));
-        if (is_sampled(line, LINE_GROUP_BITS))
+        if (UNLIKELY(is_sampled(line, LINE_GROUP_BITS)))
             append(line >> LINE_GROUP_BITS << 1 | 1);
     }
 }
@@ -104,17 +98,17 @@ static ULong field(int from, int to)
 
 void trace_drain(void)
 {
-    ULong length = field(PENDING_TRACE_BYTES, PENDING_STORES) / sizeof(Addr);
-    message.accesses += length;
+    ULong length = field(PENDING_TRACE_BYTES, PENDING_ACCESSES) / sizeof(Addr);
+    ULong accesses = field(PENDING_ACCESSES, PENDING_STORES);
+    message.accesses += accesses;
     message.stores += field(PENDING_STORES, PENDING_SERIAL_LOADS);
     message.serial_loads += field(PENDING_SERIAL_LOADS, PENDING_INSTRUCTIONS);
     message.instructions += pending >> PENDING_INSTRUCTIONS;
-    for (ULong turns = drags ? 4 * (pending >> PENDING_INSTRUCTIONS) + 32 * length : 0; turns > 0;
+    for (ULong turns = drags ? 4 * (pending >> PENDING_INSTRUCTIONS) + 32 * accesses : 0; turns > 0;
          turns--)
         __asm__ volatile("");
     pending = 0;
-    for (ULong done = 0; done < length; done += 64)
-        sample(&trace[done], length - done < 64 ? (int)(length - done) : 64);
+    sample(length);
     /* The profiler shows progress, also for a program that touches little. */
     if (message.instructions > 1U << 27)
         write_message(EVENT_RUNNING);
