@@ -49,6 +49,9 @@ void trace_restart(void);
 IRSB *instrument(IRSB *in);
 IRSB *join_vectors(IRSB *in);
 
+/* shortcut.c */
+void add_shortcut(IRSB *block, ThreadId thread);
+
 /* Appends `temporary = value` to the block, which keeps it flat, and returns the temporary. */
 static inline IRExpr *bind(IRSB *out, IRExpr *value)
 {

@@ -34,7 +34,9 @@ static IRSB *translate(VgCallbackClosure *closure, IRSB *in, const VexGuestLayou
                        const VexGuestExtents *extents, const VexArchInfo *host, IRType guest_word,
                        IRType host_word)
 {
-    return join_vectors(instrument(in));
+    IRSB *out = join_vectors(instrument(in));
+    add_shortcut(out, closure->tid);
+    return out;
 }
 
 static void finish(Int exit_code)
