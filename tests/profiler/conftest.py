@@ -23,6 +23,7 @@ def tools():
         shutil.copy(native.find("teesched-count-amd64-linux"), folder)
         cc = ["cc", "-O2", "-Wall", "-Wextra", "-Werror"]
         subprocess.run([*cc, "-pthread", "-o", folder / "known", HERE / "known.c"], check=True)
+        subprocess.run([*cc, "-o", folder / "instructions", HERE / "instructions.c"], check=True)
         shim = ["-shared", "-fPIC", "-o", folder / "ssbd.so", HERE / "ssbd.c"]
         subprocess.run([*cc, *shim], check=True)
         for file in folder.iterdir():
