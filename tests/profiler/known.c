@@ -1,6 +1,5 @@
 /* Programs of known behaviour, for the profiler's tests and benchmarks. See main for the modes. */
 #include <fcntl.h>
-#include <immintrin.h>
 #include <linux/futex.h>
 #include <pthread.h>
 #include <signal.h>
@@ -217,22 +216,41 @@ static void histogram(size_t count)
         bins[keys[i % (1 << 16)]]++;
 }
 
-/* Exits 0 only if vector and scalar fused multiply-adds give the results of exact arithmetic. */
-__attribute__((target("avx2,fma"))) static int fused(double seed)
+/* The same with weights, which puts arithmetic between the load and the store. */
+static void weigh(size_t count)
 {
-    volatile double x = seed;
-    double wide[4];
-    float narrow[8];
-    __m256d a = _mm256_set_pd(4 * x, 3 * x, 2 * x, x);
-    __m256 b = _mm256_mul_ps(_mm256_set_ps(8, 7, 6, 5, 4, 3, 2, 1), _mm256_set1_ps((float)x));
-    _mm256_storeu_pd(wide, _mm256_fnmadd_pd(a, a, _mm256_fmsub_pd(a, _mm256_set1_pd(9), a)));
-    _mm256_storeu_ps(narrow, _mm256_fmadd_ps(b, b, b));
-    int wrong = __builtin_fma(x, x, -1) != seed * seed - 1;
-    for (int i = 1; i <= 8; i++) {
-        double lane = i * seed;
-        wrong |= narrow[i - 1] != lane * (lane + 1) || (i <= 4 && wide[i - 1] != lane * (8 - lane));
-    }
-    return wrong;
+    static volatile uint16_t keys[1 << 16];
+    static volatile double bins[1 << 16], weight = 3;
+    for (size_t i = 0; i < count; i++)
+        bins[keys[i % (1 << 16)]] += weight * weight;
+}
+
+/* Reads neighbouring words around every third page. Only the outermost lie in the other two. */
+static void straddle(size_t mib)
+{
+    volatile uint64_t *memory = map(mib);
+    for (volatile uint64_t *at = memory + 512; at < memory + mib * MIB / 8 - 1000; at += 1536)
+        *at = at[1] + at[-1] + at[2] + at[510] + at[512] + at[511];
+}
+
+static double *locked;
+
+static void unlock(int signal)
+{
+    /* NOLINTNEXTLINE(bugprone-signal-handler,cert-sig30-c): on Linux it is a bare system call. */
+    if (mprotect(locked, MIB, PROT_READ | PROT_WRITE) != 0)
+        _exit(signal);
+}
+
+/* Exits 0 only if a row of arithmetic goes on from a fault in its middle, and repeats nothing. */
+static int resume(void)
+{
+    double sum = 1;
+    locked = (double *)map(1);
+    signal(SIGSEGV, unlock);
+    mprotect(locked, MIB, PROT_NONE);
+    __asm__ volatile("addsd %0, %0; movsd %0, %1; addsd %1, %0" : "+x"(sum), "=m"(*locked));
+    return sum != 4;
 }
 
 static void leave(int signal)
@@ -320,8 +338,12 @@ int main(int argc, char **argv)
         visit(first, second, !strcmp(mode, "random"));
     } else if (!strcmp(mode, "histogram")) { /* COUNT */
         histogram(first);
-    } else if (!strcmp(mode, "fused")) { /* SEED */
-        return __builtin_cpu_supports("fma") ? fused(number[0]) : 0;
+    } else if (!strcmp(mode, "weigh")) { /* COUNT */
+        weigh(first);
+    } else if (!strcmp(mode, "straddle")) { /* MIB */
+        straddle(first);
+    } else if (!strcmp(mode, "resume")) {
+        return resume();
     } else if (!strcmp(mode, "avx512")) {
         wide_instruction();
     } else if (!strcmp(mode, "io")) { /* ROUNDS */

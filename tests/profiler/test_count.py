@@ -86,9 +86,21 @@ def test_loads_are_serial_only_where_a_store_waits_for_them(profiler):
     assert count(profiler, "known", "random", "1", "2e6")["serial_loads"] < 1e5
 
 
-def test_fused_multiply_adds_keep_their_results(profiler):
-    profile = count(profiler, "known", "fused", "3")
-    assert profile["page_misses"] is not None, profile["uncounted"]
+def test_arithmetic_hides_no_load_store_or_serial_load(profiler):
+    few, many = (count(profiler, "known", "weigh", turns) for turns in ["1e6", "3e6"])
+    assert many["serial_loads"] - few["serial_loads"] == approx(2e6, rel=0.01)
+    for key, each in [("loads", 4), ("stores", 1)]:
+        if many["sources"][key]["from"] == "Valgrind":
+            assert many[key] - few[key] == approx(each * 2e6, rel=0.01), key
+
+
+def test_neighbouring_accesses_count_for_every_page_that_they_touch(profiler):
+    profile = count(profiler, "known", "straddle", "192")
+    assert profile["first_touches"] == approx(192 * PAGES_PER_MIB, rel=0.03)
+
+
+def test_arithmetic_goes_on_after_a_fault_that_the_program_handles(profiler):
+    assert "uncounted" not in count(profiler, "known", "resume")
 
 
 @pytest.mark.parametrize(
@@ -129,6 +141,27 @@ def test_a_run_that_cannot_be_counted_keeps_its_profile_and_says_why(
 def test_a_process_that_dies_under_valgrind_voids_the_counts(profiler, script, reason):
     profile = count(profiler, "sh", "-c", script)
     assert reason in profile["uncounted"] and profile["first_touches"] is None
+
+
+@pytest.mark.parametrize(
+    ("script", "line"),
+    [
+        # Valgrind lets no program change its hard limit.
+        ("echo early >&2; ulimit -n 256", "ulimit: error setting limit"),
+        (f"{UNDER_VALGRIND} echo no luck >/dev/stderr; exit 3; esac", "last line was: no luck\n"),
+        ("echo almost >&2; exec known fragile", "last line was: almost\n"),
+        (f"{UNDER_VALGRIND} exit 3; esac", "wrote nothing to standard error"),
+    ],
+)
+def test_a_failure_under_valgrind_shows_that_runs_last_line(profiler, script, line):
+    profile, said = count(profiler, "sh", "-c", script), profiler.result.stderr
+    assert "the run under Valgrind failed" in said and line in said
+    assert "repeatable" not in said and "==" not in said
+    assert "under Valgrind" in profile["uncounted"] and line not in profile["uncounted"]
+
+
+def test_a_command_that_opens_its_standard_error_by_name_is_counted(profiler):
+    assert "uncounted" not in count(profiler, "sh", "-c", "echo a | tee /dev/stderr >>/dev/fd/2")
 
 
 def test_a_process_that_fails_natively_too_is_counted(profiler):

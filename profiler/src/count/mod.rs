@@ -1,5 +1,6 @@
 //! The counting run: the command under the Valgrind tool of profiler/counter/.
 
+mod errors;
 mod progress;
 mod stack;
 mod tally;
@@ -7,7 +8,7 @@ mod tally;
 use std::env;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
@@ -18,10 +19,11 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::stat::Mode;
 use nix::unistd::mkfifo;
-use teesched_common::process::{is_executable, which};
+use teesched_common::process::{is_executable, warn, which};
 use teesched_common::profile::{Profile, label};
 use tempfile::TempDir;
 
+use self::errors::last_line;
 use self::progress::Progress;
 pub use self::tally::Tally;
 use crate::child::Command;
@@ -63,6 +65,7 @@ struct Counting<'a> {
     kept: usize,
     tally: Tally,
     progress: Progress,
+    errors: Option<File>,
     started: Instant,
     budget: Duration,
     traced: &'a Ended,
@@ -99,7 +102,8 @@ impl Counter {
             let mut counting = Counting::new(started, self.budget, traced)?;
             let command = command.under(&self.words(&counting.fifo, native, traced, drags))?;
             let ended = repeater.run(&command, &mut counting)?;
-            counting.check(&ended)?;
+            counting.check_success(&ended).inspect_err(|_| counting.show_last_line())?;
+            counting.check_work(&ended)?;
             anyhow::Ok((counting.tally, ended.used.user_s))
         };
         let (tally, user_s) = run(false)?;
@@ -154,6 +158,10 @@ fn over_budget(budget: Duration) -> String {
 }
 
 impl Observer for Counting<'_> {
+    fn standard_error(&mut self, folder: &Path) -> io::Result<Option<File>> {
+        self.errors.insert(tempfile::tempfile_in(folder)?).try_clone().map(Some)
+    }
+
     fn channel(&self) -> Option<&Path> {
         Some(&self.fifo)
     }
@@ -201,6 +209,7 @@ impl<'a> Counting<'a> {
             kept: 0,
             tally: Tally::new(),
             progress: Progress::new(budget),
+            errors: None,
             started,
             budget,
             traced,
@@ -209,7 +218,7 @@ impl<'a> Counting<'a> {
     }
 
     /// A script's exit code says nothing of a program in a pipe, or before its last command.
-    fn check(&self, ended: &Ended) -> Result<()> {
+    fn check_success(&self, ended: &Ended) -> Result<()> {
         let (tally, processes) = (&self.tally, &ended.processes);
         ensure!(tally.has_started(), "Valgrind could not start the command; try `valgrind CMD`");
         let explained = |ending| Some((ending, tally.trouble(ending)?));
@@ -226,8 +235,21 @@ impl<'a> Counting<'a> {
             );
         }
         ensure!(ended.exit == self.traced.exit, "the command ended differently under Valgrind");
+        Ok(())
+    }
+
+    /// The line is kept out of the profile, which holds nothing that the command printed.
+    fn show_last_line(&self) {
+        self.progress.erase();
+        match self.errors.as_ref().and_then(last_line) {
+            Some(line) => warn(format!("the run under Valgrind failed; its last line was: {line}")),
+            None => warn("the run under Valgrind failed, and wrote nothing to standard error"),
+        }
+    }
+
+    fn check_work(&self, ended: &Ended) -> Result<()> {
         // A loop that waits sleeps more often where its turns are faster.
-        let [ran, natively] = [processes, &self.traced.processes]
+        let [ran, natively] = [&ended.processes, &self.traced.processes]
             .map(|all| all.ended.iter().filter(|ending| ending.process.program != "sleep").count());
         ensure!(
             ran + ran / 4 >= natively,

@@ -37,12 +37,16 @@ impl Progress {
             warn(text);
         }
     }
+
+    pub fn erase(&self) {
+        if self.on_terminal && !self.shown.is_zero() {
+            let _ = write!(io::stderr(), "{ERASE_LINE}");
+        }
+    }
 }
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        if self.on_terminal && !self.shown.is_zero() {
-            let _ = write!(io::stderr(), "{ERASE_LINE}");
-        }
+        self.erase();
     }
 }

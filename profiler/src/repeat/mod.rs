@@ -17,6 +17,8 @@ mod tracer;
 mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
@@ -52,6 +54,11 @@ pub trait Observer {
     /// Runs in the process that is about to become the command.
     fn prepare(&self) -> nix::Result<()> {
         Ok(())
+    }
+
+    /// A file in `folder` to take the repeat's standard error, which is otherwise thrown away.
+    fn standard_error(&mut self, _folder: &Path) -> io::Result<Option<File>> {
+        Ok(None)
     }
 
     /// A FIFO that the repeat may write to, without links in its path.
@@ -110,7 +117,10 @@ impl Repeater<'_> {
         ensure!(self.relay.interrupted.is_none(), "the run was interrupted");
         let shadow =
             Shadow::new(&self.hidden).context("cannot make a temporary directory; check TMPDIR")?;
-        let streams = Streams::new(self.inherited, shadow.root())?;
+        let mut streams = Streams::new(self.inherited, shadow.root())?;
+        if let Some(file) = observer.standard_error(shadow.root())? {
+            streams.send_errors_to(file);
+        }
         let filter = Filter::new();
         // What orphans have used then counts too.
         prctl::set_child_subreaper(true)?;

@@ -141,6 +141,10 @@ impl Streams {
         Ok(Some(near))
     }
 
+    pub fn send_errors_to(&mut self, file: File) {
+        self.replacements.push((libc::STDERR_FILENO, file.into()));
+    }
+
     fn spend(&mut self, near: &OwnedFd, name: String) -> io::Result<()> {
         self.spent.push((File::from(near.try_clone()?).metadata()?, name));
         Ok(())
