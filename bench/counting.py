@@ -27,7 +27,7 @@ JOBS = {
         "hash join": [SUITE, "hash-join", "--size", "256", "--rounds", "4"],
         "breadth-first search": [SUITE, "bfs", "--size", "128", "--rounds", "8"],
     },
-    30: {
+    25: {
         "stencil": [SUITE, "stencil", "--size", "64", "--rounds", "200"],
         "OpenBLAS, doubles": [sys.executable, "-c", MULTIPLY.format("f8", 12)],
         "OpenBLAS, floats": [sys.executable, "-c", MULTIPLY.format("f4", 24)],

@@ -72,7 +72,7 @@ def test_every_form_gives_the_cpus_result(profiler, rounding):
     valid = [code for code, result in native.items() if result != "SIGILL"]
     counted = results(profiler, valid, rounding, counted=True)
     known = [code for code in valid if counted[code] != "SIGILL"]
-    assert len(known) > 4000
+    assert len(known) > 5000
     assert [code for code in known if counted[code] != native[code]] == []
 
 
