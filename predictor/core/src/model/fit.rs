@@ -6,7 +6,7 @@ use super::causes::{Cause, Features};
 use super::paper::Paper;
 use super::regression::{Regression, within};
 use super::signals::Signals;
-use super::spread::Doubt;
+use super::spread::{Doubt, Predicted};
 use super::target::Target;
 use super::warning::Warning;
 use teesched_common::Result;
@@ -126,11 +126,11 @@ impl Fit {
             let (point, [below, above]) = (paper.log_slowdown(run), paper.half_widths);
             return (Estimate { low: point - below, point, high: point + above }, warnings);
         }
-        let (tier, features) = (run.tier(), Features::new(target, run));
-        let regression = self.regression(tier);
-        let point = regression.log_slowdown(&features);
+        let (features, regression) = (Features::new(target, run), self.regression(run.tier()));
+        let job = regression.predicted(&features);
+        let point = job.log_slowdown;
         let share = -(-point).exp_m1();
-        let [below, above] = self.half_widths(run, &features);
+        let [below, above] = self.half_widths(run, &job);
         let mut estimate = Estimate { low: point - below, point, high: point + above };
 
         if features.strengths[Cause::PagingAssumed] > 0.0 {
@@ -148,8 +148,8 @@ impl Fit {
             estimate.widen(SAMPLED_UNCERTAINTY * share);
         }
 
-        let share_of = |doubts| regression.spread.share_of(doubts, regression, &features);
-        if run.hides_waits() && share_of(&[Doubt::Crowding]) > NOTABLE_DOUBT {
+        if run.hides_waits() && regression.spread.share_of(&[Doubt::Crowding], &job) > NOTABLE_DOUBT
+        {
             warnings.push(Warning::OneThread);
         }
 
@@ -185,10 +185,9 @@ impl Fit {
     }
 
     /// A profile narrows the request's interval as far as it is complete.
-    fn half_widths(&self, run: &Signals, features: &Features) -> [f64; 2] {
+    fn half_widths(&self, run: &Signals, job: &Predicted) -> [f64; 2] {
         let (regression, lacking) = (self.regression(run.tier()), 1.0 - self.completeness(run));
-        let [own, request] =
-            [regression, &self.request].map(|of| of.spread.half_widths(regression, features));
+        let [own, request] = [regression, &self.request].map(|of| of.spread.half_widths(job));
         [0, 1].map(|end| own[end] + lacking * (request[end] - own[end]).max(0.0))
     }
 
@@ -197,7 +196,7 @@ impl Fit {
         let run = &self.usable(run);
         let (features, regression) = (Features::new(target, run), self.regression(run.tier()));
         let waits = [Doubt::Waiting, Doubt::Crowding];
-        if regression.spread.share_of(&waits, regression, &features) > NOTABLE_DOUBT {
+        if regression.spread.share_of(&waits, &regression.predicted(&features)) > NOTABLE_DOUBT {
             Warning::Waits
         } else {
             Warning::Varies { cause: regression.main_cause(&features) }

@@ -7,7 +7,7 @@
 use serde::Deserialize;
 
 use super::causes::{ByCause, Cause, Features};
-use super::spread::Spread;
+use super::spread::{Predicted, Spread};
 use teesched_common::{Result, fail};
 
 /// No prediction or interval goes beyond this.
@@ -55,6 +55,12 @@ impl Regression {
         (inside + whole - load).min(MAX_SLOWDOWN.ln())
     }
 
+    pub fn predicted<'a>(&self, features: &'a Features) -> Predicted<'a> {
+        let mut extra = ByCause::default();
+        self.overheads(features).for_each(|(cause, time)| extra[cause] = time);
+        Predicted { features, extra, log_slowdown: self.log_slowdown(features) }
+    }
+
     /// The cause that costs this job most.
     pub fn main_cause(&self, features: &Features) -> Cause {
         self.overheads(features).max_by(|a, b| a.1.total_cmp(&b.1)).map_or(Cause::Base, |c| c.0)
@@ -85,7 +91,7 @@ impl Regression {
         let mut rising = self.coefficients;
         rising[load_squared] += 0.5001 * rising[load] / self.edge[0].max(0.1);
         within("coefficients", &rising, 0.0, 1e7)?;
-        self.spread.check()
+        within("spread", self.spread.figures(), 0.0, 1e6)
     }
 }
 

@@ -8,9 +8,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use strum::{EnumCount, IntoStaticStr, VariantArray};
 
-use super::causes::{Cause, Features};
-use super::regression::{Regression, within};
-use teesched_common::Result;
+use super::causes::{ByCause, Cause, Features};
 
 #[derive(
     Debug,
@@ -121,7 +119,7 @@ enum End {
 impl TryFrom<Stored> for Spread {
     type Error = &'static str;
 
-    fn try_from(stored: Stored) -> std::result::Result<Self, Self::Error> {
+    fn try_from(stored: Stored) -> Result<Self, Self::Error> {
         let Stored { below, above, base, waiting, crowding, threads } = stored;
         let each =
             |figure: &dyn Fn(Doubt) -> f64| std::array::from_fn(|i| figure(Doubt::VARIANTS[i]));
@@ -150,33 +148,40 @@ impl TryFrom<Stored> for Spread {
     }
 }
 
+/// A job as a regression sees it.
+pub struct Predicted<'a> {
+    pub features: &'a Features,
+    /// Extra time per second of native time.
+    pub extra: ByCause,
+    pub log_slowdown: f64,
+}
+
 impl Spread {
-    /// What each doubt adds to each end, for a job that `regression` predicts.
-    fn parts(&self, regression: &Regression, features: &Features) -> [ByDoubt; 2] {
-        let native_share = (-regression.log_slowdown(features)).exp();
-        let all: f64 = regression.overheads(features).map(|(_, extra)| extra).sum();
+    /// What each doubt adds to each end.
+    fn parts(&self, job: &Predicted) -> [ByDoubt; 2] {
+        let (native_share, all) = ((-job.log_slowdown).exp(), job.extra.0.iter().sum::<f64>());
         let hidden_share = if self.in_logs { 1.0 } else { native_share };
         let mut amounts: ByDoubt =
-            std::array::from_fn(|i| Doubt::VARIANTS[i].hidden_in(features) * hidden_share);
-        for (cause, extra) in regression.overheads(features).filter(|(_, extra)| *extra > 0.0) {
-            amounts[Doubt::of(cause) as usize] += (1.0 - native_share) * extra / all;
+            std::array::from_fn(|i| Doubt::VARIANTS[i].hidden_in(job.features) * hidden_share);
+        for cause in Cause::ALL.into_iter().filter(|cause| job.extra[*cause] > 0.0) {
+            amounts[Doubt::of(cause) as usize] += (1.0 - native_share) * job.extra[cause] / all;
         }
         self.ends.map(|figures| std::array::from_fn(|i| figures[i] * amounts[i]))
     }
 
     /// The logs of the factors below and above.
-    pub fn half_widths(&self, regression: &Regression, features: &Features) -> [f64; 2] {
-        let sums = self.parts(regression, features).map(|parts| parts.iter().sum::<f64>());
+    pub fn half_widths(&self, job: &Predicted) -> [f64; 2] {
+        let sums = self.parts(job).map(|parts| parts.iter().sum::<f64>());
         if self.in_logs { sums } else { sums.map(f64::ln_1p) }
     }
 
     /// The share of the way to the upper end that is due to `doubts`.
-    pub fn share_of(&self, doubts: &[Doubt], regression: &Regression, features: &Features) -> f64 {
-        let [_, above] = self.parts(regression, features);
+    pub fn share_of(&self, doubts: &[Doubt], job: &Predicted) -> f64 {
+        let [_, above] = self.parts(job);
         doubts.iter().map(|doubt| above[*doubt as usize]).sum::<f64>() / above.iter().sum::<f64>()
     }
 
-    pub fn check(&self) -> Result<()> {
-        within("spread", self.ends.as_flattened(), 0.0, 1e6)
+    pub fn figures(&self) -> &[f64] {
+        self.ends.as_flattened()
     }
 }

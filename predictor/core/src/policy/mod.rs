@@ -202,7 +202,16 @@ fn consider<'a>(
     let slowed_s = request.workload().time_s.filter(|_| is_limit && request.keep_time);
     let predicted_s = slowed_s.or(request.native_s().and(prediction.native_s).map(slowed));
     let factors = [prediction.slowdown, prediction.low, prediction.high];
-    let bid = Bid::new(platform, factors, native_s, prediction.startup_s, wait_s.unwrap_or(0.0));
+    // An array's wait for its own tasks is a prediction too, and as unsure.
+    let turns = booking.as_ref().map_or(1.0, |booking| booking.turns);
+    let queued_s = (wait_s.unwrap_or(0.0) - (turns - 1.0) * run_s).max(0.0);
+    let bid = Bid::new(
+        platform,
+        factors,
+        turns * native_s,
+        turns * prediction.startup_s,
+        queued_s.round(),
+    );
     let native_s = prediction.native_s.filter(|_| !is_limit && predicted_s.is_some());
     let offer =
         Offer { prediction, bid, wait_s, booking, predicted_s, native_s, limits, constraint };

@@ -23,6 +23,8 @@ pub struct Booking {
     needs: Vec<(usize, f64)>,
     array: Array,
     run_s: f64,
+    /// How many of an array's tasks would run one after another.
+    pub(super) turns: f64,
 }
 
 impl Booking {
@@ -133,7 +135,7 @@ impl<'a> Queue<'a> {
         let wait_s = start_s - placement.begin_s + (turns - 1.0) * run_s;
         // A profile is its user's to edit, so others wait for no more than Slurm would give the job.
         let run_s = limits.time_limit_min.map_or(run_s, |limit| run_s.min(f64::from(limit) * 60.0));
-        Some((wait_s, Booking { nodes: self.nodes, needs, array, run_s }))
+        Some((wait_s, Booking { nodes: self.nodes, needs, array, run_s, turns }))
     }
 
     /// How many such jobs the idle platform would hold.
