@@ -9,6 +9,7 @@ BENCHMARKS = (
     "controller",
     "replay",
     "audit",
+    "survey",
     "predict",
     "profiler",
     "counting",

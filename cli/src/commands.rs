@@ -30,6 +30,7 @@ pub const COMMANDS: &[(&str, Program, &str)] = &[
     ("seal", SEALING, "encrypt a job, so that the cluster cannot read it"),
     ("unseal", SEALING, "check and decrypt a sealed job's result"),
     ("broker", SEALING, "keep sealed jobs' keys, and release them to attested guests"),
+    ("survey", PYTHON, "show what each TEE would cost the jobs that the cluster has run"),
     ("evaluate", PYTHON, "score the models on held-out programs"),
     ("calibrate", PYTHON, "time the benchmark suite on a platform"),
     ("train", PYTHON, "fit a model to published and site measurements"),

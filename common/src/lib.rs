@@ -14,6 +14,7 @@ pub mod profile;
 pub mod receipt;
 pub mod refusal;
 pub mod sealed;
+pub mod shape;
 pub mod site;
 pub mod sizing;
 pub mod slurm;

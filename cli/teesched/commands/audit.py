@@ -8,13 +8,12 @@ import argparse
 import getpass
 import json
 import sys
-from contextlib import suppress
-from datetime import date, datetime, time
+from datetime import time
 from functools import partial
-from pathlib import Path
 from time import localtime, strftime
 
 from teesched import userfiles
+from teesched.commands import _options
 from teesched.jobs import protection, search
 from teesched.jobs.scope import Scope
 from teesched.output import findings as shown
@@ -27,30 +26,12 @@ EXAMPLES = """\
 FOR_VERIFY = {"certs": "PATH", "broker": "URL", "floor": "FLOOR"}
 
 
-def _names(text: str) -> list[str]:
-    names = [name.strip() for name in text.split(",")]
-    if not all(names):
-        raise argparse.ArgumentTypeError(f"{text!r} has an empty name; give names joined by commas")
-    return names
-
-
-def _moment(text: str, hour: time) -> int:
-    """As for Slurm, a time is local unless it names a zone. A bare date gets the `hour`."""
-    with suppress(ValueError, OverflowError):
-        return int(datetime.combine(date.fromisoformat(text.strip()), hour).timestamp())
-    with suppress(ValueError, OverflowError):
-        return int(datetime.fromisoformat(text.strip().upper()).timestamp())
-    raise argparse.ArgumentTypeError(
-        f"{text!r} is not a date; give one such as 2026-01-31 or 2026-01-31T14:00"
-    )
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     for short, name, more in (("-A", "account", " with its sub-accounts"), ("-u", "user", "")):
         summary = f"one {name}{more}, or several joined by commas (default: all)"
-        add(short, f"--{name}", type=_names, action="extend", default=[], help=summary)
-    since, until = (partial(_moment, hour=hour) for hour in (time.min, time.max))
+        add(short, f"--{name}", type=_options.names, action="extend", default=[], help=summary)
+    since, until = (partial(_options.moment, hour=hour) for hour in (time.min, time.max))
     add("--since", type=since, metavar="DATE", help="leave out jobs that ended before")
     add("--until", type=until, metavar="DATE", help="leave out jobs that were submitted after")
     for name, value in FOR_VERIFY.items():
@@ -59,8 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     add("--collateral", metavar="FILE", help="as for `teesched verify`")
     add("--strict", action="store_true", help="also exit 1 if a job has no verified receipt")
-    add("--json", action="store_true", help="print JSON")
-    add("--html", type=Path, metavar="FILE", help="also write one self-contained page")
+    _options.add_forms(parser)
 
 
 def run(args: argparse.Namespace) -> int:

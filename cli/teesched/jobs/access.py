@@ -9,7 +9,7 @@ from teesched.jobs.scope import Scope
 from teesched.slurm import sacctmgr
 from teesched.slurm.scontrol import Fields
 
-REMEDY = "ask root, an operator or the account's coordinator to run the audit"
+REMEDY = "ask root, an operator or the account's coordinator to run this"
 
 
 class Viewer(NamedTuple):

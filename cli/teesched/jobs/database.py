@@ -56,8 +56,25 @@ class Database:
         columns, own = "User,Account,ParentName", f"cluster={self.cluster}"
         return sacctmgr.parents(sacctmgr.rows("associations", columns, own, "withdeleted"))
 
+    def with_sub_accounts(self, named: Scope) -> tuple[Scope, list[Gap]]:
+        """Return the scope with its accounts' descendants, and a gap if some may be hidden."""
+        if not named.accounts:
+            return named, []
+        scope = named._replace(accounts=sacctmgr.with_descendants(named.accounts, self.parents))
+        if self.viewer.is_kept_from("users", self.config) and not self.viewer.leads(named):
+            text = "accounting hides sub-accounts from you (PrivateData=users in slurmdbd.conf)"
+            return scope, [Gap("hidden", f"{text}; {access.REMEDY}")]
+        return scope, []
+
     def jobs(self, scope: Scope, now: int) -> tuple[list[Job], list[Gap]]:
         """Return the period's runs, and what could not be asked. A long run may come twice."""
+        questions, gaps = self.questions(scope, now)
+        return [job for options in questions for job in records.from_accounting(*options)], gaps
+
+    def questions(
+        self, scope: Scope, now: int, slice_s: int | None = None
+    ) -> tuple[list[list[str]], list[Gap]]:
+        """Return sacct's options for each slice of the period, and what cannot be asked."""
         # sacct refuses the uid of a user who has left.
         by_user = scope.users and all(map(has_login, scope.users))
         filters = [f"--user={','.join(scope.users)}" if by_user else "--allusers"]
@@ -70,21 +87,20 @@ class Database:
         is_limited = limit_s is not None and not self.viewer.is_privileged(self.config)
         # sacct adds a second to a slice that ends now.
         width = max((limit_s or 0) - 1 if is_limited else end - start, 1)
+        if slice_s:
+            width = min(width, max(slice_s, (end - start) // (_MANY_SLICES - 1)))
         gaps = []
         if end - start > _MANY_SLICES * width:
             if self._beginning is None:
                 start = end - _MANY_SLICES * width
                 text = "slurmdbd answers for little at a time (MaxQueryTimeRange), so jobs before"
-                remedy = "audit them with --since and --until"
+                remedy = "give a shorter period, or ask root to run this"
                 gaps.append(Gap("period", f"{text} {moment(start)} were not asked for; {remedy}"))
             else:
                 start = max(start, self._beginning)
         return [
-            job
+            [f"--starttime=uts{at}", f"--endtime=uts{min(at + width, end)}", *filters]
             for at in range(start, end, width)
-            for job in records.from_accounting(
-                f"--starttime=uts{at}", f"--endtime=uts{min(at + width, end)}", *filters
-            )
         ], gaps
 
     def gaps(self, scope: Scope, now: int) -> Iterator[Gap]:

@@ -78,7 +78,7 @@ class Job(NamedTuple):
 
 def from_controller(*filters: str) -> list[Job]:
     """Return the latest run of each job. An array's waiting tasks are one record: see `tasks`."""
-    end = _separator()
+    end = separator()
     columns = ",".join(f"{column}:{end}" for column in _SQUEUE.values())
     options = ("--noheader", "--all", "--states=all", f"--Format={columns}", *filters)
     table = slurm.ask(
@@ -98,7 +98,7 @@ def _may_be_salloc(row: Mapping[str, str]) -> bool:
 
 def from_accounting(*filters: str) -> list[Job]:
     """Return every run of each job."""
-    end = _separator()
+    end = separator()
     options = ["--noheader", "--allocations", "--duplicates", "--parsable", f"--delimiter={end}"]
     options += [f"--format={','.join(_SACCT.values())}", *filters]
     table = slurm.ask("sacct", *options, remedy=sacctmgr.REMEDY, timeout_s=_PATIENCE_S)
@@ -152,13 +152,16 @@ def tasks(job: Job) -> Iterator[Job]:
     yield from (job._replace(id=f"{array}_{index}") for index in indices)
 
 
-def _separator() -> str:
-    """A job's name may hold anything, a line's end too, but it cannot hold this."""
-    return f"~{secrets.token_hex(8)}~"
+def separator() -> str:
+    """A job's name may hold anything, a line's end too, but it cannot hold this.
+
+    It has no letter or digit, so that it stands out in a line of headings.
+    """
+    return f"<{''.join(secrets.choice('~!#$&*()/=?@^.;|') for _ in range(16))}>"
 
 
-def _rows(table: str, separator: str, keys: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    fields = iter(table.split(separator)[:-1])
+def _rows(table: str, end: str, keys: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    fields = iter(table.split(end)[:-1])
     for row in zip(*[fields] * len(keys), strict=True):
         yield dict(zip(keys, row, strict=True))
 

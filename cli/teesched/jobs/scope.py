@@ -49,6 +49,10 @@ class Gap(NamedTuple):
     text: str
 
 
+def no_account(name: str) -> Gap:
+    return Gap("account", f"Slurm shows no account {name!r}, nor a job of it; check the name")
+
+
 def has_login(uid: str) -> bool:
     try:
         pwd.getpwuid(int(uid))

@@ -9,8 +9,8 @@ from teesched._core import TeeschedError
 from teesched.jobs import access, memory, records
 from teesched.jobs.database import Database
 from teesched.jobs.records import Job
-from teesched.jobs.scope import Gap, Scope, has_login, moment
-from teesched.slurm import sacctmgr, scontrol
+from teesched.jobs.scope import Gap, Scope, has_login, moment, no_account
+from teesched.slurm import scontrol
 from teesched.slurm.scontrol import Fields
 
 SOURCES = {"accounting": "Slurm's accounting", "controller": "what the controller still knows"}
@@ -85,14 +85,9 @@ def _uid(user: str) -> str:
 
 def _from_database(named: Scope, controller: Fields, current: Sequence[Job], now: int) -> _Past:
     database = Database(controller)
-    viewer, gaps = database.viewer, []
-    parents = database.parents if named.accounts else {}
-    scope = named._replace(accounts=sacctmgr.with_descendants(named.accounts, parents))
-    accounts: set[str] | None = set(parents)
-    if named.accounts and viewer.is_kept_from("users", database.config) and not viewer.leads(named):
-        text = "accounting hides sub-accounts from you (PrivateData=users in slurmdbd.conf)"
-        gaps, accounts = [Gap("hidden", f"{text}; {access.REMEDY}")], None
-    sees_queue = viewer.sees_queue(named, controller)
+    scope, gaps = database.with_sub_accounts(named)
+    accounts = None if gaps else set(database.parents if named.accounts else ())
+    sees_queue = database.viewer.sees_queue(named, controller)
     # Accounting does not list a job that is held, or that has only just come.
     if not sees_queue and scope.overlaps(now - _LAG_S, None):
         gaps.append(_QUEUE_IS_HIDDEN)
@@ -110,9 +105,7 @@ def _doubts(
     used = {job.account.lower() for job in seen if job.account}
     for name in dict.fromkeys(asked.accounts):
         if accounts is not None and name.lower() not in accounts | used:
-            yield Gap(
-                "account", f"Slurm shows no account {name!r}, nor a job of it; check the name"
-            )
+            yield no_account(name)
     for uid in {user for user in asked.users if user.isdecimal()} - {job.uid for job in seen}:
         if not has_login(uid):
             yield Gap("user", f"there is no user {uid}, nor a job of that uid; check the number")

@@ -20,7 +20,6 @@ def jobs(count: int) -> str:
 
 
 def cells(finding: Finding) -> list[str]:
-    """A name is quoted, so that neither a terminal nor a spreadsheet acts on it."""
     job, decision = finding.job, finding.job.decision
     level, platform = "none", "UNPROTECTED"
     if decision:
@@ -35,9 +34,14 @@ def cells(finding: Finding) -> list[str]:
         level,
         "refused" if finding.standing == "refused" else platform,
         job.state,
-        f"\N{LEFT DOUBLE QUOTATION MARK}{_printable(job.name)}\N{RIGHT DOUBLE QUOTATION MARK}",
+        quoted(job.name),
         _printable("; warning: ".join([sealed + finding.receipt, *finding.warnings])),
     ]
+
+
+def quoted(name: str) -> str:
+    """Return a user's text so that neither a terminal nor a spreadsheet acts on it."""
+    return f"\N{LEFT DOUBLE QUOTATION MARK}{_printable(name)}\N{RIGHT DOUBLE QUOTATION MARK}"
 
 
 def _printable(text: str) -> str:

@@ -1,5 +1,6 @@
 """What every HTML page has: it loads nothing and runs nothing."""
 
+import base64
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
@@ -43,3 +44,18 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     head = "".join(f'<th scope="col">{text}</th>' for text in heads)
     body = "\n".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
     return f'<div class="table"><table><thead><tr>{head}</tr></thead>\n{body}</table></div>'
+
+
+def section(title: str, items: Iterable[str]) -> str:
+    """A heading and a list. `items` are HTML already."""
+    return f"<h2>{title}</h2>\n<ul>{''.join(f'<li>{item}</li>' for item in items)}</ul>"
+
+
+def sentence(text: str) -> str:
+    """Return a message of the terminal as a page has it."""
+    return escape(f"{text[0].upper()}{text[1:]}.")
+
+
+def image(svg: bytes, alt: str) -> str:
+    """`alt` is HTML already."""
+    return f'<img alt="{alt}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'

@@ -1,6 +1,5 @@
 """The page on how well a model fits. Every text passes through `escape`."""
 
-import base64
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
@@ -21,7 +20,7 @@ th, td {{ text-align: right }} td {{ white-space: nowrap }}
 tr > :first-child, tr > :last-child {{ text-align: left }}
 .charts {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(18rem, 1fr)); gap: 1rem }}
 figure {{ margin: 0 }} figcaption {{ font-weight: 600 }} img {{ width: 100% }}
-.bar {{ display: inline-block; height: .7rem; min-width: 1px; background: {charts.MODEL} }}
+.bar {{ display: inline-block; height: .7rem; min-width: 1px; background: {html.ACCENT} }}
 """
 
 
@@ -103,8 +102,8 @@ def _section(place: int, group: Group) -> str:
         "Slowdown against threads": charts.against(group, "threads", "threads", 2),
     }
     figures = "".join(
-        f'<figure><figcaption>{caption}</figcaption><img alt="{caption} for {_title(group)}" '
-        f'src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"></figure>'
+        f"<figure><figcaption>{caption}</figcaption>"
+        f"{html.image(svg, f'{caption} for {_title(group)}')}</figure>"
         for caption, svg in drawn.items()
         if svg
     )

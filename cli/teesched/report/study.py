@@ -61,10 +61,10 @@ DOES_NOT_PROVE = (
 def page(findings: Sequence[Finding], gaps: Sequence[Gap], facts: Mapping[str, str]) -> str:
     counts = protection.count(findings)
     worst = "incomplete" if gaps else findings[0].standing
-    unseen = [escape(f"{gap.text[0].upper()}{gap.text[1:]}.") for gap in gaps]
+    unseen = [html.sentence(gap.text) for gap in gaps]
     parts = [
         f'<p class="verdict {worst}">{escape(_verdict(counts, gaps))}</p>',
-        *([_list("What this audit could not see", unseen)] if gaps else []),
+        *([html.section("What this audit could not see", unseen)] if gaps else []),
         html.facts(facts),
         f"<p>{TERMS}</p>",
         html.table(
@@ -76,8 +76,8 @@ def page(findings: Sequence[Finding], gaps: Sequence[Gap], facts: Mapping[str, s
             for standing, n in counts.items()
             if n
         ),
-        _list("What this shows", PROVES),
-        _list("What this does not prove", DOES_NOT_PROVE),
+        html.section("What this shows", PROVES),
+        html.section("What this does not prove", DOES_NOT_PROVE),
     ]
     return html.document(TITLE, STYLE, parts)
 
@@ -116,7 +116,3 @@ def _section(standing: str, findings: Sequence[Finding]) -> str:
             f"<details><summary>List all {len(cells):,}</summary>{listing}</details>"
         )
     return f"<h2>{title}</h2>\n<p>{MEANINGS[standing]}</p>\n{listing}"
-
-
-def _list(title: str, items: Sequence[str]) -> str:
-    return f"<h2>{title}</h2>\n<ul>{''.join(f'<li>{item}</li>' for item in items)}</ul>"

@@ -4,9 +4,12 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import IO
 
 from teesched._core import TeeschedError
 
@@ -45,12 +48,11 @@ def ask(
     timeout_s: int = 30,
 ) -> str:
     """Return a command's output on this cluster, or raise with its complaint. Times are Unix's."""
-    plain = {k: v for k, v in (env or os.environ).items() if not k.startswith(_TUNING)}
     try:
         result = subprocess.run(
             [program(name), *arguments],
             input=stdin,
-            env=plain | _PLAIN,
+            env=_plain(env or os.environ),
             capture_output=True,
             text=True,
             errors="replace",
@@ -60,9 +62,29 @@ def ask(
     except subprocess.TimeoutExpired as error:
         raise TeeschedError(f"{name} did not answer; {remedy}") from error
     if result.returncode != 0:
-        complaint = " ".join((result.stderr or result.stdout).strip().splitlines()[-3:])
-        raise TeeschedError(f"{name} failed: {complaint}; {remedy}")
+        raise _failure(name, result.stderr or result.stdout, remedy)
     return result.stdout
+
+
+@contextmanager
+def stream(name: str, *arguments: str, remedy: str) -> Iterator[IO[bytes]]:
+    """As `ask`, for output that is too long to hold. The caller reads it to its end."""
+    argv, env = [program(name), *arguments], _plain(os.environ)
+    with tempfile.TemporaryFile("w+", errors="replace") as said:
+        with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=said) as running:
+            assert running.stdout
+            yield running.stdout
+        if running.returncode != 0:
+            said.seek(0)
+            raise _failure(name, said.read(), remedy)
+
+
+def _plain(env: Mapping[str, str]) -> dict[str, str]:
+    return {k: v for k, v in env.items() if not k.startswith(_TUNING)} | _PLAIN
+
+
+def _failure(name: str, said: str, remedy: str) -> TeeschedError:
+    return TeeschedError(f"{name} failed: {' '.join(said.strip().splitlines()[-3:])}; {remedy}")
 
 
 @cache

@@ -90,6 +90,9 @@ pub struct Profile {
     /// Where a tagged job was recorded. `None` for a native run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub guest: Option<Guest>,
+    /// Whether a survey made it from accounting's record of a real job. No file holds this.
+    #[serde(skip)]
+    pub is_accounted: bool,
     /// The totals of the same command on a smaller sample.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub smaller: Option<Sample>,
@@ -226,7 +229,7 @@ impl Profile {
     /// Whether this is a real job from its start to a good end, and not a sample of one.
     pub fn is_whole_job(&self) -> bool {
         let ended_well = !self.partial && self.exit_code == Some(0);
-        self.guest.is_some() && self.elapsed_s.is_some() && ended_well
+        self.is_accounted || (self.guest.is_some() && self.elapsed_s.is_some() && ended_well)
     }
 
     /// The same run, had it been `factor` times as fast.

@@ -8,6 +8,7 @@ mod decide;
 mod model;
 mod question;
 mod receipts;
+mod survey;
 mod text;
 
 #[pyo3::pymodule]
@@ -31,11 +32,14 @@ mod _core {
     #[pymodule_export]
     use crate::receipts::{Receipts, read_receipt};
     #[pymodule_export]
+    use crate::survey::Survey;
+    #[pymodule_export]
     use crate::text::{table_text, toml_text};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         module.add("LEVEL_VARIABLES", asked::VARIABLES)?;
+        module.add("SURVEY_COLUMNS", teesched_survey::COLUMNS)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 

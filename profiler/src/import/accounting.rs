@@ -2,33 +2,25 @@
 //!
 //! A cluster that gathers no usage prints zeros, so a zero is taken as not measured.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use teesched_common::process::warn;
 use teesched_common::profile::{Profile, rounded};
+use teesched_sacct::Column::{
+    self, Elapsed, ElapsedRaw, ExitCode, JobId, JobIdRaw, MaxRss, State, SystemCpu, TotalCpu,
+    UserCpu,
+};
+use teesched_sacct::value::{mib, seconds};
+use teesched_sacct::{Table, number};
 
-use super::{credit_all, number};
+use super::credit_all;
 
 /// The columns of `sacct` that hold a measurement. `CPUTime` is only the time that was reserved.
-const MEASURED: [&str; 6] = ["elapsed", "elapsedraw", "totalcpu", "usercpu", "systemcpu", "maxrss"];
+const MEASURED: [Column; 6] = [Elapsed, ElapsedRaw, TotalCpu, UserCpu, SystemCpu, MaxRss];
 
-/// One line of `sacct`: its number, and its cells by heading.
-type Line<'a> = (usize, BTreeMap<&'a str, &'a str>);
-
-/// `[D-]HH:MM:SS` or `MM:SS[.mmm]`.
-fn seconds(text: &str) -> Result<f64> {
-    let (days, clock) = text.split_once('-').unwrap_or(("0", text));
-    Ok(number::count(days)? * 86_400.0 + number::clock(clock)?)
-}
-
-/// A size such as `5266672k` or `5.02 gb`, in Slurm's units of 1024. With no unit it is bytes.
-fn mib(text: &str) -> Result<f64> {
-    let figure = text.trim_end_matches(['k', 'm', 'g', 't', 'i', 'b', ' ']);
-    let unit = text[figure.len()..].trim().chars().next();
-    let power = unit.and_then(|unit| "bkmgt".find(unit)).unwrap_or(0);
-    Ok(number::decimal(figure)? * 1024_f64.powi(power as i32 - 2))
-}
+/// One line of `sacct`: its number, and the cells that a profile is made from.
+type Line = (usize, Vec<(Column, String)>);
 
 /// What `sacct` and what `seff` say in lower-case text. A tool that wrote none of it says nothing.
 pub fn read(text: &str) -> Result<[Profile; 2]> {
@@ -36,12 +28,12 @@ pub fn read(text: &str) -> Result<[Profile; 2]> {
 }
 
 fn profile(from: &str, lines: &[Line]) -> Result<Profile> {
-    let cells = |heading: &'static str| {
-        let filled =
-            lines.iter().filter_map(move |(line, cells)| Some((line, *cells.get(heading)?)));
-        filled.filter(|(_, cell)| !cell.is_empty())
+    let cells = |heading: Column| {
+        let all = lines.iter().flat_map(|(line, cells)| cells.iter().map(move |cell| (line, cell)));
+        all.filter(move |(_, (column, cell))| *column == heading && !cell.is_empty())
+            .map(|(line, (_, cell))| (line, cell.as_str()))
     };
-    let ids = cells("jobid").chain(cells("jobidraw").filter(|_| cells("jobid").next().is_none()));
+    let ids = cells(JobId).chain(cells(JobIdRaw).filter(|_| cells(JobId).next().is_none()));
     let jobs: BTreeSet<_> = ids.filter_map(|(_, id)| id.split('.').next()).collect();
     ensure!(
         jobs.len() < 2,
@@ -52,16 +44,16 @@ fn profile(from: &str, lines: &[Line]) -> Result<Profile> {
         warn("sacct's lines are taken to be of one job; add JobID%30 to its --format to be sure");
     }
     // A job's own line has its whole time, and each step's has that step's largest task.
-    let largest = |heading, parse: fn(&str) -> Result<f64>| {
-        let place = |line| format!("line {line}, {heading}");
-        let values = cells(heading).map(|(line, cell)| parse(cell).with_context(|| place(line)));
+    let largest = |heading: Column, parse: fn(&str) -> Result<f64>| {
+        let values =
+            cells(heading).map(|(line, cell)| parse(cell).with_context(|| heading.on_line(*line)));
         let values = values.collect::<Result<Vec<_>>>()?;
         Ok::<_, anyhow::Error>(values.into_iter().filter(|value| *value > 0.0).reduce(f64::max))
     };
-    let system_s = largest("systemcpu", seconds)?;
-    let parts = largest("usercpu", seconds)?.zip(system_s).map(|(user, system)| user + system);
+    let system_s = largest(SystemCpu, seconds)?;
+    let parts = largest(UserCpu, seconds)?.zip(system_s).map(|(user, system)| user + system);
     let first = |heading| cells(heading).next().map(|(_, cell)| cell);
-    let status = first("exitcode").and_then(|status| {
+    let status = first(ExitCode).and_then(|status| {
         let (code, signal) = status.split_once(':').unwrap_or((status, "0"));
         Some(if signal == "0" {
             code.parse().ok()?
@@ -69,15 +61,15 @@ fn profile(from: &str, lines: &[Line]) -> Result<Profile> {
             128 + i32::from(signal.parse::<u8>().ok()?)
         })
     });
-    let partial = first("state")
+    let partial = first(State)
         .is_some_and(|state| !["completed", "failed"].iter().any(|s| state.starts_with(s)));
     let mut profile = Profile {
         partial,
         exit_code: status.filter(|code| !partial || *code != 0),
-        elapsed_s: largest("elapsed", seconds)?.or(largest("elapsedraw", number::count)?),
-        cpu_s: largest("totalcpu", seconds)?.or(parts).map(rounded),
+        elapsed_s: largest(Elapsed, seconds)?.or(largest(ElapsedRaw, number::count)?),
+        cpu_s: largest(TotalCpu, seconds)?.or(parts).map(rounded),
         system_s,
-        peak_resident_mib: largest("maxrss", mib)?,
+        peak_resident_mib: largest(MaxRss, mib)?,
         ..Profile::default()
     };
     credit_all(&mut profile, from);
@@ -85,13 +77,13 @@ fn profile(from: &str, lines: &[Line]) -> Result<Profile> {
 }
 
 /// `seff`'s lines, under the headings that `sacct` has for them.
-fn seff(text: &str) -> Vec<Line<'_>> {
+fn seff(text: &str) -> Vec<Line> {
     let labels = [
-        ("job id:", "jobid"),
-        ("state:", "state"),
-        ("cpu utilized:", "totalcpu"),
-        ("job wall-clock time:", "elapsed"),
-        ("memory utilized:", "maxrss"),
+        ("job id:", JobId),
+        ("state:", State),
+        ("cpu utilized:", TotalCpu),
+        ("job wall-clock time:", Elapsed),
+        ("memory utilized:", MaxRss),
     ];
     let mut lines = Vec::new();
     let is_seff = text.contains("job wall-clock time:");
@@ -102,56 +94,23 @@ fn seff(text: &str) -> Vec<Line<'_>> {
             let code = remark.strip_prefix("exit code ").unwrap_or_default().trim_end_matches(')');
             // For several tasks, seff multiplies the largest by their number and calls it an estimate.
             let value = if remark.starts_with("estimated") { "" } else { value.trim() };
-            lines.push((number, BTreeMap::from([(heading, value), ("exitcode", code)])));
+            lines.push((number, vec![(heading, value.into()), (ExitCode, code.into())]));
         }
     }
     lines
 }
 
-/// The table of `sacct`, whose cells are between `|` or lie under a line of dashes.
-fn sacct(text: &str) -> Result<Vec<Line<'_>>> {
-    let lines: Vec<&str> = text.lines().collect();
-    let mut table = Vec::new();
-    let (mut headings, mut spans) = (Vec::new(), Vec::new());
-    for (index, line) in lines.iter().enumerate() {
-        let names: Vec<&str> = match lines.get(index + 1).filter(|next| is_rule(next)) {
-            Some(_) => line.split_whitespace().collect(),
-            None if line.contains('|') => line.split('|').map(str::trim).collect(),
-            None => Vec::new(),
-        };
-        if names.iter().any(|name| MEASURED.contains(name)) {
-            (headings, spans) = (names, Vec::new());
-        } else if line.trim_start().starts_with("job id:") {
-            headings.clear();
-        } else if is_rule(line) {
-            let start = |dashes: &str| dashes.as_ptr().addr() - line.as_ptr().addr();
-            spans = line.split_whitespace().map(|run| start(run)..start(run) + run.len()).collect();
-        } else if !headings.is_empty() && !line.trim().is_empty() {
-            let under = |span: &std::ops::Range<usize>| {
-                line.get(span.start.min(line.len())..span.end.min(line.len())).unwrap_or("?")
-            };
-            let cells: Vec<&str> = if spans.is_empty() {
-                line.split('|').collect()
-            } else {
-                spans.iter().map(under).collect()
-            };
-            let in_gap = |span: &std::ops::Range<usize>| {
-                line.as_bytes().get(span.end).is_some_and(|b| *b != b' ')
-            };
-            ensure!(
-                cells.len() == headings.len() && !spans.iter().any(in_gap),
-                "line {} does not fit sacct's headings",
-                index + 1
-            );
-            table.push((
-                index + 1,
-                headings.iter().copied().zip(cells.into_iter().map(str::trim)).collect(),
-            ));
+fn sacct(text: &str) -> Result<Vec<Line>> {
+    let (mut table, mut lines) = (Table::new(&MEASURED), Vec::new());
+    for line in text.lines() {
+        if line.trim_start().starts_with("job id:") {
+            table.close();
+        }
+        if let teesched_sacct::Line::Row(row) = table.read(line)? {
+            let columns = MEASURED.into_iter().chain([JobId, JobIdRaw, State, ExitCode]);
+            let cells = columns.filter_map(|column| Some((column, row.get(column)?.into())));
+            lines.push((row.number, cells.collect()));
         }
     }
-    Ok(table)
-}
-
-fn is_rule(line: &str) -> bool {
-    line.contains("---") && line.chars().all(|c| c == '-' || c == ' ')
+    table.finish().map(|()| lines)
 }

@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 use teesched_common::profile::{Profile, rounded};
+use teesched_sacct::number;
 
-use super::{credit_all, number, program_in};
+use super::{credit_all, program_in};
 
 pub const HEADER: &str = "command being timed";
 

@@ -2,7 +2,6 @@
 
 mod accounting;
 mod gnu_time;
-mod number;
 mod perf_stat;
 mod rows;
 mod tasks;

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use teesched_common::profile::{Profile, Source, rounded};
+use teesched_sacct::number;
 
 use super::rows::{self, EVENTS, Row, Scope};
-use super::{Report, number, program_in};
+use super::{Report, program_in};
 
 pub const HEADER: &str = "performance counter stats for";
 

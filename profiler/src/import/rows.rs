@@ -1,8 +1,7 @@
 //! One counter's row of `perf stat`, in its text, `-x` and JSON forms (perf-stat(1)).
 
 use anyhow::{Result, anyhow};
-
-use super::number;
+use teesched_sacct::number;
 
 /// Each quantity, and the events that give it, best first.
 pub const EVENTS: &[(&str, &[&str])] = &[

@@ -9,9 +9,6 @@ pub mod node;
 pub mod options;
 mod users;
 
-/// A tagged job has this many, since a TEE does not protect the traffic between nodes.
-const NODES: u32 = 1;
-
 /// Runs `work`, turning a panic into `None`.
 fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).ok()

@@ -184,7 +184,7 @@ extern "C" fn teesched_submit(daemon: &CDaemon, job: &CSubmission, out: &mut CRo
                 script: route.script.map_or(ptr::null_mut(), give),
                 memory: route.memory.mib(),
                 memory_per_cpu: matches!(route.memory, Memory::PerCpu(_)),
-                nodes: crate::NODES,
+                nodes: teesched_common::shape::NODES,
                 cpus: route.cpus.unwrap_or(0),
                 tasks: route.tasks.unwrap_or(0),
                 time_limit_min: route.time_limit_min.unwrap_or(u32::MAX),

@@ -5,8 +5,8 @@ use teesched_common::profile::Profile;
 use teesched_common::refusal::Code;
 use teesched_common::sealed::{Header, Shown, Submitted};
 use teesched_common::site::split_levels;
-use teesched_common::slurm::{array::Array, gres};
-use teesched_common::{step, units};
+use teesched_common::slurm::array::Array;
+use teesched_common::{shape, step, units};
 use teesched_predictor::policy::{Placement, Request};
 
 use super::refusal::Refusal;
@@ -146,19 +146,11 @@ impl<'a> Submission<'a> {
 
     /// Refuses what no platform can run.
     pub fn check_shape(&self, settings: &Settings) -> Result<(), Refusal> {
-        let tres =
-            self.tres_per_node.iter().chain(&self.other_tres).flat_map(|list| list.split(','));
+        let tres = self.tres_per_node.iter().chain(&self.other_tres).copied();
         // `sbatch --test-only` sends each component as a job of its own.
-        let (code, text) = if self.heterogeneous || self.script.is_some_and(script::has_components)
-        {
-            (Code::Heterogeneous, "a heterogeneous job (hetjob) cannot run in one TEE; submit each component as a job of its own".into())
-        } else if self.min_nodes > crate::NODES {
-            (
-                Code::MultiNode,
-                format!("it asks for {} nodes, {}; use --nodes=1", self.min_nodes, step::ONE_NODE),
-            )
-        } else if let Some(gpu) = gres::gpu(tres) {
-            (Code::Gpu, format!("it asks for a GPU (gres {gpu}), {}", step::NO_GPU))
+        let heterogeneous = self.heterogeneous || self.script.is_some_and(script::has_components);
+        let (code, text) = if let Some(fault) = shape::fault(heterogeneous, self.min_nodes, tres) {
+            fault
         } else if self.container || self.options.pyxis {
             (Code::Container, step::NO_CONTAINER.into())
         } else if self.burst_buffer

@@ -171,7 +171,7 @@ fn check_place(site: &Site, platform: &Platform, decision: &Decision, facts: &Fa
     if !unchanged || !decision.needs.iter().all(|need| platform.provides(need)) {
         fail!("platform {label} has changed since the job was routed to it; submit the job again");
     }
-    if facts.nodes > crate::NODES {
+    if facts.nodes > teesched_common::shape::NODES {
         fail!(
             "the job now has {} nodes, but a TEE does not protect traffic between nodes; submit it again",
             facts.nodes

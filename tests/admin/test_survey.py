@@ -1,0 +1,275 @@
+"""`teesched survey` on saved output of sacct, with no Slurm. data/sacct.txt is made up."""
+
+import csv
+import io
+import json
+import re
+import subprocess
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import pytest
+from pytest import approx
+
+from auditing import Page
+from cluster import TEESCHED
+
+TEXT = (Path(__file__).parent / "data/sacct.txt").read_text()
+ROWS = [line.split("|") for line in TEXT.splitlines()]
+SITE = """
+[platform.snp]
+tee = "sev-snp"
+max_time_min = 600
+max_mem_mib = 100000
+allow_accounts = ["nobody"]
+"""
+Rows = list[list[str]]
+
+
+class Surveyor:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def run(self, content: str | bytes, *options: str) -> subprocess.CompletedProcess[str]:
+        (self.folder / "jobs").write_bytes(
+            content.encode() if isinstance(content, str) else content
+        )
+        env = {"HOME": str(self.folder), "SLURM_CONF": f"{self.folder}/absent", "TZ": "UTC-2"}
+        argv = [TEESCHED, "survey", "jobs", *options]
+        return subprocess.run(argv, cwd=self.folder, env=env, capture_output=True, text=True)
+
+    def __call__(self, content: str | bytes, *options: str) -> Any:
+        done = self.run(content, "--json", *options)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def survey(tmp_path_factory: pytest.TempPathFactory) -> Surveyor:
+    return Surveyor(tmp_path_factory.mktemp("survey"))
+
+
+@pytest.fixture(scope="module")
+def clean(survey: Surveyor) -> Any:
+    return survey(TEXT)
+
+
+def platform(found: Any, name: str = "sev-snp") -> Any:
+    return next(total for total in found["platforms"] if total["name"] == name)
+
+
+def refused(total: Any) -> dict[str, tuple[int, float]]:
+    return {why["reason"]: (why["jobs"], why["cpu_hours"]) for why in total["not_taken"]}
+
+
+def joined(rows: Iterable[Iterable[str]], delimiter: str = "|", end: str = "\n") -> str:
+    return "".join(delimiter.join(row) + end for row in rows)
+
+
+def without(*headings: str, rows: Rows = ROWS) -> Rows:
+    return [[c for h, c in zip(rows[0], row, strict=True) if h not in headings] for row in rows]
+
+
+def changed(change: Callable[[str], str], *headings: str, rows: Rows = ROWS) -> Rows:
+    def cells(row: list[str]) -> list[str]:
+        return [change(c) if c and h in headings else c for h, c in zip(rows[0], row, strict=True)]
+
+    return [rows[0], *map(cells, rows[1:])]
+
+
+def fixed(rows: Rows = ROWS, **widths: int) -> str:
+    """As sacct cuts and pads, which is by bytes."""
+    sizes = [widths.get(heading, 80) for heading in rows[0]]
+
+    def cell(text: str, size: int) -> bytes:
+        return (text.encode()[: size - 1] + b"+" if len(text) > size else text.encode()).rjust(size)
+
+    lines = (map(cell, row, sizes) for row in [rows[0], ["-" * n for n in sizes], *rows[1:]])
+    return b"".join(b" ".join(line) + b" \n" for line in lines).decode(errors="replace")
+
+
+def saved(rows: Rows, delimiter: str) -> str:
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(rows)
+    return text.getvalue()
+
+
+def as_german(cell: str) -> str:
+    """A spreadsheet also takes step 103.0 for the number 103."""
+    return re.sub(r"(?<=\d)\.(?=\d)", ",", cell.removesuffix(".0"))
+
+
+def test_every_job_is_taken_refused_or_left_out(clean: Any) -> None:
+    assert (clean["jobs"], clean["cpu_hours"], clean["requeued"]) == (7, 216, 1)
+    assert clean["left_out"] == {"in_tee": 1, "running": 1, "never_started": 9}
+    assert (clean["period"], clean["missing"]) == (["2026-03-01", "2026-04-05"], {})
+    kinds = ["sev", "sev-es", "sev-snp", "sgx1", "sgx2", "tdx"]
+    assert [total["name"] for total in clean["platforms"]] == kinds
+    shapes = {"multi-node": (1, 64), "gpu": (1, 10), "heterogeneous": (1, 6)}
+    guest, enclave = platform(clean), platform(clean, "sgx2")
+    assert (guest["jobs"], guest["cpu_hours"], refused(guest)) == (4, 136, shapes)
+    assert (enclave["jobs"], refused(enclave)) == (3, shapes | {"enclave-size": (1, 8)})
+    assert enclave["unproven"] and not guest["unproven"]
+    assert "64 GiB of EPC" in enclave["typical_hardware"]
+    for total in clean["platforms"]:
+        for key in ("extra_cpu_hours", "extra_gib_hours"):
+            assert 0 < total[f"{key}_range"][0] < total[key] < total[f"{key}_range"][1]
+
+
+def test_the_heaviest_programs_are_among_jobs_that_a_tee_could_take(clean: Any) -> None:
+    assert [tuple(program.values()) for program in clean["programs"]] == [
+        ("bwa_s1", True, 2, 116),
+        ("lammps", False, 1, 12),
+        ("assemble", False, 1, 8),
+    ]
+
+
+USAGE = ("TotalCPU", "SystemCPU", "MaxRSS", "MaxDiskRead", "MaxDiskWrite")
+NO_RERUN = [row for row in ROWS if not row[0].startswith("107")]
+FORMS = {
+    "-p": joined(ROWS, end="|\n"),
+    "commas": joined(ROWS, ","),
+    "long delimiter": joined(ROWS, "::@"),
+    "fixed": fixed(),
+    "narrow": fixed(State=10, JobID=9, JobName=10, AdminComment=15),
+    "cut letters": fixed(changed(lambda name: name + "é" * 20, "User"), User=10),
+    "columns reversed": joined(row[::-1] for row in ROWS),
+    "steps apart": joined([ROWS[0], ROWS[2], *ROWS[4:], ROWS[1], ROWS[3]]),
+    "bytes": re.sub(r"(\d+)K", lambda size: str(int(size[1]) << 10), TEXT),
+    "gibibytes": TEXT.replace("5767168K", "5.50G").replace("mem=16G", "mem=16384M"),
+    "windows": "\ufeff" + joined(ROWS, end="\r\n"),
+    "utf-16": saved(ROWS, "\t").encode("utf-16"),
+    "csv": saved(ROWS, ","),
+    "german": saved(changed(as_german, "JobID", *USAGE), ";"),
+    "titles": "Jobs of 2026\n\n" + joined(ROWS, end="\n\n") + "||||\nend of report\n",
+    "overlapping files": TEXT + "\ufeff" + joined(ROWS[:6]),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_way_of_saving_reads_alike(survey: Surveyor, clean: Any, form: str) -> None:
+    found = survey(FORMS[form])
+    for key in ("jobs", "platforms", "programs", "left_out", "missing"):
+        assert found[key] == clean[key]
+
+
+@pytest.mark.parametrize("name", ["a|b||c", 'say "hi', "two\nlines", "x|COMPLETED|7"])
+def test_a_name_may_hold_anything(survey: Surveyor, clean: Any, name: str) -> None:
+    found = survey(TEXT.replace("assemble", name))
+    assert (found["platforms"], found["programs"][2]["name"]) == (clean["platforms"], name)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "cause"),
+    [
+        ("", (), "no line of headings"),
+        (joined(ROWS[1:]), (), "no line of headings"),
+        (joined([ROWS[1], *ROWS]), (), "rows above the headings"),
+        (b"\x1f\x8b\x08\0\0", (), "not text"),
+        (joined(ROWS[:1]), (), "no job to survey"),
+        (joined([ROWS[0], ROWS[6]]), (), "only 8 jobs that never started"),
+        (joined(ROWS[:1] + ROWS[2:4]), (), "only 1 job with rows only for steps"),
+        (joined(without("Elapsed")), (), "time (Elapsed)"),
+        (joined(without("AllocCPUS", "AllocTRES")), (), "CPUs (AllocCPUS)"),
+        (joined(without("JobID")), (), "no column JobID"),
+        (fixed(JobID=5), (), '"102_+" is cut short'),
+        (TEXT.replace("5767168K", "57671+"), (), 'line 3, maxrss: cannot read "57671+"'),
+        (TEXT.replace("|02:00:00|", "|0.0833|"), (), 'line 2, elapsed: cannot read "0.0833"'),
+        (TEXT[:-130], (), "line 21 does not fit"),
+        (joined([*ROWS[:4], ROWS[4][:2], *ROWS[5:]]), (), "line 5 does not fit"),
+        (joined(without("Account")), ("--account=a",), "needs the column Account"),
+        (fixed(Account=7), ("--account=genomics",), '"genomi+" is cut short'),
+        (joined(without("Start", "End")), ("--since=2026-01-01",), "needs the column End"),
+        (TEXT.replace("2026-03-01T", "01/03/2026 "), ("--since=2026-01-01",), '"01/03/2026 12'),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) and "\n" not in value else "",
+)
+def test_an_error_names_the_fault_and_the_command(
+    survey: Surveyor, content: str | bytes, options: tuple[str, ...], cause: str
+) -> None:
+    done = survey.run(content, "--json", *options)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert cause in done.stderr and "`sacct --allusers" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("headings", "missing"),
+    [
+        (("MaxDiskRead", "MaxDiskWrite"), {"io"}),
+        (("MaxRSS",), {"memory_use"}),
+        (USAGE, {"cpu_use", "memory_use", "io"}),
+    ],
+)
+def test_what_was_not_recorded_widens_the_range(
+    survey: Surveyor, headings: tuple[str, ...], missing: set[str]
+) -> None:
+    known, found = survey(joined(NO_RERUN)), survey(joined(without(*headings, rows=NO_RERUN)))
+    assert found["missing"] == dict.fromkeys(missing, 3)
+    zeros = changed(lambda cell: "00:00:00" if ":" in cell else "0", *headings, rows=NO_RERUN)
+    assert survey(joined(zeros))["platforms"] == found["platforms"]
+
+    def width(answer: Any) -> float:
+        ranges = (total["extra_cpu_hours_range"] for total in answer["platforms"])
+        return float(sum(high - low for low, high in ranges))
+
+    assert width(found) > width(known)
+
+
+def test_jobs_whose_shape_is_unknown_are_named(survey: Surveyor) -> None:
+    done = survey.run("JobID|Elapsed|NCPUS\n1|01:00:00|4\n2|00:00:00|1\n")
+    assert done.stdout.startswith("2 jobs and 4.0 CPU-hours")
+    assert "shares may be lower: the number of nodes of 2 jobs, the use of GPUs" in done.stdout
+    assert "`sacct --allusers" in done.stdout
+
+
+def test_a_range_does_not_shrink_with_more_jobs(survey: Surveyor) -> None:
+    def ends(count: int) -> list[float]:
+        rows = [
+            [row[0].replace("101", str(n)), *row[1:]] for n in range(count) for row in ROWS[1:4]
+        ]
+        return [end / count for end in platform(survey(joined(ROWS[:1] + rows)))[key]]
+
+    key = "extra_cpu_hours_range"
+    assert ends(2000) == approx(ends(1))
+
+
+def test_a_job_gets_the_memory_that_routing_would_give(survey: Surveyor) -> None:
+    (survey.folder / "site.toml").write_text('[platform.snp]\ntee = "sev-snp"\n')
+    total = platform(survey(joined(ROWS[:4]), "--config=site.toml"), "snp")
+    argv = [TEESCHED, "predict", "--config=site.toml", "--mem=16G", "--cpus=8", "--json"]
+    routed = json.loads(subprocess.check_output(argv, cwd=survey.folder))["decision"]
+    hours = (total["cpu_hours"] + total["extra_cpu_hours"]) / 8
+    gib = (total["gib_hours"] + total["extra_gib_hours"]) / hours
+    assert gib * 1024 == approx(routed["mem_mib"])
+
+
+def test_a_sites_own_platforms_have_their_limits(survey: Surveyor) -> None:
+    (survey.folder / "site.toml").write_text(SITE)
+    found = survey(TEXT, "--config=site.toml")
+    [own] = found["platforms"]
+    assert (own["name"], own["jobs"], own["typical_hardware"]) == ("snp", 2, None)
+    assert (refused(own)["time"], refused(own)["memory"]) == ((1, 100), (1, 8))
+    assert [t["name"] for t in found["other_tees"]] == ["sev", "sev-es", "sgx1", "sgx2", "tdx"]
+    unsure = survey(joined(without("AdminComment")), "--config=site.toml")
+    assert (unsure["jobs"], unsure["left_out"]["maybe_in_tee"]) == (7, 1)
+
+
+def test_a_period_and_an_account_select_jobs(survey: Surveyor) -> None:
+    later = survey(TEXT, "--since=2026-03-03T11:00")
+    assert (later["jobs"], later["left_out"]["earlier"]) == (6, 1)
+    assert survey(TEXT, "--since=2026-03-03T09:00:01Z")["jobs"] == 5
+    assert survey(TEXT, "--account=Genomics")["cpu_hours"] == 124
+    misspelt = survey.run(TEXT, "--account=genomics,fysics", "--json")
+    assert (misspelt.returncode, json.loads(misspelt.stdout)["complete"]) == (1, False)
+    assert "no job of account 'fysics'" in misspelt.stderr
+
+
+def test_a_name_stays_text_on_the_terminal_and_the_page(survey: Surveyor) -> None:
+    done = survey.run(TEXT.replace("assemble", "<script>\x1b[2J"), "--html=page.html")
+    shown = "“<script>\\u001b[2J”"
+    assert shown in done.stdout and "\x1b" not in done.stdout
+    page = Page(survey.folder / "page.html")
+    assert shown in page.texts and "script" not in page.tags
+    assert (survey.folder / "page.html").read_text().count("<img") == 1
+    assert "would overwrite jobs" in survey.run(TEXT, "--html=jobs").stderr
