@@ -36,7 +36,9 @@ def job(number: int, dice: random.Random) -> Iterator[dict[str, object]]:
     cpu_s = cpus * elapsed_s * dice.random()
     own: dict[str, object] = {
         "JobID": f"{number - number % 100 + 1}_{number % 100}" if number // 100 % 2 else number,
-        "JobName": f"{program}_{dice.getrandbits(48):x}" if number % 2 else program,
+        "JobName": f"{program}_{''.join(dice.choices('klmnopqrst', k=9))}"
+        if number % 2
+        else program,
         "Account": f"lab{dice.randrange(80)}",
         "State": dice.choice(STATES),
         "Start": start.isoformat(),

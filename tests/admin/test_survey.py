@@ -132,7 +132,7 @@ FORMS = {
     "commas": joined(ROWS, ","),
     "long delimiter": joined(ROWS, "::@"),
     "fixed": fixed(),
-    "narrow": fixed(State=10, JobID=9, JobName=10, AdminComment=15),
+    "narrow": fixed(State=10, JobID=12, JobName=10, AdminComment=15),
     "cut letters": fixed(changed(lambda name: name + "é" * 20, "User"), User=10),
     "columns reversed": joined(row[::-1] for row in ROWS),
     "steps apart": joined([ROWS[0], ROWS[2], *ROWS[4:], ROWS[1], ROWS[3]]),
@@ -154,7 +154,7 @@ def test_each_way_of_saving_reads_alike(survey: Surveyor, clean: Any, form: str)
         assert found[key] == clean[key]
 
 
-@pytest.mark.parametrize("name", ["a|b||c", 'say "hi', "two\nlines", "x|COMPLETED|7"])
+@pytest.mark.parametrize("name", ["a|b||c", 'say "hi', "two|or\nthree\nlines", "x|COMPLETED|7"])
 def test_a_name_may_hold_anything(survey: Surveyor, clean: Any, name: str) -> None:
     found = survey(TEXT.replace("assemble", name))
     assert (found["platforms"], found["programs"][2]["name"]) == (clean["platforms"], name)
@@ -198,6 +198,7 @@ def test_an_error_names_the_fault_and_the_command(
     [
         (("MaxDiskRead", "MaxDiskWrite"), {"io"}),
         (("MaxRSS",), {"memory_use"}),
+        (("TotalCPU", "SystemCPU"), {"cpu_use"}),
         (USAGE, {"cpu_use", "memory_use", "io"}),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from datetime import date, timedelta
 from typing import Any
 
 import pytest
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.skipif(
 )
 ACCOUNTING = True
 CONF = "JobAcctGatherType=jobacct_gather/linux JobAcctGatherFrequency=1"
+RECENT = f"--since={date.today() - timedelta(1)}"
 NAME = "a|b,c;\nd"
 
 
@@ -46,26 +48,36 @@ def survey(cluster: Cluster, *options: str, as_user: bool = False) -> tuple[int,
     return done.returncode, json.loads(done.stdout or "null")
 
 
-def test_accounting_gives_the_native_jobs_to_root_and_to_a_user(site: Cluster) -> None:
+@pytest.fixture(scope="module")
+def live(site: Cluster) -> Any:
     code, found = survey(site)
-    assert (code, found["jobs"], found["left_out"]["in_tee"]) == (0, 4, 1)
-    assert found["programs"][0]["name"] == NAME
-    assert found["missing"].get("memory_use", 0) < 4 and "gpus" not in found["missing"]
-    own = {total["name"]: total for total in found["platforms"]}
+    assert code == 0
+    return found
+
+
+def test_accounting_gives_the_native_jobs_to_root_and_to_a_user(site: Cluster, live: Any) -> None:
+    assert (live["jobs"], live["left_out"]["in_tee"]) == (4, 1)
+    assert live["programs"][0]["name"] == NAME
+    assert live["missing"].get("memory_use", 0) < 4 and "gpus" not in live["missing"]
+    own = {total["name"]: total for total in live["platforms"]}
     assert own["snp"]["jobs"] == 4 and own["snp"]["extra_cpu_hours"] > 0
-    assert survey(site, as_user=True) == (0, found)
-    assert survey(site, "--account=cohort")[1]["jobs"] == 1
-    assert survey(site, "--account=cohrot") == survey(site, "--since=2999-01-01") == (1, None)
+    assert survey(site, as_user=True) == (0, live)
+    assert survey(site, "--account=cohort", RECENT)[1]["jobs"] == 1
+    assert (
+        survey(site, "--account=cohrot", RECENT) == survey(site, "--since=2999-01-01") == (1, None)
+    )
 
 
 @pytest.mark.parametrize("options", ["", "-p", "--delimiter=,", "--noconvert", "--format=ALL"])
-def test_the_command_that_an_error_names_saves_the_same_jobs(site: Cluster, options: str) -> None:
+def test_the_command_that_an_error_names_saves_the_same_jobs(
+    site: Cluster, live: Any, options: str
+) -> None:
     said = site.teesched("survey", "/dev/null", check=False).stderr
     command = re.findall("`(.*) > jobs.txt`", said)[0]
     if "--format" in options:
         command = command.partition("--format")[0]
     site.run("sh", "-c", f"{command} {options} > jobs.txt", admin=True)
-    saved, live = survey(site, "jobs.txt")[1], survey(site)[1]
+    saved = survey(site, "jobs.txt")[1]
     for key in ("jobs", "cpu_hours", "programs", "left_out"):
         assert saved[key] == live[key]
     extras = ([total["extra_cpu_hours"] for total in f["platforms"]] for f in (saved, live))
@@ -73,17 +85,17 @@ def test_the_command_that_an_error_names_saves_the_same_jobs(site: Cluster, opti
 
 
 @pytest.mark.parametrize("options", ["", "-X", "--units=G"])
-def test_fixed_columns_give_the_same_jobs(site: Cluster, options: str) -> None:
+def test_fixed_columns_give_the_same_jobs(site: Cluster, live: Any, options: str) -> None:
     columns = "JobID,State,Elapsed,NCPUS,NNodes,ReqMem,AllocTRES,MaxRSS,AdminComment"
     site.run("sh", "-c", f"sacct -a -S now-1hour -o {columns} {options} > jobs.txt", admin=True)
     saved = survey(site, "jobs.txt")[1]
-    assert (saved["jobs"], saved["cpu_hours"]) == (4, survey(site)[1]["cpu_hours"])
+    assert (saved["jobs"], saved["cpu_hours"]) == (4, live["cpu_hours"])
     assert saved["missing"]["gpus"] == 4
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
 def test_a_survey_that_could_not_see_every_job_fails(site: Cluster) -> None:
     with configured(site, database="PrivateData=jobs"):
-        hidden = site.run(*AS_USER, TEESCHED, "survey", admin=True, check=False)
+        hidden = site.run(*AS_USER, TEESCHED, "survey", RECENT, admin=True, check=False)
         assert hidden.returncode == 1 and "PrivateData=jobs" in hidden.stderr
-        assert survey(site)[0] == 0
+        assert survey(site, RECENT)[0] == 0

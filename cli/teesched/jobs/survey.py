@@ -1,6 +1,7 @@
 """A survey of the jobs that have run: from accounting, or from a file that sacct wrote."""
 
 import shlex
+import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ from teesched.units import printable
 USUAL_DAYS = 365
 _DAY_S = 86400
 # slurmdbd and sacct each hold a whole answer in memory.
-_SLICE_S = 7 * _DAY_S
+_SLICE_S = 31 * _DAY_S
 _PIECE_BYTES = 1 << 18
 _OPTIONS = ("--duplicates", f"--format={_core.SURVEY_COLUMNS}")
 
@@ -96,7 +97,7 @@ def of_file(path: Path, asked: Scope, config: Path | None) -> Survey:
         _explained(name, f"save it with `{command}`"),
     ):
         _read(file, reader)
-        figures: Figures = reader.finish()
+        figures = _finish(reader)
     gaps = [
         Gap("account", f"{name} has no job of account {account!r}; check the name")
         for account in asked.accounts
@@ -123,7 +124,7 @@ def of_accounting(asked: Scope, config: Path | None) -> Survey:
             _explained("sacct's answer", "report this as a bug"),
         ):
             _read(output, reader)
-    figures: Figures = reader.finish()
+    figures = _finish(reader)
     gaps += [no_account(name) for name in unknown if name not in figures["accounts"]]
     source = f"the accounting of cluster {database.cluster} since {moment(named.since or 0)[:10]}"
     return Survey(source, figures, [*gaps, *unasked, *_untracked_gpus(controller)], command)
@@ -167,6 +168,18 @@ def _reader(scope: Scope, config: Path | None) -> _core.Survey:
 def _read(file: IO[bytes], reader: _core.Survey) -> None:
     while piece := file.read(_PIECE_BYTES):
         reader.read(piece)
+
+
+def _finish(reader: _core.Survey) -> Figures:
+    # Python's own handler would wait until every job had been predicted.
+    handler = signal.getsignal(signal.SIGINT)
+    if callable(handler):
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        figures: Figures = reader.finish()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    return figures
 
 
 @contextmanager

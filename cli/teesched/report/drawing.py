@@ -24,6 +24,7 @@ STYLE = {
     "font.size": 9,
     "grid.color": "#e8eaed",
     "legend.frameon": False,
+    "lines.solid_capstyle": "butt",
     "svg.hashsalt": "teesched",
 }
 

@@ -215,8 +215,9 @@ impl Table {
         if fits && !swallows {
             return Ok(Line::Row(Row { number, text, cells, headings }));
         }
-        let last = cells.len().checked_sub(1).and_then(|at| *headings.columns.get(at)?);
-        if swallows || !last.is_some_and(Column::is_free_text) || text.len() > MAX_ROW_BYTES {
+        let has_text =
+            headings.columns.iter().take(cells.len()).flatten().any(|c| c.is_free_text());
+        if swallows || !has_text || text.len() > MAX_ROW_BYTES {
             return misfit(number, &text);
         }
         self.unfinished = Some((number, text.into()));

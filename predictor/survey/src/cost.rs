@@ -18,14 +18,16 @@ use crate::run::{Allocation, Usage};
 const LEVEL: &str = "confidential";
 /// Accounting counts whole seconds.
 const SHORTEST_S: f32 = 0.5;
-/// A job that kept no more CPUs busy is taken to have one thread, and any other one for each CPU.
+/// A job that kept no more CPUs busy is taken to have one thread.
 const ONE_THREAD: f32 = 1.05;
+/// The fewest CPUs that a job with several threads keeps busy.
+const FEWEST_BUSY: f32 = 1.1;
 /// A start-up has no interval of its own. It may be this many times shorter or longer.
 const STARTUP_DOUBT: f64 = 2.0;
 const LEAST_MIB: f32 = 16.0;
 const MOST_MIB_PER_CPU: f32 = 8192.0;
 const MOST_IO_MIB_PER_S: f32 = 50.0;
-/// The share of its CPUs that a job keeps busy when its threads wait for each other the most.
+/// The share of its CPUs that a job keeps busy when its threads wake each other the most.
 const WAITING_SHARE: f32 = 1.0 / 3.0;
 
 /// A figure, and the ends of its range.
@@ -89,12 +91,12 @@ pub fn of(site: &Site, model: &Model, given: &Allocation, used: Usage) -> Result
     if let Some(code) = given.fault {
         return Ok(vec![Err(Obstacle::Refused(code)); site.platforms.len()]);
     }
-    let ask = |usage: Usage, answer: &mut dyn FnMut(usize, &Candidate)| -> Result<()> {
-        let profile = profile(given, usage);
+    let ask = |guess: Guess, answer: &mut dyn FnMut(usize, &Candidate)| -> Result<()> {
+        let profile = profile(given, guess.used, guess.threads);
         let request = Request {
             levels: vec![LEVEL.into()],
             cpus: Some(given.cpus),
-            mem_mib: given.mem_mib.map(|mib| mib.ceil() as u64),
+            mem_mib: guess.mem_mib.map(|mib| mib.ceil() as u64),
             profile: Some(&profile),
             ..Request::default()
         };
@@ -105,10 +107,13 @@ pub fn of(site: &Site, model: &Model, given: &Allocation, used: Usage) -> Result
     let mut answers = Vec::with_capacity(site.platforms.len());
     // As in routing, a job whose use of memory is unknown is taken to use what it asks for.
     let likely = Usage { resident_mib: used.resident_mib.or(given.mem_mib), ..used };
-    ask(likely, &mut |_, candidate| {
-        let cost = cost(given, candidate).ok_or(Obstacle::Refused(Code::NoModel));
-        answers.push(obstacle(candidate).map_or(cost, Err));
-    })?;
+    ask(
+        Guess { used: likely, threads: Threads::Busy, mem_mib: given.mem_mib },
+        &mut |_, candidate| {
+            let cost = cost(given, candidate).ok_or(Obstacle::Refused(Code::NoModel));
+            answers.push(obstacle(candidate).map_or(cost, Err));
+        },
+    )?;
     for extreme in extremes(given, used).into_iter().flatten() {
         ask(extreme, &mut |at, candidate| {
             if let (Ok(likely), Some(extreme)) = (&mut answers[at], cost(given, candidate)) {
@@ -120,8 +125,35 @@ pub fn of(site: &Site, model: &Model, given: &Allocation, used: Usage) -> Result
     Ok(answers)
 }
 
+/// A run, with one choice of what was not recorded.
+#[derive(Clone, Copy)]
+struct Guess {
+    used: Usage,
+    threads: Threads,
+    mem_mib: Option<f32>,
+}
+
+/// Accounting has no count of a job's threads.
+#[derive(Clone, Copy)]
+enum Threads {
+    /// As few as its CPU use allows.
+    Busy,
+    /// One for each CPU, which then waited for each other.
+    Allocated,
+}
+
+impl Threads {
+    fn count(self, given: &Allocation, used: Usage) -> u32 {
+        match (used.cpu_s.map(|cpu_s| cpu_s / given.elapsed_s.max(SHORTEST_S)), self) {
+            (Some(..=ONE_THREAD), _) => 1,
+            (Some(busy), Self::Busy) => given.cpus.min(busy.ceil() as u32),
+            _ => given.cpus,
+        }
+    }
+}
+
 /// The run with the cheapest and with the dearest figures in place of those that are missing.
-fn extremes(given: &Allocation, used: Usage) -> [Option<Usage>; 2] {
+fn extremes(given: &Allocation, used: Usage) -> [Option<Guess>; 3] {
     let (cpus, elapsed_s) = (given.cpus as f32, given.elapsed_s.max(SHORTEST_S));
     let filled = |busy: f32, resident_mib: f32, io_mib: f32| Usage {
         cpu_s: used.cpu_s.or(Some(busy * elapsed_s)),
@@ -130,20 +162,34 @@ fn extremes(given: &Allocation, used: Usage) -> [Option<Usage>; 2] {
         written_mib: used.written_mib.or(Some(io_mib / 2.0)),
         ..used
     };
-    let most_mib = given.mem_mib.unwrap_or(cpus * MOST_MIB_PER_CPU);
-    let lacks_more = used.cpu_s.and(used.resident_mib).is_none();
-    let lacks_any = lacks_more || used.read_mib.and(used.written_mib).is_none();
+    let usual_mib = (cpus * MOST_MIB_PER_CPU).max(used.resident_mib.unwrap_or(0.0));
+    let most_mib = given.mem_mib.unwrap_or(usual_mib);
+    let cheapest = Guess {
+        used: filled(1.0, LEAST_MIB.min(most_mib), 0.0),
+        threads: Threads::Busy,
+        mem_mib: given.mem_mib,
+    };
+    let dear = |busy: f32| Guess {
+        used: filled(busy.max(FEWEST_BUSY), most_mib, MOST_IO_MIB_PER_S * elapsed_s),
+        threads: Threads::Allocated,
+        mem_mib: Some(most_mib),
+    };
+    // With no I/O and its fewest threads, the likely run is otherwise the cheapest already.
+    let may_be_cheaper = used.cpu_s.and(used.resident_mib).is_none();
+    let may_be_dearer = may_be_cheaper
+        || used.read_mib.and(used.written_mib).and(given.mem_mib).is_none()
+        || Threads::Busy.count(given, used) < Threads::Allocated.count(given, used);
+    let may_be_idler = used.cpu_s.is_none() && cpus * WAITING_SHARE > FEWEST_BUSY;
     [
-        // The model charges nothing for I/O that it is not told of.
-        lacks_more.then(|| filled(1.0, LEAST_MIB.min(most_mib), 0.0)),
-        lacks_any.then(|| filled(cpus * WAITING_SHARE, most_mib, MOST_IO_MIB_PER_S * elapsed_s)),
+        may_be_cheaper.then_some(cheapest),
+        may_be_dearer.then(|| dear(cpus * WAITING_SHARE)),
+        may_be_idler.then(|| dear(FEWEST_BUSY)),
     ]
 }
 
-fn profile(given: &Allocation, used: Usage) -> Profile {
+fn profile(given: &Allocation, used: Usage, threads: Threads) -> Profile {
     let elapsed_s = given.elapsed_s.max(SHORTEST_S);
     let cpu_s = used.cpu_s.map(|cpu_s| cpu_s.min(elapsed_s * given.cpus as f32));
-    let is_serial = cpu_s.is_some_and(|cpu_s| cpu_s <= ONE_THREAD * elapsed_s);
     let bytes = |mib: Option<f32>| mib.map(|mib| (f64::from(mib) * 1_048_576.0) as u64);
     // Each task's largest size is counted, with the pages that the tasks share.
     let resident_mib = used.resident_mib.map(|mib| given.mem_mib.map_or(mib, |all| mib.min(all)));
@@ -153,7 +199,7 @@ fn profile(given: &Allocation, used: Usage) -> Profile {
         cpu_s: cpu_s.map(f64::from),
         system_s: used.system_s.map(f64::from),
         peak_resident_mib: resident_mib.map(f64::from),
-        peak_threads: Some(if is_serial { 1 } else { given.cpus.into() }),
+        peak_threads: Some(threads.count(given, used).into()),
         read_bytes: bytes(used.read_mib),
         written_bytes: bytes(used.written_mib),
         machine: Machine { cpus: Some(given.cpus), ..Machine::default() },

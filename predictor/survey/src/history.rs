@@ -191,7 +191,7 @@ impl History {
             LeftOut::NeverStarted
         } else if is_running {
             LeftOut::Running
-        } else if comment.is_some_and(|comment| comment.contains(MARK)) {
+        } else if comment.is_some_and(|comment| comment.contains(MARK.trim_end())) {
             LeftOut::InTee
         } else if may_be_tagged {
             LeftOut::MaybeInTee

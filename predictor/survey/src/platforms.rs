@@ -16,8 +16,13 @@ pub fn own(site: &Site) -> Site {
 /// One for each kind of TEE whose hardware the site lacks, under the site's levels.
 pub fn typical(site: &Site) -> Site {
     let is_lacking = |tee: &Tee| !site.platforms.values().any(|p| p.tee == *tee && !p.emulated);
-    // Every server that is sold with second-generation SGX has EDMM.
-    let sold = |tee| Platform { edmm: tee == Tee::Sgx2, ..Platform::reference(tee) };
+    // It has a site file's defaults. Every server that is sold with SGX2 has EDMM.
+    let sold = |tee: Tee| Platform {
+        name: tee.name().into(),
+        tee,
+        edmm: tee == Tee::Sgx2,
+        ..Platform::default()
+    };
     let platforms = Tee::HARDWARE.into_iter().filter(is_lacking).map(sold);
     Site { platforms: platforms.map(|p| (p.name.clone(), p)).collect(), ..site.clone() }
 }
@@ -28,6 +33,6 @@ pub fn hardware(platform: &Platform) -> String {
     match platform.epc_mib() {
         Some(mib) if mib < 1024 => format!("Gramine, enclaves {growth}, {mib} MiB of EPC"),
         Some(mib) => format!("Gramine, enclaves {growth}, {} GiB of EPC", mib >> 10),
-        None => "QEMU, one guest for each job, memory spread evenly over the sockets".into(),
+        None => "QEMU, guests whose idle CPUs poll, memory spread over the sockets".into(),
     }
 }

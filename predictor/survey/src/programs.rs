@@ -24,13 +24,17 @@ pub struct Program {
     pub cpu_hours: f64,
 }
 
-/// A name without what changes from job to job: numbers, UUIDs, and Nextflow's `(sample)`.
+/// A name without what changes from job to job: numbers, hashes, and Nextflow's `(sample)`.
 fn stem(name: &str) -> String {
     let task = name.split('(').next().filter(|task| !task.is_empty()).unwrap_or(name);
-    if task.len() >= 32 && task.chars().all(|c| c.is_ascii_hexdigit() || c == '-') {
+    let is_hex = |word: &str| word.bytes().all(|byte| byte.is_ascii_hexdigit());
+    if task.len() >= 32 && task.split('-').all(is_hex) {
         return "UUID".into();
     }
-    task.replace(|c: char| c.is_ascii_digit(), "")
+    let is_hash = |word: &str| word.len() >= 6 && is_hex(word) && word.contains(char::is_numeric);
+    let words = task.split(['_', '-', '.', ' ']).filter(|word| !is_hash(word));
+    let stem: String = words.flat_map(str::chars).filter(|c| !c.is_ascii_digit()).collect();
+    if stem.is_empty() { name.into() } else { stem }
 }
 
 impl Programs {
@@ -71,5 +75,24 @@ impl Programs {
             cpu_hours,
         };
         named.into_iter().take(count).map(program).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::stem;
+
+    #[test]
+    fn names_that_differ_only_in_a_sample_are_of_one_program() {
+        for (one, other) in [
+            ("align_S12", "align_S3"),
+            ("gatk", "gatk_3fa9c2e1"),
+            ("nf-CALL_(liver)", "nf-CALL_(lung)"),
+            ("0b9e1f52-7c1d-4a6e-9f3b-2d8c5a7e4b10", "fa11ce00-abcd-4bad-8ace-0123456789ab"),
+        ] {
+            assert_eq!(stem(one), stem(other));
+        }
+        assert_ne!(stem("run_facade"), stem("run_decade"));
+        assert_ne!(stem("17"), stem(""));
     }
 }

@@ -206,8 +206,10 @@ fn never_started(row: &Row, cpus: Option<f64>) -> bool {
     if let Some(nodes) = row.get(C::NodeList).filter(|nodes| !nodes.is_empty()) {
         return nodes.starts_with("None");
     }
+    if let Some(list) = row.get(C::AllocTres) {
+        return list.is_empty();
+    }
     cpus == Some(0.0)
-        || row.get(C::AllocTres) == Some("")
         || row.get(C::Start).is_some_and(|start| ["None", "Unknown"].contains(&start))
         || has_state(row, &["PENDING", "CANCELLED", "DEADLINE", "REVOKED", "BOOT_FAIL"])
 }
