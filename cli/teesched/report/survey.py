@@ -12,7 +12,8 @@ from teesched.report import drawing, html
 
 TITLE = "What each TEE would cost this cluster"
 STYLE = """
-th, td { text-align: right; white-space: nowrap } p, li { max-width: 48rem }
+th, td { text-align: right; padding: .15rem .45rem } td { white-space: nowrap }
+p, li { max-width: 48rem }
 img { width: 48rem; max-width: 100% } code { overflow-wrap: anywhere }
 """
 TERMS = (
