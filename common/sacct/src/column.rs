@@ -3,7 +3,16 @@
 use crate::value;
 
 #[derive(
-    Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumCount, strum::EnumString,
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    strum::Display,
+    strum::EnumCount,
+    strum::EnumString,
 )]
 #[strum(ascii_case_insensitive)]
 pub enum Column {

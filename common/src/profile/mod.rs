@@ -3,6 +3,7 @@
 mod check;
 mod curve;
 mod lack;
+mod sample;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::curve::BySize;
 pub use self::lack::{Facility, Lack};
+pub use self::sample::{LEAST_GROWTH, Sample};
 use crate::site::Tee;
 use crate::{Error, Result, files};
 
@@ -22,6 +24,8 @@ pub const TLB_REACH_MIB: f64 = 8.0;
 pub const MAX_BYTES: u64 = 1 << 20;
 /// The longest string in a profile, in bytes.
 pub const MAX_TEXT: usize = 256;
+/// A run this much over a whole number of busy CPUs still counts as using that many.
+const SPARE_CPU: f64 = 0.1;
 
 /// Totals are over the whole process tree, and peaks are concurrent ones.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -30,7 +34,7 @@ pub struct Profile {
     pub format: u32,
     /// The program's base name, without arguments.
     pub program: Option<String>,
-    /// The run was killed or interrupted.
+    /// The run was killed or interrupted, or not every task of its array has succeeded.
     pub partial: bool,
     pub exit_code: Option<i32>,
     pub elapsed_s: Option<f64>,
@@ -82,32 +86,28 @@ pub struct Profile {
     /// Whether the probe saw processes share an end of a pipe, which only SGX hardware lacks.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub shares_pipes: bool,
+    /// Whether the run waited on a socket for clients, as a server does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub listens: Option<bool>,
     pub footprint: Option<Footprint>,
     pub probe: Option<Probe>,
     pub machine: Machine,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<RecordedJob>,
+    /// Each figure above is then the largest that any task had.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub array: Option<ArrayProgress>,
     /// Where a tagged job was recorded. `None` for a native run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub guest: Option<Guest>,
     /// Whether a survey made it from accounting's record of a real job. No file holds this.
     #[serde(skip)]
     pub is_accounted: bool,
-    /// The totals of the same command on a smaller sample.
+    /// The same command on a smaller sample, or with other threads.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub smaller: Option<Sample>,
     /// Where each value above came from, by its key.
     pub sources: BTreeMap<String, Source>,
-}
-
-/// What is kept of another run, to show which of a job's costs grow with its input.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Sample {
-    pub cpu_s: f64,
-    pub peak_resident_mib: Option<f64>,
-    /// By the profile's keys. A count that is exact in one run and a bound in the other is left out.
-    pub totals: BTreeMap<String, u64>,
 }
 
 /// How fast the run touches distinct memory, averaged over its phases.
@@ -145,11 +145,23 @@ pub struct Machine {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RecordedJob {
-    /// `ID.RESTARTCOUNT`.
+    /// `ID.RESTARTCOUNT`, or an array's own id.
     pub id: String,
     pub host: String,
     /// Seconds since the epoch.
     pub started: f64,
+    /// When sbatch submitted it, in milliseconds since the epoch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub submitted_ms: Option<u64>,
+}
+
+/// How much of a job array a profile describes.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ArrayProgress {
+    pub tasks: u32,
+    /// The indices of those that ran to their end and exited 0, as `--array` takes them.
+    pub succeeded: String,
 }
 
 /// The platform that a profile was recorded in. The profile's times include its slowdown.
@@ -226,6 +238,20 @@ impl Profile {
         self.unloaded_s.or(self.elapsed_s)
     }
 
+    /// The threads that could work at once. A process's first thread often only waits for the
+    /// others, as a shell does, so it counts only if the CPU time shows that it worked.
+    pub fn working_threads(&self) -> Option<u32> {
+        let busy = self.cpu_s.zip(self.quiet_s()).filter(|(_, wall_s)| *wall_s > 0.0);
+        let busy = busy.map(|(cpu_s, wall_s)| (cpu_s / wall_s - SPARE_CPU).ceil() as u64);
+        let working = match (self.peak_threads, busy) {
+            (Some(all), Some(busy)) => {
+                all.saturating_sub(self.peak_processes.unwrap_or(0)).max(busy).min(all)
+            }
+            (all, busy) => all.or(busy)?,
+        };
+        Some(working.min(self.machine.cpus.map_or(u64::MAX, u64::from)).clamp(1, 65_536) as u32)
+    }
+
     /// Whether this is a real job from its start to a good end, and not a sample of one.
     pub fn is_whole_job(&self) -> bool {
         let ended_well = !self.partial && self.exit_code == Some(0);
@@ -259,8 +285,13 @@ impl Profile {
         self.sources.extend(keys.iter().map(|key| ((*key).into(), source.clone())));
     }
 
-    /// Sets each count to the sum of the parts'. A sum is a bound if any part's count is one, or is missing.
+    /// Sets each count to the sum of the parts'.
     pub fn add_totals(&mut self, parts: &[&Self]) {
+        self.combine_totals(parts, u64::saturating_add);
+    }
+
+    /// Makes each count from the parts'. It is a bound if any part's count is one, or is missing.
+    pub fn combine_totals(&mut self, parts: &[&Self], combine: fn(u64, u64) -> u64) {
         let totals: Vec<_> = parts.iter().map(|part| part.totals()).collect();
         for (index, (key, _)) in self.totals().into_iter().enumerate() {
             let counts = || totals.iter().map(|part| part[index].1);
@@ -273,7 +304,7 @@ impl Profile {
             };
             self.credit(&[key], &source);
             if let Some(total) = self.total_mut(key) {
-                *total = counts().flatten().reduce(u64::saturating_add);
+                *total = counts().flatten().reduce(combine);
             }
         }
     }

@@ -14,30 +14,29 @@ use teesched_sacct::Column::{
 use teesched_sacct::value::{mib, seconds};
 use teesched_sacct::{Table, number};
 
-use super::credit_all;
+use super::{Line, array, credit_all};
 
 /// The columns of `sacct` that hold a measurement. `CPUTime` is only the time that was reserved.
 const MEASURED: [Column; 6] = [Elapsed, ElapsedRaw, TotalCpu, UserCpu, SystemCpu, MaxRss];
 
-/// One line of `sacct`: its number, and the cells that a profile is made from.
-type Line = (usize, Vec<(Column, String)>);
-
 /// What `sacct` and what `seff` say in lower-case text. A tool that wrote none of it says nothing.
 pub fn read(text: &str) -> Result<[Profile; 2]> {
-    Ok([profile("sacct", &sacct(text)?)?, profile("seff", &seff(text))?])
+    let of_sacct = array::read(&sacct(text)?, |lines| profile("sacct", lines))?;
+    Ok([of_sacct, profile("seff", &seff(text))?])
 }
 
 fn profile(from: &str, lines: &[Line]) -> Result<Profile> {
     let cells = |heading: Column| {
-        let all = lines.iter().flat_map(|(line, cells)| cells.iter().map(move |cell| (line, cell)));
-        all.filter(move |(_, (column, cell))| *column == heading && !cell.is_empty())
-            .map(|(line, (_, cell))| (line, cell.as_str()))
+        let filled = lines
+            .iter()
+            .filter_map(move |(line, cells)| Some((line, cells.get(&heading)?.as_str())));
+        filled.filter(|(_, cell)| !cell.is_empty())
     };
     let ids = cells(JobId).chain(cells(JobIdRaw).filter(|_| cells(JobId).next().is_none()));
     let jobs: BTreeSet<_> = ids.filter_map(|(_, id)| id.split('.').next()).collect();
     ensure!(
         jobs.len() < 2,
-        "it covers {} jobs or array tasks, but a profile is of one",
+        "it covers {} jobs, but a profile is of one job, or of one array as sacct's JobID shows it",
         jobs.len()
     );
     if from == "sacct" && lines.len() > 1 && jobs.iter().all(|id| id.ends_with('+')) {
@@ -94,7 +93,7 @@ fn seff(text: &str) -> Vec<Line> {
             let code = remark.strip_prefix("exit code ").unwrap_or_default().trim_end_matches(')');
             // For several tasks, seff multiplies the largest by their number and calls it an estimate.
             let value = if remark.starts_with("estimated") { "" } else { value.trim() };
-            lines.push((number, vec![(heading, value.into()), (ExitCode, code.into())]));
+            lines.push((number, [(heading, value.into()), (ExitCode, code.into())].into()));
         }
     }
     lines

@@ -1,12 +1,13 @@
 //! Making a profile from the saved output of `perf stat`, GNU `time`, `sacct` and `seff`.
 
 mod accounting;
+mod array;
 mod gnu_time;
 mod perf_stat;
 mod rows;
 mod tasks;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -21,6 +22,9 @@ const READS: &str = "teesched reads the output of `perf stat`, GNU `time` (/usr/
 const MAX_BYTES: u64 = 32 << 20;
 /// Values further apart than this factor probably come from different workloads.
 const DISAGREEMENT: f64 = 1.5;
+
+/// One line of `sacct`: its number, and its cells by heading.
+type Line = (usize, BTreeMap<teesched_sacct::Column, String>);
 
 #[derive(Debug, Default)]
 pub struct Report {
