@@ -158,7 +158,8 @@ pub fn signals<'py>(
     cpus: Option<u32>,
     time_s: Option<f64>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let workload = Workload { mem_mib, cpus, time_s, profile: Some(&from_python(profile)?) };
+    let measured = from_python(profile)?;
+    let workload = Workload { mem_mib, cpus, time_s, profile: Some(&measured) };
     let Input { signals, scale, .. } = Input::new(&from_python(platform)?, &workload);
     to_python(profile.py(), &(signals, scale))
 }

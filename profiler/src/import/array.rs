@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use teesched_common::profile::Profile;
+use teesched_sacct::Column::{JobId, State};
 
 use super::Line;
 use crate::array::{account, indices, largest};
@@ -13,7 +14,7 @@ use crate::array::{account, indices, largest};
 pub fn read(lines: &[Line], one_job: impl Fn(&[Line]) -> Result<Profile>) -> Result<Profile> {
     let mut jobs = BTreeMap::<_, Vec<Line>>::new();
     for line in lines {
-        let id = line.1.get("jobid").and_then(|id| id.split('.').next()?.split_once('_'));
+        let id = line.1.get(&JobId).and_then(|id| id.split('.').next()?.split_once('_'));
         let Some(id) = id else { return one_job(lines) };
         jobs.entry(id).or_default().push(line.clone());
     }
@@ -33,10 +34,10 @@ pub fn read(lines: &[Line], one_job: impl Fn(&[Line]) -> Result<Profile>) -> Res
         let Ok(index) = index.parse() else { continue };
         let (profile, (line, cells)) = (one_job(lines)?, &lines[0]);
         ensure!(
-            cells.contains_key("state"),
+            cells.contains_key(&State),
             "line {line} does not say whether its task has finished; add State to --format"
         );
-        if cells["state"].starts_with("completed") {
+        if cells[&State].starts_with("completed") {
             succeeded.push(index);
         }
         profiles.push(profile);

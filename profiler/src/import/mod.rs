@@ -3,7 +3,6 @@
 mod accounting;
 mod array;
 mod gnu_time;
-mod number;
 mod perf_stat;
 mod rows;
 mod tasks;
@@ -25,7 +24,7 @@ const MAX_BYTES: u64 = 32 << 20;
 const DISAGREEMENT: f64 = 1.5;
 
 /// One line of `sacct`: its number, and its cells by heading.
-type Line<'a> = (usize, BTreeMap<&'a str, &'a str>);
+type Line = (usize, BTreeMap<teesched_sacct::Column, String>);
 
 #[derive(Debug, Default)]
 pub struct Report {
