@@ -61,6 +61,11 @@ def test_intervals_hold_and_are_narrow_enough_to_act_on(report):
     assert report["choice"]["workloads"] == 97 and report["choice"]["mean_cost"] <= 1.08
 
 
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="see docs/model-card.md")
+def test_the_choice_costs_no_more_than_a_fixed_order(report):
+    assert report["choice"]["mean_cost"] <= report["choice"]["fixed_order_mean_cost"]
+
+
 def test_rows_are_scored_from_their_profiles_own_rates():
     profile = _core.load_profile(sources.DATA / "profiles/bwa-40.json")
     (row,) = (row for row in sources.published() if row.get("reference") == "bwa-40")

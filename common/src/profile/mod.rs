@@ -238,14 +238,25 @@ impl Profile {
         self.unloaded_s.or(self.elapsed_s)
     }
 
+    /// The threads beyond the first of each process.
+    pub fn further_threads(&self) -> Option<u64> {
+        Some(self.peak_threads?.saturating_sub(self.peak_processes.unwrap_or(0)))
+    }
+
     /// The threads that could work at once. A process's first thread often only waits for the
-    /// others, as a shell does, so it counts only if the CPU time shows that it worked.
+    /// others, as a shell does, so it counts only if the CPU time or a second sample shows that it
+    /// worked.
     pub fn working_threads(&self) -> Option<u32> {
         let busy = self.cpu_s.zip(self.quiet_s()).filter(|(_, wall_s)| *wall_s > 0.0);
         let busy = busy.map(|(cpu_s, wall_s)| (cpu_s / wall_s - SPARE_CPU).ceil() as u64);
         let working = match (self.peak_threads, busy) {
             (Some(all), Some(busy)) => {
-                all.saturating_sub(self.peak_processes.unwrap_or(0)).max(busy).min(all)
+                let further = self.further_threads()?;
+                let with_added = self.smaller.as_ref().and_then(|other| {
+                    let added = further.checked_sub(other.further_threads?).filter(|n| *n > 0)?;
+                    Some(added.saturating_add(other.threads?.into()))
+                });
+                further.max(busy).max(with_added.unwrap_or(0)).min(all)
             }
             (all, busy) => all.or(busy)?,
         };

@@ -35,9 +35,9 @@ const PLATFORM: &str = "amd64-linux";
 const PIPE_BYTES: usize = 1 << 20;
 /// The tool needs longer than this to fill the pipe.
 const PAUSE: Duration = Duration::from_millis(2);
-/// No program runs under the tool in less than this times its own CPU time.
+/// Few programs run under the tool in less than this times their own CPU time.
 const LEAST_SLOWDOWN: f64 = 1.5;
-/// Except one that waits this long for each miss of the cache.
+/// That leaves out this long a wait for each miss of the cache.
 const MISS_S: f64 = 100e-9;
 /// Valgrind's start is much of such a run. A shorter one is only a few ticks of the kernel's clock.
 const SHORT_S: Range<f64> = 0.02..0.5;
@@ -112,11 +112,10 @@ impl Counter {
             "Valgrind has too little address space for the command, which then did less; have it \
              reserve under 60 GiB"
         );
+        // Dragging the tool slows only a command that has a set amount of work.
         let is_timed =
-            match runs_by_the_clock(native, &tally, started.elapsed().as_secs_f64(), user_s) {
-                Some(verdict) => verdict,
-                None => 5 * run(true)?.0.instructions < 4 * tally.instructions,
-            };
+            may_run_by_the_clock(native, &tally, started.elapsed().as_secs_f64(), user_s)
+                && 5 * run(true)?.0.instructions < 4 * tally.instructions;
         ensure!(
             !is_timed,
             "the command seems to stop after a set time, and so did less work under Valgrind; \
@@ -261,8 +260,8 @@ impl<'a> Counting<'a> {
 }
 
 /// Whether a run that computes was no slower under the tool, for no reason that the counts show.
-/// `None` if Valgrind's start hides that.
-fn runs_by_the_clock(native: &Profile, tally: &Tally, elapsed_s: f64, user_s: f64) -> Option<bool> {
+/// Also true if Valgrind's start could hide that.
+fn may_run_by_the_clock(native: &Profile, tally: &Tally, elapsed_s: f64, user_s: f64) -> bool {
     let native_user_s = native.cpu_s.unwrap_or(0.0) - native.system_s.unwrap_or(0.0);
     let waiting_s = tally.cache_misses(native.machine.llc_mib.unwrap_or(32.0)) as f64 * MISS_S;
     let native_s = native.elapsed_s.unwrap_or(0.0);
@@ -270,9 +269,9 @@ fn runs_by_the_clock(native: &Profile, tally: &Tally, elapsed_s: f64, user_s: f6
     let least_s = LEAST_SLOWDOWN * (native_user_s - waiting_s);
     let is_no_slower = user_s < least_s && elapsed_s < START_S * crowding + 1.05 * native_s;
     if native_user_s > SHORT_S.end {
-        return Some(is_no_slower);
+        return is_no_slower;
     }
-    (!SHORT_S.contains(&native_user_s) || user_s > least_s + START_S * crowding).then_some(false)
+    SHORT_S.contains(&native_user_s) && user_s <= least_s + START_S * crowding
 }
 
 #[cfg(test)]
@@ -287,10 +286,10 @@ mod tests {
             cpu_s: Some(2.0),
             ..Profile::default()
         };
-        assert_eq!(runs_by_the_clock(&native(2.0), &Tally::new(), 2.5, 2.5), Some(true));
-        assert_eq!(runs_by_the_clock(&native(20.0), &Tally::new(), 25.0, 2.5), Some(true));
-        assert_eq!(runs_by_the_clock(&native(20.0), &Tally::new(), 100.0, 10.0), Some(false));
+        assert!(may_run_by_the_clock(&native(2.0), &Tally::new(), 2.5, 2.5));
+        assert!(may_run_by_the_clock(&native(20.0), &Tally::new(), 25.0, 2.5));
+        assert!(!may_run_by_the_clock(&native(20.0), &Tally::new(), 100.0, 10.0));
         let short = Profile { unloaded_s: Some(0.2), cpu_s: Some(0.2), ..native(1.0) };
-        assert_eq!(runs_by_the_clock(&short, &Tally::new(), 8.0, 1.5), None);
+        assert!(may_run_by_the_clock(&short, &Tally::new(), 8.0, 1.5));
     }
 }

@@ -1,11 +1,13 @@
 //! How fast a job works, against its sample: on other CPUs, and without a server's idle time.
 
-use super::signals::{NODE_LINES_PER_S, extent, figure};
+use super::signals::{NODE_LINES_PER_S, extent};
 use teesched_common::profile::Profile;
 
-/// A profile that does not say whether it is a server's is taken for one if it woke this often,
-/// both in all and for each idle second. A script that only sleeps stays far below.
-const SERVERS_WAKE_UPS: (f64, f64) = (1000.0, 100.0);
+/// A run that listens is a server if it woke this often, both in all and for each idle second. A
+/// script that only sleeps stays far below. A profile that does not say whether it listened needs
+/// the second pair.
+const SERVERS_WAKE_UPS: (f64, f64) = (100.0, 5.0);
+const UNMARKED_WAKE_UPS: (f64, f64) = (1000.0, 100.0);
 /// The CPUs of SGX v1 have two channels of memory, and larger ones about one for every four cores.
 const LEAST_CHANNELS: f64 = 2.0;
 const CORES_PER_CHANNEL: f64 = 4.0;
@@ -28,12 +30,16 @@ pub(super) fn active_s(profile: &Profile) -> Option<f64> {
 
 /// A recording's idle time is a part of the real job.
 fn is_server(profile: &Profile) -> bool {
-    let wakes_often = || {
-        let (idle_s, (in_all, a_second)) = (profile.quiet_s()? - profile.cpu_s?, SERVERS_WAKE_UPS);
-        Some(idle_s > 0.0 && profile.voluntary_switches? as f64 >= in_all.max(a_second * idle_s))
+    let wakes = |(in_all, a_second): (f64, f64)| {
+        let idle_s = profile.quiet_s()? - profile.cpu_s?;
+        Some(profile.voluntary_switches? as f64 >= in_all.max(a_second * idle_s))
     };
-    let is_recording = profile.job.is_some() || profile.guest.is_some();
-    !is_recording && profile.listens.or_else(wakes_often) == Some(true)
+    let is_recording = profile.job.is_some() || profile.guest.is_some() || profile.is_whole_job();
+    !is_recording
+        && match profile.listens {
+            Some(listens) => listens && wakes(SERVERS_WAKE_UPS) == Some(true),
+            None => profile.cpu_s < profile.quiet_s() && wakes(UNMARKED_WAKE_UPS) == Some(true),
+        }
 }
 
 impl Pace {
@@ -43,25 +49,31 @@ impl Pace {
             (profile.working_threads().map_or(cpus, f64::from), active_s(profile));
         let busy = extent(profile.cpu_s).zip(active_s).map(|(cpu_s, s)| cpu_s / s);
         let gain = |serial: f64| amdahl(serial, cpus) / amdahl(serial, threads);
-        let measured = measured_serial_share(profile).map(gain);
-        let sure = |busy: f64, work: f64| Self { busy, work, least: work, most: work };
+        let measured = measured_serial_share(profile);
 
         let pace = if cpus <= threads || profile.is_whole_job() {
             let busy = (cpus / busy.unwrap_or(threads)).min(1.0);
-            sure(busy, measured.filter(|_| cpus < threads).unwrap_or(busy))
+            let work = measured.filter(|_| cpus < threads).map_or(busy, gain);
+            Self { busy, work, least: work, most: work }
         } else {
             let channels = LEAST_CHANNELS.max(cpus / CORES_PER_CHANNEL);
             let rate = lines.zip(active_s).map_or(0.0, |(lines, s)| lines / s);
             let fed = |gain: f64| amdahl((rate / (channels * NODE_LINES_PER_S)).min(1.0), gain);
             let shown = busy.filter(|_| threads > 1.0 && !is_server(profile));
-            let more = gain(shown.map_or(0.0, |busy| serial_share(1.0, threads, busy)));
+            let idle_share = shown.map_or(0.0, |busy| serial_share(1.0, threads, busy));
+            let more = gain(idle_share);
+            // A sample's serial part may be a start that the real job pays only once.
+            let unused = shown.map_or(1.0, |busy| (threads / busy.max(1.0)).max(1.0));
+            let without = |serial: f64| fed(gain((serial - idle_share).max(0.0)) * unused);
             let work = fed(more);
             match (measured, shown) {
-                (Some(work), _) => sure(more.max(work), work.min(fed(cpus / threads))),
-                // A sample's serial part may be a start that the real job pays only once.
-                (None, Some(busy)) => {
-                    let most = fed(cpus / threads * (threads / busy.max(1.0)).max(1.0));
-                    Self { busy: more, work, least: work.sqrt(), most }
+                (Some(serial), _) => {
+                    let work = gain(serial).min(fed(cpus / threads));
+                    let most = (work * without(serial)).sqrt().max(work);
+                    Self { busy: more.max(work), work, least: work, most }
+                }
+                (None, Some(_)) => {
+                    Self { busy: more, work, least: work.sqrt(), most: without(0.0) }
                 }
                 (None, None) => Self { busy: more, work, least: 1.0, most: work },
             }
@@ -86,7 +98,7 @@ fn serial_share(fewer: f64, more: f64, gain: f64) -> f64 {
 /// From two samples with different threads.
 fn measured_serial_share(profile: &Profile) -> Option<f64> {
     let other = profile.smaller.as_ref().filter(|_| !is_server(profile))?;
-    let growth = figure(other.growth_across_threads(profile))?;
+    let growth = other.growth_across_threads(profile)?;
     let gain = growth * extent(other.elapsed_s)? / extent(profile.quiet_s())?;
     let (own, others) = (f64::from(profile.working_threads()?), f64::from(other.threads?.max(1)));
     match own.total_cmp(&others) {

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::fit::{Estimate, Fit};
 use super::input::{Input, Scale, is_foreign};
+use super::pace::active_s;
 use super::regression::MAX_SLOWDOWN;
 use super::signals::{Signals, extent, figure};
 use super::target::Target;
@@ -169,6 +170,9 @@ impl Fits<'_> {
             let (request, _) = self.estimate(&target, &alone, Scale::default());
             if estimate.width() > NOTICEABLY_WIDER * request.width() {
                 warnings.push(self.main.why_wider(&target, &signals));
+            }
+            if active_s(profile).map(|s| s * NOTICEABLY_OTHER) < extent(profile.quiet_s()) {
+                warnings.push(Warning::Server);
             }
             if profile.partial {
                 warnings.push(Warning::PartialProfile);

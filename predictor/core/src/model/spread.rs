@@ -60,11 +60,20 @@ impl Doubt {
             C::StoreBypass => Self::StoreBypass,
             C::SerialLoads | C::RandomAccess | C::TlbMisses => Self::Memory,
             C::Numa | C::NumaAssumed | C::Remote => Self::Numa,
-            C::Calls | C::ContendedCalls | C::Faults | C::Forks | C::Io => Self::Kernel,
-            C::Switches | C::ContendedSwitches | C::PolledSwitches => Self::Kernel,
+            C::Calls
+            | C::ContendedCalls
+            | C::Faults
+            | C::Forks
+            | C::Io
+            | C::Switches
+            | C::ContendedSwitches
+            | C::PolledSwitches => Self::Kernel,
             C::Growth | C::IdleThreads => Self::Indirect,
-            C::CallsAssumed | C::WaitsAssumed | C::GrowthAssumed => Self::Assumed,
-            C::StoreBypassAssumed | C::MemoryAssumed => Self::Assumed,
+            C::CallsAssumed
+            | C::WaitsAssumed
+            | C::GrowthAssumed
+            | C::StoreBypassAssumed
+            | C::MemoryAssumed => Self::Assumed,
         }
     }
 

@@ -54,9 +54,14 @@ pub enum Warning {
     OneThread,
     #[error(
         "the sample left some of its CPUs idle, and the job may not, which widens the interval; \
-         `--smaller` measures its scaling from two samples with different threads"
+         a sample that spends less of its time in starting narrows it"
     )]
     IdleCpus,
+    #[error(
+        "the sample seems to be a server, so this is for a job that its clients keep busy; one that \
+         idles as much loses less"
+    )]
+    Server,
     #[error("the profile is of a run that did not finish; profile a whole run")]
     PartialProfile,
     #[error("the probe ran on another kind of CPU; repeat it on one of this platform's nodes")]

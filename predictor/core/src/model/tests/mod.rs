@@ -106,7 +106,7 @@ fn a_sample_is_carried_to_the_request_and_says_so() {
     assert!(same.slowdown < 2.0 && same.warnings.is_empty());
     assert!(large.slowdown > 8.0 && large.low > same.high && same.at_sample_size.is_none());
     let own = large.at_sample_size.unwrap();
-    assert_eq!([own.mem_mib, own.slowdown, own.high], [1024.0, same.slowdown, same.high]);
+    assert_eq!((own.mem_mib, own.slowdown, own.high), (1024.0, same.slowdown, same.high));
     assert!(own.differs && !at(Tee::SevSnp, 1500.0).at_sample_size.unwrap().differs);
     assert!(large.warnings.contains(&Warning::Scaled { memory: 10.0, cpus: 1.0, time: 10.0 }));
     let widths = [1200.0, 4096.0, 16_384.0].map(|mem| width(&at(Tee::Sev, mem)));
@@ -237,6 +237,7 @@ proptest! {
                 cpu_s,
                 elapsed_s: time_s,
                 threads: forks.map(|n| n as u32 % 4),
+                further_threads: minor_faults,
                 peak_resident_mib: llc_mib,
                 totals: [("forks".into(), 3), ("stores".into(), epc_mib.unwrap_or(0))].into(),
             }),

@@ -56,20 +56,44 @@ fn threads_share_the_bandwidth_of_memory() {
     assert!(is_near(gain(&Profile { line_misses, ..paging(1, 1.0) }, 5), 2.5));
 }
 
+/// `profile`, after a run of one thread that took `elapsed_s` and had these of its 1,000 stores,
+/// loads and misses of the TLB.
+fn after_one_thread(profile: Profile, elapsed_s: f64, counts: &[u64]) -> Profile {
+    let keys = ["stores", "loads", "dtlb_misses"].map(String::from);
+    let smaller = Some(Sample {
+        cpu_s: elapsed_s,
+        elapsed_s: Some(elapsed_s),
+        threads: Some(1),
+        further_threads: Some(0),
+        peak_resident_mib: Some(500.0),
+        totals: keys.into_iter().zip(counts.iter().copied()).collect(),
+    });
+    Profile { stores: Some(1000), loads: Some(1000), dtlb_misses: Some(1000), smaller, ..profile }
+}
+
 #[test]
 fn a_sample_with_other_threads_shows_what_busy_cpus_hide() {
-    let after_one_thread = |elapsed_s, stores| {
-        let totals = [("stores".into(), stores)].into();
-        let (threads, cpu_s) = (Some(1), elapsed_s);
-        let smaller =
-            Sample { cpu_s, elapsed_s: Some(elapsed_s), threads, totals, ..Sample::default() };
-        Profile { stores: Some(1000), smaller: Some(smaller), ..paging(2, 2.0) }
-    };
-    let (scaling, spinning) = (after_one_thread(20.0, 1000), after_one_thread(10.0, 1000));
+    let after = |elapsed_s, counts: &[u64]| after_one_thread(paging(2, 2.0), elapsed_s, counts);
+    let (scaling, spinning) = (after(20.0, &[1000; 3]), after(10.0, &[1000, 200, 1000]));
     assert!(is_near(gain(&scaling, 8), 4.0) && is_near(gain(&scaling, 1), 0.5));
     assert!(is_near(gain(&spinning, 8), 1.0) && is_near(gain(&spinning, 1), 1.0));
-    assert!(is_near(gain(&after_one_thread(7.5, 500), 8), 1.6));
-    assert!(is_near(gain(&Profile { stores: None, ..after_one_thread(15.0, 0) }, 8), 1.6));
+    assert!(!on_cpus(&spinning, 8).warnings.contains(&Warning::IdleCpus));
+    assert!(is_near(gain(&after(7.5, &[500; 3]), 8), 1.6));
+    assert!(is_near(gain(&after(15.0, &[]), 8), 1.6));
+}
+
+#[test]
+fn a_larger_input_that_is_only_read_does_not_pass_for_a_serial_job() {
+    for counts in [[1000, 100, 100], [1000, 100, 1000], [1000, 100, 400]] {
+        assert!(is_near(gain(&after_one_thread(paging(2, 2.0), 2.0, &counts), 8), 4.0));
+    }
+}
+
+#[test]
+fn a_second_thread_that_gained_nothing_is_known_from_the_first_sample() {
+    let serial = after_one_thread(paging(1, 1.0), 10.0, &[1000; 3]);
+    assert!(is_near(gain(&serial, 8), 1.0));
+    assert!(on_cpus(&serial, 8).warnings.contains(&Warning::IdleCpus));
 }
 
 #[test]
@@ -104,4 +128,9 @@ fn a_servers_idle_time_does_not_dilute_its_rates() {
     assert!(kept_busy.slowdown > 3.0 && is_near(server.slowdown, kept_busy.slowdown));
     assert!(is_near(other.slowdown - 1.0, (kept_busy.slowdown - 1.0) / 4.0));
     assert!(is_near(unsure.slowdown, server.slowdown) && unsure.low <= server.low);
+    assert!(
+        server.warnings.contains(&Warning::Server) && !other.warnings.contains(&Warning::Server)
+    );
+    let asleep = Profile { elapsed_s: Some(40.0), listens: Some(true), ..counted(10.0, 0.0) };
+    assert!(!on(Tee::Sgx2, &profiled(&asleep)).warnings.contains(&Warning::Server));
 }
