@@ -252,11 +252,13 @@ impl Profile {
         let working = match (self.peak_threads, busy) {
             (Some(all), Some(busy)) => {
                 let further = self.further_threads()?;
-                let with_added = self.smaller.as_ref().and_then(|other| {
-                    let added = further.checked_sub(other.further_threads?).filter(|n| *n > 0)?;
-                    Some(added.saturating_add(other.threads?.into()))
-                });
-                further.max(busy).max(with_added.unwrap_or(0)).min(all)
+                let seen = further.max(busy).max(1);
+                let with_added = |other: &Sample| {
+                    let before = u64::from(other.threads?);
+                    let added = further.saturating_sub(other.further_threads?);
+                    (seen == before).then(|| before.saturating_add(added))
+                };
+                self.smaller.as_ref().and_then(with_added).unwrap_or(seen).min(all)
             }
             (all, busy) => all.or(busy)?,
         };
