@@ -102,7 +102,7 @@ impl Column {
         match self {
             Self::JobId | Self::JobIdRaw => starts_with_digit,
             Self::Elapsed | Self::CpuTime | Self::TotalCpu | Self::UserCpu | Self::SystemCpu => {
-                value::seconds(cell).is_ok()
+                value::seconds(cell).is_ok() || cell.eq_ignore_ascii_case("INVALID")
             }
             _ if cell.is_empty() => self != Self::State,
             Self::AllocCpus | Self::NCpus | Self::ReqCpus | Self::NNodes | Self::NTasks => {
@@ -113,7 +113,7 @@ impl Column {
             | Self::MaxDiskWrite
             | Self::AveRss
             | Self::AveDiskRead
-            | Self::AveDiskWrite => value::mib(cell).is_ok(),
+            | Self::AveDiskWrite => value::mib(cell.trim_end_matches(['+', '?'])).is_ok(),
             Self::ElapsedRaw | Self::CpuTimeRaw | Self::ExitCode | Self::ReqMem => {
                 starts_with_digit && !cell.contains('=')
             }

@@ -21,6 +21,10 @@ pub(crate) fn delimiter_in(headings: &str) -> Option<&str> {
     let Some(start) = words.find(|c| !is_in_word(c)) else {
         return words.contains(' ').then_some(" ");
     };
+    // A shell passes `--delimiter='\t'` on as a backslash and a letter.
+    if words[start..].starts_with(r"\t") {
+        return Some(r"\t");
+    }
     let between = words[start..].split(char::is_alphabetic).next()?;
     Some(between.trim_matches([' ', '"'])).filter(|delimiter| !delimiter.is_empty())
 }

@@ -6,8 +6,8 @@ use std::mem::take;
 use anyhow::{Context, Result, bail, ensure};
 use strum::EnumCount;
 
-use crate::Column;
 use crate::layout::{self, Spans};
+use crate::{Column, number};
 
 /// The longest that a row may be when a name breaks it over several lines.
 const MAX_ROW_BYTES: usize = 256 << 10;
@@ -60,8 +60,13 @@ impl Row<'_> {
 
     /// `None` for an empty cell too. An error names the line and the column.
     pub fn read<T>(&self, column: Column, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
-        let cell = self.get(column).filter(|cell| !cell.is_empty());
+        let cell = self.filled(column);
         cell.map(|cell| parse(cell).with_context(|| column.on_line(self.number))).transpose()
+    }
+
+    /// `None` for an empty cell too.
+    pub fn filled(&self, column: Column) -> Option<&str> {
+        self.get(column).filter(|cell| !cell.is_empty())
     }
 
     /// Whether sacct cut this cell short to fit its column.
@@ -121,10 +126,15 @@ impl Headings {
         }
     }
 
-    /// Whether a line is a title or a remark. A row that was damaged is not.
+    /// Whether a line is a title, a footer or a remark. A row that was damaged is not.
     fn is_remark(&self, text: &str, cells: &Spans, fits: bool) -> bool {
         let is_figure = |cell: &str| cell.trim_start().starts_with(|c: char| c.is_ascii_digit());
         let filled = || cells.iter().map(|at| &text[at.clone()]).filter(|c| !c.trim().is_empty());
+        let lacks_id = self.places[Column::JobId as usize]
+            .is_some_and(|at| cells.get(at).is_none_or(|id| !is_figure(&text[id.clone()])));
+        if text.starts_with("sacct: ") || is_count(text) || (lacks_id && is_total(text)) {
+            return true;
+        }
         match &self.form {
             Form::Fixed(rule) if !fits => {
                 let id = self.places[Column::JobId as usize].and_then(|at| rule.get(at));
@@ -223,6 +233,30 @@ impl Table {
         self.unfinished = Some((number, text.into()));
         Ok(Line::Frame)
     }
+}
+
+fn words(line: &str) -> impl Iterator<Item = &str> {
+    line.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
+}
+
+fn is_among(word: &str, known: &[&str]) -> bool {
+    known.iter().any(|known| word.eq_ignore_ascii_case(known))
+}
+
+/// A spreadsheet's line of sums.
+fn is_total(line: &str) -> bool {
+    words(line).next().is_some_and(|word| is_among(word, &["total", "totals", "grand", "sum"]))
+}
+
+/// A footer such as `(1,200 rows)`.
+fn is_count(line: &str) -> bool {
+    let Some((count, rest)) = line.trim_start_matches([' ', '(']).split_once(' ') else {
+        return false;
+    };
+    let nouns = ["row", "rows", "job", "jobs", "record", "records", "line", "lines"];
+    words(rest).next().is_some_and(|word| is_among(word, &nouns))
+        && number::is_whole(count)
+        && !rest.contains(|c: char| c.is_ascii_digit())
 }
 
 fn misfit<T>(number: usize, text: &str) -> Result<T> {

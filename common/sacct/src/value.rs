@@ -1,6 +1,6 @@
 //! Times, sizes and counts as sacct prints them, in any letter case.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use jiff::SignedDuration;
 use jiff::civil::{DateTime, date};
 
@@ -15,6 +15,21 @@ pub fn seconds(text: &str) -> Result<f64> {
         _ => number::clock(clock)?,
     };
     Ok(number::count(days)? * 86_400.0 + clock)
+}
+
+/// Elapsed or CPUTime, which sacct prints with hours, minutes and seconds.
+pub fn elapsed(text: &str) -> Result<f64> {
+    let seconds = seconds(text)?;
+    ensure!(
+        text.matches(':').count() > 1 || text.ends_with('+'),
+        "{text:?} is ambiguous: it could be a spreadsheet's hours and minutes, or minutes and seconds"
+    );
+    Ok(seconds)
+}
+
+/// The CPU time that was used. sacct leaves out its hours only where it prints a fraction.
+pub fn cpu_time(text: &str) -> Result<f64> {
+    if text.contains(['.', ',']) { seconds(text) } else { elapsed(text) }
 }
 
 /// A figure with one of Slurm's units of 1024, or with none.
