@@ -31,11 +31,14 @@ class Surveyor:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def run(self, content: str | bytes, *options: str) -> subprocess.CompletedProcess[str]:
+    def run(
+        self, content: str | bytes, *options: str, **variables: str
+    ) -> subprocess.CompletedProcess[str]:
         (self.folder / "jobs").write_bytes(
             content.encode() if isinstance(content, str) else content
         )
         env = {"HOME": str(self.folder), "SLURM_CONF": f"{self.folder}/absent", "TZ": "UTC-2"}
+        env |= variables
         argv = [TEESCHED, "survey", "jobs", *options]
         return subprocess.run(argv, cwd=self.folder, env=env, capture_output=True, text=True)
 
@@ -144,6 +147,13 @@ FORMS = {
     "german": saved(changed(as_german, "JobID", *USAGE), ";"),
     "titles": "Jobs of 2026\n\n" + joined(ROWS, end="\n\n") + "||||\nend of report\n",
     "overlapping files": TEXT + "\ufeff" + joined(ROWS[:6]),
+    "other columns too": TEXT + joined(without("Start", "User", "MaxRSS")),
+    "other widths too": TEXT + fixed(State=10, JobName=5),
+    "backslash-t": joined(ROWS, "\\t"),
+    "sorted": joined([ROWS[0], *sorted(ROWS[1:14], key="|".join), *ROWS[14:]]),
+    "no Elapsed": joined(without("Elapsed")),
+    "footers": TEXT + joined([["Total", *ROWS[1][1:]], ["Total", "7"], ["20 rows"]]),
+    "fixed footers": fixed([*ROWS, ["Total", *ROWS[1][1:]]]) + "  1,234 rows\n(20 rows)\n",
 }
 
 
@@ -170,18 +180,22 @@ def test_a_name_may_hold_anything(survey: Surveyor, clean: Any, name: str) -> No
         (joined(ROWS[:1]), (), "no job to survey"),
         (joined([ROWS[0], ROWS[6]]), (), "only 8 jobs that never started"),
         (joined(ROWS[:1] + ROWS[2:4]), (), "only 1 job with rows only for steps"),
-        (joined(without("Elapsed")), (), "time (Elapsed)"),
+        (joined(without("Elapsed", "End")), (), "time (Elapsed)"),
         (joined(without("AllocCPUS", "AllocTRES")), (), "CPUs (AllocCPUS)"),
         (joined(without("JobID")), (), "no column JobID"),
-        (fixed(JobID=5), (), '"102_+" is cut short'),
-        (TEXT.replace("5767168K", "57671+"), (), 'line 3, maxrss: cannot read "57671+"'),
-        (TEXT.replace("|02:00:00|", "|0.0833|"), (), 'line 2, elapsed: cannot read "0.0833"'),
+        (fixed(changed("1234567{}".format, "JobID"), JobID=5), (), '"1234+" is cut short'),
+        (joined(changed(lambda _: "0.08", "Elapsed")), (), 'line 2, elapsed: cannot read "0.08"'),
+        (joined(changed(lambda time: time[:-3], "Elapsed")), (), '"02:00" is ambiguous'),
         (TEXT[:-130], (), "line 21 does not fit"),
         (joined([*ROWS[:4], ROWS[4][:2], *ROWS[5:]]), (), "line 5 does not fit"),
         (joined(without("Account")), ("--account=a",), "needs the column Account"),
-        (fixed(Account=7), ("--account=genomics",), '"genomi+" is cut short'),
+        (fixed(ROWS[:4], Account=7), ("--account=genomics",), '"genomi+" is cut short'),
         (joined(without("Start", "End")), ("--since=2026-01-01",), "needs the column End"),
-        (TEXT.replace("2026-03-01T", "01/03/2026 "), ("--since=2026-01-01",), '"01/03/2026 12'),
+        (
+            re.sub("2026-(..)-(..)T", r"\2/\1/2026 ", TEXT),
+            ("--since=2026-01-01",),
+            '"01/03/2026 12',
+        ),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) and "\n" not in value else "",
 )
@@ -218,7 +232,10 @@ def test_what_was_not_recorded_widens_the_range(
 
 
 def test_jobs_whose_shape_is_unknown_are_named(survey: Surveyor) -> None:
-    done = survey.run("JobID|Elapsed|NCPUS\n1|01:00:00|4\n2|00:00:00|1\n")
+    done = survey.run("JobID|Elapsed|NCPUS\n1|01:00:00|4\n2|00:00:00|1\n", "--html=page.html")
+    assert re.search("sev-snp +at most 100% +at most 100%", done.stdout)
+    assert "at most 100%" in Page(survey.folder / "page.html").texts
+    assert "at most" not in survey.run(TEXT).stdout
     assert done.stdout.startswith("2 jobs and 4.0 CPU-hours")
     assert "shares may be lower: the number of nodes of 2 jobs, the use of GPUs" in done.stdout
     assert "`sacct --allusers" in done.stdout
@@ -274,3 +291,129 @@ def test_a_name_stays_text_on_the_terminal_and_the_page(survey: Surveyor) -> Non
     assert shown in page.texts and "script" not in page.tags
     assert (survey.folder / "page.html").read_text().count("<img") == 1
     assert "would overwrite jobs" in survey.run(TEXT, "--html=jobs").stderr
+
+
+def test_a_terminal_without_curly_quotes_gets_plain_ones(survey: Surveyor) -> None:
+    done = survey.run(TEXT.replace("assemble", "é") + "end\n", PYTHONIOENCODING="ascii")
+    assert done.returncode == 0 and '"\\xe9"' in done.stdout and '"end"' in done.stderr
+
+
+JAN, LATER, NEXT_YEAR = "2026-01-01T00:00:00", "2026-01-09T00:00:00", "2027-01-01T00:00:00"
+
+
+@pytest.mark.parametrize(
+    ("headings", "one", "other", "jobs_requeued_repeated", "cpu_hours"),
+    [
+        ("JobName|User", "2|a|x", "64|b|y", (2, 0, 0), 66),
+        ("JobName", "2|a", "64|a", (2, 0, 0), 66),
+        ("JobName", "2|a", "2|b", (2, 0, 0), 4),
+        ("User", "2|x", "2|y", (2, 0, 0), 4),
+        ("Cluster", "2|x", "2|y", (2, 0, 0), 4),
+        ("State|Start", f"2|COMPLETED|{JAN}", f"2|COMPLETED|{NEXT_YEAR}", (2, 0, 0), 4),
+        ("State|Start", f"2|FAILED|{JAN}", f"2|COMPLETED|{LATER}", (1, 1, 0), 4),
+        ("State|Start", f"2|REQUEUED|{JAN}", f"4|COMPLETED|{NEXT_YEAR}", (1, 1, 0), 6),
+        ("State|Start", f"2|RUNNING|{JAN}", f"2|COMPLETED|{JAN}", (1, 0, 0), 2),
+        ("State", "2|CANCELLED by 5", "2|CANCELLED+", (1, 0, 1), 2),
+    ],
+)
+def test_rows_of_one_number_may_be_jobs_runs_or_repeats(
+    survey: Surveyor,
+    headings: str,
+    one: str,
+    other: str,
+    jobs_requeued_repeated: tuple[int, ...],
+    cpu_hours: int,
+) -> None:
+    found = survey(f"JobID|Elapsed|AllocCPUS|{headings}\n1|01:00:00|{one}\n1|01:00:00|{other}\n")
+    assert (found["jobs"], found["requeued"], found["repeated"]) == jobs_requeued_repeated
+    assert (found["cpu_hours"], found["left_out"]) == (cpu_hours, {})
+
+
+def test_the_text_counts_repeats(survey: Surveyor) -> None:
+    assert "and so count once: 2\n" in survey.run(FORMS["overlapping files"]).stdout
+
+
+FAILURE = "sacct: error: slurmdbd: Connection timed out\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "jobs", "cause"),
+    [
+        (TEXT + FAILURE, 7, "Connection timed out"),
+        (FAILURE + fixed(), 7, "Connection timed out"),
+        (joined([ROWS[0], *ROWS[2:]]), 6, "rows only for steps: 1"),
+        (TEXT.replace("|02:00:00|", "|INVALID|"), 6, 'line 2, elapsed: cannot read "INVALID"'),
+        (FORMS["commas"].replace(",02:00:00,", ",INVALID,"), 6, '"INVALID"'),
+        (TEXT.replace("|02:00:00|8|", "|00:00:05|0|"), 6, "line 2 gives a job 0 CPUs for 5 s"),
+    ],
+    ids=range(6),
+)
+def test_a_lost_job_is_a_gap(survey: Surveyor, content: str, jobs: int, cause: str) -> None:
+    done = survey.run(content, "--json")
+    found = json.loads(done.stdout)
+    assert (done.returncode, found["complete"], found["jobs"]) == (1, False, jobs)
+    [gap] = found["gaps"]
+    assert cause in gap["text"] and "`sacct --allusers" in gap["text"]
+
+
+@pytest.mark.parametrize("cell", ["123456789+", "16?"])
+def test_one_unreadable_size_leaves_its_jobs_memory_unknown(survey: Surveyor, cell: str) -> None:
+    content = TEXT.replace("524288K", cell)
+    found = survey(content)
+    assert (found["jobs"], found["missing"]) == (7, {"memory_use": 1})
+    assert f'1, from line 10, maxrss: cannot read "{cell}"' in survey.run(content).stdout
+
+
+@pytest.mark.parametrize("number", ["1234567_100", "12345678_100", "1234567890", "123456789"])
+@pytest.mark.parametrize("lacking", [(), ("User", "Partition")])
+def test_steps_are_found_at_the_default_width(
+    survey: Surveyor, number: str, lacking: tuple[str, ...]
+) -> None:
+    rows = without(*lacking, rows=[ROWS[0], *ROWS[7:10], ["103.extern", *ROWS[3][1:]]])
+    rows = changed(lambda cell: cell.replace("103", number), "JobID", rows=rows)
+    assert survey(fixed(rows, JobID=12)) == survey(joined(rows))
+
+
+def test_a_job_whose_own_number_is_cut_is_no_step(survey: Surveyor) -> None:
+    rows = changed(lambda cell: cell.replace("102_1", "12345678_1000"), "JobID")
+    found = json.loads(survey.run(fixed(rows, JobID=12), "--json").stdout)
+    assert (found["jobs"], found["left_out"]["unreadable"], found["complete"]) == (6, 1, False)
+
+
+def enclave_hours(survey: Surveyor, headings: str, *steps: str) -> list[float]:
+    """Return the extra CPU-hours of a job of 32 CPUs, and the ends of their range."""
+    rows = [
+        f"JobID|Elapsed|AllocTRES|TotalCPU|MaxDiskRead|MaxDiskWrite|MaxRSS|{headings}",
+        "1|01:00:00|cpu=32,mem=128G,node=1|1-08:00:00||||" + "|" * headings.count("|"),
+        *(f"1.{n}|01:00:00|cpu={32 // len(steps)}||1M|1M|3500M|{s}" for n, s in enumerate(steps)),
+    ]
+    total = platform(survey("\n".join(rows)), "sgx2")
+    return [total["extra_cpu_hours"], *total["extra_cpu_hours_range"]]
+
+
+def test_the_range_covers_tasks_and_steps_that_may_have_run_together(survey: Surveyor) -> None:
+    known, _, high = enclave_hours(survey, "NTasks", "32")
+    assert enclave_hours(survey, "Account", "a")[2] == approx(high)
+    assert enclave_hours(survey, "NTasks", *["1"] * 32)[2] == approx(high)
+    timed = "NTasks|Start|End"
+    assert enclave_hours(survey, timed, *[f"1|{JAN}|{LATER}"] * 32)[2] == approx(high)
+    in_turn = (f"1|2026-01-01T00:{n:02}:00|2026-01-01T00:{n + 1:02}:00" for n in range(32))
+    assert enclave_hours(survey, timed, *in_turn)[2] < known
+
+
+@pytest.mark.parametrize(
+    ("end", "cpu", "is_missing"),
+    [
+        ("TIMEOUT|0:0", "00:00.020", True),
+        ("CANCELLED by 5|0:0", "00:00.020", True),
+        ("FAILED|0:9", "00:00.020", True),
+        ("COMPLETED|0:0", "00:00.020", False),
+        ("TIMEOUT|0:0", "09:00:00", False),
+        ("COMPLETED|0:0", "09:00", True),
+    ],
+)
+def test_a_doubtful_cpu_time_is_missing(
+    survey: Surveyor, end: str, cpu: str, is_missing: bool
+) -> None:
+    found = survey(f"JobID|Elapsed|NCPUS|State|ExitCode|TotalCPU\n1|10:00:00|32|{end}|{cpu}\n")
+    assert ("cpu_use" in found["missing"]) == is_missing

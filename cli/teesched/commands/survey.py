@@ -1,13 +1,14 @@
 """Show what each TEE would cost the jobs that the cluster has run.
 
 It needs no TEE and no site file, and with SACCT_FILE no Slurm. The exit code is 1 if it found no
-job, or if accounting may have hidden some.
+job, or if accounting may have hidden or lost some.
 """
 
 import argparse
 import json
 import sys
 from pathlib import Path
+from typing import TextIO
 
 from teesched import userfiles
 from teesched._core import TeeschedError
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     figures = found.figures
     if figures["first_other_line"]:
         lines = f"{figures['other_lines']:,}, from {quoted(figures['first_other_line'])}"
-        print(f"teesched: skipped the lines that are not sacct's: {lines}", file=sys.stderr)
+        _say(f"teesched: skipped the lines that are not sacct's: {lines}", sys.stderr)
     for gap in found.gaps:
         print(f"teesched: incomplete: {gap.text}", file=sys.stderr)
     if not figures["jobs"]:
@@ -67,5 +68,13 @@ def run(args: argparse.Namespace) -> int:
         gaps = [gap._asdict() for gap in found.gaps]
         print(json.dumps({**figures, "complete": not gaps, "gaps": gaps}, indent=2))
     else:
-        print(shown.text(found))
+        _say(shown.text(found), sys.stdout)
     return int(bool(found.gaps))
+
+
+def _say(text: str, stream: TextIO) -> None:
+    """Print, with plain quotes and escapes for what the stream's encoding lacks."""
+    encoding, marks = stream.encoding, quoted("")
+    if not marks.encode(encoding, "ignore"):
+        text = text.translate(dict.fromkeys(map(ord, marks), '"'))
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)

@@ -72,6 +72,12 @@ class Figures(TypedDict):
     repeated: int
     other_lines: int
     first_other_line: str | None
+    sacct_errors: int
+    first_sacct_error: str | None
+    unreadable_cells: int
+    first_unreadable_cell: str | None
+    unreadable_rows: int
+    first_unreadable_row: str | None
     accounts: list[str]
     users: list[str]
     period: tuple[str, str] | None
@@ -103,7 +109,9 @@ def of_file(path: Path, asked: Scope, config: Path | None) -> Survey:
         for account in asked.accounts
         if account not in figures["accounts"]
     ]
-    return Survey(name, figures, gaps, command)
+    return Survey(
+        name, figures, [*_losses(figures, f"save the jobs with `{command}`"), *gaps], command
+    )
 
 
 def of_accounting(asked: Scope, config: Path | None) -> Survey:
@@ -124,10 +132,26 @@ def of_accounting(asked: Scope, config: Path | None) -> Survey:
             _explained("sacct's answer", "report this as a bug"),
         ):
             _read(output, reader)
-    figures = _finish(reader)
+    remedy = "check those jobs with sacct, or narrow --since"
+    with _explained("sacct's answer", remedy):
+        figures = _finish(reader)
+    # Accounting repeats a job only because it was asked in slices.
+    figures["repeated"] = 0
+    gaps += _losses(figures, remedy)
     gaps += [no_account(name) for name in unknown if name not in figures["accounts"]]
     source = f"the accounting of cluster {database.cluster} since {moment(named.since or 0)[:10]}"
     return Survey(source, figures, [*gaps, *unasked, *_untracked_gpus(controller)], command)
+
+
+def _losses(figures: Figures, remedy: str) -> Iterator[Gap]:
+    """Yield what the rows themselves show to be lost."""
+    if error := figures["first_sacct_error"]:
+        yield Gap("unknown", f"sacct may have left jobs out, since it said {error!r}; {remedy}")
+    if first := figures["first_unreadable_row"]:
+        rows = f"{figures['unreadable_rows']:,} (the first: {first})"
+        yield Gap("unknown", f"left out the jobs' rows that are unreadable: {rows}; {remedy}")
+    if count := figures["left_out"].get("only_steps"):
+        yield Gap("unknown", f"left out the jobs with rows only for steps: {count:,}; {remedy}")
 
 
 def _controller(remedy: str) -> Fields:

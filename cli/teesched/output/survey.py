@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from teesched.jobs.survey import Figures, Survey, Total
 from teesched.output.display import aligned
@@ -16,6 +16,7 @@ LEFT_OUT = {
     "earlier": "that ended before --since",
     "running": "that had not ended",
     "never_started": "that never started",
+    "unreadable": "that could not be read",
     "only_steps": "with rows only for steps",
 }
 _WIDENS = {
@@ -58,6 +59,14 @@ def share(part: float, whole: float) -> str:
     return "<1%" if 0 < percent < 1 else ">99%" if 99 < percent < 99.9999 else f"{percent:.0f}%"
 
 
+def taken(total: Total, what: Literal["jobs", "cpu_hours"], figures: Figures) -> str:
+    """Return a platform's share. A job whose GPUs or nodes do not show may not belong in it."""
+    text = share(total[what], figures[what])
+    if figures["missing"].keys().isdisjoint(_LOWERS) or text in ("-", "0%", "<1%"):
+        return text
+    return f"at most {text.replace('>99', '100')}"
+
+
 def _extra(value: float, ends: tuple[float, float], native: float) -> tuple[str, str, str]:
     if not native:
         return _estimate(value), "-", "-"
@@ -75,8 +84,8 @@ def costs(figures: Figures) -> Table:
     rows: list[tuple[str, ...]] = [
         (
             label,
-            share(total["jobs"], figures["jobs"]),
-            share(total["cpu_hours"], figures["cpu_hours"]),
+            taken(total, "jobs", figures),
+            taken(total, "cpu_hours", figures),
             *_extra(total["extra_cpu_hours"], total["extra_cpu_hours_range"], total["cpu_hours"]),
             *_extra(total["extra_gib_hours"], total["extra_gib_hours_range"], total["gib_hours"]),
         )
@@ -142,6 +151,11 @@ def notes(survey: Survey) -> Iterator[str]:
         yield f"left out: {left_out(figures)}"
     if figures["requeued"]:
         yield f"{jobs(figures['requeued'])} ran more than once, and every run counts"
+    if repeated := figures["repeated"]:
+        yield f"rows that repeat another, and so count once: {repeated:,}"
+    if first := figures["first_unreadable_cell"]:
+        cells = f"{figures['unreadable_cells']:,}, from {first}"
+        yield f"unreadable figures, which count as not recorded: {cells}"
     for names, effect in ((_WIDENS, "the ranges are wider"), (_LOWERS, "the shares may be lower")):
         lacks = [f"{text} of {jobs(missing[key])}" for key, text in names.items() if key in missing]
         if lacks:

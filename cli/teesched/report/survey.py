@@ -70,7 +70,7 @@ def _chart(figures: Figures) -> bytes | None:
         axes.set(xscale="log", xlim=ends, ylim=(len(totals) - 0.5, -0.5))
         axes.set_xlabel("extra CPU-hours for the jobs that it could take (logarithmic)")
         drawing.tick(axes.xaxis, ends, "%")
-        shares = (shown.share(own, figures["cpu_hours"]) for own in taken)
+        shares = (shown.taken(total, "cpu_hours", figures) for total in totals.values())
         labels = [f"{name}\n{of} of CPU-hours" for name, of in zip(totals, shares, strict=True)]
         axes.set_yticks(places, labels)
         axes.grid(False, axis="y")

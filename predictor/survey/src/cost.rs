@@ -12,7 +12,8 @@ use teesched_common::site::Site;
 use teesched_predictor::model::Model;
 use teesched_predictor::policy::{Candidate, Reason, Request, decide};
 
-use crate::run::{Allocation, Usage};
+use crate::allocation::Allocation;
+use crate::usage::Usage;
 
 /// The least protection that a job can ask for.
 const LEVEL: &str = "confidential";
@@ -26,6 +27,8 @@ const FEWEST_BUSY: f32 = 1.1;
 const STARTUP_DOUBT: f64 = 2.0;
 const LEAST_MIB: f32 = 16.0;
 const MOST_MIB_PER_CPU: f32 = 8192.0;
+/// A use of memory that is at most this many times larger gets no prediction of its own.
+const SAME_MEMORY: f32 = 1.02;
 const MOST_IO_MIB_PER_S: f32 = 50.0;
 /// The share of its CPUs that a job keeps busy when its threads wake each other the most.
 const WAITING_SHARE: f32 = 1.0 / 3.0;
@@ -162,21 +165,27 @@ fn extremes(given: &Allocation, used: Usage) -> [Option<Guess>; 3] {
         written_mib: used.written_mib.or(Some(io_mib / 2.0)),
         ..used
     };
-    let usual_mib = (cpus * MOST_MIB_PER_CPU).max(used.resident_mib.unwrap_or(0.0));
+    let usual_mib = (cpus * MOST_MIB_PER_CPU).max(used.most_resident_mib);
     let most_mib = given.mem_mib.unwrap_or(usual_mib);
+    let most_resident_mib =
+        used.resident_mib.map_or(most_mib, |_| used.most_resident_mib.min(most_mib));
     let cheapest = Guess {
         used: filled(1.0, LEAST_MIB.min(most_mib), 0.0),
         threads: Threads::Busy,
         mem_mib: given.mem_mib,
     };
     let dear = |busy: f32| Guess {
-        used: filled(busy.max(FEWEST_BUSY), most_mib, MOST_IO_MIB_PER_S * elapsed_s),
+        used: Usage {
+            resident_mib: Some(most_resident_mib),
+            ..filled(busy.max(FEWEST_BUSY), most_mib, MOST_IO_MIB_PER_S * elapsed_s)
+        },
         threads: Threads::Allocated,
         mem_mib: Some(most_mib),
     };
     // With no I/O and its fewest threads, the likely run is otherwise the cheapest already.
     let may_be_cheaper = used.cpu_s.and(used.resident_mib).is_none();
     let may_be_dearer = may_be_cheaper
+        || used.resident_mib.is_some_and(|mib| most_resident_mib > mib * SAME_MEMORY)
         || used.read_mib.and(used.written_mib).and(given.mem_mib).is_none()
         || Threads::Busy.count(given, used) < Threads::Allocated.count(given, used);
     let may_be_idler = used.cpu_s.is_none() && cpus * WAITING_SHARE > FEWEST_BUSY;

@@ -1,10 +1,8 @@
 //! The jobs in sacct's rows, whatever their order, and those that a survey must leave out.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use jiff::SignedDuration;
 use jiff::civil::DateTime;
 use serde::{Deserialize, Serialize, Serializer};
@@ -12,8 +10,14 @@ use teesched_common::comment::MARK;
 use teesched_common::site::Site;
 use teesched_sacct::{Column as C, Row, value};
 
+use crate::allocation::Allocation;
+use crate::cells::{has_state, moment};
+use crate::flaws::Flaws;
+use crate::id::{self, Id, Step, has_owner, has_sizes};
+use crate::identity::{Identity, digest};
 use crate::programs::Programs;
-use crate::run::{Allocation, Id, Usage, has_state};
+use crate::record::{self, Admission, LeftOut, Record};
+use crate::usage::{Steps, Usage};
 
 /// Which jobs were asked for.
 #[derive(Debug, Default, Deserialize)]
@@ -26,33 +30,11 @@ pub struct Selection {
     pub offset_s: i64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum LeftOut {
-    InTee,
-    /// In a platform's partition, with no AdminComment to tell.
-    MaybeInTee,
-    OtherAccount,
-    Earlier,
-    /// Accounting has a job's usage only after its end.
-    Running,
-    NeverStarted,
-    OnlySteps,
-}
-
-/// A job's own row, and what its steps have added so far.
-struct Record {
-    job: u64,
-    /// Tells a job's runs and components apart, and is the same where a row is repeated.
-    identity: u64,
-    given: std::result::Result<Allocation, LeftOut>,
-    /// The jobs that its row stands for.
-    tasks: u32,
-    program: u32,
-    has_sizes: bool,
-    steps: u32,
-    own: Usage,
-    of_steps: Usage,
+/// Steps that came before their job's own row.
+#[derive(Default)]
+struct Early {
+    steps: Steps,
+    first_name: Option<Box<str>>,
 }
 
 /// A run that is in the survey.
@@ -70,8 +52,9 @@ pub struct History {
     runs: Vec<Record>,
     /// Each allocation's last run so far.
     latest: HashMap<u64, u32>,
-    /// Steps that came before their job's own row.
-    early: HashMap<u64, Usage>,
+    /// The number in the last row that was no step's, as printed.
+    last_id: String,
+    early: HashMap<u64, Early>,
     pub programs: Programs,
     pub seen: Seen,
 }
@@ -82,8 +65,8 @@ pub struct Seen {
     pub left_out: BTreeMap<LeftOut, u64>,
     /// Rows that repeat another.
     pub repeated: u64,
-    pub other_lines: u64,
-    pub first_other_line: Option<String>,
+    #[serde(flatten)]
+    pub flaws: Flaws,
     /// Those of the selection that have a job.
     pub accounts: BTreeSet<String>,
     /// Two at most.
@@ -98,13 +81,9 @@ fn as_dates<S: Serializer>(period: &Option<[DateTime; 2]>, to: S) -> Result<S::O
     period.map(|ends| ends.map(|time| time.date().to_string())).serialize(to)
 }
 
-fn digest(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
-}
-
-/// sacct leaves these empty in the own row of a job that has steps.
-fn has_sizes(row: &Row) -> bool {
-    [C::NTasks, C::MaxRss].iter().any(|column| row.get(*column).is_some_and(|c| !c.is_empty()))
+fn is_running(row: &Row) -> bool {
+    has_state(row, &["RUNNING", "SUSPENDED", "COMPLETING"])
+        || (row.get(C::State).is_none() && row.get(C::End) == Some("Unknown"))
 }
 
 impl History {
@@ -116,87 +95,100 @@ impl History {
         Self { selection, tee_partitions, ..Self::default() }
     }
 
-    pub fn skip(&mut self, line: &str) {
-        self.seen.other_lines += 1;
-        self.seen.first_other_line.get_or_insert_with(|| line.trim().chars().take(60).collect());
-    }
-
     pub fn add(&mut self, row: &Row) -> Result<()> {
-        let id = Id::of(row)?;
-        let key = digest((row.get(C::Cluster), id.allocation));
-        let mut usage = Usage::of(row)?;
-        let latest = self.latest.get(&key).map(|at| &mut self.runs[*at as usize]);
-        // A spreadsheet writes step `7.0` as `7`.
-        let is_first = latest.as_ref().is_some_and(|job| !job.has_sizes) && has_sizes(row);
-        let Some(step) = id.step.or(is_first.then_some("0")) else {
-            return self.add_run(row, id, key, usage);
-        };
-        // The step that only holds the allocation open says nothing of the job's memory or files.
-        if step.starts_with("ex") {
-            usage = Usage { cpu_s: usage.cpu_s, ..Usage::default() };
-        }
-        if let Some(run) = latest {
-            run.steps += 1;
-            run.of_steps = run.of_steps.and(usage);
-            if let Some(name) = row.get(C::JobName).filter(|_| step == "0" && run.given.is_ok()) {
-                run.program = self.programs.with_step(run.program, name);
+        let id = match Id::of(row) {
+            Ok(id) => id,
+            Err(error) => {
+                match Step::cut_short(row).filter(|(_, start)| self.last_id.starts_with(start)) {
+                    Some((step, _)) => self.add_step(self.runs.len().saturating_sub(1), row, step),
+                    None => self.add_run(row, Err(error), Early::default()),
+                }
+                return Ok(());
             }
-        } else {
-            let before = self.early.entry(key).or_default();
-            *before = before.and(usage);
+        };
+        let key = digest((row.get(C::Cluster), id.allocation));
+        let latest = self.latest.get(&key).map(|at| *at as usize);
+        // A spreadsheet writes step `7.0` as `7`.
+        let is_first =
+            latest.is_some_and(|at| !self.runs[at].has_sizes) && has_sizes(row) && !has_owner(row);
+        match (id.step.or(is_first.then_some(Step::First)), latest) {
+            (Some(step), Some(at)) => self.add_step(at, row, step),
+            (Some(step), None) => {
+                let early = self.early.entry(key).or_default();
+                early.steps.add(row, step, &mut self.seen.flaws);
+                if step == Step::First {
+                    early.first_name = row.get(C::JobName).map(Box::from);
+                }
+            }
+            (None, _) => {
+                self.latest.insert(key, self.runs.len().try_into()?);
+                let early = self.early.remove(&key).unwrap_or_default();
+                self.add_run(row, Ok(id), early);
+            }
         }
         Ok(())
     }
 
-    fn add_run(&mut self, row: &Row, id: Id, key: u64, own: Usage) -> Result<()> {
-        let allocation = Allocation::of(row, id)?;
-        let given = match (self.exclusion(row, allocation)?, allocation) {
-            (None, Some(allocation)) => Ok(allocation),
-            (why, _) => Err(why.unwrap_or(LeftOut::NeverStarted)),
-        };
-        let elapsed_s = allocation.map(|given| given.elapsed_s.to_bits());
-        let mut program = 0;
+    fn add_step(&mut self, at: usize, row: &Row, step: Step) {
+        let Some(run) = self.runs.get_mut(at).filter(|run| run.given.is_ok()) else { return };
+        run.steps.add(row, step, &mut self.seen.flaws);
+        if let Some(name) = row.get(C::JobName).filter(|_| step == Step::First) {
+            run.program = self.programs.with_step(run.program, name);
+        }
+    }
+
+    fn add_run(&mut self, row: &Row, id: Result<Id>, early: Early) {
+        let known = id.as_ref().ok().copied();
+        let allocation = id.and_then(|id| Allocation::of(row, id, &mut self.seen.flaws));
+        let ended = allocation.as_ref().ok().copied().flatten().filter(|_| !is_running(row));
+        let given = self.admit(row, allocation).unwrap_or_else(|error| {
+            self.seen.flaws.row(&error);
+            Err(LeftOut::Unreadable)
+        });
+        let (mut program, mut own) = (0, Usage::default());
         if given.is_ok() {
             program = self.programs.named(row.get(C::JobName).unwrap_or_default());
+            if let Some(name) = &early.first_name {
+                program = self.programs.with_step(program, name);
+            }
+            own = Usage::of(row, None, &mut self.seen.flaws);
             self.note(row);
         }
-        self.latest.insert(key, self.runs.len().try_into()?);
+        id::printed(row).unwrap_or_default().clone_into(&mut self.last_id);
         self.runs.push(Record {
-            job: digest((row.get(C::Cluster), id.job)),
-            identity: digest((key, row.get(C::Start), row.get(C::State), elapsed_s)),
+            identity: Identity::of(row, known, ended, self.selection.offset_s),
+            job: 0,
             given,
-            tasks: id.tasks,
+            tasks: known.map_or(1, |id| id.tasks),
             program,
             has_sizes: has_sizes(row),
-            steps: 0,
             own,
-            of_steps: self.early.remove(&key).unwrap_or_default(),
+            steps: early.steps,
         });
-        Ok(())
     }
 
-    fn exclusion(&mut self, row: &Row, allocation: Option<Allocation>) -> Result<Option<LeftOut>> {
-        let is_running = has_state(row, &["RUNNING", "SUSPENDED", "COMPLETING"])
-            || (row.get(C::State).is_none() && row.get(C::End) == Some("Unknown"));
+    /// Fails for an unreadable row, unless its job would be left out anyway.
+    fn admit(&mut self, row: &Row, allocation: Result<Option<Allocation>>) -> Result<Admission> {
+        let elapsed_s = allocation.as_ref().ok().map(|given| given.map_or(0.0, |a| a.elapsed_s));
         let is_among_tees =
             |partition: &str| self.tee_partitions.iter().any(|own| own == partition);
         let comment = row.get(C::AdminComment);
         let may_be_tagged = (comment.is_none() || row.is_cut(C::AdminComment))
             && row.get(C::Partition).is_some_and(is_among_tees);
-        Ok(Some(if !self.has_account(row)? {
+        Ok(Err(if !self.has_account(row)? {
             LeftOut::OtherAccount
-        } else if self.is_earlier(row, allocation)? {
+        } else if self.is_earlier(row, elapsed_s)? {
             LeftOut::Earlier
-        } else if allocation.is_none() {
+        } else if matches!(allocation, Ok(None)) {
             LeftOut::NeverStarted
-        } else if is_running {
+        } else if is_running(row) {
             LeftOut::Running
         } else if comment.is_some_and(|comment| comment.contains(MARK.trim_end())) {
             LeftOut::InTee
         } else if may_be_tagged {
             LeftOut::MaybeInTee
         } else {
-            return Ok(None);
+            return Ok(allocation?.ok_or(LeftOut::NeverStarted));
         }))
     }
 
@@ -215,27 +207,26 @@ impl History {
         Ok(is_asked)
     }
 
-    fn local(&self, row: &Row, column: C) -> Result<Option<DateTime>> {
-        Ok(row.read(column, |text| value::moment(text, self.selection.offset_s))?.flatten())
-    }
-
-    /// Whether the run ended before `--since`.
-    fn is_earlier(&self, row: &Row, allocation: Option<Allocation>) -> Result<bool> {
+    /// Whether the run surely ended before `--since`.
+    fn is_earlier(&self, row: &Row, elapsed_s: Option<f32>) -> Result<bool> {
         let Some(since) = self.selection.since else { return Ok(false) };
         let Some(column) =
             [C::End, C::Start, C::Submit].into_iter().find(|c| row.get(*c).is_some())
         else {
             bail!("--since needs the column End");
         };
-        let length_s = allocation.filter(|_| column != C::End).map_or(0, |a| a.elapsed_s as i64);
+        let Some(length_s) = (column == C::End).then_some(0.0).or(elapsed_s) else {
+            return Ok(false);
+        };
         let since = value::local(since, self.selection.offset_s);
-        let ended = |at: DateTime| at.saturating_add(SignedDuration::from_secs(length_s));
-        Ok(self.local(row, column)?.is_some_and(|at| ended(at) < since))
+        let ended = |at: DateTime| at.saturating_add(SignedDuration::from_secs(length_s as i64));
+        Ok(moment(row, column, self.selection.offset_s)?.is_some_and(|at| ended(at) < since))
     }
 
     /// The dates only label the survey, so a spreadsheet's own forms do no harm here.
     fn note(&mut self, row: &Row) {
-        for time in [C::Start, C::End].map(|c| self.local(row, c).ok()?).into_iter().flatten() {
+        let times = [C::Start, C::End].map(|c| moment(row, c, self.selection.offset_s).ok()?);
+        for time in times.into_iter().flatten() {
             let [first, last] = self.seen.period.unwrap_or([time, time]);
             self.seen.period = Some([first.min(time), last.max(time)]);
         }
@@ -244,12 +235,15 @@ impl History {
     }
 
     /// Keeps one of each run that is in the survey, and counts the jobs that have none.
-    pub fn close(mut self) -> Self {
+    pub fn close(mut self) -> Result<Self> {
+        let flaws = &self.seen.flaws;
+        if let Some(first) = &flaws.first_unreadable_row {
+            let is_most = 2 * flaws.unreadable_rows > self.runs.len() as u64;
+            ensure!(!is_most, "most of its jobs are unreadable: {first}");
+        }
         self.latest = HashMap::new();
-        let rows = self.runs.len();
-        self.runs.sort_unstable_by_key(|run| (run.job, run.identity, Reverse(run.steps)));
-        self.runs.dedup_by_key(|run| (run.job, run.identity));
-        self.seen.repeated = (rows - self.runs.len()) as u64;
+        self.seen.repeated = record::drop_repeats(&mut self.runs);
+        record::gather_jobs(&mut self.runs);
         for job in self.runs.chunk_by(|a, b| a.job == b.job) {
             if let Some(Some(why)) = job.iter().map(|run| run.given.err()).min() {
                 *self.seen.left_out.entry(why).or_default() += u64::from(job[0].tasks);
@@ -259,14 +253,18 @@ impl History {
             self.seen.left_out.insert(LeftOut::OnlySteps, self.early.len() as u64);
         }
         self.runs.retain(|run| run.given.is_ok());
-        self
+        Ok(self)
     }
 
     /// Each job's runs or components.
     pub fn jobs(&self) -> impl Iterator<Item = Vec<Run>> {
         let run = |record: &Record| {
-            let used = record.own.or(record.of_steps);
-            Some(Run { given: record.given.ok()?, used, program: record.program })
+            let given = record.given.ok()?;
+            Some(Run {
+                given,
+                used: record.own.with(&record.steps, &given),
+                program: record.program,
+            })
         };
         self.runs
             .chunk_by(|a, b| a.job == b.job)

@@ -1,12 +1,18 @@
 //! What each TEE would cost the jobs that a cluster has run. docs/survey.md describes the method.
 
+mod allocation;
+mod cells;
 mod cost;
+mod flaws;
 mod history;
+mod id;
+mod identity;
 mod platforms;
 mod programs;
 mod reader;
-mod run;
+mod record;
 mod totals;
+mod usage;
 
 pub use history::Selection;
 pub use reader::Reader;

@@ -52,7 +52,7 @@ impl Reader {
         for line in text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r')) {
             match self.table.read(line)? {
                 Line::Row(row) => self.history.add(&row)?,
-                Line::Other => self.history.skip(line),
+                Line::Other => self.history.seen.flaws.line(line),
                 Line::Frame => {}
             }
         }
@@ -64,6 +64,6 @@ impl Reader {
         self.read_lines(&rest)?;
         self.table.finish()?;
         ensure!(self.table.has_headings(), "it has no line of headings, such as JobID|Elapsed");
-        Survey::of(self.history.close(), &self.site, model)
+        Survey::of(self.history.close()?, &self.site, model)
     }
 }

@@ -175,7 +175,7 @@ impl Survey {
         self.cpu_hours += cpu_hours;
         let Run { given, used, .. } = runs[0];
         self.requeued += u64::from(runs.len() > 1 && given.fault != Some(Code::Heterogeneous));
-        self.has_gpu_jobs |= given.has_gpu;
+        self.has_gpu_jobs |= given.has_gpu == Some(true);
         // Nothing more need be known of a job that no platform can run.
         for (figure, is_known) in [
             ("cpu_use", used.cpu_s.is_some()),
@@ -183,7 +183,7 @@ impl Survey {
             ("io", used.read_mib.and(used.written_mib).is_some()),
             ("memory_asked", given.mem_mib.is_some()),
             ("nodes", given.knows_nodes),
-            ("gpus", given.knows_gpus),
+            ("gpus", given.has_gpu.is_some()),
         ] {
             if !is_known && given.fault.is_none() {
                 *self.missing.entry(figure).or_default() += 1;
