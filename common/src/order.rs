@@ -1,5 +1,6 @@
 //! What the node's plugin hands to the launcher: `teesched-launch task --order-fd N -- ARGV...`,
-//! where N is a memfd holding an [`Order`] as JSON. Both come from one build; it is never stored.
+//! where N is a memfd holding an [`Order`] as JSON. It is never stored, but during an upgrade
+//! the plugin may be older than the launcher.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -27,6 +28,7 @@ pub struct Order {
     /// The levels that the platform meets.
     pub meets: Vec<String>,
     pub job_id: u32,
+    #[serde(default)]
     pub origin: Origin,
     /// `None` for the batch script, whose ARGV starts with the spooled script, guard and all.
     pub step_id: Option<u32>,

@@ -1,6 +1,7 @@
 //! Decisions, verdicts and records of directories outlive an upgrade: queued and running jobs hold them.
 
 use teesched_common::decision::Decision;
+use teesched_common::order::{Order, Origin};
 use teesched_plugin::node::{FolderRecord, Plan, Start, Step, Verdict, VerdictFile};
 
 #[test]
@@ -29,6 +30,16 @@ fn a_format_1_verdict_still_launches() {
     let record = VerdictFile::from_json(include_str!("data/verdict-1.json")).unwrap();
     assert!(matches!(&record.verdict, Verdict::Launch { platform, .. } if platform.name == "sgx2"));
     assert!(matches!(Plan::new(Step::default(), record.verdict, None).start(0), Start::Launch(_)));
+}
+
+#[test]
+fn an_order_without_an_origin_opens() {
+    let record = VerdictFile::from_json(include_str!("data/verdict-1.json")).unwrap();
+    let Verdict::Launch { decision, platform, .. } = record.verdict else { panic!() };
+    let order = Order { decision: *decision, platform: *platform, ..Order::default() };
+    let mut json = serde_json::to_value(order).unwrap();
+    json.as_object_mut().unwrap().remove("origin").unwrap();
+    assert_eq!(serde_json::from_value::<Order>(json).unwrap().origin, Origin::default());
 }
 
 #[test]
