@@ -39,6 +39,9 @@ static int send_record(spank_t spank, const char *file_or_name)
         status = send_value(spank, "TEESCHED_RECORD", path);
     else
         slurm_error("teesched: --tee-record: %s", error ? error : "out of memory");
+    /* A step's node compares this with the path that its job was given. */
+    if (status == 0 && spank_context() == S_CTX_LOCAL)
+        status = setenv(TEE_STEP_RECORD, path, 1);
     free(path);
     free(error);
     return status;

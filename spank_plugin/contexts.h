@@ -14,6 +14,8 @@
 /* Every level that an srun is asked for, and the value of each --tee after its command. */
 #define TEE_STEP_LEVELS "SLURM_TEESCHED_LEVELS"
 #define TEE_MISPLACED "SLURM_TEESCHED_MISPLACED"
+/* The absolute path of an srun's --tee-record. */
+#define TEE_STEP_RECORD "SLURM_TEESCHED_STEP_RECORD"
 
 /* sbatch, salloc and srun: puts the options where the controller can read them. Returns 0 or -1. */
 int tee_client_send(spank_t spank, const struct teesched_daemon *host);

@@ -31,6 +31,7 @@ static const char *const not_inherited[] = {
     "SLURM_SPANK_TEESCHED_NATIVE",
     TEE_JOINS,
     TEE_STEP_LEVELS,
+    TEE_STEP_RECORD,
     TEE_MISPLACED,
     TEE_TASK_PROLOG,
 };
@@ -120,7 +121,8 @@ static void record_refusal(const slurm_job_info_t *job)
     free(refusal);
 }
 
-/* For a job that has no verdict, or is refused. Any other costs the controller nothing. */
+/* For a job that has no verdict or is refused, and for a recorded step that seems to be an array's.
+ * Any other costs the controller nothing. */
 static void ask_controller(const struct teesched_daemon *daemon, const struct teesched_step *step)
 {
     job_info_msg_t *jobs = NULL;
@@ -139,8 +141,10 @@ static void ask_controller(const struct teesched_daemon *daemon, const struct te
             continue;
         if (plan == NULL)
             plan = teesched_plan_unrecorded(daemon, step, &info);
-        if (plan != NULL)
-            record_refusal(job);
+        if (plan == NULL)
+            continue;
+        teesched_confirm_array(plan, job->array_job_id, job->array_task_id);
+        record_refusal(job);
     }
     slurm_free_job_info_msg(jobs);
 }
@@ -181,7 +185,7 @@ void tee_step_begin(spank_t spank)
 
 void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon)
 {
-    char asked[LIST_BYTES], misplaced[LIST_BYTES];
+    char asked[LIST_BYTES], misplaced[LIST_BYTES], record[LIST_BYTES];
     struct teesched_step step = {
         .levels = tee_option(TEE_LEVELS),
         .asked = list_in(spank, TEE_STEP_LEVELS, asked),
@@ -211,12 +215,14 @@ void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon)
     if (!step.batch)
         spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step.tasks);
     step.cpus = cpus;
+    if (step.record != NULL && list_in(spank, TEE_STEP_RECORD, record) != NULL)
+        step.record = record;
     find_array(spank, &step);
 
     char *path = own_path();
     step.program_dir = path ? dirname(path) : "/nonexistent";
     plan = teesched_plan(daemon, &step);
-    if (plan == NULL || teesched_job_is_refused(plan))
+    if (plan == NULL || teesched_job_is_refused(plan) || teesched_doubts_array(plan))
         ask_controller(daemon, &step);
     free(path);
 }

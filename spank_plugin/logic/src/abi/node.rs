@@ -214,6 +214,16 @@ extern "C" fn teesched_job_is_refused(plan: Option<&Plan>) -> bool {
     plan.is_some_and(Plan::job_is_refused)
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn teesched_doubts_array(plan: &Plan) -> bool {
+    plan.doubts_array()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn teesched_confirm_array(plan: &mut Plan, job_id: u32, index: u32) {
+    plan.confirm_array(job_id, index);
+}
+
 /// What to add to the job's AdminComment if nothing of this run can have started; else NULL.
 #[unsafe(no_mangle)]
 extern "C" fn teesched_refusal_comment(

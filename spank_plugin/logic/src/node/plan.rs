@@ -44,6 +44,13 @@ impl Step {
     fn origin(&self, may_be_batch_job: bool, submitted_ms: Option<u64>) -> Origin {
         Origin { array: self.array.filter(|_| may_be_batch_job || self.id.is_none()), submitted_ms }
     }
+
+    /// Where an untagged step is recorded. A batch script's own option is the job's, as it was
+    /// typed and before sbatch resolved it.
+    fn target<'a>(&'a self, of_job: Option<&'a String>) -> Option<&'a String> {
+        let own = self.options.record.as_ref();
+        if self.id.is_none() { of_job.or(own) } else { own.or(of_job) }
+    }
 }
 
 /// With the words that go before the task's own.
@@ -88,6 +95,20 @@ impl Plan {
         self.job_is_refused
     }
 
+    /// Whether a step is to be recorded as an array's task on the word of its variables alone.
+    /// Its job may have inherited them from a task that submitted it.
+    pub fn doubts_array(&self) -> bool {
+        let Verdict::Leave { record, .. } = &self.verdict else { return false };
+        self.step.id.is_some()
+            && self.step.array.is_some()
+            && self.step.target(record.as_ref()).is_some()
+    }
+
+    /// Takes the controller's word for which task the job is, if any.
+    pub fn confirm_array(&mut self, job_id: u32, index: u32) {
+        self.step.array.take_if(|task| (task.job_id, task.index) != (job_id, index));
+    }
+
     /// Does what needs root: provides the job's directory, and opens the devices. Their descriptors
     /// are left open across exec, and the launcher reports any that is missing.
     pub fn prepare(&mut self) {
@@ -117,7 +138,7 @@ impl Plan {
         match &self.verdict {
             Verdict::Refuse { reason } => Start::Refuse(reason.clone()),
             Verdict::Leave { record, submitted_ms } => {
-                step.options.record.as_ref().or(record.as_ref()).map_or(Start::Plain, |target| {
+                step.target(record.as_ref()).map_or(Start::Plain, |target| {
                     let job = format!("{}.{}", step.job_id, step.restarts);
                     let name = step.id.map_or_else(|| "batch".into(), |id| id.to_string());
                     let task = task.to_string();
