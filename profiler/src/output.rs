@@ -11,6 +11,7 @@ use nix::sys::stat::fstat;
 use teesched_common::files::{self, Durability};
 use teesched_common::profile::{self, Profile};
 
+/// On NFS, a read fails if a task on another node replaces the file meanwhile.
 const READS: usize = 5;
 
 pub struct Output {
@@ -26,7 +27,10 @@ impl Output {
     pub fn prepare(file_or_name: &Path) -> Result<Self> {
         let named = profile::locate(file_or_name)?;
         let shown = named.display();
-        if let Some(folder) = named.parent().filter(|_| named != file_or_name) {
+        // Under Slurm, a name has been resolved on the submit host.
+        let is_own =
+            |folder: &&Path| files::user_data_dir().is_ok_and(|own| folder.starts_with(own));
+        if let Some(folder) = named.parent().filter(is_own) {
             files::make_private_dir(folder, "set XDG_DATA_HOME or give a file")?;
         }
         let existing = fs::metadata(&named).ok();
@@ -66,10 +70,22 @@ impl Output {
         Ok(output)
     }
 
+    /// The profile that is there now. A file that cannot be read may still hold one, so is an error.
+    pub fn saved(&self) -> Result<Option<Profile>> {
+        let read = || -> Result<_> {
+            let text = self.file()?.map(|_| files::read_text(&self.path, profile::MAX_BYTES));
+            Ok(text.transpose()?.and_then(|text| Profile::from_json(&text).ok()))
+        };
+        (1..READS).fold(read(), |result, _| result.or_else(|_| read()))
+    }
+
+    fn file(&self) -> Result<Option<fs::Metadata>> {
+        if_found(fs::metadata(&self.path), &self.path)
+    }
+
     /// Asked again before each write, since the command may have put a file of its own there.
     fn check_replaceable(&self) -> Result<()> {
-        let Ok(file) = fs::metadata(&self.path) else { return Ok(()) };
-        // On NFS, a read fails if a task on another node replaces the file meanwhile.
+        let Some(file) = self.file()? else { return Ok(()) };
         let is_profile = || (0..READS).any(|_| profile::is_profile(&self.path));
         ensure!(
             (self.was_empty && file.len() == 0) || is_profile(),
@@ -101,6 +117,14 @@ impl Output {
         }
         self.check_replaceable()?;
         Ok(files::write_atomic(&self.path, text.as_bytes(), 0o600, durability)?)
+    }
+}
+
+/// `None` only if there is no file at `path`.
+pub fn if_found<T>(read: io::Result<T>, path: &Path) -> Result<Option<T>> {
+    match read {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        read => read.map(Some).with_context(|| format!("cannot read {}", path.display())),
     }
 }
 

@@ -37,22 +37,30 @@ esac
     assert 200 < profile["peak_resident_mib"] < 230 and profile["elapsed_s"] > 1
 
 
-def test_cancelled_and_late_tasks_make_no_whole_of_any_array(cluster):
-    record = ("--tee-record=p.json", "--export=NONE")
+@pytest.mark.parametrize(
+    "record",
+    [["--tee-record=p.json"], ["--tee-record=late"], ["--tee-record=p.json", "--export=NONE"]],
+    ids=["relative", "name", "no-export"],
+)
+def test_cancelled_and_late_tasks_make_no_whole_of_any_array(cluster, record):
     large = "--wrap=dd if=/dev/zero of=/dev/null bs=200M count=1"
     old = cluster.submit("--hold", "--array=1-2", *record, large)
     new = cluster.submit("--hold", "--array=1-2", *record, "--wrap=true")
     cluster.run("scancel", f"{new}_2")
     cluster.release(new)
     assert cluster.release(old).state == "COMPLETED"
-    profile = recorded(cluster)
+    named = cluster.home / ".local/share/teesched/profiles/late.json"
+    profile = json.loads(named.read_text()) if "--tee-record=late" in record else recorded(cluster)
     assert (profile["job"]["id"], profile["partial"]) == (new, True)
     assert profile["array"] == {"tasks": 2, "succeeded": "1"}
     assert profile["peak_resident_mib"] < 20
 
 
-def test_a_job_that_an_array_submits_is_no_task_of_it(cluster):
-    inner = "sbatch --parsable --tee-record=p.json --wrap='srun true' > inner"
+@pytest.mark.parametrize(
+    "options", ["--tee-record=p.json --wrap='srun true'", "--wrap='srun --tee-record=p.json true'"]
+)
+def test_a_job_that_an_array_submits_is_no_task_of_it(cluster, options):
+    inner = f"sbatch --parsable {options} > inner"
     cluster.batch("--array=4", f"--wrap={inner}")
     job = cluster.wait((cluster.work / "inner").read_text().strip())
     profile = recorded(cluster)
@@ -68,6 +76,14 @@ def test_a_step_that_each_task_records_describes_them_all(cluster):
     profile = recorded(cluster)
     assert (profile["partial"], profile["array"]) == (False, {"tasks": 2, "succeeded": "1,100"})
     assert profile["peak_resident_mib"] == approx(100, rel=0.1)
+
+
+def test_a_task_whose_later_step_fails_has_not_succeeded(cluster):
+    step = "srun --tee-record=p.json"
+    cluster.batch("--array=0-1", f"--wrap={step} true; {step} sh -c 'exit $SLURM_ARRAY_TASK_ID'")
+    profile = recorded(cluster)
+    assert (profile["partial"], profile["exit_code"]) == (True, 1)
+    assert profile["array"] == {"tasks": 2, "succeeded": "0"}
 
 
 def task(index, count, array=7, submitted_ms=1000, target="out.json"):

@@ -20,6 +20,7 @@ use teesched_common::order::Origin;
 use teesched_common::profile::Profile;
 
 use super::merge::merge;
+use crate::output::if_found;
 use crate::run::Measured;
 
 const FORMAT: u32 = 1;
@@ -111,8 +112,7 @@ impl Store {
         change: impl FnOnce(&mut Ledger) -> T,
     ) -> Result<T> {
         let _lock = self.lock(patience)?;
-        let stored = fs::read(&self.file)
-            .ok()
+        let stored = if_found(fs::read(&self.file), &self.file)?
             .and_then(|bytes| serde_json::from_slice::<Ledger>(&bytes).ok());
         let mut ledger = stored.filter(|ledger| ledger.format == FORMAT).unwrap_or_else(|| {
             files::remove_older(&self.folder, ABANDONED);

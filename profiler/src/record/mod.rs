@@ -17,6 +17,7 @@ use teesched_common::order::Origin;
 use teesched_common::profile::{Guest, Profile, RecordedJob, label};
 
 use self::ledger::{BATCH, Ledger, Store};
+use self::lock::Turns;
 use self::report::Report;
 use crate::child::Command;
 use crate::output::Output;
@@ -32,6 +33,7 @@ const FIRST_TASK: &str = "0.0";
 
 struct Recorder {
     output: Output,
+    turns: Turns,
     store: Store,
     job: String,
     part: String,
@@ -98,7 +100,8 @@ impl Recorder {
             BATCH => BATCH.into(),
             step => format!("{step}.{}", part.task.as_deref().unwrap_or("0")),
         };
-        Ok(Self { store: Store::open(&job, &output.path)?, output, job, part, origin, guest })
+        let (turns, store) = (Turns::at(&output.path), Store::open(&job, &output.path)?);
+        Ok(Self { output, turns, store, job, part, origin, guest })
     }
 
     /// Announces this part, and returns whether it is the job's first on this node.
@@ -120,6 +123,7 @@ impl Recorder {
 
     fn report(&self, measured: Measured, patience: Duration) -> Result<()> {
         let ended = measured.profile.exit_code.is_some();
+        let publish = |report: Report| report.publish(&self.output, &self.turns, patience);
         let of_array = self.store.update(patience, |ledger| {
             ledger.enter(&self.part, measured);
             let (profile, started) = ledger.whole();
@@ -136,13 +140,14 @@ impl Recorder {
                 task: origin.array,
                 has_batch: ledger.has_batch(),
                 is_final: ended && ledger.is_idle(),
+                is_checkpoint: !ended,
             };
             // A job's reports must arrive in order. An array's need not hold up the node's other jobs.
             match report.task {
-                None => report.publish(&self.output, patience).map(|()| None),
+                None => publish(report).map(|()| None),
                 Some(_) => Ok(Some(report)),
             }
         })??;
-        of_array.map_or(Ok(()), |report| report.publish(&self.output, patience))
+        of_array.map_or(Ok(()), publish)
     }
 }

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use teesched_common::profile::{Profile, RecordedJob};
 use teesched_common::slurm::array::ArrayTask;
 
-use super::lock::Lock;
+use super::lock::Turns;
 use crate::array;
 use crate::output::Output;
 use crate::run::epoch_s;
@@ -26,10 +26,12 @@ pub struct Report {
     pub has_batch: bool,
     /// Nothing of it is running here.
     pub is_final: bool,
+    /// It comes from a part that is still running, so a later report will follow it.
+    pub is_checkpoint: bool,
 }
 
 impl Report {
-    pub fn publish(&self, output: &Output, patience: Duration) -> Result<()> {
+    pub fn publish(&self, output: &Output, turns: &Turns, patience: Duration) -> Result<()> {
         let write = |profile: Option<Profile>| {
             match profile {
                 Some(profile) if self.is_final => output.save(&profile)?,
@@ -38,16 +40,16 @@ impl Report {
             }
             Ok(())
         };
-        let next = || self.onto(Profile::load(&output.path).ok().as_ref());
+        let next = || output.saved().map(|saved| self.onto(saved.as_ref()));
         if output.is_stream {
             return write(self.onto(None));
-        } else if !self.is_final && next().is_none() {
+        } else if !self.is_final && next().is_ok_and(|profile| profile.is_none()) {
             return Ok(());
         }
         let deadline = Instant::now() + patience;
         loop {
-            let lock = Lock::take(&output.path, deadline)?;
-            let profile = next();
+            let lock = turns.take(deadline)?;
+            let profile = next()?;
             if lock.is_held() {
                 return write(profile);
             }
@@ -63,19 +65,33 @@ impl Report {
         }
         let own = Profile { job: Some(self.job.clone()), ..self.profile.clone() };
         let Some(task) = self.task else { return Some(own) };
-        if !self.is_final && so_far.is_some_and(|so_far| !outgrows(&own, so_far)) {
+        let mut succeeded = so_far.map(array::succeeded).unwrap_or_default();
+        let (index, before) = (task.index as usize, succeeded.len());
+        match self.has_succeeded() {
+            Some(true) => succeeded.push(index),
+            Some(false) => succeeded.retain(|other| *other != index),
+            None => {}
+        }
+        let is_news = self.is_final || succeeded.len() != before;
+        if !is_news && so_far.is_some_and(|so_far| !outgrows(&own, so_far)) {
             return None;
         }
         let mut whole = array::largest(&so_far.into_iter().chain([&own]).collect::<Vec<_>>());
         whole.job.clone_from(&so_far.unwrap_or(&own).job);
-        let mut succeeded = so_far.map(array::succeeded).unwrap_or_default();
-        // Where sbatch asked for the recording, only the script's node knows how the task ended.
-        let knows_end = self.is_final && (self.has_batch || self.job.submitted_ms.is_none());
-        if knows_end && !own.partial && own.exit_code == Some(0) {
-            succeeded.push(task.index as usize);
-        }
         array::account(&mut whole, task.count, succeeded);
         Some(whole)
+    }
+
+    /// `None` if this report cannot tell. A task that succeeded may go on to another step or run.
+    fn has_succeeded(&self) -> Option<bool> {
+        // Where sbatch asked for the recording, only the script's node knows how the task ended.
+        if !self.has_batch && self.job.submitted_ms.is_some() {
+            return None;
+        } else if self.is_checkpoint {
+            return Some(false);
+        }
+        let exit_code = self.profile.exit_code.filter(|_| self.is_final)?;
+        Some(exit_code == 0 && !self.profile.partial)
     }
 
     fn is_task_of(&self, saved: &Profile) -> bool {
@@ -120,6 +136,7 @@ mod tests {
             task: None,
             has_batch,
             is_final: true,
+            is_checkpoint: false,
         }
     }
 
@@ -140,6 +157,24 @@ mod tests {
         let saved = of_array(on("b", false)).onto(None).unwrap();
         assert!(saved.partial);
         assert!(!of_array(on("a", true)).onto(Some(&saved)).unwrap().partial);
+    }
+
+    #[test]
+    fn a_task_that_runs_again_has_not_succeeded_yet() {
+        let saved = of_array(on("a", true)).onto(None).unwrap();
+        let again = Report { is_final: false, is_checkpoint: true, ..of_array(on("a", true)) };
+        assert!(!saved.partial && again.onto(Some(&saved)).unwrap().partial);
+    }
+
+    #[test]
+    fn a_profile_that_cannot_be_read_is_not_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("p.json");
+        let output = Output::prepare(&path).unwrap();
+        // Not even root can read a link to itself.
+        std::os::unix::fs::symlink(&path, &path).unwrap();
+        let published = of_array(on("a", true)).publish(&output, &Turns::at(&path), Duration::ZERO);
+        assert!(published.unwrap_err().to_string().starts_with("cannot read") && path.is_symlink());
     }
 
     #[test]
