@@ -218,6 +218,23 @@ def test_an_array_has_its_longest_time_and_largest_memory(
     assert profile["array"] == {"tasks": tasks, "succeeded": "1-2"}
 
 
+@pytest.mark.parametrize(
+    ("job", "more"), [("7", ""), ("7_1", "7_2|COMPLETED|0:0|00:01:00\n")], ids=["job", "array"]
+)
+@pytest.mark.parametrize(
+    ("first", "last", "partial"), [("REQUEUED", "COMPLETED", False), ("COMPLETED", "RUNNING", True)]
+)
+def test_a_requeued_job_ends_as_its_last_run_does(profiler, job, more, first, last, partial):
+    text = f"""JobID|State|ExitCode|Elapsed
+{job}|{first}|0:0|00:09:00
+{job}.batch|CANCELLED|0:15|00:09:00
+{job}|{last}|0:0|00:02:00
+{job}.0|FAILED|1:0|00:01:00
+"""
+    profile = imported(profiler, written(profiler, text + more))
+    assert (profile["partial"], profile["elapsed_s"]) == (partial, 540)
+
+
 @pytest.mark.parametrize("labels", [("0", "1"), ("P0 0", "P1 0")])
 def test_the_tasks_of_a_step_add_up(profiler, labels):
     first, second = (OWN / "gnu-time-default.txt").read_text().splitlines()

@@ -51,7 +51,10 @@ fn profile(from: &str, lines: &[Line]) -> Result<Profile> {
     };
     let system_s = largest(SystemCpu, seconds)?;
     let parts = largest(UserCpu, seconds)?.zip(system_s).map(|(user, system)| user + system);
-    let first = |heading| cells(heading).next().map(|(_, cell)| cell);
+    let first = |heading| {
+        let mut cells = array::last_run(lines).iter().filter_map(|(_, cells)| cells.get(&heading));
+        cells.find(|cell| !cell.is_empty()).map(String::as_str)
+    };
     let status = first(ExitCode).and_then(|status| {
         let (code, signal) = status.split_once(':').unwrap_or((status, "0"));
         Some(if signal == "0" {

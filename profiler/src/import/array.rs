@@ -5,10 +5,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use teesched_common::profile::Profile;
-use teesched_sacct::Column::{JobId, State};
+use teesched_sacct::Column::{JobId, JobIdRaw, State};
 
 use super::Line;
 use crate::array::{account, indices, largest};
+
+/// The lines from a job's last own line on. `sacct -D` lists each run of a requeued job, in order.
+pub fn last_run(lines: &[Line]) -> &[Line] {
+    let is_own = |(_, cells): &Line| {
+        let id = cells.get(&JobId).or(cells.get(&JobIdRaw));
+        // An id that is cut short may be a step's.
+        id.is_some_and(|id| !id.contains('.') && !id.ends_with('+'))
+    };
+    &lines[lines.iter().rposition(is_own).unwrap_or(0)..]
+}
 
 /// `one_job` reads the lines of each task, or all of them if they are not an array's.
 pub fn read(lines: &[Line], one_job: impl Fn(&[Line]) -> Result<Profile>) -> Result<Profile> {
@@ -32,7 +42,7 @@ pub fn read(lines: &[Line], one_job: impl Fn(&[Line]) -> Result<Profile>) -> Res
         // A task that has just started may still be among the waiting ones.
         tasks.extend(listed);
         let Ok(index) = index.parse() else { continue };
-        let (profile, (line, cells)) = (one_job(lines)?, &lines[0]);
+        let (profile, (line, cells)) = (one_job(lines)?, &last_run(lines)[0]);
         ensure!(
             cells.contains_key(&State),
             "line {line} does not say whether its task has finished; add State to --format"
