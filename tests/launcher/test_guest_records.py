@@ -72,12 +72,20 @@ sleep 3
     assert decision["native_mem_mib"] == math.ceil(1.25 * profile["peak_resident_mib"])
     assert decision["predicted_s"] - decision["startup_s"] > 3
 
-    for partial, source in ((False, "that run"), (True, "the platform's default")):
-        cluster.write("p.json", json.dumps(profile | {"partial": partial}))
+    for change, why in (
+        ({}, None),
+        ({"array": {"tasks": 3, "succeeded": "1-3"}}, None),
+        ({"array": {"tasks": 1, "succeeded": "2"}}, "it describes 1 task and this array has 2"),
+        ({"array": None}, "it describes 1 task and this array has 2"),
+        ({"partial": True}, "not all of its array's tasks have succeeded"),
+        ({"partial": True, "array": None}, "its job was interrupted or is still running"),
+    ):
+        cluster.write("p.json", json.dumps(profile | change))
         predicted = json.loads(cluster.teesched("predict", "--json", "--script", again).stdout)
         said = cluster.run("sbatch", "--test-only", again).stderr
         assert predicted["decision"]["message"] in said
-        assert said.count(f"(from {source})") == 2
+        assert said.count("(from the platform's default)" if why else "(from that run)") == 2
+        assert f"only as a sample, because {why}" in said if why else "as a sample" not in said
 
 
 def test_predict_refuses_a_recording_that_sbatch_refuses(cluster):
@@ -100,6 +108,7 @@ def test_running_out_of_memory_is_told_and_counted(cluster):
     # A run that failed says nothing of the time and memory that the job needs.
     said = cluster.run("sbatch", "--test-only", *GUEST, "--tee-profile=full.json", "--wrap=true")
     assert "from the platform's default" in said.stderr
+    assert "only as a sample, because its job" in said.stderr
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use teesched_common::load::{self, Load};
 use teesched_common::profile::Profile;
 use teesched_common::site::{Owner, Site};
+use teesched_common::workload::Workload;
 use teesched_predictor::model::Model;
 use teesched_predictor::policy::{self, Candidate, Cluster, Placement, Request};
 
@@ -85,7 +86,9 @@ fn describe(
     let platform = candidate.platform;
     let offer = candidate.offer.as_ref();
     let prediction = offer.map(|offer| &offer.prediction);
-    let explanation = model.explain(platform, &request.workload_on(platform));
+    let profile = request.counted_profile();
+    let workload = Workload { profile: profile.as_deref(), ..request.workload_on(platform) };
+    let explanation = model.explain(platform, &workload);
     json!({
         "name": platform.name,
         "tee": platform.tee,

@@ -6,6 +6,7 @@ mod limits;
 mod queue;
 pub mod rank;
 mod reason;
+mod recording;
 mod request;
 mod rules;
 mod sealed;
@@ -21,6 +22,7 @@ pub use request::{Cluster, Placement, Request};
 use crate::model::{Model, Prediction};
 use queue::Queue;
 use rank::Bid;
+use recording::Shortfall;
 use teesched_common::site::{Launcher, Platform, Requirement, Site};
 use teesched_common::{Result, fail};
 
@@ -61,6 +63,8 @@ pub struct Choice<'a> {
     chosen: Option<usize>,
     /// Why the chosen platform cannot start the job yet.
     outage: Option<Reason>,
+    /// Why the job's recording counts only as a sample.
+    shortfall: Option<Shortfall>,
 }
 
 impl<'a> Choice<'a> {
@@ -81,6 +85,8 @@ pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Ch
     if let Some(ceiling) = request.max_slowdown.filter(|c| c.is_nan() || *c < 1.0) {
         fail!("a slowdown of at most {ceiling} cannot be met; give 1 or more, such as 1.5");
     }
+    let (shortfall, profile) = (request.shortfall(), request.counted_profile());
+    let request = &Request { profile: profile.as_deref(), ..request.clone() };
     // One time for all, or the platform with the shortest default would look the fastest.
     let met = site.platforms.values().filter(|p| requirement.missing_from(p).next().is_none());
     let sized_s = met.map(|p| limits::native_s(p, request)).fold(0.0, f64::max);
@@ -96,7 +102,7 @@ pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Ch
             (chosen, outage) = await_a_guest(&mut candidates).unzip();
         }
     }
-    Ok(Choice { requirement, candidates, chosen, outage })
+    Ok(Choice { requirement, candidates, chosen, outage, shortfall })
 }
 
 fn best(candidates: &[Candidate], test: impl Fn(&Candidate) -> bool) -> Option<usize> {

@@ -90,7 +90,9 @@ impl Choice<'_> {
         let own = (limits.is_recorded && !(limits.default_time && limits.default_mem))
             .then(|| "; without --time and --mem, both would come from that run".into());
         let tie = self.tie().map(|(rival, edge)| format!("; it ties with {rival}, and {edge}"));
-        let more: String = [cpus, tie, wait, outage, own, second_answer(prediction)]
+        let sample = (self.shortfall)
+            .map(|why| format!("; the recording counts only as a sample, because {why}"));
+        let more: String = [cpus, sample, tie, wait, outage, own, second_answer(prediction)]
             .into_iter()
             .flatten()
             .collect();
