@@ -1,12 +1,17 @@
 # The Valgrind tool behind `teesched profile --probe`. Without Valgrind's headers and libraries it
 # is left out, and profiles say that nothing was counted.
 
-ifeq ($(shell pkg-config --variable=platform valgrind 2>/dev/null),amd64-linux)
+VALGRIND_HEADERS := $(shell pkg-config --variable=includedir valgrind 2>/dev/null)
+VALGRIND_LIBS := $(shell pkg-config --variable=libdir valgrind 2>/dev/null)/valgrind
+# The RHEL family has valgrind.pc without these.
+VALGRIND_FILES := $(VALGRIND_HEADERS)/pub_tool_basics.h \
+	$(VALGRIND_LIBS)/libcoregrind-amd64-linux.a $(VALGRIND_LIBS)/libvex-amd64-linux.a
+
+ifeq ($(wildcard $(VALGRIND_FILES)),$(VALGRIND_FILES))
 COUNTER := build/teesched-count-amd64-linux
 COUNTER_SOURCES := $(wildcard profiler/counter/*.c)
-COUNTER_CPPFLAGS := -isystem $(shell pkg-config --variable=includedir valgrind) \
+COUNTER_CPPFLAGS := -isystem $(VALGRIND_HEADERS) \
 	-DVGA_amd64=1 -DVGO_linux=1 -DVGP_amd64_linux=1 -DVGPV_amd64_linux_vanilla=1
-VALGRIND_LIBS := $(shell pkg-config --variable=libdir valgrind)/valgrind
 LINT_COUNTER = clang-format --dry-run --Werror profiler/counter/*.[ch] && \
 	clang-tidy --quiet $(COUNTER_SOURCES) -- $(COUNTER_CPPFLAGS)
 
