@@ -253,6 +253,7 @@ def test_the_tasks_of_a_step_add_up(profiler, labels):
         ("\nreal\t0m1.002s\nuser\t0m0.001s\nsys\t0m0.000s\n", "no measurement"),
         ("JobID|Elapsed\n7_1|00:01:00\n8_1|00:09:00\n", "2 jobs"),
         ("JobID|Elapsed\n7_1|00:01:00\n7_2|00:09:00\n", "add State"),
+        ("JobID|Elapsed\n7|02:30\n", "is ambiguous"),
         ("JobID|State|Elapsed\n123456789_1+|COMPLETED|00:01:00\n", "add JobID%200"),
         ((OWN / "sacct.txt").read_text().replace("5266672K", "5266672+"), "line 5, maxrss"),
     ],

@@ -89,6 +89,8 @@ fn describe(
     let profile = request.counted_profile();
     let workload = Workload { profile: profile.as_deref(), ..request.workload_on(platform) };
     let explanation = model.explain(platform, &workload);
+    let mut warnings = prediction.map_or(Vec::new(), |p| p.warnings.clone());
+    warnings.extend(explanation.as_ref().and_then(|e| e.why_wider));
     json!({
         "name": platform.name,
         "tee": platform.tee,
@@ -104,7 +106,7 @@ fn describe(
         "reasons": reasons,
         "causes": explanation.as_ref().map_or(&[][..], |e| &e.causes),
         "advice": notes(explanation.as_ref().map_or(&[], |e| &e.advice)),
-        "warnings": notes(prediction.map_or(&[], |p| &p.warnings)),
+        "warnings": notes(&warnings),
         "enclave": explanation.as_ref().and_then(|e| e.enclave.as_ref()),
         "wait_s": offer.and_then(|offer| offer.wait_s),
         "enclave_evidence": candidate.evidence.as_ref().map(note),

@@ -11,7 +11,7 @@ use teesched_sacct::Column::{
     self, Elapsed, ElapsedRaw, ExitCode, JobId, JobIdRaw, MaxRss, State, SystemCpu, TotalCpu,
     UserCpu,
 };
-use teesched_sacct::value::{mib, seconds};
+use teesched_sacct::value::{elapsed, mib, seconds};
 use teesched_sacct::{Table, number};
 
 use super::{Line, array, credit_all};
@@ -68,7 +68,7 @@ fn profile(from: &str, lines: &[Line]) -> Result<Profile> {
     let mut profile = Profile {
         partial,
         exit_code: status.filter(|code| !partial || *code != 0),
-        elapsed_s: largest(Elapsed, seconds)?.or(largest(ElapsedRaw, number::count)?),
+        elapsed_s: largest(Elapsed, elapsed)?.or(largest(ElapsedRaw, number::count)?),
         cpu_s: largest(TotalCpu, seconds)?.or(parts).map(rounded),
         system_s,
         peak_resident_mib: largest(MaxRss, mib)?,

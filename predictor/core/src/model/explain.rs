@@ -3,9 +3,10 @@
 use serde::Serialize;
 
 use super::causes::{Cause, Features};
-use super::input::Input;
-use super::prediction::Fits;
+use super::input::{Input, Scale};
+use super::prediction::{Fits, NOTICEABLY_WIDER};
 use super::signals::Signals;
+use super::warning::Warning;
 use teesched_common::decision::Enclave;
 use teesched_common::decision::Tier;
 use teesched_common::site::{NumaPolicy, Platform};
@@ -21,6 +22,8 @@ pub struct Explanation {
     pub causes: Vec<Share>,
     pub advice: Vec<Advice>,
     pub enclave: Option<Enclave>,
+    /// Why the profile gives a wider interval than the request alone, if it does.
+    pub why_wider: Option<Warning>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -75,7 +78,16 @@ impl Fits<'_> {
                 .as_ref()
                 .map(|e| Advice::EnclaveSize { size_mib: e.size_mib, threads: e.threads }),
         );
-        Explanation { causes, advice, enclave }
+        let why_wider = workload.profile.and_then(|_| self.why_wider(platform, workload, &job));
+        Explanation { causes, advice, enclave, why_wider }
+    }
+
+    fn why_wider(&self, platform: &Platform, workload: &Workload, job: &Input) -> Option<Warning> {
+        let own = self.one_answer(platform, workload, job);
+        let alone = job.signals.limited_to(Tier::Request);
+        let (request, _) = self.estimate(&job.target, &alone, Scale::default());
+        (own.high / own.low > NOTICEABLY_WIDER * request.width())
+            .then(|| self.main.why_wider(&job.target, &job.signals))
     }
 
     fn shares(&self, job: &Input) -> Vec<Share> {

@@ -129,7 +129,6 @@ impl Fit {
         let (features, regression) = (Features::new(target, run), self.regression(run.tier()));
         let job = regression.predicted(&features);
         let point = job.log_slowdown;
-        let share = -(-point).exp_m1();
         let [below, above] = self.half_widths(run, &job);
         let mut estimate = Estimate { low: point - below, point, high: point + above };
 
@@ -145,7 +144,7 @@ impl Fit {
         let sampled = self.counted && run.native_epc_misses.is_none();
         if sampled && regression.main_cause(&features) == Cause::Paging {
             warnings.push(Warning::Uncounted);
-            estimate.widen(SAMPLED_UNCERTAINTY * share);
+            estimate.widen(SAMPLED_UNCERTAINTY * estimate.overhead_share());
         }
 
         if run.hides_waits() && regression.spread.share_of(&[Doubt::Crowding], &job) > NOTABLE_DOUBT
@@ -186,8 +185,13 @@ impl Fit {
 
     /// A profile narrows the request's interval as far as it is complete.
     fn half_widths(&self, run: &Signals, job: &Predicted) -> [f64; 2] {
-        let (regression, lacking) = (self.regression(run.tier()), 1.0 - self.completeness(run));
-        let [own, request] = [regression, &self.request].map(|of| of.spread.half_widths(job));
+        let spread = &self.regression(run.tier()).spread;
+        let own = spread.half_widths(job);
+        if *spread == self.request.spread {
+            return own;
+        }
+        let (request, lacking) =
+            (self.request.spread.half_widths(job), 1.0 - self.completeness(run));
         [0, 1].map(|end| own[end] + lacking * (request[end] - own[end]).max(0.0))
     }
 

@@ -25,8 +25,8 @@ const SLOWEST_REACH: f64 = 0.75;
 /// Two answers are told apart from this factor.
 const NOTICEABLY_OTHER: f64 = 1.05;
 const PARTIAL_UNCERTAINTY: f64 = 0.1;
-/// A profile that widens an interval by this factor says why.
-const NOTICEABLY_WIDER: f64 = 1.01;
+/// What widens an interval by this factor is worth a warning.
+pub(super) const NOTICEABLY_WIDER: f64 = 1.01;
 /// The share of a probe's effect that may not carry to another CPU.
 const FOREIGN_PROBE_UNCERTAINTY: f64 = 0.5;
 /// A cheap system call's time in the kernel, which bounds how many there can have been.
@@ -74,6 +74,29 @@ fn small_epc(target: &Target) -> Option<f64> {
     target.epc_mib.filter(|epc| *epc < USUAL_MIB)
 }
 
+/// Widens an interval for a job whose pace is in doubt. `changes` are what the slowest and the
+/// fastest pace would add to the log of its slowdown.
+fn reaching(
+    own: Estimate,
+    changes: [f64; 2],
+    run: &Signals,
+    warnings: &mut Vec<Warning>,
+) -> Estimate {
+    let [slowest, fastest] = changes;
+    let wider = Estimate {
+        low: own.low.min(own.point + SLOWEST_REACH * slowest),
+        high: own.point + (own.high - own.point).hypot(fastest.max(0.0)),
+        ..own
+    };
+    if wider.width() > NOTICEABLY_OTHER * own.width() {
+        if run.hides_waits() && !warnings.contains(&Warning::OneThread) {
+            warnings.push(Warning::OneThread);
+        }
+        warnings.extend((fastest > NOTICEABLY_WIDER.ln()).then_some(Warning::IdleCpus));
+    }
+    wider
+}
+
 impl Fits<'_> {
     pub fn log_slowdown(&self, target: &Target, run: &Signals) -> f64 {
         let own = self.main.log_slowdown(target, run);
@@ -105,23 +128,9 @@ impl Fits<'_> {
                 estimate.high = worst;
             }
         }
-        let change = |pace: f64| {
-            let differs = (pace - 1.0).abs() > f64::EPSILON;
-            if differs {
-                self.log_slowdown(target, &run.at_pace(pace)) - estimate.point
-            } else {
-                0.0
-            }
-        };
-        let [slowest, fastest] = scale.paces.map(change);
-        let (before, above) = (estimate, estimate.high - estimate.point);
-        estimate.low = estimate.low.min(estimate.point + SLOWEST_REACH * slowest);
-        estimate.high = estimate.point + above.hypot(fastest.max(0.0));
-        if estimate.width() > NOTICEABLY_OTHER * before.width() {
-            if run.hides_waits() && !warnings.contains(&Warning::OneThread) {
-                warnings.push(Warning::OneThread);
-            }
-            warnings.extend((fastest > 0.0).then_some(Warning::IdleCpus));
+        if scale.paces.iter().any(|pace| (pace - 1.0).abs() > f64::EPSILON) {
+            let change = |pace| self.log_slowdown(target, &run.at_pace(pace)) - estimate.point;
+            estimate = reaching(estimate, scale.paces.map(change), run, &mut warnings);
         }
         let for_distance = DISTANCE_UNCERTAINTY * scale.distance() * estimate.overhead_share();
         estimate.low -= for_distance;
@@ -155,7 +164,12 @@ impl Fits<'_> {
         prediction
     }
 
-    fn one_answer(&self, platform: &Platform, workload: &Workload, input: &Input) -> Prediction {
+    pub fn one_answer(
+        &self,
+        platform: &Platform,
+        workload: &Workload,
+        input: &Input,
+    ) -> Prediction {
         let Input { target, signals, scale, .. } = *input;
         let (mut estimate, mut warnings) = self.estimate(&target, &signals, scale);
         let sampled_mib = workload.profile.and_then(|profile| profile.peak_resident_mib);
@@ -166,11 +180,6 @@ impl Fits<'_> {
         }
         let mut uncertainty = 0.0;
         if let Some(profile) = workload.profile {
-            let alone = signals.limited_to(Tier::Request);
-            let (request, _) = self.estimate(&target, &alone, Scale::default());
-            if estimate.width() > NOTICEABLY_WIDER * request.width() {
-                warnings.push(self.main.why_wider(&target, &signals));
-            }
             if active_s(profile).map(|s| s * NOTICEABLY_OTHER) < extent(profile.quiet_s()) {
                 warnings.push(Warning::Server);
             }

@@ -95,7 +95,7 @@ impl Doubt {
 
 /// A figure for each doubt, at the lower end and at the upper. An end lies a factor of 1 + the sum
 /// of figure × amount from the prediction.
-#[derive(Debug, Clone, Copy, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(try_from = "Stored")]
 pub struct Spread {
     ends: [ByDoubt; 2],
@@ -166,28 +166,31 @@ pub struct Predicted<'a> {
 }
 
 impl Spread {
-    /// What each doubt adds to each end.
-    fn parts(&self, job: &Predicted) -> [ByDoubt; 2] {
+    fn amounts(&self, job: &Predicted) -> ByDoubt {
         let (native_share, all) = ((-job.log_slowdown).exp(), job.extra.0.iter().sum::<f64>());
         let hidden_share = if self.in_logs { 1.0 } else { native_share };
         let mut amounts: ByDoubt =
             std::array::from_fn(|i| Doubt::VARIANTS[i].hidden_in(job.features) * hidden_share);
-        for cause in Cause::ALL.into_iter().filter(|cause| job.extra[*cause] > 0.0) {
-            amounts[Doubt::of(cause) as usize] += (1.0 - native_share) * job.extra[cause] / all;
+        let per_extra = (1.0 - native_share) / all.max(f64::MIN_POSITIVE);
+        for cause in Cause::ALL {
+            amounts[Doubt::of(cause) as usize] += per_extra * job.extra[cause];
         }
-        self.ends.map(|figures| std::array::from_fn(|i| figures[i] * amounts[i]))
+        amounts
     }
 
     /// The logs of the factors below and above.
     pub fn half_widths(&self, job: &Predicted) -> [f64; 2] {
-        let sums = self.parts(job).map(|parts| parts.iter().sum::<f64>());
+        let amounts = self.amounts(job);
+        let sums =
+            self.ends.each_ref().map(|end| end.iter().zip(&amounts).map(|(f, a)| f * a).sum());
         if self.in_logs { sums } else { sums.map(f64::ln_1p) }
     }
 
     /// The share of the way to the upper end that is due to `doubts`.
     pub fn share_of(&self, doubts: &[Doubt], job: &Predicted) -> f64 {
-        let [_, above] = self.parts(job);
-        doubts.iter().map(|doubt| above[*doubt as usize]).sum::<f64>() / above.iter().sum::<f64>()
+        let (amounts, [_, above]) = (self.amounts(job), &self.ends);
+        let part = |doubt: &Doubt| above[*doubt as usize] * amounts[*doubt as usize];
+        doubts.iter().map(part).sum::<f64>() / Doubt::VARIANTS.iter().map(part).sum::<f64>()
     }
 
     pub fn figures(&self) -> &[f64] {

@@ -108,8 +108,12 @@ fn only_a_job_that_sleeps_gets_a_wide_interval_in_a_vm() {
         let request = on(tee, &Workload { time_s: Some(10.0), ..Workload::default() });
         let (narrow, wide) = (on(tee, &profiled(&computing)), on(tee, &profiled(&sleeping)));
         assert!(width(&narrow) <= width(&request) && width(&narrow) < width(&wide), "{tee:?}");
-        let named = |w: &Warning| matches!(w, Warning::Waits | Warning::Varies { .. });
-        assert_eq!(wide.warnings.iter().any(named), width(&wide) > width(&request), "{tee:?}");
+        let explained = Model::shipped().explain(&Platform::reference(tee), &profiled(&sleeping));
+        assert_eq!(
+            explained.unwrap().why_wider.is_some(),
+            width(&wide) > width(&request),
+            "{tee:?}"
+        );
     }
 }
 
