@@ -1,4 +1,4 @@
-"""The Rust core and scikit-learn give the same slowdown for the same model."""
+"""The Rust core and scikit-learn give the same slowdown and interval for the same model."""
 
 import json
 
@@ -10,7 +10,7 @@ from sklearn.preprocessing import PolynomialFeatures
 
 from teesched import training
 from teesched.training import paper, priors, regression
-from teesched.training.design import CAUSES, TIERS, Design
+from teesched.training.design import CAUSES, DOUBTS, TIERS, Design
 from teesched.training.regression import PENALTIES, Regression
 
 RANGES = {
@@ -43,11 +43,11 @@ def random_rows(seed, count=500):
     ]
 
 
-def in_core(rows, parts):
+def in_core(rows, parts, column=0):
     model = json.loads(training.SHIPPED.read_text())
     fit = model["tees"]["sgx1"]
     fit |= {key: fit.get(key, {}) | part for key, part in parts.items()}
-    return training.predict_rows(json.dumps(model), rows)[:, 0]
+    return training.predict_rows(json.dumps(model), rows)[:, column]
 
 
 @pytest.fixture
@@ -77,6 +77,20 @@ def test_the_trainers_regression_inside_and_outside_its_data(costs, penalty):
     fitted = regression.fit(seen.features[-1], seen.log_slowdown, seen.weight, prior, uncertainty)
     expected = np.exp(fitted.predict(Design.of(unseen).features[-1])[:, penalty])
     found = in_core(unseen, dict.fromkeys(TIERS, fitted.to_json(penalty)))
+    np.testing.assert_allclose(found, expected, rtol=1e-9)
+
+
+def test_the_amount_of_each_doubt(costs):
+    # Small, and with a figure for paging, so that nothing else widens an interval.
+    known = {"threads": 4.0, "resident_mib": 500.0, "native_epc_misses": 1e4, "native_s": 10.0}
+    rows = [row | known for row in random_rows(6, 50)]
+    design, every = Design.of(rows), np.ones(50, dtype=bool)
+    fitted = Regression(costs, costs * 0 + 1e20, np.eye(9)[:1], np.zeros(3))
+    figures = np.linspace(0.1, 2, len(DOUBTS))
+    spread = {"below": {}, "above": dict(zip(DOUBTS, figures.tolist(), strict=True))}
+    point = fitted.predict(design.features[-1])[:, 0]
+    expected = np.exp(point) * (1 + design.amounts(-1, every, costs, point) @ figures)
+    found = in_core(rows, dict.fromkeys(TIERS, fitted.to_json(0) | {"spread": spread}), column=2)
     np.testing.assert_allclose(found, expected, rtol=1e-9)
 
 

@@ -99,9 +99,9 @@ def _with_signals(row: Row, profile: Row, pair: Pair, times: float = 0) -> Row:
     at_once = min(threads, max(1, math.ceil(busy - _SPARE_CPU)))
     busy_share = row.get("native_cpu_util_pct", 100 * min(1.0, busy / at_once)) / 100
     native_s = float(pair["native_s"]) if pair["native_s"] else row.get("native_s")
-    is_timed = times and native_s
-    cpu_s = native_s * threads * busy_share / times if times and native_s else profile["cpu_s"]
-    own_threads = threads if pair["shows_waits"] or is_timed else 1
+    cpu_s, own_threads = profile["cpu_s"], threads if pair["shows_waits"] else 1
+    if times and native_s:
+        cpu_s, own_threads = native_s * threads * busy_share / times, threads
     on_their_machine = profile | {
         "unloaded_s": cpu_s / busy_share / own_threads,
         "cpu_s": cpu_s,
