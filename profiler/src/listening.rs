@@ -3,9 +3,8 @@
 use std::collections::HashSet;
 use std::fs;
 
-use nix::unistd::Pid;
-
 use crate::procfs::{numbered_entries, read};
+use crate::tree::Tree;
 
 /// For each table of /proc/net: the column that marks a socket as waiting for clients, that mark,
 /// and the column of the inode. A UDP socket is left out, since any look-up of a name has one.
@@ -23,18 +22,18 @@ pub struct Listening {
 
 impl Listening {
     /// Call when the run is idle.
-    pub fn look(&mut self, elapsed_s: f64, processes: impl IntoIterator<Item = Pid>) {
+    pub fn look(&mut self, elapsed_s: f64, tree: &Tree) {
         if !self.seen && elapsed_s >= FIRST_LOOK_S.max(SPACING * self.last_look_s) {
             self.last_look_s = elapsed_s;
-            self.seen = listens(processes);
+            self.seen = listens(tree);
         }
     }
 }
 
-fn listens(processes: impl IntoIterator<Item = Pid>) -> bool {
+fn listens(tree: &Tree) -> bool {
     let mut own = HashSet::new();
     let mut holder = None;
-    for pid in processes {
+    for (pid, _) in tree.members() {
         let inode = |fd| {
             let target = fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?;
             Some(target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.to_owned())

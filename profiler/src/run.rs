@@ -204,7 +204,7 @@ impl Watch {
         self.timeline.push(self.started_epoch_s + elapsed_s, self.tree.level());
         self.demand.note(elapsed_s, wanted);
         if wanted < 1.0 {
-            self.listening.look(elapsed_s, self.tree.members().into_iter().map(|(pid, _)| pid));
+            self.listening.look(elapsed_s, &self.tree);
         }
         let affordable_s = (cost_s / POLL_BUDGET).min(elapsed_s / 10.0);
         self.next_look_s =

@@ -55,6 +55,13 @@ def _largest_mib(rows: Sequence[Row]) -> float:
     return max(1.0, max(sizes) or _USUAL_RESIDENT_MIB)
 
 
+def _by_tier(core: _core.Rows) -> tuple[list[Floats], Mask]:
+    """Return each tier's features, and the rows that have its evidence."""
+    tiers = range(len(TIERS))
+    features = [matrix(core.features(tier), len(CAUSES) + 2) for tier in tiers]
+    return features, np.array([core.have(tier) for tier in tiers], dtype=np.bool_)
+
+
 def _numbered(labels: Iterable[Hashable]) -> Ints:
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(label, len(numbers)) for label in labels], dtype=np.intp)
@@ -89,8 +96,10 @@ class Design:
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Design":
-        core, tiers = to_core(rows), range(len(TIERS))
-        fitted = to_core(row.get(FITTED_AS, row) for row in rows)
+        core = to_core(rows)
+        features, has = fitted, shows_cost = _by_tier(core)
+        if any(FITTED_AS in row for row in rows):
+            fitted, shows_cost = _by_tier(to_core(row.get(FITTED_AS, row) for row in rows))
         programs = [program(row) for row in rows]
         family = _numbered(programs)
         machine = _numbered((row.get("study"), row.get("cpu")) for row in rows)
@@ -102,11 +111,11 @@ class Design:
         draw = np.random.default_rng(0x7EE5C4ED).random(len(rows)) / weight
         return cls(
             core=core,
-            features=[matrix(core.features(tier), len(CAUSES) + 2) for tier in tiers],
-            fitted=[matrix(fitted.features(tier), len(CAUSES) + 2) for tier in tiers],
-            hidden=[matrix(core.hidden(tier), len(DOUBTS)) for tier in tiers],
-            has=np.array([core.have(tier) for tier in tiers], dtype=np.bool_),
-            shows_cost=np.array([fitted.have(tier) for tier in tiers], dtype=np.bool_),
+            features=features,
+            fitted=fitted,
+            hidden=[matrix(core.hidden(tier), len(DOUBTS)) for tier in range(len(TIERS))],
+            has=has,
+            shows_cost=shows_cost,
             counted=np.array(core.counted(), dtype=np.bool_),
             log_slowdown=np.log([row["slowdown"] for row in rows]),
             weight=weight,

@@ -34,7 +34,7 @@ fn is_server(profile: &Profile) -> bool {
         let idle_s = profile.quiet_s()? - profile.cpu_s?;
         Some(profile.voluntary_switches? as f64 >= in_all.max(a_second * idle_s))
     };
-    let is_recording = profile.job.is_some() || profile.guest.is_some() || profile.is_whole_job();
+    let is_recording = profile.job.is_some() || profile.guest.is_some();
     !is_recording
         && match profile.listens {
             Some(listens) => listens && wakes(SERVERS_WAKE_UPS) == Some(true),
