@@ -1,5 +1,5 @@
 # make            build everything into build/, and leave the CLI at .venv/bin/teesched
-# make demo       four jobs on a private Slurm cluster
+# make demo       five jobs on a private Slurm cluster
 # make test       all tests; `make lint`, `make bench` and `make fuzz` are the other checks
 # make install    see packaging/rules.mk, which also has `make deb` and `make rpm`
 # Each installs the Debian packages that it misses, unless NO_INSTALL=1.
@@ -21,7 +21,7 @@ all: rust
 setup:
 	@scripts/setup.sh build $(if $(filter-out %client,$(or $(MAKECMDGOALS),all)),plugins) \
 		$(if $(filter rpm%,$(MAKECMDGOALS)),rpm) $(if $(filter demo test% bench,$(MAKECMDGOALS)),demo) \
-		$(if $(filter test% lint bench,$(MAKECMDGOALS)),test) $(filter lint bench test-packages test-slurm,$(MAKECMDGOALS))
+		$(if $(filter test% lint bench,$(MAKECMDGOALS)),test) $(filter lint bench test-nodes test-packages test-slurm,$(MAKECMDGOALS))
 
 $(VENV)/teesched-python: requirements.lock Makefile | setup
 	test -x $(VENV)/pip || $(PYTHON) -m venv .venv

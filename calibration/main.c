@@ -53,10 +53,8 @@ static const struct {
     const char *name;
     int (*run)(int argc, char **argv);
 } tools[] = {
-    {"time", tool_time},
-    {"machine", tool_machine},
-    {"genome", tool_genome},
-    {"ssbd", tool_ssbd},
+    {"time", tool_time}, {"machine", tool_machine}, {"genome", tool_genome},
+    {"ssbd", tool_ssbd}, {"link", tool_link},       {"link-peer", tool_link_peer},
 };
 
 static void print_usage(FILE *stream)
@@ -66,6 +64,8 @@ static void print_usage(FILE *stream)
           "       teesched-suite machine                       print CPUs, memory and cache\n"
           "       teesched-suite genome BASES READS            write genome.fa and reads.fa\n"
           "       teesched-suite ssbd COMMAND...               run without store bypass\n"
+          "       teesched-suite link ADDRESS SECONDS REPEATS COMMAND...\n"
+          "                      time TCP from ADDRESS to the teesched-suite that COMMAND runs\n"
           "\noptions:\n"
           "  --size MIB    memory to work on (16)\n"
           "  --threads N   threads (1)\n"

@@ -40,6 +40,8 @@ int tool_time(int argc, char **argv);
 int tool_machine(int argc, char **argv);
 int tool_genome(int argc, char **argv);
 int tool_ssbd(int argc, char **argv);
+int tool_link(int argc, char **argv);
+int tool_link_peer(int argc, char **argv);
 
 /* Counts a round and returns true, or returns false once a limit is reached. The first round
  * always runs. */

@@ -1,14 +1,16 @@
-//! Compiles the library that QEMU is given, which the launcher carries inside itself.
+//! Compiles the libraries that QEMU and Slurm's programs are given, which the launcher carries.
 
 use std::path::Path;
 
-const SOURCE: &str = "src/qemu/preload.c";
-
 fn main() {
-    println!("cargo::rerun-if-changed={SOURCE}");
     let out_dir = std::env::var_os("OUT_DIR").expect("cargo sets it");
-    let mut compiler = cc::Build::new().warnings_into_errors(true).get_compiler().to_command();
-    compiler.args(["-D_GNU_SOURCE", "-fstack-protector-strong", "-Wl,-z,relro,-z,now", "-s"]);
-    compiler.args(["-shared", SOURCE, "-o"]).arg(Path::new(&out_dir).join("preload.so"));
-    assert!(compiler.status().expect("a C compiler is needed").success(), "{SOURCE} failed");
+    for source in ["src/qemu/preload.c", "src/slurm/deaf.c", "src/slurm/inner.c"] {
+        println!("cargo::rerun-if-changed={source}");
+        let library = Path::new(source).with_extension("so");
+        let library = Path::new(&out_dir).join(library.file_name().unwrap_or_default());
+        let mut compiler = cc::Build::new().warnings_into_errors(true).get_compiler().to_command();
+        compiler.args(["-D_GNU_SOURCE", "-fstack-protector-strong", "-Wl,-z,relro,-z,now", "-s"]);
+        compiler.args(["-shared", source, "-o"]).arg(library);
+        assert!(compiler.status().expect("a C compiler is needed").success(), "{source} failed");
+    }
 }

@@ -21,10 +21,20 @@ Requires: python3dist(scikit-learn), python3dist(threadpoolctl), python3dist(tom
 Summary: teesched's SPANK plugin and launcher, for nodes and submit hosts
 Requires: %{slurm_package} >= %{slurm_major}, %{slurm_package} < %{slurm_major}.99
 Recommends: valgrind
-Suggests: teesched-client, qemu-kvm-core, perf
+Suggests: teesched-client, teesched-guests, perf
 Conflicts: teesched-client < %{version}, teesched-client > %{version}
 
 %description node
+%{about}
+
+%package guests
+Summary: What a node needs to run Slurm inside teesched's guests
+Requires: teesched-client = %{version}, teesched-node = %{version}-%{release}
+# srun and salloc are in Slurm's main package, which teesched-node requires.
+Requires: munge, %{slurmctld_package}, %{slurmd_package}
+Suggests: qemu-kvm-core
+
+%description guests
 %{about}
 
 %package controller
@@ -52,5 +62,7 @@ find /usr/lib/teesched/python -name __pycache__ -prune -exec rm -r {} +
 %files -f %{stage}/teesched.files
 
 %files node -f %{stage}/teesched-node.files
+
+%files guests -f %{stage}/teesched-guests.files
 
 %files controller -f %{stage}/teesched-controller.files

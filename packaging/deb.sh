@@ -1,5 +1,5 @@
 #!/bin/bash
-# deb.sh DIR client|cluster: builds teesched-client there, or the three Debian packages for the
+# deb.sh DIR client|cluster: builds teesched-client there, or the four Debian packages for the
 # Slurm release that is installed.
 set -euo pipefail
 umask 022
@@ -49,8 +49,18 @@ packaging/stage.sh "$stage" "$(dirname "${auth##*: }")"
 
 pack teesched-node "$version" "teesched's SPANK plugin and launcher, for nodes and submit hosts" \
     "libmunge2, libgomp1, $same_major" "Recommends: valgrind" \
-    "Suggests: teesched-client, qemu-system-x86, linux-perf" \
+    "Suggests: teesched-client, teesched-guests, linux-perf" \
     "Breaks: teesched-client (<< $release), teesched-client (>> $release)"
+
+private_slurm="slurmctld, slurmd, slurm-client"
+# SchedMD's own packages have other names.
+[[ $slurm_package != slurm-smd* ]] || private_slurm="slurm-smd-slurmctld, slurm-smd-slurmd, slurm-smd-client"
+for script in preinst postrm; do
+    install -D packaging/guests-service.sh "$stage/teesched-guests/DEBIAN/$script"
+done
+pack teesched-guests "$version" "what a node needs to run Slurm inside teesched's guests" \
+    "teesched-client (= $release), teesched-node (= $version), munge, $private_slurm" \
+    "Suggests: qemu-system-x86"
 
 root=$stage/teesched-controller
 install -D packaging/controller-postinst.sh "$root/DEBIAN/postinst"

@@ -1,5 +1,5 @@
 #!/bin/bash
-# rpm.sh DIR client|cluster: builds teesched-client there, or the three RPMs for the Slurm release
+# rpm.sh DIR client|cluster: builds teesched-client there, or the four RPMs for the Slurm release
 # that is installed.
 set -euo pipefail
 umask 022
@@ -24,7 +24,9 @@ else
         slurm_package=slurm
     packaging/stage.sh "$work/stage" "$slurm_plugins"
     spec=(packaging/cluster.spec --define "cli_python ${CLI_PYTHON:-/usr/bin/python3}"
-        --define "slurm_package $slurm_package" --define "slurm $slurm" --define "slurm_major ${slurm%.*}")
+        --define "slurm_package $slurm_package" --define "slurm $slurm" --define "slurm_major ${slurm%.*}"
+        --define "slurmctld_package ${slurm_package/slurm/slurm-slurmctld}"
+        --define "slurmd_package ${slurm_package/slurm/slurm-slurmd}")
 fi
 for root in "$work"/stage/*; do
     find "$root" -mindepth 1 \

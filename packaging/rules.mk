@@ -80,4 +80,4 @@ deb-client rpm-client: %-client: firmware client
 	packaging/$*.sh dist client
 
 test-packages: all
-	$(VENV)/pytest tests/packages/install.py tests/packages/client.py
+	$(VENV)/pytest tests/packages/install.py tests/packages/client.py tests/packages/guests.py

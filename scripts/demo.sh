@@ -1,5 +1,5 @@
 #!/bin/bash
-# Profiles Bowtie2, predicts its slowdown, and submits four jobs to a private Slurm cluster.
+# Profiles Bowtie2, predicts its slowdown, and submits five jobs to a private Slurm cluster.
 set -euo pipefail
 PATH=$(cd "$(dirname "$0")/../.venv/bin" && pwd):$PATH
 examples=/usr/share/doc/bowtie2/examples
@@ -23,7 +23,7 @@ show() {
 }
 
 heading "A private Slurm cluster. Its TEEs are emulated and protect nothing."
-teesched sandbox up "$demo/cluster"
+teesched sandbox up "$demo/cluster" --nodes 2
 
 heading "Profile Bowtie2 natively, on Debian's sample reads"
 zcat "$examples/reference/lambda_virus.fa.gz" >lambda.fa
@@ -58,7 +58,21 @@ if show sbatch --tee=enclave --tee-max-slowdown=1.2 --mem=128G -c 8 --time=600 a
     fail "the job was not refused"
 fi
 
-heading "4. A sealed job, whose script, reads and results the cluster never sees"
+heading "4. A job on two nodes, whose guests talk over WireGuard"
+cat >halves.sh <<'SCRIPT'
+#!/bin/bash
+#SBATCH --nodes=2 --mem=256M --time=10
+split --lines=20000 -d -a1 reads.fq half
+srun sh -c 'bowtie2 --quiet --no-head -x lambda -U half$SLURM_PROCID | sed "s/^/$(hostname) /"' >both.txt
+cut -d' ' -f1 both.txt | sort | uniq -c | sed 's/^ *\([0-9]*\) /aligned \1 reads on /'
+SCRIPT
+show sbatch --wait -o 4.out --tee=restricted halves.sh
+cat 4.out
+cmp <(sort native.sam) <(cut -d' ' -f2- both.txt | sort) || fail "the two nodes' alignments differ"
+[[ $(grep -c 'reads on' 4.out) = 2 ]] || fail "the job did not run on two nodes"
+echo "Together they equal the native ones."
+
+heading "5. A sealed job, whose script, reads and results the cluster never sees"
 # The user's own machine, and the cluster's file system.
 mkdir -p "$demo/laptop/root/bin" "$demo/laptop/index"
 cd "$demo/laptop"
@@ -79,8 +93,8 @@ echo "$in_script: aligned \$(busybox wc -l </output/sealed.sam) reads"
 SCRIPT
 show teesched seal secret.sh --root root --input index reads.fq --allow-emulated -o ../work/bundle
 cd ../work
-show sbatch --wait -o 4.out bundle/job.sbatch
-cat 4.out
+show sbatch --wait -o 5.out bundle/job.sbatch
+cat 5.out
 cd ../laptop
 show teesched unseal ../work/bundle -o result
 cat result/stdout

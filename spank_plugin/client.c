@@ -87,6 +87,18 @@ static char *value_of(const char *option)
     return &slurm_option_get != NULL && is_given(option) ? slurm_option_get(opt, option) : NULL;
 }
 
+/* Whether srun has a --wait, which may be the site's WaitTime. */
+static bool waits(void)
+{
+    if (spank_context() != S_CTX_LOCAL || &opt == NULL || &slurm_option_get == NULL)
+        return false;
+    char *seconds = slurm_option_get(opt, "wait");
+    const bool has_one = seconds != NULL && strtol(seconds, NULL, 10) > 0;
+
+    slurm_xfree((void **)&seconds);
+    return has_one;
+}
+
 static enum teesched_client client(void)
 {
     if (spank_context() == S_CTX_LOCAL)
@@ -182,6 +194,7 @@ static int send_command(spank_t spank, const struct teesched_daemon *host)
         replace_value(spank, "TEESCHED_STEPS_ONLY", read.steps_only ? "1" : NULL) |
         tell_node(TEE_STEP_LEVELS, read.levels) | tell_node(TEE_MISPLACED, read.misplaced) |
         tell_node(TEE_TASK_PROLOG, is_given("task-prolog") ? "1" : NULL) |
+        tell_node(TEE_WAITS, waits() ? "1" : NULL) |
         tell_node(TEE_JOINS, teesched_step_joins() ? "1" : NULL);
 
     free(read.levels);

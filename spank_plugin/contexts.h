@@ -9,6 +9,8 @@
 
 /* Set for a step of srun --jobid=N --overlap. */
 #define TEE_JOINS "SLURM_TEESCHED_JOINS"
+/* Set for a step with --wait. */
+#define TEE_WAITS "SLURM_TEESCHED_WAITS"
 /* Set for a step with --task-prolog. */
 #define TEE_TASK_PROLOG "SLURM_TEESCHED_TASK_PROLOG"
 /* Every level that an srun is asked for, and the value of each --tee after its command. */

@@ -57,10 +57,12 @@ static struct teesched_submission describe(const job_desc_msg_t *desc)
         .spank_env_size = desc->spank_job_env_size, .uid = desc->user_id, .gid = desc->group_id,
         .time_limit_min = desc->time_limit == 0 ? INFINITE : given(desc->time_limit),
         .least_time_min = given(desc->time_min), .min_nodes = given(desc->min_nodes),
-        .min_cpus = given(desc->min_cpus), .min_node_cpus = given16(desc->pn_min_cpus),
-        .signal = desc->warn_signal, .signals_script = (desc->warn_flags & KILL_JOB_BATCH) != 0,
-        .tasks = given(desc->num_tasks) ? desc->num_tasks : given16(desc->ntasks_per_node),
-        .cpus_per_task = given16(desc->cpus_per_task), .has_memory = has_memory,
+        .max_nodes = given(desc->max_nodes), .min_cpus = given(desc->min_cpus),
+        .min_node_cpus = given16(desc->pn_min_cpus), .signal = desc->warn_signal,
+        .signals_script = (desc->warn_flags & KILL_JOB_BATCH) != 0, .tasks = given(desc->num_tasks),
+        .tasks_per_node = given16(desc->ntasks_per_node), .overcommit = desc->overcommit == 1,
+        .no_kill = desc->kill_on_node_fail == 0, .cpus_per_task = given16(desc->cpus_per_task),
+        .spreads = (desc->bitflags & SPREAD_JOB) != 0, .has_memory = has_memory,
         .memory_per_cpu = has_memory && (desc->pn_min_memory & MEM_PER_CPU) != 0,
         .memory = desc->pn_min_memory & ~MEM_PER_CPU,
         /* scrontab and a federation's siblings leave the offset at 0. */
@@ -152,8 +154,8 @@ static void apply(job_desc_msg_t *desc, const struct teesched_route *route)
         desc->pn_min_cpus = route->cpus < NO_VAL16 ? (uint16_t)route->cpus : NO_VAL16 - 1;
     if (route->tasks != 0)
         desc->num_tasks = route->tasks;
-    desc->min_nodes = route->nodes;
-    desc->max_nodes = route->nodes;
+    desc->min_nodes = route->min_nodes;
+    desc->max_nodes = route->max_nodes;
 
     /* Room for the decision and for the NULL that ends the list. */
     slurm_xrecalloc((void **)&desc->spank_job_env, desc->spank_job_env_size + 2, sizeof(char *),

@@ -30,6 +30,7 @@ static const char *const not_inherited[] = {
     "SLURM_SPANK_TEESCHED_MISPLACED",
     "SLURM_SPANK_TEESCHED_NATIVE",
     TEE_JOINS,
+    TEE_WAITS,
     TEE_STEP_LEVELS,
     TEE_STEP_RECORD,
     TEE_MISPLACED,
@@ -196,6 +197,7 @@ void tee_step_plan(spank_t spank, const struct teesched_daemon *daemon)
         .ports = tee_option(TEE_PORTS),
         .has_tmpdir = is_set(spank, "TMPDIR"),
         .joins = is_set(spank, TEE_JOINS),
+        .waits = is_set(spank, TEE_WAITS),
         .in_container = in_container,
     };
     uint16_t cpus = 0;

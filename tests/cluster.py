@@ -115,11 +115,11 @@ class Cluster:
         self.home = self.folder("home")
         self.work = self.folder("work")
 
-    def start(self, vm, accounting, conf):
+    def start(self, vm, accounting, conf, nodes):
         umask = os.umask(0o022)
         self.sandbox.claim_directory()
         site = self.sandbox.configure(
-            vm=vm, additions=self.base / "extra.toml", accounts=accounting
+            vm=vm, additions=self.base / "extra.toml", accounts=accounting, nodes=nodes
         )
         if IN_CGROUPS:
             (self.root / "cgroup.conf").write_text(CGROUP_CONF)
@@ -127,13 +127,13 @@ class Cluster:
             (self.root / "job_container.conf").write_text(
                 "".join(
                     f"NodeName={node} AutoBasePath=true BasePath={self.base}/jobs/{node}\n"
-                    for node in node_names(site)
+                    for node in node_names(site, nodes)
                 )
             )
         self.layout.slurm_conf.write_text(
             with_settings(self.layout.slurm_conf.read_text(), IN_CGROUPS * CGROUP_SETTINGS + conf)
         )
-        self.sandbox.start(node_names(site))
+        self.sandbox.start(node_names(site, nodes))
         os.umask(umask)
 
     def folder(self, name):
@@ -253,7 +253,7 @@ class Cluster:
             self.run("scontrol", "update", entity, *back.split(), admin=True)
 
     def drained(self):
-        return self.run("sinfo", "-h", "--list-reasons").stdout
+        return self.run("sinfo", "-h", "--list-reasons", admin=True).stdout
 
     def settle(self):
         """Waits for the epilogs of the jobs that have ended."""
@@ -277,14 +277,14 @@ class Cluster:
 
 
 @contextmanager
-def started(config="", vm=False, accounting=False, conf=""):
+def started(config="", vm=False, accounting=False, conf="", nodes=1):
     """A running cluster. `config` is TOML to add, and `conf` lines for slurm.conf."""
     base = Path(tempfile.mkdtemp(prefix="teesched-test-", dir=TMP))
     base.chmod(0o755)
     cluster = Cluster(base)
     (base / "extra.toml").write_text(config)
     try:
-        cluster.start(vm, accounting, conf)
+        cluster.start(vm, accounting, conf, nodes)
         yield cluster
         assert cluster.drained() == ""
     finally:

@@ -20,11 +20,12 @@ def shared_cluster():
 
 @pytest.fixture(scope="module")
 def module_cluster(request):
-    """One cluster for a test file, which may set SITE, VM, ACCOUNTING and CONF for `started`.
+    """One cluster for a test file, which may set SITE, VM, ACCOUNTING, CONF and NODES.
 
     A file that only submits jobs, and needs no settings, sets SHARED instead.
     """
     names = {"config": "SITE", "vm": "VM", "accounting": "ACCOUNTING", "conf": "CONF"}
+    names["nodes"] = "NODES"
     given = vars(request.module)
     if given.get("SHARED"):
         shared = request.getfixturevalue("shared_cluster")

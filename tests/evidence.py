@@ -81,7 +81,14 @@ def binding(receipt):
     """The report data of a receipt without fractions in its decision."""
     bound = [receipt[key] for key in ("decision", "job_id", "step_id", "task")]
     text = "teesched receipt 1\n" + json.dumps(bound, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha512(text.encode()).digest()
+    data = hashlib.sha512(text.encode()).digest()
+    if not (roster := receipt.get("roster")):
+        return data
+    data = b"teesched roster 1\n" + data + struct.pack("<I", roster["own"])
+    for guest in roster["guests"]:
+        name = guest["node"].encode()
+        data += struct.pack("<I", len(name)) + name + bytes.fromhex(guest["key"])
+    return hashlib.sha512(data).digest()
 
 
 def firmware(measures_kernel=True, checks_kernel=True, more_code=b""):

@@ -2,7 +2,7 @@
 
 WORKFLOW_TOOLS := build/workflows/installed
 
-.PHONY: test-workflows hardware-tools test-cgroups test-hardware test-sealed test-enclaves test-slurm
+.PHONY: test-workflows hardware-tools test-cgroups test-hardware test-nodes test-sealed test-enclaves test-slurm
 
 # Snakemake needs older libraries than the project's, hence an environment of its own.
 $(WORKFLOW_TOOLS): tests/workflows/requirements.lock | setup
@@ -41,13 +41,17 @@ QUEUE_TESTS = $(addprefix tests/launcher/test_guest_file_limits.py::test_, \
 SLURM_TESTS = tests/slurm tests/sealed/test_jobs.py tests/sealed/test_script_options.py tests/firmware/test_jobs.py \
 	tests/receipts/test_writing.py \
 	$(patsubst %,tests/admin/test_%.py,doctor sandbox trial) \
-	$(patsubst %,tests/launcher/test_guest_%.py,jobs records slurm) $(QUEUE_TESTS)
+	$(patsubst %,tests/launcher/test_guest_%.py,jobs nodes records slurm) $(QUEUE_TESTS) \
+	tests/launcher/slow_nodes.py
 
 test-slurm: all
 	failed=; for release in $(SLURM_RELEASES); do \
 		tests/slurm/in-tree.sh $(SLURM_TREES) $$release --strict-skips $(PYTEST_OPTIONS) $(SLURM_TESTS) \
 			|| failed="$$failed $$release"; \
 	done; [ -z "$$failed" ] || { echo "failed on Slurm$$failed" >&2; exit 1; }
+
+test-nodes: all
+	$(VENV)/pytest --numprocesses=2 tests/launcher/slow_nodes.py tests/launcher/slow_link.py $(PYTEST_ARGS)
 
 test-sealed: firmware all
 	$(VENV)/pytest --numprocesses=2 $(wildcard tests/sealed/slow*.py)

@@ -9,6 +9,8 @@ NO_SAMPLES = f"the third-party samples are not in {SAMPLES}"
 ALLOWED = {
     "it needs root",
     "it needs two CPUs",
+    "this Slurm was built without PMIx",
+    "TEESCHED_TEST_RANKS names no prefix with this program",
     "this kernel has no such control",
     "this kernel runs no 32-bit programs",
     "this node has SEV-SNP",

@@ -18,6 +18,8 @@ pub struct Summary<'a> {
     pub words: BTreeMap<&'a str, &'a str>,
     #[serde(flatten)]
     pub figures: BTreeMap<&'a str, f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<u32>,
     pub emulated: bool,
     pub why: Vec<String>,
 }
@@ -37,9 +39,10 @@ pub fn write<'a>(
     let script = decision.script_sha256.as_ref().filter(|_| decision.is_sealed());
     let script = script.map(|digest| format!(" sealed_script={digest}")).unwrap_or_default();
     let wait = decision.wait_s.map(|wait| format!(" wait_s={wait:.0}")).unwrap_or_default();
+    let nodes = decision.nodes.map(|nodes| format!(" nodes={nodes}")).unwrap_or_default();
     let others = others.map(|(name, code)| format!("{name}:{code}")).collect::<Vec<_>>().join(",");
     format!(
-        "{MARK}id={id} level={level} platform={platform}{emulated}{outside}{script} \
+        "{MARK}id={id} level={level} platform={platform}{emulated}{outside}{script}{nodes} \
          slowdown={slowdown:.2} low={low:.2} high={high:.2} startup_s={startup_s:.0}{wait} \
          tier={tier} model={model} others={others}"
     )
@@ -71,6 +74,7 @@ pub fn read(comment: &str) -> Option<Summary<'_>> {
     let others = words.remove("others").unwrap_or_default().split(',');
     Some(Summary {
         figures: figures.into_iter().chain(wait).collect::<Option<_>>()?,
+        nodes: words.remove("nodes").and_then(|nodes| nodes.parse().ok()),
         emulated: words.remove("emulated").is_some(),
         why: others.filter_map(|item| item.split_once(':')).map(line).collect(),
         words,

@@ -59,6 +59,13 @@ pub struct Decision {
     /// The tasks that an srun meant, where it would count more from CPUs that were added.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tasks: Option<u32>,
+    /// The most nodes that the job may get, if more than one: a range of `--nodes` may get fewer.
+    /// Its memory is then that of its busiest node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<u32>,
+    /// The fewest nodes that the job may get, if fewer than `nodes`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fewest_nodes: Option<u32>,
     pub enclave: Option<Enclave>,
     /// `SLURM_GRES` for steps inside the job, set where the controller added a GRES of its own.
     pub step_gres: Option<String>,

@@ -77,6 +77,8 @@ pub struct Partition {
     pub needs_reservation: bool,
     pub qos: Option<String>,
     pub max_time_min: Option<u32>,
+    pub min_nodes: u32,
+    pub max_nodes: Option<u32>,
     pub memory: MemoryRules,
 }
 
@@ -101,19 +103,29 @@ pub struct Reservation {
     pub whole_nodes: bool,
 }
 
-/// Limits on one job's time that Slurm enforces.
+/// Limits on one job that Slurm enforces.
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
-pub struct TimeLimits {
+pub struct JobLimits {
     pub wall_min: Option<u32>,
     pub cpu_min: Option<u64>,
+    /// `MaxTRES`, over all of the job's nodes.
+    pub nodes: Option<u32>,
+    pub cpus: Option<u32>,
+    pub mem_mib: Option<u64>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
+#[allow(clippy::struct_excessive_bools)]
 pub struct Qos {
-    pub limits: TimeLimits,
+    pub limits: JobLimits,
     /// The flags `OverPartQOS` and `PartitionTimeLimit`.
     pub over_partition_qos: bool,
     pub over_partition_time: bool,
+    /// The flags `PartitionMinNodes` and `PartitionMaxNodes`.
+    #[serde(default)]
+    pub over_partition_min_nodes: bool,
+    #[serde(default)]
+    pub over_partition_max_nodes: bool,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -122,7 +134,7 @@ pub struct Association {
     pub partition: Option<String>,
     pub is_default: bool,
     pub default_qos: Option<String>,
-    pub limits: TimeLimits,
+    pub limits: JobLimits,
 }
 
 /// Unix time.

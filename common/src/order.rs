@@ -43,12 +43,17 @@ pub struct Order {
     pub devices: BTreeMap<PathBuf, i32>,
     /// The node's own slurm.conf.
     pub slurm_conf: PathBuf,
+    /// Where the commands of the node's own Slurm would be.
+    pub slurm_bin: Option<PathBuf>,
     /// For a guest: the job's [private directory](crate::tmpdir).
     pub folder: Option<PathBuf>,
     /// Whether the job came with a `TMPDIR`. Slurm may have set one since.
     pub has_tmpdir: bool,
     /// Whether this is a step of `srun --jobid=N --overlap`.
     pub joins: bool,
+    /// Whether its `srun` has a `--wait`.
+    #[serde(default)]
+    pub waits: bool,
     /// Where `--tee-record` saves the profile, for a task that is to be recorded.
     pub record: Option<PathBuf>,
 }

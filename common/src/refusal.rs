@@ -62,6 +62,7 @@ impl Code {
             Self::Guest => "takes no jobs from a guest",
             Self::Level => "does not meet the level",
             Self::Memory => "too much memory",
+            Self::MultiNode => "cannot link that many nodes",
             Self::NoModel => "has no model",
             Self::OtherPlatform => "is not the platform that was asked for",
             Self::Partition => "is outside --partition",

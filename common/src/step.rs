@@ -8,9 +8,8 @@ use crate::{Error, Result, fail};
 const MAX_PORTS: usize = 16;
 pub const NO_CONTAINER: &str = "--container and --container-image would start outside the TEE; \
     start the container from the script instead";
-/// How the refusals of a GPU, and of several nodes, go on.
+/// How the refusal of a GPU goes on.
 pub const NO_GPU: &str = "whose memory is outside the TEE; remove that request";
-pub const ONE_NODE: &str = "but a TEE does not protect traffic between nodes";
 pub const PLATFORM_ALONE: &str = "--tee-platform alone protects nothing; add --tee=LEVEL";
 pub const TOO_MANY_TASKS: &str = "the TEE's memory takes more CPUs under MaxMemPerCPU, and srun \
     would run the command on those too; add --ntasks=1";

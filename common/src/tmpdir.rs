@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use crate::decision::Decision;
 
 pub const PARENT: &str = "/tmp";
+/// Where linked guests show the job's `TMPDIR`, which has another name on each node.
+pub const IN_LINKED_GUESTS: &str = "/dev/teesched/tmp";
 const PREFIX: &str = "teesched-job-";
 /// A longer path is shortened before it is removed, which limits the depth of a tree.
 const LONGEST_PATH: usize = 1024;
@@ -32,7 +34,8 @@ pub fn from_before_upgrade(job_id: u32, decision: &Decision) -> Option<PathBuf> 
 
 /// Whether a `TMPDIR` was inherited from another job, with which it will go.
 pub fn is_a_jobs(path: &Path) -> bool {
-    path.strip_prefix(PARENT).is_ok_and(|rest| rest.to_string_lossy().starts_with(PREFIX))
+    path.starts_with(IN_LINKED_GUESTS)
+        || path.strip_prefix(PARENT).is_ok_and(|rest| rest.to_string_lossy().starts_with(PREFIX))
 }
 
 /// Call it with the user's rights, never with root's.

@@ -3,15 +3,29 @@
 use crate::profile::Profile;
 
 /// The native job, as far as it is known. `None` means that the request does not say.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy)]
 pub struct Workload<'a> {
+    /// Both for each node.
     pub mem_mib: Option<f64>,
     pub cpus: Option<u32>,
+    /// At least 1.
+    pub nodes: u32,
     pub time_s: Option<f64>,
     pub profile: Option<&'a Profile>,
 }
 
+impl Default for Workload<'_> {
+    fn default() -> Self {
+        Self { mem_mib: None, cpus: None, nodes: 1, time_s: None, profile: None }
+    }
+}
+
 impl<'a> Workload<'a> {
+    /// The profiled run itself.
+    pub fn of(profile: &'a Profile) -> Self {
+        Self { nodes: profile.nodes.unwrap_or(1), profile: Some(profile), ..Self::default() }
+    }
+
     /// The profile, if it is of the job itself at its full size.
     pub fn recording(&self) -> Option<&'a Profile> {
         self.profile.filter(|profile| profile.is_whole_job())

@@ -21,7 +21,8 @@ fn sample() -> Profile {
 }
 
 fn size(platform: &Platform, mem: f64, cpus: u32, profile: Option<&Profile>) -> Enclave {
-    let workload = Workload { mem_mib: Some(mem), cpus: Some(cpus), time_s: None, profile };
+    let workload =
+        Workload { mem_mib: Some(mem), cpus: Some(cpus), nodes: 1, time_s: None, profile };
     enclave(platform, &workload).unwrap()
 }
 
@@ -101,7 +102,7 @@ proptest! {
             ..Profile::default()
         };
         let workload =
-            Workload { mem_mib: sizes[3], cpus: cpus[1], time_s: None, profile: Some(&profile) };
+            Workload { mem_mib: sizes[3], cpus: cpus[1], nodes: 1, time_s: None, profile: Some(&profile) };
         let platform = Platform { edmm, ..Platform::reference(Tee::Sgx1) };
         let sized = enclave(&platform, &workload).unwrap();
         prop_assert!(sized.size_mib.is_power_of_two() && sized.size_mib >= 256);

@@ -55,6 +55,7 @@ pub enum Driver {
     Base,
     Overlay,
     Network,
+    Link,
     SevSnp,
     Tdx,
     IdlePoll,

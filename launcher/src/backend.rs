@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::errno::Errno;
 use teesched_common::process::exited;
-use teesched_common::receipt::{Evidence, Usage};
+use teesched_common::receipt::{Evidence, Roster, Usage};
 use teesched_common::site::Platform;
 
 use crate::job::Job;
@@ -45,6 +45,7 @@ pub struct Outcome {
     /// How the platform was set up, for the receipt. Holds nothing of the job's own.
     pub settings: BTreeMap<String, serde_json::Value>,
     pub evidence: Option<Evidence>,
+    pub roster: Option<Roster>,
     /// Why some of the job's output could not be written, which the job itself cannot know.
     pub lost_output: Option<Errno>,
     /// The little that the node knows of a sealed job's failure.

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
-use std::os::fd::{AsFd, RawFd};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -19,9 +20,10 @@ use teesched_common::site::{Launcher, Platform, Property};
 use teesched_common::sizing;
 use teesched_common::tmpdir;
 use teesched_common::workload::Workload;
-use teesched_protocol::{Limit, Replacement};
+use teesched_protocol::{Limit, Pmi, Replacement};
 
 use crate::bundle::Bundle;
+use crate::link::Part;
 
 /// Room above a profile's peak, for input that differs from the sample.
 const PROFILE_HEADROOM: f64 = 1.5;
@@ -29,6 +31,7 @@ const PROFILE_HEADROOM: f64 = 1.5;
 pub type Environment = BTreeMap<OsString, OsString>;
 
 #[derive(Default)]
+#[allow(clippy::struct_excessive_bools)]
 pub struct Job {
     pub platform: Platform,
     /// The absolute path of `argv[0]`.
@@ -63,13 +66,17 @@ pub struct Job {
     pub devices: BTreeMap<PathBuf, RawFd>,
     /// Started by `teesched launch`, so the caller may choose the runtime with PATH.
     pub is_standalone: bool,
+    /// Whether the task only keeps a guest up, for a script on another node.
+    pub holds: bool,
     pub scheduler: Scheduler,
     pub recorder: Option<Recorder>,
 }
 
-/// The profiler's command, which goes before the job's, and the folder that it writes in.
+/// The profiler's commands, which go before the task's and before the server of the guest's steps,
+/// and the folder that it writes in.
 pub struct Recorder {
-    pub words: Vec<OsString>,
+    pub task: Vec<OsString>,
+    pub steps: Vec<OsString>,
     pub folder: PathBuf,
 }
 
@@ -84,6 +91,12 @@ pub struct Step {
     pub cpus: Option<BTreeSet<usize>>,
     /// How long to look for a running guest of the job. `None` for a step that wants its own.
     pub joins: Option<Duration>,
+    /// How the guest meets the others, if the step has several nodes.
+    pub link: Option<Part>,
+    /// Whether the scheduler times the step's other tasks from this one's end.
+    pub is_awaited: bool,
+    /// Whether it stands for the whole job, as a batch script does, and so starts the job's steps.
+    pub is_whole: bool,
 }
 
 /// The job's scheduler as its guest sees it, which cannot reach the real one.
@@ -99,6 +112,13 @@ pub struct Scheduler {
     pub step_signals: Option<Box<Listen>>,
     /// Answers one of those commands, over a connection from the guest.
     pub answer: Option<Arc<Answer>>,
+    pub pmi: Option<PmiLine>,
+}
+
+/// An MPI rank's line to the scheduler.
+pub struct PmiLine {
+    pub kind: Pmi,
+    pub connect: Arc<dyn Fn() -> io::Result<OwnedFd> + Send + Sync>,
 }
 
 type Answer = dyn Fn(UnixStream) + Send + Sync;
@@ -113,6 +133,10 @@ pub trait StepSignals: AsFd {
 pub const LISTENING: i32 = 0;
 
 impl Job {
+    pub fn is_whole(&self) -> bool {
+        self.step.as_ref().is_some_and(|step| step.is_whole)
+    }
+
     /// A job in this process's directory, environment and limits.
     pub fn new(platform: Platform, argv: Vec<OsString>, cpus: u32, mem_mib: u64) -> Result<Self> {
         let cwd = std::env::current_dir()
@@ -151,7 +175,7 @@ impl Job {
         let mut job = Self::new(platform, argv, cpus, total_mib)?;
         job.is_standalone = true;
         let mem_mib = mem_mib.map(|mib| mib as f64);
-        let workload = Workload { mem_mib, cpus: Some(cpus), time_s: None, profile };
+        let workload = Workload { mem_mib, cpus: Some(cpus), nodes: 1, time_s: None, profile };
         job.enclave = sizing::enclave(&job.platform, &workload);
         job.find_program(false)?;
         Ok(job)

@@ -5,6 +5,7 @@ mod bundle;
 mod command;
 mod gramine;
 mod job;
+mod link;
 mod node;
 mod options;
 mod process;
@@ -35,7 +36,7 @@ use crate::backend::Backend;
 use crate::job::Job;
 use crate::options::Standalone;
 use crate::signals::SignalWatcher;
-use crate::slurm::relay;
+use crate::slurm::{commands, relay};
 
 #[derive(Parser)]
 #[command(name = "teesched-launch", about)]
@@ -92,7 +93,7 @@ fn main() -> ExitCode {
 fn dispatch(cli: Cli) -> Result<ExitCode> {
     match cli {
         Cli::Relay => relay::relay(),
-        Cli::Task { argv, .. } if relay::is_relay(&argv) => relay::relay(),
+        Cli::Task { argv, .. } if commands::is_own_step(&argv, relay::RELAY) => relay::relay(),
         Cli::Detect { sysfs } => {
             // This machine's programs say nothing about a copy of another node's files.
             let versions = [qemu::usual_version, gramine::usual_version];
@@ -103,7 +104,10 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         }
         Cli::Check { config } => {
             let missing = |(name, platform): (String, Platform)| {
-                let faults = backend(&platform).missing(&platform);
+                let mut faults = backend(&platform).missing(&platform);
+                if platform.launcher() == Launcher::Qemu {
+                    faults.extend(commands::missing_daemons());
+                }
                 (name, faults.iter().map(|fault| format!("{fault:#}")).collect::<Vec<_>>())
             };
             let platforms = Site::discover(config.as_deref())?.platforms.into_iter();
@@ -119,10 +123,10 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
             let platforms = Site::discover(config.as_deref())?.platforms.into_iter();
             print(&serde_json::to_string(&platforms.map(advise).collect::<BTreeMap<_, _>>())?)
         }
-        Cli::Task { order_fd, argv } => {
-            let (job, order) = slurm::task::job(order_fd, argv)?;
-            launch(&job, Some(&order))
-        }
+        Cli::Task { order_fd, argv } => match slurm::task::job(order_fd, argv)? {
+            Some((job, order)) => launch(&job, Some(&order)),
+            None => Ok(ExitCode::SUCCESS),
+        },
         Cli::ServeFiles(export) => qemu::serve_files(&export),
         Cli::Enter(entry) => entry.run(),
         Cli::Twin(twin) => twin.run(),
@@ -200,6 +204,10 @@ fn launch(job: &Job, order: Option<&Order>) -> Result<ExitCode> {
     let outcome = outcome?;
     if let Some(failure) = outcome.failure() {
         warn(failure);
+    }
+    if job.holds {
+        // The script's node tells of the job's failures. One here would kill the other guests.
+        return Ok(ExitCode::SUCCESS);
     }
     end_like(outcome.final_status())
 }

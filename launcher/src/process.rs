@@ -77,6 +77,14 @@ pub fn read_only_copy(name: &str, bytes: &[u8]) -> io::Result<File> {
     File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
+/// Has `command` load this library first. Keep the result until it has started.
+pub fn preload(command: &mut Command, library: &[u8]) -> io::Result<File> {
+    let file = read_only_copy("preload.so", library)?;
+    command.env("LD_PRELOAD", format!("/proc/self/fd/{}", file.as_raw_fd()));
+    inherit(command, vec![file.as_raw_fd()]);
+    Ok(file)
+}
+
 /// Waits for input on any of these descriptors, and says which have some.
 pub fn readable<const N: usize>(
     fds: [Option<BorrowedFd>; N],

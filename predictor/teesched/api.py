@@ -68,7 +68,10 @@ class Prediction(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """What the controller would do. `platform` is None on a refusal and for level `none`."""
+    """What the controller would do. `platform` is None on a refusal and for level `none`.
+
+    `nodes` is the most that the job may get, and `mem_mib` is that of the busiest.
+    """
 
     platform: str | None
     level: str
@@ -76,6 +79,7 @@ class Decision(NamedTuple):
     mem_mib: int | None
     message: str
     why: str | None = None
+    nodes: int | None = None
 
 
 class Forecast(NamedTuple):
@@ -121,6 +125,8 @@ def predict(
     bundle: File | None = None,
     signal: int | str | None = None,
     script: File | None = None,
+    nodes: int | None = None,
+    ntasks_per_node: int | None = None,
 ) -> Forecast:
     """Predict a job on each of the site's platforms, or on one, and decide as sbatch would.
 
@@ -129,6 +135,7 @@ def predict(
     `script` is a batch script, whose `#SBATCH` lines give what the other arguments leave out. With
     it, `cpus` is for each task. `bundle` is what `teesched seal` wrote: its lines and sizes count,
     and the job is at level `sealed`. A job that asks for no level is `confidential`.
+    With `nodes`, `mem` is for each node. `cpus` is too, or for each of its `ntasks_per_node`.
     `signal` is a number, or a value for sbatch's `--signal`.
     The site's minimum levels and access lists apply as they would to the calling user.
     """
@@ -138,12 +145,17 @@ def predict(
         raise TeeschedError(f"a time of {time_s} s is not possible; give a positive one")
     if cpus is not None and not 1 <= cpus <= MAX_CPUS:
         raise TeeschedError(f"{cpus} CPUs are not possible; give 1 to {MAX_CPUS}")
+    for count, what in ((nodes, "nodes"), (ntasks_per_node, "tasks on a node")):
+        if count is not None and not 1 <= count <= MAX_CPUS:
+            raise TeeschedError(f"{count} {what} are not possible; give 1 to {MAX_CPUS}")
     if max_slowdown is not None and not math.isfinite(max_slowdown):
         raise TeeschedError(f"{max_slowdown} is not a ceiling; give a number such as 1.5")
     question = {
         "level": level,
         "mem_mib": mem_mib,
         "cpus": cpus,
+        "nodes": nodes,
+        "tasks_per_node": ntasks_per_node,
         "time_s": time_s,
         "max_slowdown": max_slowdown,
         "platform": platform,

@@ -35,15 +35,17 @@ _PERCENT = "is a percentage, which is ambiguous; give a factor, such as 1.09 for
 # As alike as resident_mb and resident_mib, and more than two different counters.
 _MISSPELT = 0.9
 
-_FLAGS = ("edmm", "emulated", "idle_poll")
+_FLAGS = ("edmm", "emulated", "idle_poll", "native_rdma")
 _WORDS = ("platform", "tee", "runtime", "numa_policy", "baseline")
 # The columns that prediction reads. None names a program or a study.
 PROFILE_COLUMNS = ("platform", *_core.platform_columns({}), *_core.signal_names())
 # How a reference profile was scaled to its row. No file's heading reads as this key.
 SCALE = "profile scale"
 _RESULTS = ("tee_s", "slowdown", "startup_s", "mem_mib", "repeats")
-_NUMBERS = frozenset((*PROFILE_COLUMNS, *_RESULTS)).difference(_WORDS, _FLAGS)
+LINK_COLUMNS = ("link_round_trip_s", "link_gbit", "native_round_trip_s", "native_gbit")
+_NUMBERS = frozenset((*PROFILE_COLUMNS, *_RESULTS, *LINK_COLUMNS)).difference(_WORDS, _FLAGS)
 _POSITIVE = {"threads", "native_s", "tee_s", "slowdown", "native_ssbd_s", "native_ssbd_slowdown"}
+_POSITIVE |= set(LINK_COLUMNS)
 _TIMES = frozenset(key for key in _NUMBERS if key.endswith(("_s", "slowdown")))
 # A slowdown may differ from tee_s / native_s by this factor, for rounding.
 _ROUNDING = 1.05

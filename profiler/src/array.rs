@@ -1,7 +1,7 @@
 //! One profile for the tasks of a job array. Each is a job of its own, so nothing adds up: a figure
 //! is the largest that any task had. Tasks may come in any order, and more than once.
 
-use teesched_common::profile::{ArrayProgress, Footprint, Profile, rounded};
+use teesched_common::profile::{ArrayProgress, Footprint, Profile, Traffic, rounded};
 use teesched_common::slurm::array::{self, Array, MAX_TASKS};
 
 use crate::curve::Curve;
@@ -19,6 +19,7 @@ pub fn largest(parts: &[&Profile]) -> Profile {
     let longest = parts.iter().max_by(|a, b| elapsed_s(a).total_cmp(&elapsed_s(b)));
     let cpu_s = most(|part| part.cpu_s);
     let mut whole = Profile {
+        program: longest.into_iter().chain(parts).find_map(|part| part.program.clone()),
         exit_code: parts.iter().filter_map(|part| part.exit_code).max(),
         cpu_s,
         system_s: most(|part| part.system_s),
@@ -27,10 +28,16 @@ pub fn largest(parts: &[&Profile]) -> Profile {
         peak_process_virtual_mib: most(|part| part.peak_process_virtual_mib),
         peak_threads: parts.iter().filter_map(|part| part.peak_threads).max(),
         peak_processes: parts.iter().filter_map(|part| part.peak_processes).max(),
+        nodes: parts.iter().filter_map(|part| part.nodes).max(),
+        traffic: parts.iter().filter_map(|part| part.traffic.clone()).reduce(Traffic::or_busier),
         footprint: parts.iter().filter_map(|part| spread(part, cpu_s?)).reduce(higher),
         sources: parts.iter().flat_map(|part| part.sources.clone()).collect(),
         ..longest.copied().cloned().unwrap_or_default()
     };
+    let nodes = parts.iter().filter(|part| part.nodes.is_some());
+    if let Some(widest) = nodes.max_by_key(|part| part.machine.cpus) {
+        whole.machine.clone_from(&widest.machine);
+    }
     // Some counters are read only at the end, so a task that is still running lacks them.
     let ended: Vec<_> = parts.iter().copied().filter(|part| part.exit_code.is_some()).collect();
     whole.combine_totals(if ended.is_empty() { parts } else { &ended }, u64::max);

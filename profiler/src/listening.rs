@@ -1,9 +1,8 @@
 //! Whether a run is a server, whose idle time is only a wait for its clients.
 
 use std::collections::HashSet;
-use std::fs;
 
-use crate::procfs::{numbered_entries, read};
+use crate::procfs::{open_files, read, socket_inode};
 use crate::tree::Tree;
 
 /// For each table of /proc/net: the column that marks a socket as waiting for clients, that mark,
@@ -34,12 +33,8 @@ fn listens(tree: &Tree) -> bool {
     let mut own = HashSet::new();
     let mut holder = None;
     for (pid, _) in tree.members() {
-        let inode = |fd| {
-            let target = fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?;
-            Some(target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.to_owned())
-        };
-        for inode in numbered_entries(&format!("/proc/{pid}/fd")).filter_map(inode) {
-            own.insert(inode);
+        for inode in open_files(pid).filter_map(|file| socket_inode(&file)) {
+            own.insert(inode.to_string());
             holder = Some(pid);
         }
     }

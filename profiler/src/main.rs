@@ -21,6 +21,7 @@ mod signals;
 mod smaller;
 mod timeline;
 mod tracepoints;
+mod traffic;
 mod tree;
 
 use std::ffi::OsString;
@@ -55,8 +56,8 @@ struct Options {
     /// A file, or a name in your data directory [default: profile.json]
     #[arg(short, long, value_name = "FILE|NAME")]
     output: Option<PathBuf>,
-    /// Run the command again, to see whether it works in an enclave, to count its page misses and
-    /// system calls, and to time it with speculative store bypass disabled
+    /// Run the command again, to see whether it works in an enclave, to count its page misses,
+    /// system calls and MPI messages, and to time it with speculative store bypass disabled
     #[arg(long)]
     probe: bool,
     /// With --probe: give up the counting run after this long; 0 leaves it out
@@ -114,7 +115,7 @@ fn profile(options: &Options) -> Result<ExitStatus> {
     let output = options.output()?;
     let smaller = options.smaller.as_deref().map(smaller::load).transpose()?;
     let mut relay = Relay::start(false)?;
-    let run = Run::prepare(&command, &relay)?;
+    let run = Run::prepare(&command, &relay, false)?;
     let plan = options
         .probe
         .then(|| probe::Plan::new(run.counts_calls(), !options.no_ssbd, options.count_budget))
@@ -125,6 +126,9 @@ fn profile(options: &Options) -> Result<ExitStatus> {
     let mut outcome = run.finish(&mut relay, |so_far| output.checkpoint(&so_far.profile))?;
     let profile = &mut outcome.measured.profile;
     let mut shortfall = Ok(());
+    if plan.is_none() && command.program().is_some_and(|name| traffic::starts_ranks(&name)) {
+        outcome.losses.traffic = Some("`teesched profile --probe` counts them".into());
+    }
     if let Some(plan) = plan {
         output.checkpoint(profile);
         shortfall = plan.carry_out(

@@ -20,12 +20,15 @@ fn mib(text: &str, key: &str) -> Option<f64> {
 
 /// /proc/PID/stat. Times and faults include the children that the process has reaped.
 #[derive(Debug, Clone, Copy)]
+#[allow(clippy::struct_excessive_bools)]
 pub struct Stat {
     pub parent: Pid,
     pub zombie: bool,
     /// Its first thread runs, or waits for a CPU.
     pub runnable: bool,
     pub forked_without_exec: bool,
+    /// By its name, one of the daemons that run a guest's steps.
+    pub is_slurms: bool,
     pub minor_faults: u64,
     pub major_faults: u64,
     pub user_s: f64,
@@ -33,6 +36,9 @@ pub struct Stat {
     pub threads: u64,
     pub virtual_mib: f64,
 }
+
+const SLURMS: [&str; 6] =
+    ["(munged)", "(slurmctld)", "(slurmscriptd)", "(slurmd)", "(slurmstepd)", "(teesched-steps)"];
 
 pub fn stat(pid: Pid) -> Option<Stat> {
     let text = read(format!("/proc/{pid}/stat"))?;
@@ -44,6 +50,7 @@ pub fn stat(pid: Pid) -> Option<Stat> {
         zombie: state == 'Z' && at(20)? <= 1,
         runnable: state == 'R',
         forked_without_exec: at(9)? & FORKED_WITHOUT_EXEC != 0,
+        is_slurms: SLURMS.iter().any(|name| text.contains(name)),
         minor_faults: at(10)? + at(11)?,
         major_faults: at(12)? + at(13)?,
         user_s: (at(14)? + at(16)?) as f64 / hertz,
@@ -82,6 +89,18 @@ pub fn rollup(pid: Pid) -> Option<Rollup> {
         proportional: mib(&text, "Pss")?,
         referenced: mib(&text, "Referenced")?,
     })
+}
+
+/// What each of a process's descriptors leads to.
+pub fn open_files(pid: Pid) -> impl Iterator<Item = String> {
+    numbered_entries(&format!("/proc/{pid}/fd")).filter_map(move |fd| {
+        fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?.into_os_string().into_string().ok()
+    })
+}
+
+/// For one of [`open_files`].
+pub fn socket_inode(target: &str) -> Option<u64> {
+    target.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
 }
 
 pub fn clear_referenced(pid: Pid) -> bool {

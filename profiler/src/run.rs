@@ -16,6 +16,7 @@ use crate::perf::{self, Perf};
 use crate::signals::Relay;
 use crate::timeline::{Level, Timeline};
 use crate::tracepoints::{Calls, Tracepoints};
+use crate::traffic::{BetweenNodes, Exchanged};
 use crate::tree::{Tree, Usage};
 use teesched_common::process::{shell_code, warn};
 
@@ -31,6 +32,8 @@ const CHECKPOINT: (Duration, Duration) = (Duration::from_secs(1), Duration::from
 pub struct Measured {
     pub profile: Profile,
     pub timeline: Timeline,
+    #[serde(default)]
+    pub exchanged: Exchanged,
 }
 
 pub struct Finished {
@@ -50,6 +53,7 @@ pub struct Losses {
     pub exact_calls: Option<String>,
     pub ssbd_ratio: Option<String>,
     pub enclave_lacks: Option<String>,
+    pub traffic: Option<String>,
 }
 
 impl Losses {
@@ -59,6 +63,7 @@ impl Losses {
             ("exact system calls", &self.exact_calls),
             ("the footprint curve", &self.footprint),
             ("page misses", &self.page_misses),
+            ("messages between ranks", &self.traffic),
             ("the SSBD ratio", &self.ssbd_ratio),
             ("whether the job works in an enclave", &self.enclave_lacks),
         ];
@@ -96,6 +101,7 @@ struct Watch {
     timeline: Timeline,
     demand: Demand,
     listening: Listening,
+    between_nodes: Option<BetweenNodes>,
     next_look_s: f64,
     tracepoints: Option<Tracepoints>,
 }
@@ -105,7 +111,11 @@ pub fn epoch_s() -> f64 {
 }
 
 impl<'a> Run<'a> {
-    pub fn prepare(command: &'a Command, relay: &Relay) -> Result<Self> {
+    pub fn leave_slurm_out(&mut self) {
+        self.watch.tree.leaves_slurm_out = true;
+    }
+
+    pub fn prepare(command: &'a Command, relay: &Relay, has_other_nodes: bool) -> Result<Self> {
         let held = command.hold(&relay.original_mask, || Ok(()))?;
         let machine = machine::describe();
         let perf = Perf::attach(held.pid);
@@ -118,6 +128,7 @@ impl<'a> Run<'a> {
             timeline: Timeline::default(),
             demand: Demand::default(),
             listening: Listening::default(),
+            between_nodes: has_other_nodes.then(BetweenNodes::default),
             next_look_s: 0.0,
             started: Instant::now(),
             started_epoch_s: epoch_s(),
@@ -206,6 +217,9 @@ impl Watch {
         if wanted < 1.0 {
             self.listening.look(elapsed_s, &self.tree);
         }
+        if let Some(between_nodes) = &mut self.between_nodes {
+            between_nodes.look(elapsed_s, &self.tree);
+        }
         let affordable_s = (cost_s / POLL_BUDGET).min(elapsed_s / 10.0);
         self.next_look_s =
             elapsed_s + (elapsed_s / 20.0).clamp(POLL_S.0, POLL_S.1).max(affordable_s);
@@ -238,7 +252,9 @@ impl Watch {
         if let Some(calls) = self.tracepoints.as_ref().and_then(Tracepoints::read) {
             add_calls(&mut profile, calls, "tracepoint");
         }
-        Measured { profile, timeline }
+        let exchanged =
+            self.between_nodes.as_ref().map(BetweenNodes::exchanged).unwrap_or_default();
+        Measured { profile, timeline, exchanged }
     }
 
     fn add_peaks(&self, profile: &mut Profile, usage: &Usage) {

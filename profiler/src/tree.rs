@@ -67,6 +67,8 @@ pub struct Tree {
     outsiders: HashSet<Pid>,
     processes: HashMap<Pid, Process>,
     reaped: Usage,
+    /// Whether to count no memory or threads of Slurm's daemons, which natively are not the job's.
+    pub leaves_slurm_out: bool,
     pub processes_seen: u64,
     pub largest_virtual_mib: f64,
 }
@@ -82,6 +84,7 @@ impl Tree {
             outsiders: children.into_iter().filter(|pid| *pid != command).collect(),
             processes: HashMap::new(),
             reaped: Usage::default(),
+            leaves_slurm_out: false,
             processes_seen: 0,
             largest_virtual_mib: 0.0,
         }
@@ -140,7 +143,8 @@ impl Tree {
     }
 
     fn living(&self) -> impl Iterator<Item = (&Pid, &Process)> {
-        self.processes.iter().filter(|(_, process)| !process.stat.zombie)
+        let counts = |stat: &Stat| !(stat.zombie || (stat.is_slurms && self.leaves_slurm_out));
+        self.processes.iter().filter(move |(_, process)| counts(&process.stat))
     }
 
     /// The threads that run or wait for a CPU. Call just after a refresh.

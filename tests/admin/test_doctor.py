@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import tomllib
 
@@ -11,8 +12,9 @@ import pytest
 
 from cluster import ROOT, edited, started
 from teesched import slurm
-from teesched.doctor import munge, plugins, routing
+from teesched.doctor import host, munge, plugins, routing
 from teesched.site import load_site
+from teesched.slurm.conf import read_conf
 
 RULE = '[[minimum]]\nlevel = "enclave"\ngroups = ["genomcs"]'
 SITE = "[platform.sev]\nmax_time_min = 600\n"
@@ -135,6 +137,29 @@ def test_a_backup_controller_with_an_older_model_fails(cluster, tmp_path):
 
     assert "fail" in statuses(60)
     assert "fail" not in statuses(-60)
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_controller"),
+    [
+        ("SlurmctldHost=head(192.0.2.1)\nSlurmctldHost=spare", False),
+        ("SlurmctldHost=head(own)", False),
+        ("SlurmctldHost=own(192.0.2.1)\nSlurmctldHost=spare", True),
+        ("ControlMachine=head\nBackupController=own.example.org", True),
+    ],
+)
+def test_slurmctld_on_a_node_for_guests_makes_it_no_controller(
+    cluster, tmp_path, monkeypatch, lines, is_controller
+):
+    (tmp_path / "slurm.conf").write_text(f"{lines}\nPluginDir={tmp_path}\n")
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    monkeypatch.setattr(socket, "gethostname", lambda: "own.example.org")
+    site = load_site(cluster.layout.site_file)._replace(audit_log=tmp_path / "absent/audit.log")
+    conf = read_conf()
+    found = [*plugins.check(conf), *host.check_files(site, conf), *routing.check(site, conf)]
+    said = " ".join(f"{finding.check}: {finding.message}" for finding in found)
+    for words in ("install teesched-controller", "cannot write the audit log", "queue:"):
+        assert (words in said) == is_controller
 
 
 def test_a_plugin_for_another_release_is_caught_before_a_restart(cluster):

@@ -109,10 +109,11 @@ def test_every_job_is_taken_refused_or_left_out(clean: Any) -> None:
     assert (clean["period"], clean["missing"]) == (["2026-03-01", "2026-04-05"], {})
     kinds = ["sev", "sev-es", "sev-snp", "sgx1", "sgx2", "tdx"]
     assert [total["name"] for total in clean["platforms"]] == kinds
-    shapes = {"multi-node": (1, 64), "gpu": (1, 10), "heterogeneous": (1, 6)}
+    shapes = {"gpu": (1, 10), "heterogeneous": (1, 6)}
     guest, enclave = platform(clean), platform(clean, "sgx2")
-    assert (guest["jobs"], guest["cpu_hours"], refused(guest)) == (4, 136, shapes)
-    assert (enclave["jobs"], refused(enclave)) == (3, shapes | {"enclave-size": (1, 8)})
+    assert (guest["jobs"], guest["cpu_hours"], refused(guest)) == (5, 200, shapes)
+    too_large = {"multi-node": (1, 64), "enclave-size": (1, 8)}
+    assert (enclave["jobs"], refused(enclave)) == (3, shapes | too_large)
     assert enclave["unproven"] and not guest["unproven"]
     assert "64 GiB of EPC" in enclave["typical_hardware"]
     for total in clean["platforms"]:
@@ -123,9 +124,22 @@ def test_every_job_is_taken_refused_or_left_out(clean: Any) -> None:
 def test_the_heaviest_programs_are_among_jobs_that_a_tee_could_take(clean: Any) -> None:
     assert [tuple(program.values()) for program in clean["programs"]] == [
         ("bwa_s1", True, 2, 116),
+        ("climate", False, 1, 64),
         ("lammps", False, 1, 12),
         ("assemble", False, 1, 8),
     ]
+
+
+def test_each_node_of_a_job_has_a_guest_up_to_the_limit(survey: Surveyor) -> None:
+    def guest(nodes: int) -> Any:
+        row = f"1|10:00:00|{8 * nodes}|{nodes}|mem={nodes}G"
+        return platform(survey(f"JobID|Elapsed|AllocCPUS|NNodes|AllocTRES\n{row}\n"))
+
+    one, four = guest(1), guest(4)
+    assert four["gib_hours"] == approx(4 * one["gib_hours"])
+    for key in ("extra_cpu_hours", "extra_gib_hours"):
+        assert four[key] > 3.99 * one[key] > 0
+    assert refused(guest(65)) == {"multi-node": (1, 5200)}
 
 
 USAGE = ("TotalCPU", "SystemCPU", "MaxRSS", "MaxDiskRead", "MaxDiskWrite")
@@ -167,7 +181,7 @@ def test_each_way_of_saving_reads_alike(survey: Surveyor, clean: Any, form: str)
 @pytest.mark.parametrize("name", ["a|b||c", 'say "hi', "two|or\nthree\nlines", "x|COMPLETED|7"])
 def test_a_name_may_hold_anything(survey: Surveyor, clean: Any, name: str) -> None:
     found = survey(TEXT.replace("assemble", name))
-    assert (found["platforms"], found["programs"][2]["name"]) == (clean["platforms"], name)
+    assert (found["platforms"], found["programs"][3]["name"]) == (clean["platforms"], name)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +200,7 @@ def test_a_name_may_hold_anything(survey: Surveyor, clean: Any, name: str) -> No
         (fixed(changed("1234567{}".format, "JobID"), JobID=5), (), '"1234+" is cut short'),
         (joined(changed(lambda _: "0.08", "Elapsed")), (), 'line 2, elapsed: cannot read "0.08"'),
         (joined(changed(lambda time: time[:-3], "Elapsed")), (), '"02:00" is ambiguous'),
-        (TEXT[:-130], (), "line 21 does not fit"),
+        (TEXT[:-130], (), "line 22 does not fit"),
         (joined([*ROWS[:4], ROWS[4][:2], *ROWS[5:]]), (), "line 5 does not fit"),
         (joined(without("Account")), ("--account=a",), "needs the column Account"),
         (fixed(ROWS[:4], Account=7), ("--account=genomics",), '"genomi+" is cut short'),
@@ -220,7 +234,7 @@ def test_what_was_not_recorded_widens_the_range(
     survey: Surveyor, headings: tuple[str, ...], missing: set[str]
 ) -> None:
     known, found = survey(joined(NO_RERUN)), survey(joined(without(*headings, rows=NO_RERUN)))
-    assert found["missing"] == dict.fromkeys(missing, 3)
+    assert found["missing"] == dict.fromkeys(missing, 4)
     zeros = changed(lambda cell: "00:00:00" if ":" in cell else "0", *headings, rows=NO_RERUN)
     assert survey(joined(zeros))["platforms"] == found["platforms"]
 
@@ -266,7 +280,7 @@ def test_a_sites_own_platforms_have_their_limits(survey: Surveyor) -> None:
     (survey.folder / "site.toml").write_text(SITE)
     found = survey(TEXT, "--config=site.toml")
     [own] = found["platforms"]
-    assert (own["name"], own["jobs"], own["typical_hardware"]) == ("snp", 2, None)
+    assert (own["name"], own["jobs"], own["typical_hardware"]) == ("snp", 3, None)
     assert (refused(own)["time"], refused(own)["memory"]) == ((1, 100), (1, 8))
     assert [t["name"] for t in found["other_tees"]] == ["sev", "sev-es", "sgx1", "sgx2", "tdx"]
     unsure = survey(joined(without("AdminComment")), "--config=site.toml")

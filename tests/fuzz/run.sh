@@ -24,7 +24,7 @@ cp models/model.json build/fuzz/model
 cp tests/profiler/data/*.json build/fuzz/profile
 cp tests/slurm/jobscripts/* build/fuzz/script
 printf '%s\n' '#SBATCH --tee="a"' 'cat <<E' '#SBATCH --tee b' E >build/fuzz/script/tagged
-printf '%s\n' tee,sgx 'snp&a' gres:x:1 100 60 30 2 2 TEESCHED_{LEVELS=confidential+none,KEEP_TIME=} \
+printf '%s\n' tee,sgx 'snp&a' gres:x:1 100 60 30 2 2 '2 3 0 0 0' TEESCHED_{LEVELS=confidential+none,KEEP_TIME=} \
     TEESCHED_{MAX_SLOWDOWN=9,ON_PLATFORM=snp,'PROFILE={"format":1,"elapsed_s":9}'} >build/fuzz/submit/job
 cp spank_plugin/logic/tests/data/verdict-1.json build/fuzz/prolog
 printf '%s\n' SLURM_JOB_{UID=0,GID=0,PARTITION=sgx,ACCOUNT=clinic,CONSTRAINTS=a} "SPANK_TEESCHED_DECISION=$(

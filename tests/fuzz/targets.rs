@@ -9,6 +9,7 @@ use std::sync::{LazyLock, Mutex};
 use teesched_common::asked::script;
 use teesched_common::profile::Profile;
 use teesched_common::site::{Site, is_tag};
+use teesched_common::slurm::layout::Layout;
 use teesched_plugin::controller::submission::{Memory, Submission};
 use teesched_plugin::controller::{Answer, Controller};
 use teesched_plugin::daemon::{Daemon, Logger, Services, Settings, Sign};
@@ -84,7 +85,7 @@ fn check_decision(site: &Site, model: &Model, profile: Option<&Profile>) {
     assert!(!choice.message().is_empty());
 }
 
-/// Lines: partition, constraint, GRES, five numbers, then the SPANK environment.
+/// Lines: partition, constraint, GRES, five numbers, the layout, then the SPANK environment.
 fn submit(text: &str) {
     let mut lines = text.lines();
     let mut word = || lines.next().filter(|line| !line.is_empty());
@@ -92,6 +93,10 @@ fn submit(text: &str) {
     let [memory, time, least, tasks, cpus] =
         [(); 5].map(|()| word().and_then(|n| n.parse::<u64>().ok()));
     let narrow = |n: Option<u64>| n.and_then(|n| u32::try_from(n).ok());
+    // The ends of `--nodes`, `--ntasks-per-node`, `--mincpus`, and three flags as bits.
+    let mut counts = word().unwrap_or_default().split(' ').map(|n| n.parse().unwrap_or(0));
+    let [min_nodes, max_nodes, tasks_per_node, node_cpus, flags] =
+        [(); 5].map(|()| counts.next().unwrap_or(0));
     let job = Submission {
         partition,
         features,
@@ -99,8 +104,18 @@ fn submit(text: &str) {
         memory: memory.map(if cpus.is_some() { Memory::PerCpu } else { Memory::PerNode }),
         time_limit_min: narrow(time),
         least_time_min: narrow(least),
-        tasks: narrow(tasks).unwrap_or(0),
-        cpus_per_task: narrow(cpus).unwrap_or(0),
+        layout: Layout {
+            min_nodes,
+            max_nodes,
+            named_nodes: 0,
+            tasks: narrow(tasks).unwrap_or(0),
+            tasks_per_node,
+            cpus_per_task: narrow(cpus).unwrap_or(0),
+            node_cpus,
+            overcommit: flags & 1 != 0,
+            no_kill: flags & 2 != 0,
+            spreads: flags & 4 != 0,
+        },
         options: Options::read(lines),
         ..Submission::default()
     };

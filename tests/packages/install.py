@@ -13,7 +13,7 @@ from cluster import ROOT
 from sealing import Laptop
 from teesched import __version__, slurm
 
-PARTS = ("client", "node", "controller")
+PARTS = ("client", "node", "guests", "controller")
 
 
 def output(*argv, **options):
@@ -103,6 +103,19 @@ def test_debs_are_tied_to_slurm_and_keep_python_off_the_nodes(debs):
     assert f"(<< {major}.{minor:02}.{micro + 1})" in depends["teesched-controller"]
     assert f"(>= {major}.{minor:02})" in depends["teesched-node"]
     assert [name for name, needs in depends.items() if "python" in needs] == ["teesched"]
+
+
+def test_only_a_node_for_guests_gets_slurms_daemons(debs, rpms):
+    of_debs = {name: output("dpkg-deb", "-f", deb, "Depends") for name, deb in debs.items()}
+    of_rpms = {name: output("rpm", "-qp", "--requires", rpm) for name, rpm in rpms.items()}
+    for needs, wanted in [
+        (of_debs, {"slurmctld", "slurmd", "slurm-client"}),
+        (of_rpms, {"slurm-slurmctld", "slurm-slurmd"}),
+    ]:
+        names = {name: set(re.split(r"[,\s]+", text)) for name, text in needs.items()}
+        assert wanted | {"munge", "teesched-node", "teesched-client"} <= names["teesched-guests"]
+        wanted.add("teesched-guests")
+        assert [name for name in names if names[name] & wanted] == ["teesched-guests"]
 
 
 def test_the_client_is_tied_to_no_cluster(debs, rpms):

@@ -218,7 +218,7 @@ def test_a_job_id_finds_the_latest_receipts_of_that_job_alone(tmp_path):
     [
         ("", "not a receipt, report"),
         ('{"format": 1', "not a receipt"),
-        ('{"format": 2}', "upgrade teesched"),
+        ('{"format": 3}', "upgrade teesched"),
         ("0" * 2**21, "larger than the limit"),
     ],
     ids=["empty", "cut", "newer", "huge"],

@@ -72,6 +72,7 @@ def test_sbatch_refuses_what_cannot_reach_the_script(cluster, bundle):
         "-c4": "sealed with --ntasks=2 --cpus-per-task=1",
         "-n1": "sealed with --ntasks=2",
         "--ntasks-per-node=3": "sealed with --ntasks=2",
+        "-N2": "runs a sealed job on only one node",
         "--mincpus=4": "sealed with --ntasks=2",
         "--mem=128M": "the script reads SLURM_MEM_PER_NODE",
         "-Jother": "the script reads SLURM_JOB_NAME",
@@ -140,8 +141,8 @@ def test_predict_reads_a_script_as_it_was_saved_and_names_its_faults(cluster):
     text = "#!/bin/sh\n#SBATCH --mem=8G\n#SBATCH -t 600\ntrue\n"
     saved = cluster.write("saved.sh", "\ufeff" + text.replace("\n", "\r\n"))
     assert decision(cluster, "--script", saved) == decision(cluster, "--mem=8G", "-t600", "-c1")
-    wide = cluster.write("wide.sh", text.replace("-t 600", "-N 2"))
-    assert "use --nodes=1" in decision(cluster, "--script", wide)["message"]
+    wide = cluster.write("wide.sh", text.replace("-t 600", "--gpus=1"))
+    assert "asks for a GPU" in decision(cluster, "--script", wide)["message"]
     late = cluster.write("late.sh", text + "#SBATCH --tee=enclave\n")
     assert "line 5: Slurm does not read" in decision(cluster, "--script", late)["message"]
     array = cluster.write("array.sh", text.replace("-t 600", "--array=9-1"))

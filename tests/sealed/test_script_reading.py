@@ -39,6 +39,7 @@ def verdict(laptop: Laptop, script: str, *options: str) -> str:
         ("--propagate=STACK", "ulimit"),
         ("-D /scratch/study", "starts in /output"),
         ("-N2", "use --nodes=1"),
+        ("-w n[1-2]", "name only one"),
         ("-n8 --ntasks-per-node=4", "needs several nodes"),
         ("--gres=tmp:1,gpu:a100:1", "asks for a GPU"),
         ("-n2 --ntasks-per-node=4", "differs from --ntasks"),

@@ -5,7 +5,7 @@ set -euo pipefail
 
 declare -A suites=([24.11]=trixie [26.05]=forky)
 packages=(
-    busybox-static cryptsetup-bin e2fsprogs iproute2 mount openssl procps squashfs-tools strace
+    busybox-static cryptsetup-bin e2fsprogs iproute2 mount openssl procps squashfs-tools strace tcpdump
     gcc libc6-dev libmunge-dev libslurm-dev make
     mariadb-client-core mariadb-server-core munge slurm-client slurmctld slurmd slurmdbd
     libcap-ng0 linux-perf openmpi-bin libopenmpi-dev qemu-system-x86
@@ -60,6 +60,9 @@ enter() {
     mkdir -p checkout
     mount --bind "$2/checkout" checkout
     mount --bind "$2/tmp" tmp
+    if [[ ${TEESCHED_TEST_RANKS:-} ]]; then
+        mount --mkdir --bind -o ro "$TEESCHED_TEST_RANKS" ".$TEESCHED_TEST_RANKS"
+    fi
     mount --rbind /dev dev
     mount -t proc proc proc
     mount -t sysfs -o ro sysfs sys
@@ -67,6 +70,7 @@ enter() {
     pivot_root . mnt
     exec /usr/bin/env -i PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8 TERM="${TERM:-dumb}" \
         ${TEESCHED_TEST_PATIENCE:+"TEESCHED_TEST_PATIENCE=$TEESCHED_TEST_PATIENCE"} \
+        ${TEESCHED_TEST_RANKS:+"TEESCHED_TEST_RANKS=$TEESCHED_TEST_RANKS"} \
         /checkout/tests/slurm/in-tree.sh --inside "${@:3}"
 }
 

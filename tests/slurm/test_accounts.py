@@ -48,7 +48,7 @@ def time_limit(cluster, *options):
 
 def test_a_raised_time_stays_within_the_limits_of_qos_and_account(cluster):
     manage(cluster, "add qos brief maxwall=100")
-    manage(cluster, "add qos thrifty maxtresmins=cpu=220")
+    manage(cluster, "add qos thrifty maxtresmins=cpu=220 maxtres=node=1,cpu=6,mem=2G")
     manage(cluster, f"modify user {USER.pw_name} where account=lab set qos+=brief,thrifty")
     manage(cluster, f"modify user {USER.pw_name} where account=lab set maxwall=105")
     lab = (*SEV, "-A", "lab")
@@ -60,6 +60,9 @@ def test_a_raised_time_stays_within_the_limits_of_qos_and_account(cluster):
         assert time_limit(cluster, *SEV, "-A", "lab", "-t0", "--qos=brief") == "01:40:00"
         refusal = cluster.refusal(*lab, "-t100", "--qos=brief", "--wrap=true")
         assert "over the QOS's limit of 01:40:00" in refusal
+        for option, limit in (("-N2", "1"), ("-c7", "6"), ("--mem=2G", "2048 MiB")):
+            refusal = cluster.refusal(*lab, option, "--qos=thrifty", "--wrap=true")
+            assert f"over the QOS's limit of {limit}" in refusal
         job = cluster.batch(*lab, "-t90", "--qos=brief", "--wrap", SHOW)
         assert job.output == "ran sev\n"
         with cluster.changed("PartitionName=sev", "QoS=brief", "QoS="):

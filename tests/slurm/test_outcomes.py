@@ -8,6 +8,7 @@ from teesched.jobs import outcomes, receipts, records, search
 def job(user, state="COMPLETED", elapsed_s=500, mem_mib=2048, startup_s=10, peak_mib=900):
     decision = {"platform": "snp", "emulated": False, "startup_s": 12}
     receipt = {
+        "step_id": None,
         "decision": {"mem_mib": mem_mib, "native_mem_mib": 1000},
         "startup_s": startup_s,
         "usage": {"peak_memory_mib": peak_mib, "out_of_memory": peak_mib >= 1000},

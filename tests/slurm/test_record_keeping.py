@@ -29,7 +29,7 @@ def test_stats_count_by_platform_level_and_reason(cluster):
     assert counts["refused"] == [{"reason": "multi-node", "level": "enclave", "count": 2}]
     metrics = cluster.teesched("stats", "--prometheus").stdout
     assert 'teesched_routed_total{platform="snp",level="restricted",emulated="true"} 1' in metrics
-    assert "asks for 2 nodes" in cluster.teesched("explain", cluster.audit()[1]["id"]).stdout
+    assert "traffic between nodes" in cluster.teesched("explain", cluster.audit()[1]["id"]).stdout
 
 
 def test_the_log_has_the_features_of_a_decision(cluster):

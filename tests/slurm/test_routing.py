@@ -138,17 +138,13 @@ def test_a_users_partition_and_constraint_are_honoured_where_they_fit(cluster):
         assert (fields["Partition"], fields["Features"]) == ("snp", "snp")
 
 
-def test_a_job_is_held_to_one_node(cluster):
-    assert held(cluster, *SEV, "--nodes=1-3", "-n4")[0]["NumNodes"] in ("1", "1-1")
-
-
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
         (["-p", "sgx1", "--tee-platform=sev"], "--partition leaves out"),
         (["--tee-platform=sev", "--prefer=plain"], "--prefer would replace"),
         (["--tee-platform=sev", "-C", "[plain*1&sev*1]"], "--constraint does not ensure"),
-        (["--nodes=2"], "asks for 2 nodes"),
+        (["--tee-platform=own", "--nodes=2"], "cannot protect the traffic between nodes"),
         (["-n1", ":", "-n1"], "heterogeneous"),
         (["--tee-record=sample"], "cannot record a profile"),
         (["--tee-platform=svn"], 'unknown platform "svn"'),

@@ -1,8 +1,8 @@
 //! Finding files, and telling from their content what they are.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -15,6 +15,7 @@ use x509_cert::crl::CertificateList;
 use x509_cert::der::Decode;
 
 use crate::amd::Certificates;
+use crate::nodes;
 use crate::snp::REPORT_BYTES;
 
 const COLLATERAL: &str = "the one JSON file that the dcap-qvl library saves, which has the TCB \
@@ -29,6 +30,12 @@ pub enum Input {
     Evidence(Vec<u8>),
     Certificates(Certificates),
     Collateral(Box<QuoteCollateralV3>),
+}
+
+impl Input {
+    pub fn receipt(&self) -> Option<&Receipt> {
+        if let Self::Receipt(receipt, _) = self { Some(receipt) } else { None }
+    }
 }
 
 /// Reads JSON, PEM, or bytes that are raw, in hexadecimal or in base64.
@@ -116,6 +123,46 @@ pub fn resolve(argument: &Path) -> Result<Found> {
         folder.path.display()
     );
     Ok(found)
+}
+
+/// Reads an argument's files, but for what a requeued job on several nodes has left over.
+pub fn read_latest(files: Vec<PathBuf>) -> Result<Vec<(PathBuf, Input)>> {
+    let mut all: Vec<(PathBuf, Input)> = Vec::new();
+    // A batch script's receipt comes before those of the job's steps.
+    let mut batch: Option<usize> = None;
+    for file in files {
+        let input = read(&file)?;
+        match (input.receipt(), batch.and_then(|index| all[index].1.receipt())) {
+            (Some(receipt), _) if receipt.step_id.is_none() => batch = Some(all.len()),
+            (Some(receipt), Some(batch)) if nodes::is_of_earlier_run(receipt, batch) => continue,
+            _ => {}
+        }
+        all.push((file, input));
+    }
+    Ok(all)
+}
+
+/// The other receipts of the jobs on several nodes among `given`, from the folders of those.
+/// One that cannot be read is left out, and so counts as missing.
+pub fn receipts_beside(given: &[(PathBuf, Input)]) -> Vec<(PathBuf, Input)> {
+    let (mut jobs, mut seen) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeSet::new());
+    for (file, input) in given {
+        if let Some(receipt) = input.receipt().filter(|receipt| nodes::concern(receipt)) {
+            jobs.entry(files::folder_of(file)).or_default().insert(receipt.job_id);
+            seen.insert(fs::canonicalize(file).ok());
+        }
+    }
+    let mut found = Vec::new();
+    for (folder, ids) in jobs {
+        let folder = receipt::Folder::at(folder.into());
+        for file in ids.into_iter().flat_map(|id| folder.of_every_run(id)) {
+            if seen.insert(fs::canonicalize(file).ok()) {
+                let input = read(file).ok().filter(|input| input.receipt().is_some());
+                found.extend(input.map(|input| (file.into(), input)));
+            }
+        }
+    }
+    found
 }
 
 /// The certificates and revocation lists in a directory's files that are named like them.

@@ -151,6 +151,11 @@ pub fn receipt(
         "The report was made for job {} and its decision, at level {}.",
         receipt.job_id, decision.level
     ));
+    if let Some(roster) = &receipt.roster {
+        let names: Vec<_> = roster.guests.iter().map(|guest| guest.node.as_str()).collect();
+        result.claims.insert("nodes", names.join(","));
+        result.proved.push("Each key that it was linked to has such a report too.".into());
+    }
     let doubts: &[&str] = if !is_sealed {
         &[
             "That files or programs were secret or intact: the host supplies them in plaintext.",

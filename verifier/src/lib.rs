@@ -11,13 +11,14 @@ pub mod input;
 mod judge;
 pub mod measurement;
 pub mod mrtd;
+mod nodes;
 mod sealed;
 mod snp;
 mod standard;
 pub mod verification;
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -66,8 +67,8 @@ impl Verifier {
                 result.check(Topic::Tasks, Err(fault));
                 gaps.push(result);
             }
-            for file in found.receipts {
-                match input::read(&file)? {
+            for (file, input) in input::read_latest(found.receipts)? {
+                match input {
                     Input::Certificates(found) => self.certificates.add(found),
                     Input::Collateral(collateral) => {
                         let unique = self.collateral.replace(*collateral).is_none();
@@ -79,10 +80,31 @@ impl Verifier {
         }
         ensure!(!subjects.is_empty(), "nothing to check; give a job id, receipt, report or quote");
 
+        let named = subjects.len();
+        subjects.extend(input::receipts_beside(&subjects));
+        let mut results = self.each_alone(&subjects, named)?;
+        let (places, parts): (Vec<_>, Vec<_>) = (subjects.iter().zip(&results).enumerate())
+            .filter_map(|(place, ((_, subject), alone))| {
+                Some((place, nodes::Part { receipt: subject.receipt()?, alone }))
+            })
+            .unzip();
+        let together = nodes::checks(&parts, places.partition_point(|place| *place < named));
+        for (place, checks) in places.into_iter().zip(together) {
+            results[place].checks.extend(checks);
+            results[place].close(self.strict);
+        }
+        results.truncate(named);
+        results.extend(gaps);
+        Ok(results)
+    }
+
+    /// A subject after the first `named` is checked only if it may share a roster with those.
+    fn each_alone(&self, subjects: &[(PathBuf, Input)], named: usize) -> Result<Vec<Verification>> {
         let (mut results, mut by_folder) = (Vec::new(), BTreeMap::new());
-        for (file, subject) in subjects {
+        let mut rosters = BTreeSet::new();
+        for (place, (file, subject)) in subjects.iter().enumerate() {
             // A study's folder holds many thousands of receipts, so it is listed once.
-            let certificates = match by_folder.entry(folder_of(&file).to_owned()) {
+            let certificates = match by_folder.entry(folder_of(file).to_owned()) {
                 _ if !self.certificates.keys.is_empty() => &self.certificates,
                 Entry::Occupied(known) => &*known.into_mut(),
                 Entry::Vacant(new) => {
@@ -91,17 +113,24 @@ impl Verifier {
                     &*new.insert(beside)
                 }
             };
-            let source = Source { file: &file, certificates };
+            let source = Source { file, certificates };
+            let roster = subject.receipt().and_then(|receipt| nodes::guests(receipt).first());
+            let first_key = roster.map(|guest| guest.key);
+            if place < named {
+                rosters.extend(first_key);
+            }
+            let is_needed = place < named || first_key.is_some_and(|key| rosters.contains(&key));
             let mut result = match subject {
-                Input::Receipt(receipt, binding) => self.receipt(source, &receipt, &binding)?,
-                Input::Evidence(report) => self.bare(source, report)?,
-                Input::Certificates(_) | Input::Collateral(_) => continue,
+                Input::Receipt(receipt, binding) if is_needed => {
+                    self.receipt(source, receipt, binding)?
+                }
+                Input::Evidence(report) => self.bare(source, report.clone())?,
+                _ => Verification::default(),
             };
             result.file = file.display().to_string();
             result.close(self.strict);
             results.push(result);
         }
-        results.extend(gaps);
         Ok(results)
     }
 
@@ -125,7 +154,9 @@ impl Verifier {
         binding: &[u8; 64],
     ) -> Result<Verification> {
         let platform = label(&receipt.decision.platform, receipt.decision.emulated);
-        let subject = format!("job {} on {platform}", receipt.job_id);
+        let own = receipt.roster.as_ref().and_then(|roster| roster.guests.get(roster.own as usize));
+        let node = own.map(|own| format!(", node {},", own.node)).unwrap_or_default();
+        let subject = format!("job {}{node} on {platform}", receipt.job_id);
         let mut result = Verification { subject, ..Verification::default() };
         if self.expected.needs_release(receipt) {
             self.sealed(source, receipt, binding, &mut result)?;

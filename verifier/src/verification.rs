@@ -24,7 +24,9 @@ pub enum Topic {
     Debug,
     Evidence,
     Measurement,
+    Nodes,
     Owner,
+    Peers,
     Platform,
     Policy,
     Release,
@@ -35,7 +37,7 @@ pub enum Topic {
     Tcb,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 pub struct Check {
     pub name: Topic,
     pub status: Status,

@@ -15,6 +15,7 @@ from teesched.slurm import ask
 # Far below any ordinary job, and within the range that sbatch accepts.
 NICE = 1_000_000
 CANCEL_WAIT_S = 60
+LINK_MIB = 512
 # These would tag the job, tie it to one that we are running in, or change what the commands do.
 INHERITED = (
     *LEVEL_VARIABLES, "TEESCHED_PLATFORM", "SLURM_", "_SLURM_", "OMP_", "GOMP_",
@@ -38,27 +39,45 @@ class Arrays:
     extra: Sequence[str] = ()
 
     def submit(self, directory: Path, tasks: Sequence[int], limit_s: int) -> None:
-        minutes = math.ceil(limit_s / 60)
-        options = [
-            f"--job-name={self.name}",
-            f"--array={','.join(map(str, tasks))}%{self.max_nodes}",
-            f"--partition={self.platform['partition']}",
-            f"--time={min(minutes, self.platform['max_time_min'] or minutes)}",
-            f"--nice={NICE}",
-            f"--chdir={directory}",
-            "--output=cases/%a.log",
-            "--nodes=1",
-            "--exclusive",
-            "--mem=0",
-            "--export=ALL",
-            "--parsable",
-        ]
+        array = f"--array={','.join(map(str, tasks))}%{self.max_nodes}"
+        options = [array, "--output=cases/%a.log", "--nodes=1", *self._native()]
+        self._sbatch(directory, limit_s, options, "job.sh")
+
+    def submit_link(self, directory: Path, task: int, limit_s: int, level: str) -> None:
+        """Submit a job on two nodes, and then the same tagged: only Slurm can link guests."""
+        both = [f"--output=cases/{task}.log", "--open-mode=append", "--nodes=2"]
+        first = self._sbatch(
+            directory, limit_s, [*both, *self._native()], "link.sh", str(task), "native"
+        )
+        tagged = [f"--tee={level}", f"--tee-platform={self.platform['name']}", "--tee-keep-time"]
+        tagged += [f"--mem={LINK_MIB}", f"--dependency=afterany:{first.strip().partition(';')[0]}"]
+        self._sbatch(directory, limit_s, [*both, *tagged], "link.sh", str(task), "inside")
+
+    def _native(self) -> list[str]:
+        """Return what puts an untagged job on whole nodes of the platform."""
+        options = ["--mem=0"]
         if self.platform["constraint"]:
             options.append(f"--constraint={self.platform['constraint']}")
         # One unit finds a node that has the resource, and an exclusive job gets all of it.
         if gres := [*filter(None, (self.platform["key_slot_gres"], self.platform["epc_gres"]))]:
             options.append(f"--gres={','.join(f'{name}:1' for name in gres)}")
-        _slurm("sbatch", *options, *self.extra, str(directory / "job.sh"))
+        return options
+
+    def _sbatch(
+        self, directory: Path, limit_s: int, options: Sequence[str], script: str, *words: str
+    ) -> str:
+        minutes = math.ceil(limit_s / 60)
+        common = [
+            f"--job-name={self.name}",
+            f"--partition={self.platform['partition']}",
+            f"--time={min(minutes, self.platform['max_time_min'] or minutes)}",
+            f"--nice={NICE}",
+            f"--chdir={directory}",
+            "--exclusive",
+            "--export=ALL",
+            "--parsable",
+        ]
+        return _slurm("sbatch", *common, *options, *self.extra, str(directory / script), *words)
 
     def queued(self) -> list[Queued]:
         """Return the jobs that are pending, running or completing."""

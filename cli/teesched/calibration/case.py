@@ -14,7 +14,7 @@ class Case:
     A kernel does as many rounds as fit both `native_s` natively and `platform_s` in the platform.
     """
 
-    kind: Literal["survey", "startup", "kernel", "command"]
+    kind: Literal["survey", "startup", "kernel", "command", "link"]
     family: str
     workload: str
     argv: list[str]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from teesched._core import TeeschedError
+from teesched.calibration import link
 from teesched.calibration.case import Case, Effort, Machine
 from teesched.calibration.programs import Program
 from teesched.site import Platform
@@ -23,6 +24,7 @@ WORK = {
     "pipe": (30_000, 4_000, 300_000),
 }
 KERNELS = (STARTUP, "compute", "syscall", *WORK, "file", "fork", "heap", "locks", *MEMORY_KERNELS)
+BUILT_IN = (*KERNELS, link.NAME)
 
 # Slurm's default MaxArraySize, less the survey.
 MAX_CASES = 1000
@@ -39,7 +41,7 @@ STRETCH = 5
 
 
 def check_names(only: Sequence[str], programs: Sequence[Program]) -> None:
-    known = [*KERNELS, *(program.name for program in programs)]
+    known = [*BUILT_IN, *(program.name for program in programs)]
     for name in only:
         if name not in known:
             raise TeeschedError(f"--only: unknown kernel {name!r}; choose from: {', '.join(known)}")
@@ -51,12 +53,15 @@ def plan(
     effort: Effort,
     programs: Sequence[Program],
     only: Sequence[str],
+    has_link: bool = False,
 ) -> list[Case]:
     """Return one case of every family, then a second of each, so that any budget covers all."""
     planner = _Planner(platform, machine, effort)
     groups = {name: _unique(planner.kernel_cases(name)) for name in KERNELS}
     if not platform["can_fork"]:
         del groups["fork"]
+    if has_link:
+        groups[link.NAME] = [link.case(effort)]
     for program in programs:
         if set(program.needs) <= set(machine.programs):
             groups[program.name] = _unique(program.cases(planner.cpus, effort))

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from teesched._core import TeeschedError, __version__
-from teesched.calibration import plan, results
+from teesched._core import TeeschedError, __version__, plain_level
+from teesched.calibration import link, plan, results
 from teesched.calibration.arrays import Arrays
 from teesched.calibration.case import Case, Effort
 from teesched.calibration.programs import Program
@@ -61,6 +61,7 @@ class Tally:
     left: int = 0
     failed: list[dict[str, str]] = field(default_factory=list)
     interrupted: bool = False
+    skipped: list[dict[str, str]] = field(default_factory=list)
 
 
 def calibrate(site: Site, request: Request) -> Tally:
@@ -88,6 +89,13 @@ class _Calibration:
         self.deadline = time.time() + request.budget_s if request.budget_s else None
         self.progress = Progress(self.deadline)
         self.settled: set[int] = set()
+        self.skipped: list[dict[str, str]] = []
+        wants_link = not request.only or link.NAME in request.only
+        if wants_link and (why := link.obstacle(site, self.platform)):
+            if set(request.only) == {link.NAME}:
+                remedy = "give --only other names"
+                raise TeeschedError(f"cannot time the link of {request.platform}: {why}; {remedy}")
+            self.skipped.append({"case": link.NAME, "reason": why})
         if not (path.exists() and self._resume()):
             self._begin()
 
@@ -178,7 +186,9 @@ class _Calibration:
             problem = f"cannot calibrate {self.request.platform}: {fault}; see {log}"
             raise TeeschedError("\n  ".join([problem, *last]))
         request, machine = self.request, self.work.machine(SURVEY)
-        cases = plan.plan(self.platform, machine, request.effort, request.programs, request.only)
+        cases = plan.plan(
+            self.platform, machine, request.effort, request.programs, request.only, not self.skipped
+        )
         self.run.cases += cases
         self._save()
         self.progress.say(f"{len(cases)} cases, for {machine.cpus} CPUs and {machine.mem_mib} MiB")
@@ -191,13 +201,25 @@ class _Calibration:
             return
         for task in tasks:
             self.work.describe(task, self.run.cases[task])
-        # A case has its timeout for the timings, and as long again for the profile.
-        limit_s = 2 * max(self.run.cases[task].timeout_s for task in tasks) + 30
-        self.arrays.submit(self.work.path, tasks, limit_s)
+        self._submit(tasks)
         self._watch(unfinished)
         if not self._out_of_time():
             for task in filter(self.work.started, unfinished()):
                 self.work.fail(task, "its job was killed")
+
+    def _submit(self, tasks: Sequence[int]) -> None:
+        cases = self.run.cases
+        links = [task for task in tasks if cases[task].kind == "link"]
+        if others := [task for task in tasks if task not in links]:
+            # A case has its timeout for the timings, and as long again for the profile.
+            limit_s = 2 * max(cases[task].timeout_s for task in others) + 30
+            self.arrays.submit(self.work.path, others, limit_s)
+        for task in links:
+            level = plain_level(self.platform["name"], self.site.path) or ""
+            try:
+                self.arrays.submit_link(self.work.path, task, cases[task].timeout_s, level)
+            except TeeschedError as error:
+                self.work.fail(task, str(error))
 
     def _watch(self, unfinished: Callable[[], list[int]]) -> None:
         """Store results as they come, asking Slurm ever less often whether any job is left."""
@@ -253,4 +275,5 @@ class _Calibration:
             self._save()
             if not failed:
                 self.work.remove()
-        return Tally(len(self._tasks()), len(self.settled) - len(failed), left, failed, interrupted)
+        stored = len(self.settled) - len(failed)
+        return Tally(len(self._tasks()), stored, left, failed, interrupted, self.skipped)

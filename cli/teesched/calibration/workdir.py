@@ -34,7 +34,8 @@ class WorkDir:
         for folder in ("cases", "done"):
             state.make_directory(self.path / folder)
         shutil.copy(native.find("teesched-suite"), self.path)
-        shutil.copy(Path(__file__).with_name("job.sh"), self.path)
+        for script in ("job.sh", "link.sh"):
+            shutil.copy(Path(__file__).with_name(script), self.path)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
@@ -108,6 +109,14 @@ class WorkDir:
 
     def pairs(self, task: int) -> list[Pair]:
         return [Pair(*map(float, line.split())) for line in self._read(task, "times").splitlines()]
+
+    def link(self, task: int, side: str) -> list[tuple[float, float]]:
+        """Return each repeat's round trip and Gbit/s, `native` or `inside` the platform."""
+        lines = map(str.split, self._read(task, side).splitlines())
+        return [(float(trip), float(gbit)) for _, _, trip, _, gbit in lines]
+
+    def has_rdma(self, task: int) -> bool:
+        return bool(self._read(task, "rdma"))
 
     def stamp(self, task: int) -> tuple[int, str]:
         """Return when the task ended, and on which node."""

@@ -14,7 +14,7 @@ from pathlib import Path
 from teesched._core import TeeschedError
 from teesched.calibration import programs
 from teesched.calibration.case import FULL, QUICK, Effort
-from teesched.calibration.plan import KERNELS
+from teesched.calibration.plan import BUILT_IN
 from teesched.calibration.run import Request, Tally, calibrate
 from teesched.site import Site, label, load_site
 
@@ -22,6 +22,7 @@ EXAMPLES = """\
   teesched calibrate --platform snp --quick
   teesched calibrate --platform snp --budget 4h --work-dir /scratch/teesched --sbatch=--qos=idle
   teesched calibrate --platform sgx2 --only histogram,hash-join --repeats 9
+  teesched calibrate --platform snp --only link
 """
 
 QUICK_BUDGET_S = 330
@@ -70,7 +71,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a directory that the nodes can write to (default: under state_dir)",
     )
-    add("--max-nodes", type=_count, default=1, metavar="N", help="nodes at a time (default: 1)")
+    add(
+        "--max-nodes",
+        type=_count,
+        default=1,
+        metavar="N",
+        help="nodes at a time, beside the two that time the link (default: 1)",
+    )
     add("--sbatch", action="append", default=[], metavar="OPTION", help="pass this on to sbatch")
     add("--restart", action="store_true", help="begin again; rows that are stored stay")
     add("--json", action="store_true", help="print the outcome as JSON")
@@ -120,7 +127,7 @@ def _programs(site: Site, path: Path | None, effort: Effort) -> list[programs.Pr
         path = site.path.with_name(programs.FILE_NAME)
     own = programs.read_programs(path) if path else []
     for program in own:
-        if program.name in KERNELS:
+        if program.name in BUILT_IN:
             raise TeeschedError(f"{path}: {program.name!r} is a kernel of the suite; rename it")
     return list({program.name: program for program in programs.aligners(effort) + own}.values())
 
@@ -129,6 +136,8 @@ def _print(label: str, tally: Tally) -> None:
     print(f"{label}: {tally.stored} of {tally.planned} cases stored")
     for failure in tally.failed:
         print(f"failed: {failure['case']}: {failure['fault']}; see {failure['log']}")
+    for skip in tally.skipped:
+        print(f"skipped: {skip['case']}: {skip['reason']}")
     if tally.left:
         print(f"{tally.left} cases are left; run the same command to go on")
     if tally.stored:

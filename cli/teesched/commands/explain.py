@@ -63,6 +63,8 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         f"predicted  {decision['slowdown']:.2f}x ({decision['low']:.2f} to {decision['high']:.2f}) "
         f"plus {decision['startup_s']:.0f} s of start-up, from the {decision['tier']}"
     )
+    if "nodes" in decision:
+        yield f"nodes      up to {decision['nodes']}, each with a guest of its own"
     if "wait_s" in decision:
         yield f"wait       {decision['wait_s']:.0f} s were expected in the queue"
     if receipt:
@@ -84,10 +86,13 @@ def _outcome(receipt: dict[str, Any], decision: Decision) -> Iterator[str]:
         )
     if usage := receipt["usage"]:
         given = f" of {mib}" if (mib := decision.get("native_mem_mib")) else ""
+        where = f" on each of {usage['nodes']} nodes" if "nodes" in usage else ""
         yield (
             f"used       {usage['cpu_s']:.1f} s of CPU time, and at most "
-            f"{usage['peak_memory_mib']}{given} MiB of memory"
+            f"{usage['peak_memory_mib']}{given} MiB of memory{where}"
         )
+        if unmeasured := usage.get("unmeasured"):
+            yield f"           that leaves out {', '.join(unmeasured)}, whose use is in no receipt"
         if usage["out_of_memory"]:
             yield "           it ran out of memory, and its guest killed a process; raise --mem"
     yield f"receipt    {receipt['path']}"

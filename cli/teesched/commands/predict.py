@@ -20,6 +20,7 @@ from teesched.site import load_site
 EXAMPLES = """\
   teesched predict --mem 8G --cpus 4 --time 2:00:00
   teesched predict align.json --mem 64G --level enclave --json
+  teesched predict --nodes 4 --ntasks-per-node 16 --mem 32G
   teesched predict --script job.sh
   teesched predict -- ./align.sh sample.fq
   teesched predict align.json --sweep mem --plot align.png
@@ -35,6 +36,8 @@ _SBATCH = {
     "ports": "tee-port",
     "mem": "mem",
     "cpus": "cpus-per-task",
+    "nodes": "nodes",
+    "ntasks_per_node": "ntasks-per-node",
     "time": "time",
     "account": "account",
     "partition": "partition",
@@ -55,6 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("profile", nargs="?", metavar="PROFILE", help="a profile's file or name")
     add("--mem", metavar="SIZE", help="the native job's memory, such as 500M or 8G")
     add("--cpus", "--cpus-per-task", "-c", type=int, metavar="N", help="its CPUs")
+    add("--nodes", "-N", type=int, metavar="N", help="its nodes; --mem and --cpus are for each")
+    add("--ntasks-per-node", type=int, metavar="N", help="its tasks on each, of --cpus CPUs")
     add("--time", "-t", help="its time, as for sbatch: 90, 1:30:00 or 2-12")
     add("--level", "--tee", help="its sensitivity (default: confidential)")
     add("--platform", "--tee-platform", metavar="NAME", help="consider only this platform")

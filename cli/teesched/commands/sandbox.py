@@ -36,6 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--accounting", action="store_true", help="also run slurmdbd, on a MariaDB of its own"
     )
     up.add_argument(
+        "--nodes",
+        type=int,
+        default=1,
+        metavar="N",
+        help="give the partition `normal` and each guest platform N nodes (default: 1)",
+    )
+    up.add_argument(
         "--config",
         type=Path,
         default=argparse.SUPPRESS,
@@ -52,7 +59,9 @@ def run(args: argparse.Namespace) -> int:
             "give a command to `sandbox run`"
         )
     if args.action == "up":
-        site = sandbox.up(vm=not args.no_vm, additions=args.config, accounts=args.accounting)
+        site = sandbox.up(
+            vm=not args.no_vm, additions=args.config, accounts=args.accounting, nodes=args.nodes
+        )
         emulated = ", ".join(name for name, keys in site.platforms.items() if keys["emulated"])
         print(f"sandbox up in {sandbox.layout.root}; emulated (no protection): {emulated}")
     elif args.action == "down":

@@ -6,13 +6,14 @@ import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from teesched import _core, slurm
+from teesched import _core
 from teesched._core import TeeschedError, slurm_conf
 from teesched.doctor import Finding
 from teesched.doctor.plugins import installed
 from teesched.sandbox.layout import Layout
 from teesched.site import Site
 from teesched.slurm import scontrol
+from teesched.slurm.conf import is_controller
 from teesched.system import launcher
 from teesched.system.launcher import Hardware
 
@@ -43,9 +44,7 @@ def check_files(site: Site, conf: Mapping[str, str]) -> Iterator[Finding]:
         if not _allows(path, controller, stat.S_IROTH):
             faults.add(f"{name} cannot read {path}; run `chmod a+r {path}`")
     folder = site.audit_log.parent
-    if slurm.is_installed("slurmctld") and not (
-        folder.is_dir() and _allows(folder, controller, stat.S_IWOTH)
-    ):
+    if is_controller(conf) and not (folder.is_dir() and _allows(folder, controller, stat.S_IWOTH)):
         faults.add(f"{name} cannot write the audit log; run `install -d -o {name} {folder}`")
     yield from (Finding("fail", "permissions", fault) for fault in sorted(faults))
     if not faults:

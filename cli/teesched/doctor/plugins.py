@@ -9,7 +9,7 @@ from elftools.elf.elffile import ELFFile
 from teesched import slurm
 from teesched._core import TeeschedError, slurm_conf
 from teesched.doctor import Finding
-from teesched.slurm.conf import conf_lines
+from teesched.slurm.conf import conf_lines, is_controller
 
 SPANK, JOB_SUBMIT = "spank_tee.so", "job_submit_tee.so"
 
@@ -91,7 +91,7 @@ def check(conf: Mapping[str, str]) -> Iterator[Finding]:
     elif (last := _stack_lines(conf)[-1]) != line:
         skip = f"{last[1]} would be skipped, or act on the launcher instead of the job"
         yield Finding("fail", "plugstack", f"{skip}; put {SPANK} last in {_stack(conf)}")
-    if JOB_SUBMIT not in plugins and slurm.is_installed("slurmctld"):
+    if JOB_SUBMIT not in plugins and is_controller(conf):
         remedy = "install teesched-controller, or add its directory to PluginDir"
         yield Finding("fail", "plugins", f"slurmctld would not find {JOB_SUBMIT}; {remedy}")
     for plugin in plugins.values():

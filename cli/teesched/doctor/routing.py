@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from teesched import _core, slurm
+from teesched import _core
 from teesched._core import TeeschedError
 from teesched.doctor import Finding
 from teesched.site import Site
+from teesched.slurm.conf import is_controller
 
 
 def check(site: Site, conf: Mapping[str, str]) -> Iterator[Finding]:
@@ -19,7 +20,7 @@ def check(site: Site, conf: Mapping[str, str]) -> Iterator[Finding]:
     if "use_client_ids" in conf.get("authinfo", "") and any(r["groups"] for r in site.minimums):
         need = "every controller and node must be able to look users and groups up"
         yield Finding("warn", "minimum", f"with use_client_ids and a rule by group, {need}")
-    if slurm.is_installed("slurmctld"):
+    if is_controller(conf):
         yield _snapshot(site)
         yield from _model(site, Path(conf.get("statesavelocation", "/var/spool")))
 

@@ -20,6 +20,7 @@ class Decision(TypedDict):
     native_s: NotRequired[float]
     native_mem_mib: NotRequired[int | None]
     wait_s: NotRequired[float]
+    nodes: NotRequired[int]
     why: list[str]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from teesched import _core
 from teesched._core import TeeschedError
-from teesched.jobs import audit, records
+from teesched.jobs import audit, receipts, records
 from teesched.jobs.decision import AuditEntry
 from teesched.jobs.records import Job
 from teesched.site import load_site
@@ -39,11 +39,17 @@ def explain(wanted: str, config: Path | None = None) -> dict[str, Any]:
         found |= {"state": job.state, "refused": job.is_refused, "outside": job.runs_outside}
     if len(jobs) > 1:
         found["array"] = {"shown": jobs[0].id, "states": {task.id: task.state for task in jobs}}
-    for path, receipt in _receipts(job.raw_id if job else wanted):
-        # Job ids are reused, so a receipt must match whatever Slurm still knows.
-        if job is None or (decision and decision["id"] == receipt["decision"]["id"]):
-            outcome = {"path": str(path)} | {key: receipt.get(key) for key in RECEIPT_KEYS}
-            return found | {"decision": receipt["decision"], "receipt": outcome}
+    # Job ids are reused, so a receipt must match whatever Slurm still knows.
+    own = [
+        (path, receipt)
+        for path, receipt in _receipts(job.raw_id if job else wanted)
+        if job is None or (decision and decision["id"] == receipt["decision"]["id"])
+    ]
+    if result := receipts.result(own):
+        path, receipt = result
+        found["receipt"] = {"path": str(path)} | {key: receipt.get(key) for key in RECEIPT_KEYS}
+    if own:
+        return found | {"decision": own[0][1]["decision"]}
     if job is None:
         raise TeeschedError(
             f"Slurm does not know job {wanted}, or hides it from you, and you have no receipt for "
@@ -70,7 +76,7 @@ def in_slurm(wanted: str) -> list[Job]:
     return [latest[wanted]] if wanted in latest else [*latest.values()]
 
 
-def _receipts(job_id: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+def _receipts(job_id: str) -> Iterator[receipts.Stored]:
     """Yield this cluster's receipts for a job, its batch step's first."""
     try:
         cluster = read_conf().get("clustername", "").lower()

@@ -80,9 +80,9 @@ def of(found: search.Found) -> Outcomes:
             timed_out=int(job.state == "TIMEOUT"),
             generous_time=int(is_good and job.elapsed_s < GENEROUS * (job.limit_s or 0)),
         )
-        _, receipt = next(receipts.of_job(job, found.cluster), (None, None))
-        if receipt is None:
+        if not (result := receipts.result([*receipts.of_job(job, found.cluster)])):
             continue
+        _, receipt = result
         own_mib = receipt["decision"]["native_mem_mib"] or 0
         if usage := receipt.get("usage"):
             limits[platform].update(

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from teesched import _core
 from teesched._core import TeeschedError
 from teesched.jobs import receipts
 from teesched.jobs.records import Job
@@ -53,15 +54,22 @@ def assess(found: Found, options: Sequence[str]) -> list[Finding]:
     own = {
         _key(job): dict(receipts.of_job(job, found.cluster)) for job in found.jobs if job.decision
     }
-    real = (job for job in found.jobs if job.decision and not job.decision["emulated"])
-    results = _verify([path for job in real for path in own[_key(job)]], options)
+    results = _verify(
+        [path for job in filter(_is_checked, found.jobs) for path in own[_key(job)]], options
+    )
     knows_broker = any(option.startswith("--broker=") for option in options)
     findings = []
     for job in found.jobs:
         contents = own.get(_key(job), {})
         checked = [(contents[path], results[path]) for path in contents if path in results]
         faults = [_fault(job, found.cluster, *each, knows_broker) for each in checked]
+        if checked:
+            faults.append(receipts.node_fault(job, contents.values()))
         finding = _finding(job, faults)
+        if finding.standing == "emulated":
+            apart = (text for _, result in checked for text in _details(result, "failed", "nodes"))
+            if text := next(apart, None):
+                finding = finding._replace(receipt=f"{finding.receipt}, and {text}")
         if finding.standing == "verified":
             ids = [result["claims"].get("sealed_job") for _, result in checked]
             warnings = {text for _, result in checked for text in _details(result, "warning")}
@@ -78,6 +86,14 @@ def count(findings: Sequence[Finding]) -> dict[str, int]:
     return {standing: found[standing] for standing in STANDINGS}
 
 
+def _is_checked(job: Job) -> bool:
+    """An emulated job proves nothing, but the receipts of its nodes can still be compared."""
+    if not job.decision:
+        return False
+    has_several = len(_core.hostnames(job.nodes) or ()) > 1
+    return not job.decision["emulated"] or (has_several and job.ended is not None)
+
+
 def _key(job: Job) -> tuple[str, int]:
     return job.id, job.submitted
 
@@ -87,14 +103,15 @@ def _sealed_job(receipt: Mapping[str, Any]) -> str | None:
     return found if isinstance(found, str) and re.fullmatch("[0-9a-f]{64}", found) else None
 
 
-def _details(result: Result, status: str) -> list[str]:
-    return [check["detail"] for check in result["checks"] if check["status"] == status]
+def _details(result: Result, status: str, name: str | None = None) -> list[str]:
+    checks = (check for check in result["checks"] if name in (None, check["name"]))
+    return [check["detail"] for check in checks if check["status"] == status]
 
 
 def _fault(
     job: Job, cluster: str, receipt: Mapping[str, Any], result: Result, knows_broker: bool
 ) -> str | None:
-    """The verifier has checked the receipt by itself. This holds it to Slurm's record."""
+    """The verifier has checked the receipt and its peers. This holds it to Slurm's record."""
     assert job.decision
     if not result["verified"]:
         return next(iter(_details(result, "failed")), "it holds no signed report")
@@ -109,7 +126,7 @@ def _fault(
 
 
 def _finding(job: Job, faults: Sequence[str | None]) -> Finding:
-    """`faults` has an entry for each of the job's receipts."""
+    """`faults` is empty if the job has no receipt."""
     if not job.is_known:
         return Finding(job, "unknown", "not yet written")
     if job.is_refused:

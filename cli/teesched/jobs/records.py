@@ -65,6 +65,8 @@ class Job(NamedTuple):
     outside: bool | None = None
     """Whether it has a command that is no step, if its AdminComment says."""
     may_be_salloc: bool = False
+    nodes: str = ""
+    """Slurm's list of them, in its short form."""
 
     @property
     def runs_outside(self) -> bool:
@@ -194,4 +196,5 @@ def _job(row: Mapping[str, str]) -> Job:
         outside=outside,
         was_stopped=_core.has_refusal(row["comment"], int(row["raw_id"]), submitted),
         name=row["name"],
+        nodes=row["nodes"] if has_started else "",
     )

@@ -72,8 +72,8 @@ def _read(path: Path) -> Row:
         if (found := filled.pop("format")) != str(FORMAT):
             raise TeeschedError(f"{path} has format {found}, not {FORMAT}; upgrade teesched")
         row: Row = {key: stored_value(key, cell) for key, cell in filled.items()}
-        if "tee" not in row or not {"slowdown", "startup_s"} & row.keys():
-            raise KeyError("tee, slowdown or startup_s")
+        if "tee" not in row or not {"slowdown", "startup_s", "link_gbit"} & row.keys():
+            raise KeyError("tee, slowdown, startup_s or link_gbit")
         return {"family": row["workload"]} | row | {"sequence": int(row.get("sequence", 0))}
     except TeeschedError:
         raise

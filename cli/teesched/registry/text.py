@@ -17,7 +17,7 @@ def row_counts(record: Mapping[str, Any]) -> str:
 
 def comparison(scores: Sequence[Mapping[str, Any]], candidate: str, live: str) -> str:
     if not scores:
-        return "There are no site rows to compare it on; run `teesched calibrate`."
+        return "No site row has a slowdown to compare it on; run `teesched calibrate`."
     lines = [["PLATFORM", "SOURCE", "ROWS", "FAMILIES", candidate, live, ""]]
     for score in scores:
         counts = [str(score["rows"]), str(score["families"])]

@@ -35,14 +35,25 @@ class Sandbox:
         self.layout = Layout(directory.resolve())
         self.daemons = Daemons(self.layout)
 
-    def up(self, *, vm: bool = True, additions: Path | None = None, accounts: bool = False) -> Site:
+    def up(
+        self,
+        *,
+        vm: bool = True,
+        additions: Path | None = None,
+        accounts: bool = False,
+        nodes: int = 1,
+    ) -> Site:
         """Configure and start it. Models, measurements and logs of an earlier run are kept."""
+        if not 1 <= nodes <= settings.MAX_NODES:
+            raise TeeschedError(
+                f"a sandbox cannot have --nodes {nodes}; give 1 to {settings.MAX_NODES}"
+            )
         umask = os.umask(0o022)
         try:
             self.claim_directory()
             try:
-                site = self.configure(vm=vm, additions=additions, accounts=accounts)
-                self.start(settings.node_names(site))
+                site = self.configure(vm=vm, additions=additions, accounts=accounts, nodes=nodes)
+                self.start(settings.node_names(site, nodes))
             except BaseException:
                 self.down()
                 raise
@@ -70,7 +81,9 @@ class Sandbox:
         self.layout.marker.touch()
         end(self.daemons.descendants)
 
-    def configure(self, *, vm: bool, additions: Path | None, accounts: bool = False) -> Site:
+    def configure(
+        self, *, vm: bool, additions: Path | None, accounts: bool = False, nodes: int = 1
+    ) -> Site:
         """Write the configuration, and copy in the plugins and programs."""
         layout = self.layout
         self._remove_scratch()
@@ -91,10 +104,13 @@ class Sandbox:
         scratch.chmod(0o755)
         layout.munge.symlink_to(scratch)
         (scratch / "spool").mkdir()
+        for node in settings.node_names(site, nodes):
+            (scratch / "tmp" / node).mkdir(parents=True)
+            (scratch / "tmp" / node).chmod(0o1777)
         (scratch / "key").touch(0o600)
         (scratch / "key").write_bytes(os.urandom(128))
         ports = _free_ports()
-        settings.write_slurm(layout, site, ports)
+        settings.write_slurm(layout, site, nodes, ports)
         settings.write_commands(layout)
         for stale in (layout.slurmdbd_conf, site.load_path):
             stale.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import pwd
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,9 @@ COMMANDS = (
     "scrontab", "sinfo", "sprio", "squeue", "sreport", "srun", "sshare", "sstat", "strigger",
 )  # fmt: skip
 PLAIN = "normal"
+# Each is a slurmd on this machine.
+MAX_NODES = 16
+GUEST_TEES = ("sev", "sev-es", "sev-snp", "tdx")
 
 
 def _default_platforms(layout: Layout, *, vm: bool) -> dict[str, dict[str, Any]]:
@@ -78,9 +82,20 @@ def write_site(layout: Layout, *, vm: bool, additions: Path | None) -> None:
     layout.site_file.write_text(tomli_w.dumps(usual | site | own | {"platform": platforms}))
 
 
-def node_names(site: Site) -> list[str]:
-    """Return the plain node, then one for each platform."""
-    return ["plain", *(f"{name}-node" for name in site.platforms)]
+def _numbered(first: str, count: int) -> list[str]:
+    return [first, *(f"{first}{number}" for number in range(2, count + 1))]
+
+
+def _platform_nodes(site: Site, count: int) -> dict[str, list[str]]:
+    return {
+        name: _numbered(f"{name}-node", count if platform["tee"] in GUEST_TEES else 1)
+        for name, platform in site.platforms.items()
+    }
+
+
+def node_names(site: Site, count: int = 1) -> list[str]:
+    """Return the plain nodes, then each platform's. An enclave's platform has one, not `count`."""
+    return [*_numbered("plain", count), *chain(*_platform_nodes(site, count).values())]
 
 
 def _gres(platform: Platform) -> dict[str, int]:
@@ -88,20 +103,20 @@ def _gres(platform: Platform) -> dict[str, int]:
     return {name: count for name, count in counts.items() if name and count}
 
 
-def _nodes_and_partitions(site: Site, ports: Iterator[int]) -> Iterator[str]:
-    plain, *others = node_names(site)
+def _nodes_and_partitions(site: Site, count: int, ports: Iterator[int]) -> Iterator[str]:
     address = "NodeHostname=localhost NodeAddr=127.0.0.1"
-    partitions = {PLAIN: [plain]}
+    partitions = {PLAIN: _numbered("plain", count)}
     limits: dict[str, list[int | None]] = {PLAIN: [None]}
     yield f"NodeName=DEFAULT CPUs={NODE_CPUS} RealMemory={NODE_MIB}"
-    yield f"NodeName={plain} {address} Port={next(ports)} Features=plain"
-    for node, (name, platform) in zip(others, site.platforms.items(), strict=True):
-        gres = ",".join(f"{kind}:{count}" for kind, count in _gres(platform).items())
-        line = f"NodeName={node} {address} Port={next(ports)}"
-        yield f"{line} Features={platform['constraint'] or name}" + (
-            f" Gres={gres}" if gres else ""
-        )
-        partitions.setdefault(platform["partition"], []).append(node)
+    for node in partitions[PLAIN]:
+        yield f"NodeName={node} {address} Port={next(ports)} Features=plain"
+    for name, nodes in _platform_nodes(site, count).items():
+        platform = site.platforms[name]
+        gres = ",".join(f"{kind}:{amount}" for kind, amount in _gres(platform).items())
+        has = f"Features={platform['constraint'] or name}" + (f" Gres={gres}" if gres else "")
+        for node in nodes:
+            yield f"NodeName={node} {address} Port={next(ports)} {has}"
+        partitions.setdefault(platform["partition"], []).extend(nodes)
         limits.setdefault(platform["partition"], []).append(platform["max_time_min"])
     for name, nodes in partitions.items():
         longest = max(filter(None, limits[name])) if all(limits[name]) else "INFINITE"
@@ -109,10 +124,14 @@ def _nodes_and_partitions(site: Site, ports: Iterator[int]) -> Iterator[str]:
         yield f"PartitionName={name} Nodes={','.join(nodes)} MaxTime={longest} Default={default}"
 
 
-def write_slurm(layout: Layout, site: Site, ports: Iterator[int]) -> None:
+def write_slurm(layout: Layout, site: Site, count: int, ports: Iterator[int]) -> None:
     """Write slurm.conf, gres.conf and plugstack.conf."""
     user = pwd.getpwuid(os.geteuid()).pw_name
-    by_node = dict(zip(node_names(site)[1:], map(_gres, site.platforms.values()), strict=True))
+    by_node = {
+        node: _gres(site.platforms[name])
+        for name, nodes in _platform_nodes(site, count).items()
+        for node in nodes
+    }
     kinds = sorted({kind for gres in by_node.values() for kind in gres})
     settings = {
         "ClusterName": "sandbox",
@@ -125,6 +144,8 @@ def write_slurm(layout: Layout, site: Site, ports: Iterator[int]) -> None:
         "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
         "StateSaveLocation": layout.run / "controller",
         "SlurmdSpoolDir": layout.munge.resolve() / "spool" / "%n",
+        # PMIx fails on nodes that share this directory.
+        "TmpFS": layout.munge.resolve() / "tmp" / "%n",
         "SlurmctldPidFile": layout.run / "slurmctld.pid",
         "SlurmdPidFile": layout.run / "%n.pid",
         "SlurmctldLogFile": layout.log / "slurmctld.log",
@@ -151,12 +172,13 @@ def write_slurm(layout: Layout, site: Site, ports: Iterator[int]) -> None:
         "DependencyParameters": "kill_invalid_depend",
     }
     lines = [f"{key}={value}" for key, value in settings.items()]
-    layout.slurm_conf.write_text("\n".join([*lines, *_nodes_and_partitions(site, ports), ""]))
+    lines += _nodes_and_partitions(site, count, ports)
+    layout.slurm_conf.write_text("\n".join([*lines, ""]))
     (layout.root / "gres.conf").write_text(
         "".join(
-            f"NodeName={node} Name={kind} Count={count} Flags=CountOnly\n"
+            f"NodeName={node} Name={kind} Count={amount} Flags=CountOnly\n"
             for node, gres in by_node.items()
-            for kind, count in gres.items()
+            for kind, amount in gres.items()
         )
     )
     (layout.root / "plugstack.conf").write_text(

@@ -1,12 +1,15 @@
 """slurm.conf and plugstack.conf, as a restart of Slurm would read them."""
 
 import re
-from collections.abc import Iterator
+import socket
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from teesched import slurm
 from teesched._core import TeeschedError, slurm_conf
 
 MAX_INCLUDE_DEPTH = 8
+_CONTROLLERS = ("slurmctldhost", "controlmachine", "backupcontroller")
 
 
 def conf_lines(path: Path, depth: int = 0) -> Iterator[str]:
@@ -27,6 +30,18 @@ def conf_lines(path: Path, depth: int = 0) -> Iterator[str]:
 
 
 def read_conf() -> dict[str, str]:
-    """Return slurm.conf's settings by lower-case key."""
-    pairs = (line.partition("=") for line in conf_lines(slurm_conf()))
-    return {key.strip().lower(): value.strip().strip('"') for key, _, value in pairs}
+    """Return slurm.conf's settings by lower-case key. Commas join its several controllers."""
+    conf: dict[str, str] = {}
+    for name, _, text in (line.partition("=") for line in conf_lines(slurm_conf())):
+        key, value = name.strip().lower(), text.strip().strip('"')
+        conf[key] = f"{conf[key]},{value}" if key in conf and key in _CONTROLLERS else value
+    return conf
+
+
+def is_controller(conf: Mapping[str, str]) -> bool:
+    """Whether slurmctld may serve on this host. A node for guests has the program too."""
+    # An address may follow a name, in brackets.
+    listed = re.sub(r"\(.*?\)", "", ",".join(conf.get(key, "") for key in _CONTROLLERS))
+    names, host = set(re.findall(r"[^,\s]+", listed)), socket.gethostname()
+    is_named = not names or bool(names & {host, host.partition(".")[0], "localhost"})
+    return is_named and slurm.is_installed("slurmctld")

@@ -105,3 +105,13 @@ def kernels(partition: str) -> dict[str, str]:
     """Return the kernel release that each node of a partition last reported to Slurm."""
     systems = {name: node.get("OS", "") for name, node in nodes_in(partition, show("node")).items()}
     return {name: os.split()[1] for name, os in systems.items() if os.startswith("Linux ")}
+
+
+def tres(listed: str) -> dict[str, int]:
+    """Return the `cpu`, `node` and `mem`, in MiB, of a list such as `cpu=4,mem=1.50G,node=2`."""
+    amounts = {}
+    for name, number, unit in re.findall(r"(?:^|,)(cpu|node|mem)=([\d.]+)([KMGTP]?)", listed):
+        plain = "M" if name == "mem" else " "
+        power = " KMGTP".index(unit or plain) - " KMGTP".index(plain)
+        amounts[name] = round(float(number) * 1024.0**power)
+    return amounts

@@ -87,6 +87,8 @@ def _partition(fields: Fields, config: Fields) -> dict[str, Any]:
         "needs_reservation": fields["ReqResv"] == "YES",
         "qos": None if fields["QoS"] == "N/A" else fields["QoS"],
         "max_time_min": scontrol.minutes(fields["MaxTime"]),
+        "min_nodes": int(fields["MinNodes"]),
+        "max_nodes": int(fields["MaxNodes"]) if fields["MaxNodes"].isdigit() else None,
         "memory": scontrol.memory_rules(fields, config),
     }
 

@@ -1,7 +1,6 @@
-"""The QOS and association limits that bear on a job's time, and who has which account."""
+"""The QOS and association limits on one job, and who has which account."""
 
 import pwd
-import re
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
@@ -13,6 +12,12 @@ from teesched.slurm import sacctmgr, scontrol
 from teesched.slurm.scontrol import Fields
 
 _LISTS = ("allow_accounts", "deny_accounts", "allow_qos", "deny_qos")
+_QOS_RULES = (
+    "limits",
+    "over_partition_time",
+    "over_partition_min_nodes",
+    "over_partition_max_nodes",
+)
 # From this release, a partition's lists of accounts take in sub-accounts, and need associations.
 _HIERARCHICAL = (23, 2)
 
@@ -21,7 +26,7 @@ def limits(config: Fields, partitions: Collection[dict[str, Any]], site: Site) -
     """Return the snapshot's keys from accounting, and complete the partitions' lists."""
     enforced = config["AccountingStorageEnforce"]
     has_database = "slurmdbd" in config["AccountingStorageType"]
-    columns = "User,Account,ParentName,Partition,DefaultQOS,QOS,MaxWall,MaxTRESMins"
+    columns = "User,Account,ParentName,Partition,DefaultQOS,QOS,MaxWall,MaxTRESMins,MaxTRES"
     rows = (
         sacctmgr.rows("associations", columns, f"cluster={config['ClusterName']}")
         if has_database
@@ -36,25 +41,33 @@ def limits(config: Fields, partitions: Collection[dict[str, Any]], site: Site) -
     if not has_database:
         return {}
 
-    def time_limits(row: Fields) -> dict[str, int]:
-        cpu = re.search(r"\bcpu=(\d+)", row["MaxTRESMins"])
-        found = {"wall_min": scontrol.minutes(row["MaxWall"]), "cpu_min": cpu and int(cpu[1])}
+    def job_limits(row: Fields) -> dict[str, int]:
+        most = scontrol.tres(row["MaxTRES"])
+        found = {
+            "wall_min": scontrol.minutes(row["MaxWall"]),
+            "cpu_min": scontrol.tres(row["MaxTRESMins"]).get("cpu"),
+            "nodes": most.get("node"),
+            "cpus": most.get("cpu"),
+            "mem_mib": most.get("mem"),
+        }
         return {key: n for key, n in found.items() if isinstance(n, int) and "limits" in enforced}
 
     qos = {
         row["Name"]: {
-            "limits": time_limits(row),
+            "limits": job_limits(row),
             "over_partition_qos": "OverPartQOS" in row["Flags"],
             "over_partition_time": "PartitionTimeLimit" in row["Flags"],
+            "over_partition_min_nodes": "PartitionMinNodes" in row["Flags"],
+            "over_partition_max_nodes": "PartitionMaxNodes" in row["Flags"],
         }
-        for row in sacctmgr.rows("qos", "Name,Flags,MaxWall,MaxTRESMins")
+        for row in sacctmgr.rows("qos", "Name,Flags,MaxWall,MaxTRESMins,MaxTRES")
     }
     # A site may have many thousands of associations, so they are left out where they do nothing.
     if not (
         site.has_rules_by_account
         or any(partition[key] for partition in partitions for key in _LISTS)
-        or any(own["limits"] or own["over_partition_time"] for own in qos.values())
-        or any(time_limits(row) or row["Partition"] for row in rows)
+        or any(own[key] for own in qos.values() for key in _QOS_RULES)
+        or any(job_limits(row) or row["Partition"] for row in rows)
     ):
         return {"qos": qos}
     defaults = {
@@ -70,7 +83,7 @@ def limits(config: Fields, partitions: Collection[dict[str, Any]], site: Site) -
                     "partition": row["Partition"] or None,
                     "is_default": defaults.get(row["User"]) == row["Account"],
                     "default_qos": row["DefaultQOS"] or only_qos,
-                    "limits": time_limits(row),
+                    "limits": job_limits(row),
                 }
             )
     needed = "associations" in enforced

@@ -24,6 +24,7 @@ class _Jobs(NamedTuple):
     partitions: str
     nodes: str
     features: str
+    # Over all of their nodes.
     amounts: dict[str, float]
     seconds: float
 
@@ -41,7 +42,7 @@ def stock(
     # Jobs with the same choice of nodes are added up first, since both lists can be long.
     totals: Counter[tuple[str, str, str, str, str]] = Counter()
     for jobs in _jobs(shared, resources) if shared else ():
-        where = (jobs.nodes if jobs.nodes in all_nodes else "", jobs.partitions, jobs.features)
+        where = (jobs.nodes, jobs.partitions, jobs.features)
         for resource in set(resources) - (set() if counts_memory else {"mem_mib"}):
             amount = jobs.amounts[resource]
             totals[*where, resource, "work"] += round(amount * jobs.seconds)
@@ -61,8 +62,12 @@ def stock(
             and not _is_down(fields)
         ]
 
-    for (node, partitions, features, resource, key), total in totals.items():
-        names = [node] if node else choice(partitions, features)
+    @cache
+    def held(hostlist: str) -> list[str]:
+        return [name for name in _core.hostnames(hostlist) or () if name in all_nodes]
+
+    for (hostlist, partitions, features, resource, key), total in totals.items():
+        names = held(hostlist) or choice(partitions, features)
         for name in filter(stocks.__contains__, names):
             stocks[name][resource][key] += total / len(names)
     return [
@@ -107,11 +112,9 @@ def _jobs(partitions: set[str], resources: Sequence[str]) -> Iterator[_Jobs]:
         state, reason, partition, nodes, features, tres, gres, left, comment = line.split("\t", 8)
         if state == "PENDING" and not reason.startswith(_IN_LINE):
             continue
-        cpus, memory = re.search(r"\bcpu=(\d+)", tres), re.search(r"\bmem=([\d.]+)([KMGTP]?)", tres)
-        amounts = {name: float(_core.gres_total(gres, name)) for name in resources}
-        amounts["cpus"] = int(cpus[1]) if cpus else 0
-        if memory:
-            amounts["mem_mib"] = float(memory[1]) * 1024.0 ** ("KMGTP".index(memory[2] or "M") - 1)
+        own = scontrol.tres(tres)
+        amounts = {name: _core.gres_total(gres, name) * own.get("node", 1) for name in resources}
+        amounts |= {"cpus": own.get("cpu", 0), "mem_mib": own.get("mem", 0)}
         seconds: float = ENDLESS_S if left == "UNLIMITED" else scontrol.seconds(left) or 0
         # A tagged job's limit allows for the worst slowdown, and not the expected one.
         if decision := _core.read_comment(comment):

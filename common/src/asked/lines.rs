@@ -4,9 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{level_in, script};
 use crate::site::{Site, split_levels};
-use crate::slurm::gres;
+use crate::slurm::layout::Layout;
 use crate::slurm::sbatch::{self, Effect, Given};
-use crate::step::{NO_GPU, ONE_NODE};
+use crate::slurm::{gres, hostlist};
+use crate::step::NO_GPU;
 use crate::{Error, Result, fail, units};
 
 /// Slurm keeps such counts in 16 bits.
@@ -119,8 +120,43 @@ impl Lines {
         });
         let cpus_per_task = self.count("cpus-per-task")?.or(in_tres.transpose()?);
         let cpus = tasks.unwrap_or(1).saturating_mul(cpus_per_task.unwrap_or(1));
+        Ok(Shape { tasks, cpus_per_task, cpus: cpus.max(self.node_cpus()?) })
+    }
+
+    pub fn layout(&self) -> Result<Layout> {
+        let Shape { tasks, cpus_per_task, .. } = self.shape()?;
+        let tasks_per_node = self.count("ntasks-per-node")?;
+        let (min_nodes, max_nodes) = self.last("nodes").map_or(Ok((0, 0)), node_range)?;
+        // With a slash, it is the name of a file.
+        let listed = self.value("nodelist").filter(|list| !list.contains('/'));
+        let mut named = listed.and_then(hostlist::expand).unwrap_or_default();
+        let is_arbitrary =
+            self.value("distribution").is_some_and(|how| how.starts_with("arbitrary"));
+        let placed = is_arbitrary.then_some(named.len() as u32);
+        named.sort_unstable();
+        named.dedup();
+        let tasks = self.count("ntasks")?.or(placed).or(tasks.filter(|_| tasks_per_node.is_none()));
+        // sbatch asks for no more nodes than tasks.
+        let most_nodes = tasks.unwrap_or(u32::MAX);
+        Ok(Layout {
+            min_nodes: min_nodes.min(most_nodes),
+            max_nodes: max_nodes.min(most_nodes),
+            named_nodes: named.len() as u32,
+            tasks: tasks.unwrap_or(0),
+            tasks_per_node: tasks_per_node.unwrap_or(0),
+            cpus_per_task: cpus_per_task.unwrap_or(0),
+            node_cpus: self.node_cpus()?,
+            overcommit: self.last("overcommit").is_some(),
+            spreads: self.last("spread-job").is_some(),
+            no_kill: self
+                .last("no-kill")
+                .is_some_and(|given| !matches!(given.value.as_deref(), Some("off" | "no"))),
+        })
+    }
+
+    fn node_cpus(&self) -> Result<u32> {
         let least = if self.value("mincpus") == Some("0") { None } else { self.count("mincpus")? };
-        Ok(Shape { tasks, cpus_per_task, cpus: cpus.max(least.unwrap_or(0)) })
+        Ok(least.unwrap_or(0))
     }
 
     /// The job's memory in MiB, for the node and for each CPU.
@@ -130,12 +166,6 @@ impl Lines {
 
     /// Refuses what no TEE can hold.
     pub fn check_fit(&self) -> Result<()> {
-        let leading = |name| {
-            let first = self.value(name)?.split(|c: char| !c.is_ascii_digit()).next()?;
-            first.parse::<u64>().ok()
-        };
-        let is_spread =
-            leading("ntasks-per-node").is_some_and(|most| leading("ntasks") > Some(most));
         for given in self.options.iter().rev() {
             let value = given.value.as_deref().unwrap_or_default();
             let has_gpu = match given.name {
@@ -145,12 +175,6 @@ impl Lines {
             let why = match given.name {
                 _ if has_gpu && self.last(given.name) == Some(given) => {
                     format!("asks for a GPU, {NO_GPU}")
-                }
-                "nodes" if leading("nodes") > Some(1) => {
-                    format!("asks for several nodes, {ONE_NODE}; use --nodes=1")
-                }
-                "ntasks" if is_spread => {
-                    format!("needs several nodes, {ONE_NODE}; remove --ntasks-per-node")
                 }
                 _ if given.effect == Effect::Outside => "acts outside the TEE; remove it".into(),
                 _ => continue,
@@ -178,6 +202,16 @@ pub fn check_levels(text: &str, site: &Site, levels: &[String]) -> Result<()> {
 /// `why` goes on from the option's name.
 pub fn fault(given: &Given, why: &str) -> Error {
     Error(format!("line {}: `#SBATCH --{}` {why}", given.line, given.name))
+}
+
+/// The ends of `--nodes=2`, `2-8`, `2-8:2` or `2,4,8`.
+fn node_range(given: &Given) -> Result<(u32, u32)> {
+    let list = given.value.as_deref().unwrap_or_default();
+    let ranges = list.split(',').map(|item| item.split(':').next().unwrap_or(item));
+    ranges.flat_map(|range| range.split('-')).try_fold((u32::MAX, 0), |(fewest, most), end| {
+        let nodes = count(given, end)?;
+        Ok((fewest.min(nodes), most.max(nodes)))
+    })
 }
 
 fn count(given: &Given, text: &str) -> Result<u32> {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::lack::{Lack, MAX_LACKS, MAX_NAME, is_plain};
-use super::{FORMAT, MAX_BYTES, MAX_TEXT, Profile, label};
+use super::{FORMAT, MAX_BYTES, MAX_TEXT, Profile, Traffic, label};
 use crate::{Error, Result, fail};
 
 const REMEDY: &str = "correct it, or make a new profile with `teesched profile`";
@@ -152,6 +152,8 @@ impl Profile {
         printable("job.host", job.map(|job| &job.host))?;
         printable("guest.platform", self.guest.as_ref().map(|guest| &guest.platform))?;
         check_lacks(self.lacks())?;
+        within("nodes", self.nodes.map(f64::from), 1.0, MAX_TASKS)?;
+        self.traffic.as_ref().map_or(Ok(()), check_traffic)?;
         if self.sources.len() > MAX_SOURCES {
             fail!("the profile's `sources` has more than {MAX_SOURCES} entries; {REMEDY}");
         }
@@ -188,6 +190,16 @@ fn check_lacks(lacks: &[Lack]) -> Result<()> {
         );
     }
     Ok(())
+}
+
+fn check_traffic(traffic: &Traffic) -> Result<()> {
+    within("traffic.ranks", traffic.ranks.map(f64::from), 2.0, MAX_TASKS)?;
+    printable("traffic.uncounted", traffic.uncounted.as_ref())?;
+    for crossing in &traffic.across {
+        within("traffic.across.nodes", Some(crossing.nodes.into()), 2.0, MAX_TASKS)?;
+    }
+    let points = traffic.across.iter().map(|crossing| [crossing.nodes.into(), 0.0]);
+    check_curve("traffic.across", &points.collect::<Vec<_>>(), 0.0)
 }
 
 fn check_curve(key: &str, points: &[[f64; 2]], most: f64) -> Result<()> {

@@ -4,6 +4,7 @@ mod check;
 mod curve;
 mod lack;
 mod sample;
+mod traffic;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use self::curve::BySize;
 pub use self::lack::{Facility, Lack};
 pub use self::sample::{LEAST_GROWTH, Sample};
+pub use self::traffic::{Crossing, Traffic};
 use crate::site::Tee;
 use crate::{Error, Result, files};
 
@@ -89,11 +91,16 @@ pub struct Profile {
     /// Whether the run waited on a socket for clients, as a server does.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub listens: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Traffic>,
     pub footprint: Option<Footprint>,
     pub probe: Option<Probe>,
     pub machine: Machine,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<RecordedJob>,
+    /// The nodes of a recorded job that had several. Each figure above is then the largest node's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<u32>,
     /// Each figure above is then the largest that any task had.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub array: Option<ArrayProgress>,

@@ -10,10 +10,12 @@ use super::{MAX_BYTES, directory};
 use crate::slurm::array::ArrayTask;
 use crate::{Result, fail, files};
 
-/// The latest receipts, by job id.
+/// Receipts, by job id.
 pub struct Folder {
     pub path: PathBuf,
     jobs: BTreeMap<u32, Vec<Entry>>,
+    /// Those that a later run has set aside.
+    earlier: BTreeMap<u32, Vec<Entry>>,
 }
 
 struct Entry {
@@ -50,13 +52,17 @@ impl Folder {
     }
 
     pub fn at(path: PathBuf) -> Self {
-        let mut folder = Self { path, jobs: BTreeMap::new() };
+        let mut folder = Self { path, jobs: BTreeMap::new(), earlier: BTreeMap::new() };
         for file in fs::read_dir(&folder.path).into_iter().flatten().flatten() {
             let name = file.file_name().to_string_lossy().into_owned();
-            let parts = name.strip_suffix(".json").and_then(|name| name.rsplit_once('-'));
-            let latest = parts.filter(|(cluster, _)| !cluster.ends_with(".earlier"));
-            if let Some((cluster, Some(mut part))) = latest.map(|(c, id)| (c, numbers(id))) {
-                let entries = folder.jobs.entry(part.remove(0)).or_default();
+            let Some(stem) = name.strip_suffix(".json") else { continue };
+            let (stem, jobs) = match stem.rsplit_once(".earlier-") {
+                Some((stem, _)) => (stem, &mut folder.earlier),
+                None => (stem, &mut folder.jobs),
+            };
+            let parts = stem.rsplit_once('-');
+            if let Some((cluster, Some(mut part))) = parts.map(|(c, id)| (c, numbers(id))) {
+                let entries = jobs.entry(part.remove(0)).or_default();
                 entries.push(Entry { cluster: cluster.into(), part, path: file.path() });
             }
         }
@@ -66,8 +72,14 @@ impl Folder {
         folder
     }
 
-    /// The receipts of `JOBID[.STEP[.TASK]]`, the batch script's first. An array's id stands only
-    /// for the task that has that id itself.
+    /// The receipts of every run of a job with this id, on any cluster. The latest come first.
+    pub fn of_every_run(&self, job_id: u32) -> impl Iterator<Item = &Path> {
+        let entries = self.jobs.get(&job_id).into_iter().chain(self.earlier.get(&job_id));
+        entries.flatten().map(|entry| entry.path.as_path())
+    }
+
+    /// The latest receipts of `JOBID[.STEP[.TASK]]`, the batch script's first. An array's id stands
+    /// only for the task that has that id itself.
     pub fn of_job(&self, job: &str, cluster: Option<&str>) -> Result<Vec<PathBuf>> {
         let ids = numbers(job).unwrap_or_default();
         let Some((id, part)) = ids.split_first() else { return Ok(Vec::new()) };

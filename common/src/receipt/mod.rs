@@ -2,6 +2,7 @@
 
 mod folder;
 pub mod launch;
+mod roster;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha512};
 
 pub use self::folder::{Folder, Found, is_job_id};
+pub use self::roster::{Member, PublicKey, Roster};
 use crate::decision::Decision;
 use crate::order::Order;
 use crate::site::Launcher;
@@ -18,6 +20,8 @@ use crate::slurm::array::ArrayTask;
 use crate::{Error, Result, fail, files};
 
 pub const FORMAT: u32 = 1;
+/// The same with a [`Roster`], which a release that knew only format 1 would leave unchecked.
+pub const LINKED_FORMAT: u32 = 2;
 pub const MAX_BYTES: u64 = 1 << 20;
 
 /// The keys of a receipt that its hardware report is bound to.
@@ -59,6 +63,9 @@ pub struct Receipt {
     pub evidence: Option<Evidence>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sealed: Option<Sealed>,
+    /// For a guest that was linked to others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub roster: Option<Roster>,
 }
 
 /// What leads from a sealed job's decision to the report for which its broker gave the key.
@@ -100,11 +107,15 @@ impl Receipt {
     pub fn from_json(text: &str) -> Result<(Self, ReportData)> {
         let unreadable = |e| Error(format!("not a receipt ({e}); give one that a job left"));
         let stored: Value = serde_json::from_str(text).map_err(unreadable)?;
-        if let Some(format) = stored["format"].as_u64().filter(|&n| n != u64::from(FORMAT)) {
+        let known = u64::from(FORMAT)..=u64::from(LINKED_FORMAT);
+        if let Some(format) = stored["format"].as_u64().filter(|n| !known.contains(n)) {
             fail!("receipt format {format} is unknown to this release; upgrade teesched");
         }
         // From the text, so that a key written twice is refused.
-        Ok((serde_json::from_str(text).map_err(unreadable)?, binding(&stored)))
+        let (receipt, of_task): (Self, _) =
+            (serde_json::from_str(text).map_err(unreadable)?, binding(&stored));
+        let data = receipt.roster.as_ref().map_or(of_task, |roster| roster.bind(&of_task));
+        Ok((receipt, data))
     }
 
     pub fn read(path: &Path) -> Result<Self> {

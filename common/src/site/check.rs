@@ -1,7 +1,7 @@
 //! Parsing the site file strictly, with errors that say what to type instead.
 
 use super::spelling::suggestion;
-use super::{FORMAT, HugePages, Launcher, Platform, Ports, Property, Site, Tee, level};
+use super::{FORMAT, HugePages, Launcher, Platform, Property, Site, Tee, level};
 use crate::{Error, Result, fail};
 
 const MAX_PLATFORMS: usize = 64;
@@ -123,12 +123,15 @@ fn check_platform(platform: &Platform) -> Result<()> {
             );
         }
     }
-    if let Some(Ports { first, last, .. }) =
-        platform.qemu.ports.filter(|ports| ports.first < 1024 || ports.first > ports.last)
-    {
-        fail!(
-            "qemu.ports runs from {first} to {last}; give a rising range that starts at 1024 or above"
-        );
+    for (key, range) in [
+        ("ports", platform.qemu.ports.map(|ports| (ports.first, ports.last))),
+        ("link_ports", platform.qemu.link_ports.map(|ports| (ports.first, ports.last))),
+    ] {
+        if let Some((first, last)) = range.filter(|(first, last)| *first < 1024 || first > last) {
+            fail!(
+                "qemu.{key} runs from {first} to {last}; give a rising range that starts at 1024 or above"
+            );
+        }
     }
     if platform.huge_pages() != HugePages::Off && !platform.allows_huge_pages() {
         fail!("Linux gives a {tee} guest no huge pages; remove `qemu.huge_pages`");

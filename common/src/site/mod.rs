@@ -19,7 +19,7 @@ pub use gramine::GramineSettings;
 pub use level::{Level, Minimum, Requirement, is_tag, split_levels};
 pub use owner::{Owner, group_exists, lineage};
 pub use platform::{Launcher, Network, NumaPolicy, Platform, is_written, label};
-pub use qemu::{HugePages, Ports, QemuSettings};
+pub use qemu::{HugePages, PortRange, Ports, QemuSettings};
 pub use quotes::QuoteSocket;
 pub use tee::{Property, Tee};
 

@@ -189,6 +189,11 @@ impl Platform {
         }
     }
 
+    /// Whether a job can have several of its nodes. An emulated `command` plays a guest's part.
+    pub fn links_nodes(&self) -> bool {
+        self.launcher() == Launcher::Qemu || (self.emulated && self.tee.is_vm())
+    }
+
     /// The ports that a job may ask for. Only a guest has any of its own.
     pub fn ports(&self) -> Option<Ports> {
         self.qemu.ports.filter(|_| self.launcher() == Launcher::Qemu)

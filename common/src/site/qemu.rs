@@ -28,6 +28,9 @@ pub struct QemuSettings {
     /// Makes an emulated guest copy its I/O, as a confidential one must.
     pub bounce_buffers: bool,
     pub ports: Option<Ports>,
+    /// Skipped, so that a launcher from before this key can still read an order without it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link_ports: Option<PortRange>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +51,14 @@ pub struct Ports {
     pub last: u16,
     #[serde(default = "loopback")]
     pub address: IpAddr,
+}
+
+/// The ports on which a job's nodes listen for each other.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PortRange {
+    pub first: u16,
+    pub last: u16,
 }
 
 fn loopback() -> IpAddr {

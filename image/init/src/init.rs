@@ -1,6 +1,6 @@
 //! The guest's life: greet the launcher, set the machine up, and serve what the launcher asks for.
 
-use std::fs;
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::chown;
@@ -10,18 +10,20 @@ use std::process::Command;
 use std::sync::Arc;
 use std::thread;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use teesched_protocol::channels::{Channels, Service, Side};
-use teesched_protocol::{Boot, FromInit, PROTOCOL, receive, send};
+use teesched_protocol::{Boot, FromInit, HOLD, PROTOCOL, STEPS, receive, send};
 
-use crate::{HOME, SUPERVISOR, files, network, slurm, steps, system};
+use crate::steps::OnDemand;
+use crate::steps::prolog::PROLOG;
+use crate::{HOME, SUPERVISOR, files, link, network, proxy, system};
 
 pub fn run() -> Result<()> {
     let port = system::start()?;
     send(&port, &FromInit::Hello(PROTOCOL))?;
-    let boot: Boot = receive(&port)?;
-    let calls = match set_up(&boot) {
-        Ok(calls) => calls,
+    let boot: &Boot = Box::leak(receive(&port)?);
+    let (calls, steps) = match set_up(boot, &port) {
+        Ok(ready) => ready,
         Err(error) => {
             send(&port, &FromInit::Failed(format!("{error:#}")))?;
             // The launcher ends the guest, which is quicker than a shutdown.
@@ -39,23 +41,25 @@ pub fn run() -> Result<()> {
     });
     channels.run(|service| match service {
         Service::Task => start_supervisor(),
-        Service::Port(port) => network::connect(boot.network, port),
-        Service::Commands => Err(io::ErrorKind::Unsupported.into()),
+        Service::Port(port) => network::connect(boot, port),
+        Service::EndSteps => steps.end(),
+        Service::Commands | Service::Pmi => Err(io::ErrorKind::Unsupported.into()),
     });
     bail!("the launcher has gone")
 }
 
-/// Returns the socket that our copies of Slurm's commands call.
-fn set_up(boot: &Boot) -> Result<UnixListener> {
+/// Returns the socket that our stand-ins for Slurm's commands call, and what runs the job's steps.
+fn set_up(boot: &'static Boot, port: &File) -> Result<(UnixListener, OnDemand)> {
     system::configure(boot)?;
+    [STEPS, HOLD, PROLOG].iter().try_for_each(|path| system::add_name(path.as_ref()))?;
     network::start(boot.network)?;
+    let exchange = |own| send(port, &FromInit::Key(own)).and_then(|()| receive(port));
+    link::start(boot, exchange).context("cannot link the guest to the job's others")?;
     files::enter_host_tree(boot)?;
-    fs::create_dir(steps::STATE)?;
-    let calls = UnixListener::bind(slurm::SOCKET)?;
-    for path in [steps::STATE, slurm::SOCKET] {
-        chown(path, Some(boot.uid), None)?;
-    }
-    Ok(calls)
+    link::share_tmpdir(boot)?;
+    let calls = UnixListener::bind(proxy::SOCKET)?;
+    chown(proxy::SOCKET, Some(boot.steps.uid), None)?;
+    Ok((calls, OnDemand::listen(boot)?))
 }
 
 fn start_supervisor() -> io::Result<OwnedFd> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
-use teesched_protocol::Network;
+use teesched_protocol::{Boot, Network};
 
 use crate::system;
 
@@ -22,11 +22,12 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 const FAILURES: [&str; 3] = ["OutNoRoutes", "AttemptFails", "NoPorts"];
 
 pub fn start(network: Network) -> Result<()> {
-    let control = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    let control = control()?;
     bring_up(&control, "lo").context("cannot start loopback")?;
     match network {
         // With loopback alone, `getaddrinfo` finds not even localhost under AI_ADDRCONFIG.
         Network::None(_) => assign(&control, "dummy0", own_address(network), Ipv4Addr::BROADCAST),
+        Network::Link => Ok(()),
         Network::User => {
             system::load_modules("network")?;
             assign(&control, "eth0", ADDRESS, NETMASK).and_then(|()| add_gateway(&control))
@@ -36,9 +37,11 @@ pub fn start(network: Network) -> Result<()> {
 }
 
 /// Connects to whatever listens on `port` in the guest.
-pub fn connect(network: Network, port: u16) -> io::Result<OwnedFd> {
+pub fn connect(boot: &Boot, port: u16) -> io::Result<OwnedFd> {
+    let Boot { nodes, network, .. } = boot;
+    let own = if nodes.are_linked() { nodes.address(nodes.own) } else { own_address(*network) };
     let addresses: [IpAddr; 3] =
-        [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), own_address(network).into()];
+        [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), own.into()];
     let attempt = |ip| TcpStream::connect_timeout(&(ip, port).into(), CONNECT_TIMEOUT).ok();
     let stream = addresses.into_iter().find_map(attempt).ok_or(io::ErrorKind::ConnectionRefused)?;
     stream.set_nodelay(true)?;
@@ -56,11 +59,28 @@ pub fn failures() -> u64 {
     failed.filter_map(|(_, count)| count.parse::<u64>().ok()).sum()
 }
 
+/// A socket by which to set up the interfaces of this thread's network.
+pub fn control() -> nix::Result<OwnedFd> {
+    socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)
+}
+
+/// Says for good which hardware address `ip` has.
+pub fn add_neighbour(control: &OwnedFd, ip: Ipv4Addr, mac: [u8; 6]) -> nix::Result<()> {
+    // SAFETY: all zeroes is a valid arpreq.
+    let mut entry: libc::arpreq = unsafe { std::mem::zeroed() };
+    entry.arp_pa = address(ip);
+    entry.arp_ha.sa_family = libc::ARPHRD_ETHER;
+    entry.arp_ha.sa_data[..6].copy_from_slice(&mac.map(|byte| byte as libc::c_char));
+    entry.arp_flags = libc::ATF_PERM | libc::ATF_COM;
+    ioctl(control, libc::SIOCSARP, &entry)
+}
+
 fn own_address(network: Network) -> Ipv4Addr {
     if let Network::None(Some(address)) = network { address } else { ADDRESS }
 }
 
-fn assign(control: &OwnedFd, name: &str, ip: Ipv4Addr, mask: Ipv4Addr) -> nix::Result<()> {
+/// Gives an interface its address, and brings it up.
+pub fn assign(control: &OwnedFd, name: &str, ip: Ipv4Addr, mask: Ipv4Addr) -> nix::Result<()> {
     for (request, value) in [(libc::SIOCSIFADDR, ip), (libc::SIOCSIFNETMASK, mask)] {
         let mut settings = interface(name);
         settings.ifr_ifru.ifru_addr = address(value);

@@ -86,11 +86,13 @@ fn furnish_home() -> Result<()> {
     let home = Path::new(HOME);
     fs::create_dir_all(home.join("modules"))?;
     attach("/modules", &home.join("modules"), MsFlags::MS_BIND)?;
-    for name in [SUPERVISOR, MODPROBE] {
-        File::create(home.join(name))?;
-        attach("/init", &home.join(name), MsFlags::MS_BIND)?;
-    }
-    Ok(())
+    [SUPERVISOR, MODPROBE].iter().try_for_each(|name| add_name(&home.join(name)))
+}
+
+/// Gives this program another name, while the initramfs is still in sight.
+pub fn add_name(path: &Path) -> Result<()> {
+    File::create(path)?;
+    attach("/init", path, MsFlags::MS_BIND)
 }
 
 /// The kernel runs this for a file system that it lacks, so only a job that uses one waits for it.

@@ -28,6 +28,10 @@ pub enum Service {
     Port(u16),
     /// On the node: a [`crate::slurm::Call`] and its replies.
     Commands,
+    /// In the guest: ends the job's steps, and answers with [`crate::StepsEnded`].
+    EndSteps,
+    /// On the node, for one task: the scheduler's end of its [`crate::Pmi`].
+    Pmi,
 }
 
 #[derive(Clone, Copy)]
@@ -74,6 +78,26 @@ impl Channels {
             open: Mutex::default(),
             next: AtomicU64::new(side as u64),
         })
+    }
+
+    /// Channels whose port is a stream inside other messages. `carry` is given each chunk that is
+    /// for the other side, and the other side's are to be written to the returned socket.
+    pub fn nested(
+        side: Side,
+        carry: impl Fn(Vec<u8>) + Send + 'static,
+        accept: impl Fn(Service) -> io::Result<OwnedFd> + Send + 'static,
+    ) -> io::Result<(Arc<Self>, UnixStream)> {
+        let (port, outer) = UnixStream::pair()?;
+        let (channels, mut outgoing) = (Self::new(port, side), outer.try_clone()?);
+        let running = Arc::clone(&channels);
+        thread::spawn(move || running.run(accept));
+        thread::spawn(move || {
+            let mut chunk = vec![0; CHUNK_BYTES];
+            while let Ok(count @ 1..) = outgoing.read(&mut chunk) {
+                carry(chunk[..count].into());
+            }
+        });
+        Ok((channels, outer))
     }
 
     /// Joins `socket` to a service of the other side.

@@ -8,6 +8,7 @@ pub mod channels;
 pub mod ioctl;
 mod limit;
 mod link;
+mod nodes;
 pub mod sealed;
 pub mod slurm;
 mod task;
@@ -17,16 +18,23 @@ use std::io::{self, Read, Write};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use boot::{Boot, FILES_TAG, FromInit, Network, Replacement};
+pub use boot::{Boot, FILES_TAG, FromInit, Network, Replacement, StepsEnded};
 pub use limit::Limit;
 pub use link::Link;
-pub use task::{Attest, Audience, End, Stream, Streams, Task, ToGuest, ToHost, Window};
+pub use nodes::{LINK_MTU, Node, Nodes};
+pub use task::{Attest, Audience, End, Pmi, Stream, Streams, Task, ToGuest, ToHost, Window};
 
 /// Raise it with any change to what either init reads or says: an image may be older than the
 /// launcher or `seal`.
-pub const PROTOCOL: u32 = 8;
+pub const PROTOCOL: u32 = 9;
 /// Holds the platform and the levels that it meets, as JSON, for the guest's `srun`.
 pub const PROTECTION_FILE: &str = "/dev/teesched-protection";
+/// The launcher's library for the guest's `srun` and slurmd.
+pub const SLURM_LIBRARY: &str = "/dev/teesched-slurm.so";
+/// Init under two more names. The first runs the job's steps, in a Slurm of the guests' own. The
+/// second keeps a guest up for them, until its stdin ends.
+pub const STEPS: &str = "/dev/teesched/teesched-steps";
+pub const HOLD: &str = "/dev/teesched/teesched-hold";
 /// Room for Slurm's largest usual script and a full argument list.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// The most of a stream that one message carries.

@@ -32,4 +32,6 @@ pub enum Reply {
     /// As `waitpid` gave it.
     Ended(i32),
     Refused(String),
+    /// The guest is one of `teesched launch`, and so has no job to act for.
+    OutsideSlurm,
 }

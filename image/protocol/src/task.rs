@@ -17,6 +17,8 @@ pub enum ToGuest {
     Resize(Window),
     /// The answer to [`ToHost::StepStarting`].
     StepMayStart,
+    /// A part of the channels that carry the task's [`Pmi`].
+    Pmi(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -27,6 +29,7 @@ pub enum ToHost {
     WantInput,
     /// The job has started a step, so signals for its steps now matter.
     StepStarting,
+    Pmi(#[serde(with = "serde_bytes")] Vec<u8>),
     Finished(End),
     Failed(String),
 }
@@ -61,10 +64,22 @@ pub struct Task {
     pub streams: Streams,
     /// Whether to send [`ToHost::StepStarting`].
     pub announce_steps: bool,
+    /// Whether the signals for the job's steps come through this task.
+    pub signals_steps: bool,
+    pub pmi: Option<Pmi>,
     /// Ask the hardware for a report.
     pub attest: Option<Attest>,
     /// Whether the task must not start if the hardware gives none.
     pub needs_report: bool,
+}
+
+/// How an MPI rank that the node's scheduler started finds the others.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Pmi {
+    /// PMI-1 and PMI-2: a socket that it inherits.
+    Descriptor,
+    /// PMIx: a port on loopback.
+    Port,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -101,6 +116,8 @@ pub struct End {
     pub oom_kills: u64,
     /// Connections and look-ups that reached nobody, likewise.
     pub failed_connections: u64,
+    /// Whether the guest has run a step.
+    pub had_steps: bool,
     /// The report that was asked for and the host's certificates, or why there is none.
     pub report: Option<Result<[Vec<u8>; 2], String>>,
 }

@@ -23,10 +23,13 @@ const SCRATCH: &str = "aesni_intel brd dm_integrity dm_crypt crc32c_generic ext4
 /// Taken where the kernel has them. An older sev-guest asks for its cipher by name, which is no
 /// recorded dependency.
 const SNP_CIPHERS: [&str; 3] = ["ctr", "ghash_generic", "gcm"];
-/// Each group that a guest can do without, its module, and what is lost with it.
-const OPTIONAL: [(Driver, &str, &str); 5] = [
+/// Likewise. With it, `--tee-record` counts what the guests send each other.
+const TRAFFIC: &str = "tcp_diag";
+/// Each group that a guest can do without, its modules, and what is lost with it.
+const OPTIONAL: [(Driver, &str, &str); 6] = [
     (Driver::Overlay, "overlay", "containers cannot use overlays"),
     (Driver::Network, "virtio_net", "it cannot serve `network = \"user\"`"),
+    (Driver::Link, "virtio_net wireguard", "no job can have several nodes"),
     (Driver::SevSnp, "sev_guest", "SEV-SNP receipts will hold no report"),
     (Driver::Tdx, "tdx_guest", "TDX receipts will hold no quote"),
     (Driver::IdlePoll, "cpuidle_haltpoll", "idle vCPUs will not poll"),
@@ -82,12 +85,15 @@ fn ordinary_groups(linux: &Kernel) -> Result<Groups> {
         );
     }
     let mut groups = vec![(Driver::Base, BASE.split(' ').collect())];
-    for (driver, module, loss) in OPTIONAL {
+    for (driver, modules, loss) in OPTIONAL {
         // The kernel's command line turns polling on, so it must be built in.
-        if linux.has(module) && (driver != Driver::IdlePoll || linux.has_built_in(module)) {
+        if linux.lacks(modules).is_none()
+            && (driver != Driver::IdlePoll || linux.has_built_in(modules))
+        {
             let ciphers =
                 SNP_CIPHERS.into_iter().filter(|c| driver == Driver::SevSnp && linux.has(c));
-            groups.push((driver, ciphers.chain([module]).collect()));
+            let traffic = (driver == Driver::Link && linux.has(TRAFFIC)).then_some(TRAFFIC);
+            groups.push((driver, ciphers.chain(modules.split(' ')).chain(traffic).collect()));
         } else {
             lose(linux, driver, loss);
         }

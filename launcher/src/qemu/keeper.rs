@@ -1,42 +1,40 @@
 //! The keeper: the process that owns a guest. It boots the guest, connects each task to it, and
-//! ends it when the last task of the step that started it has left.
+//! ends it when the last task of the step that started it has left, here and in any linked guests.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
-use std::net::Shutdown;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Sender};
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use anyhow::{Result, bail};
 use nix::sys::signal::SigSet;
 use nix::unistd::{self, ForkResult, Pid};
-use serde_json::{Value, json};
-use teesched_common::site::{QemuSettings, Tee};
+use serde_json::json;
+use teesched_common::receipt::Roster;
+use teesched_common::site::QemuSettings;
 use teesched_common::tmpdir;
 use teesched_image::{Image, OTHER_VERSION};
 use teesched_protocol::channels::{Channels, Service, Side};
-use teesched_protocol::{Boot, FromInit, PROTOCOL, receive, send};
+use teesched_protocol::{Nodes, StepsEnded, receive, send};
 
-use super::monitor::Monitor;
+use super::boot::{Settings, set_up, take_charge};
+use super::ending::Ending;
+use super::machine::Device;
 use super::process::{DeviceFiles, Qemu};
-use super::rendezvous::{self, Notice};
+use super::rendezvous::{self, Notice, Parting, Ready};
 use super::runtime::Runtime;
+use super::tasks::{self, Movement, OwnTasks, Task};
 use super::{ordinary, ports, spec, virtiofs};
 use crate::job::{Job, Step};
+use crate::link::{Link, Lost, Meeting, News, Part};
 
 /// The boot is timed in these, so the time for which a job is suspended does not count.
 const TICK: Duration = Duration::from_secs(1);
-
-pub type Settings = BTreeMap<String, Value>;
-
-/// The tasks that the guest is started for.
-pub type OwnTasks = Box<dyn Iterator<Item = UnixStream> + Send>;
 
 pub struct Keeper<'a> {
     job: &'a Job,
@@ -48,23 +46,31 @@ pub struct Keeper<'a> {
     ports: ports::Listeners,
 }
 
-struct Task {
-    control: Arc<UnixStream>,
-    /// Until the guest is given it.
-    channel: Option<OwnedFd>,
-    pid: Pid,
-    /// Whether it is of the step that started the guest.
-    is_own: bool,
-}
-
 enum Event {
-    Arrived(usize, Task),
-    Left(usize),
+    Task(Movement),
     /// With what QEMU has said of itself, for the receipt.
-    Booted(Arc<Channels>, Settings),
+    Booted(Arc<Channels>, Settings, Option<Roster>),
+    Linked(News),
+    StepsEnded(StepsEnded),
     /// The guest fell silent, or QEMU stopped it and will not go on. QEMU may know why.
     Lost(String),
     Refused(anyhow::Error),
+}
+
+impl From<Movement> for Event {
+    fn from(movement: Movement) -> Self {
+        Self::Task(movement)
+    }
+}
+
+/// What must be seen to however the guest ends.
+#[derive(Default)]
+struct Kept {
+    /// Those that are still waiting.
+    tasks: BTreeMap<usize, Task>,
+    qemu: Option<Qemu>,
+    link: Option<Arc<Link>>,
+    last_words: Option<Box<dyn FnOnce() -> Vec<String>>>,
 }
 
 impl<'a> Keeper<'a> {
@@ -73,7 +79,10 @@ impl<'a> Keeper<'a> {
         let found = job.step.as_ref().map(|step| rendezvous::connect_or_listen(&step.job_socket));
         let found = found.transpose()?;
         let is_first = found.as_ref().is_none_or(|(_, listener)| listener.is_some());
-        let ports = ports::listen(job, is_first)?;
+        let is_invited =
+            |step: &Step| step.link.as_ref().is_some_and(|part| !matches!(part, Part::First(_)));
+        let serves_ports = !job.step.as_ref().is_some_and(is_invited);
+        let ports = if serves_ports { ports::listen(job, is_first)? } else { Vec::new() };
         let other_steps = found.and_then(|(_, listener)| listener);
         Ok(Self { job, runtime, image, devices, other_steps, ports })
     }
@@ -85,67 +94,75 @@ impl<'a> Keeper<'a> {
             return Ok((child, own_connection));
         }
         drop(own_connection);
-        let (job, mut tasks, mut qemu) = (self.job, BTreeMap::new(), None);
-        let reason = match detach(job).and_then(|()| self.keep(own, &mut tasks, &mut qemu)) {
-            Ok(()) => "the guest that this step joined has ended".into(),
-            Err(error) => format!("{error:#}"),
-        };
+        let (job, mut kept) = (self.job, Kept::default());
+        let ended = detach(job).and_then(|()| self.keep(own, &mut kept));
         // Freeing a large guest takes long, and its tasks can write their receipts meanwhile.
-        qemu.as_mut().map(Qemu::kill);
-        for task in tasks.values() {
-            let _ = send(&*task.control, &Notice::Failed(reason.clone()));
+        kept.qemu.as_mut().map(Qemu::kill);
+        let reason = match (&ended, &kept.link) {
+            (Ok(()), _) => "the guest that this step joined has ended".into(),
+            (Err(error), None) => format!("{error:#}"),
+            (Err(error), Some(link)) => {
+                let own = || Lost {
+                    node: link.nodes.list[link.nodes.own].name.clone(),
+                    why: format!("{error:#}"),
+                };
+                let lost = error.downcast_ref().cloned().unwrap_or_else(own);
+                link.tell_lost(&lost);
+                lost.to_string()
+            }
+        };
+        kept.tell(&Notice::Failed(reason));
+        drop(kept.qemu.take());
+        // The job must not end before the other nodes have written their receipts.
+        if let Some(last_words) = kept.last_words.take().filter(|_| ended.is_ok()) {
+            kept.tell(&Notice::Said(last_words()));
         }
-        drop(qemu);
         // Its launcher may have been killed.
         let _ = job.own_tmpdir.as_deref().map(tmpdir::remove);
         // SAFETY: it takes a plain integer. What the launcher owns must not be dropped here.
         unsafe { libc::_exit(0) }
     }
 
-    /// Leaves the tasks that are still waiting in `tasks`, and QEMU in `qemu`.
-    fn keep(
-        mut self,
-        own: OwnTasks,
-        tasks: &mut BTreeMap<usize, Task>,
-        qemu: &mut Option<Qemu>,
-    ) -> Result<()> {
+    fn keep(mut self, own: OwnTasks, kept: &mut Kept) -> Result<()> {
         let (report, events) = mpsc::channel();
-        admit(own, true, report.clone());
-        let step = self.job.step.as_ref();
-        await_own_tasks(&events, &report, step.map_or(1, |step| step.tasks as usize), tasks);
-        if let Some(step) = step.filter(|step| step.tasks > 1) {
-            take_cpus(step, tasks)?;
-        }
+        tasks::gather(own, self.job.step.as_ref(), &mut kept.tasks, &report)?;
         if let Some(listener) = self.other_steps.take() {
-            admit(incoming(listener), false, report.clone());
+            tasks::admit(tasks::incoming(listener), false, report.clone());
         }
-        let (started, mut settings) = self.boot(&report)?;
-        let qemu = qemu.insert(started);
+        let link_end = self.meet(kept, &report)?;
+        let (started, mut settings) = self.boot(kept.link.clone().zip(link_end), &report)?;
+        let Kept { tasks, qemu, link, .. } = kept;
+        let (qemu, link) = (qemu.insert(started), link.as_deref());
 
         let timeout_s =
             self.job.platform.qemu.boot_timeout_s(QemuSettings::guest_mib(self.job.mem_mib));
-        let (mut guest, mut ticks) = (None, 0);
-        loop {
+        let (mut guest, mut ticks, mut ending) = (None, 0, Ending::default());
+        let steps = loop {
             let event =
                 if guest.is_some() { events.recv().ok() } else { events.recv_timeout(TICK).ok() };
             let stage = if guest.is_some() { "ended" } else { "started" };
             match event {
-                Some(Event::Arrived(id, task)) => drop(tasks.insert(id, task)),
-                Some(Event::Left(id)) => {
-                    let last = Notice::LastMessages(qemu.console.last_from_qemu());
-                    let _ = tasks.get(&id).map(|task| send(&*task.control, &last));
-                    // The last of its own tasks waits for the guest's end, and so stays on the list.
-                    let own = tasks.iter().filter(|(_, task)| task.is_own);
-                    if own.map(|(id, _)| *id).eq([id]) {
-                        return Ok(());
+                Some(Event::Task(Movement::Arrived(id, task))) => drop(tasks.insert(id, task)),
+                Some(Event::Task(Movement::Left(id, leaving))) => {
+                    if ending.take_leave(tasks, id, leaving, qemu) {
+                        if guest.is_none() {
+                            let _ = send(&*tasks[&id].control, &Notice::Left(Parting::default()));
+                            bail!("its task ended while it booted");
+                        }
+                        link.inspect(|link| link.tell_done(ending.leaving.out_of_memory));
                     }
-                    tasks.remove(&id).map(|task| task.control.shutdown(Shutdown::Both));
                 }
-                Some(Event::Booted(channels, of_qemu)) => {
+                Some(Event::Booted(channels, of_qemu, roster)) => {
                     settings.extend(of_qemu);
                     ports::serve(std::mem::take(&mut self.ports), &channels);
-                    guest = Some(channels);
+                    guest =
+                        Some((channels, Ready { settings: json!(settings).to_string(), roster }));
                 }
+                Some(Event::Linked(News::Done { place, out_of_memory })) => {
+                    ending.done.insert(place, out_of_memory);
+                }
+                Some(Event::Linked(News::Lost(lost))) => return Err(lost.into()),
+                Some(Event::StepsEnded(steps)) => break steps,
                 Some(Event::Lost(how)) => {
                     return Err(qemu.explain(&format!("{how} before the job {stage}")));
                 }
@@ -158,23 +175,65 @@ impl<'a> Keeper<'a> {
                     return Err(qemu.explain(&late));
                 }
             }
-            let Some(guest) = &guest else { continue };
+            let Some((guest, ready)) = &guest else { continue };
+            let is_released = self.job.holds
+                && link.is_some_and(|link| ending.done.contains_key(&link.nodes.first));
             for task in tasks.values_mut() {
                 if let Some(channel) = task.channel.take() {
                     guest.connect(Service::Task, channel);
-                    let _ = send(&*task.control, &Notice::Ready(json!(settings).to_string()));
+                    let _ = send(&*task.control, &Notice::Ready(ready.clone()));
+                }
+                if is_released && task.is_own && ending.last.is_none() {
+                    let _ = send(&*task.control, &Notice::Finish);
                 }
             }
-        }
+            if ending.is_due(link) {
+                if link.is_none() && !ending.leaving.had_steps {
+                    break StepsEnded::default();
+                }
+                if !std::mem::replace(&mut ending.asked_to_end_steps, true) {
+                    end_steps(guest, report.clone())?;
+                }
+            }
+        };
+        let (last_messages, out_of_memory) =
+            (qemu.console.last_from_qemu(), ending.short_of_memory(link));
+        let parting = Parting { last_messages, steps, out_of_memory };
+        let _ = ending.last.map(|id| send(&*tasks[&id].control, &Notice::Left(parting)));
+        Ok(())
+    }
+
+    /// Links this keeper to those on the step's other nodes, if it has any. Returns QEMU's socket.
+    fn meet(&self, kept: &mut Kept, report: &Sender<Event>) -> Result<Option<UnixStream>> {
+        let Some(part) = self.job.step.as_ref().and_then(|step| step.link.as_ref()) else {
+            return Ok(None);
+        };
+        let mut meeting = Meeting::hold(part, spec::node(self.job)?)?;
+        kept.last_words = Some(Box::new(meeting.last_words()));
+        let ((ours, theirs), report) = (UnixStream::pair()?, report.clone());
+        let hear = move |news| drop(report.send(Event::Linked(news)));
+        kept.link = Some(Link::start(meeting.nodes, meeting.connections, ours, hear)?.into());
+        Ok(Some(theirs))
     }
 
     /// Starts QEMU, and a thread that talks to its guest. Also returns the machine's settings.
-    fn boot(&self, report: &Sender<Event>) -> Result<(Qemu, Settings)> {
+    fn boot(
+        &self,
+        link: Option<(Arc<Link>, UnixStream)>,
+        report: &Sender<Event>,
+    ) -> Result<(Qemu, Settings)> {
         let Self { job, runtime, image, devices, .. } = self;
         let ((port, port_end), (monitor, monitor_end)) = (UnixStream::pair()?, UnixStream::pair()?);
-        let (boot, reporter) = (spec::boot(job)?, report.clone());
+        let (link, link_end) = link.unzip();
+        let nodes = match &link {
+            Some(link) => link.nodes.clone(),
+            None => Nodes { list: vec![spec::node(job)?], own: 0, first: 0 },
+        };
+        let card =
+            link_end.as_ref().map(|end| Device::Link { socket: end.as_raw_fd(), place: nodes.own });
+        let (boot, reporter) = (spec::boot(job, nodes)?, report.clone());
         let (server, files) = virtiofs::server(&boot, QemuSettings::guest_mib(job.mem_mib))?;
-        let machine = ordinary::machine(job, runtime, image, files.as_raw_fd());
+        let machine = ordinary::machine(job, runtime, image, files.as_raw_fd(), card);
         let mut settings = machine.settings()?;
         settings.insert("image".into(), json!(image.manifest));
         settings.insert("image_dir".into(), json!(image.folder.to_string_lossy()));
@@ -189,14 +248,14 @@ impl<'a> Keeper<'a> {
             let lost = |state| Event::Lost(format!("QEMU stopped the guest ({state})"));
             let paused = move |state| drop(watcher.send(lost(state)));
             let settings = take_charge(monitor, tee, &pinned, paused)?;
-            set_up(port, boot, too_old).map(|()| settings)
+            set_up(port, boot, link.as_deref(), too_old).map(|roster| (settings, roster))
         };
         thread::spawn(move || match start(&port) {
             Err(error) if error.is::<io::Error>() => stopped(),
             Err(error) => drop(report.send(Event::Refused(error))),
-            Ok(settings) => {
+            Ok((settings, roster)) => {
                 let channels = Channels::new(port, Side::Host);
-                let _ = report.send(Event::Booted(Arc::clone(&channels), settings));
+                let _ = report.send(Event::Booted(Arc::clone(&channels), settings, roster));
                 channels.run(|service| {
                     let answer = answer.clone().filter(|_| service == Service::Commands);
                     let answer = answer.ok_or(io::ErrorKind::Unsupported)?;
@@ -211,6 +270,22 @@ impl<'a> Keeper<'a> {
     }
 }
 
+impl Kept {
+    fn tell(&self, notice: &Notice) {
+        for task in self.tasks.values() {
+            let _ = send(&*task.control, notice);
+        }
+    }
+}
+
+/// If the guest is lost meanwhile, that is reported in place of its answer.
+fn end_steps(guest: &Arc<Channels>, report: Sender<Event>) -> io::Result<()> {
+    let (ours, theirs) = UnixStream::pair()?;
+    guest.connect(Service::EndSteps, theirs);
+    thread::spawn(move || receive(ours).map(|steps| report.send(Event::StepsEnded(steps))));
+    Ok(())
+}
+
 /// Lets go of the task that started this process: its streams, and the signals that are meant for it.
 fn detach(job: &Job) -> Result<()> {
     SigSet::all().thread_block()?;
@@ -222,93 +297,4 @@ fn detach(job: &Job) -> Result<()> {
         unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     }
     Ok(())
-}
-
-pub fn incoming(listener: UnixListener) -> impl Iterator<Item = UnixStream> {
-    std::iter::repeat_with(move || listener.accept()).flatten().map(|(task, _)| task)
-}
-
-/// Reports each task that arrives, and when it leaves.
-fn admit(
-    arrivals: impl Iterator<Item = UnixStream> + Send + 'static,
-    is_own: bool,
-    report: Sender<Event>,
-) {
-    thread::spawn(move || {
-        let own =
-            arrivals.filter_map(|control| Some((rendezvous::peer(&control)?, Arc::new(control))));
-        for (count, (pid, control)) in own.enumerate() {
-            let (id, report) = (2 * count + usize::from(is_own), report.clone());
-            thread::spawn(move || {
-                let channel = rendezvous::take_channel(&control);
-                let task = Task { control: Arc::clone(&control), channel, pid, is_own };
-                let _ = report.send(Event::Arrived(id, task));
-                let _ = (&*control).read(&mut [0]);
-                let _ = report.send(Event::Left(id));
-            });
-        }
-    });
-}
-
-/// A task that has failed never comes, so the wait is short.
-fn await_own_tasks(
-    events: &Receiver<Event>,
-    report: &Sender<Event>,
-    expected: usize,
-    tasks: &mut BTreeMap<usize, Task>,
-) {
-    let mut for_later = Vec::new();
-    while tasks.len() < expected {
-        match events.recv_timeout(TICK) {
-            Ok(Event::Arrived(id, task)) => drop(tasks.insert(id, task)),
-            Ok(other) => for_later.push(other),
-            Err(_) => break,
-        }
-    }
-    for event in for_later {
-        let _ = report.send(event);
-    }
-}
-
-/// Each task may be bound to CPUs of its own, and the guest needs those of all. For a task that is
-/// late it takes the scheduler's list, or else every CPU, which the job's cgroup then narrows.
-fn take_cpus(step: &Step, tasks: &BTreeMap<usize, Task>) -> Result<()> {
-    let bound: Vec<CpuSet> =
-        tasks.values().filter_map(|task| sched_getaffinity(task.pid).ok()).collect();
-    let is_late = bound.len() < step.tasks as usize;
-    let is_needed = |cpu: &usize| {
-        bound.iter().any(|cpus| cpus.is_set(*cpu) == Ok(true))
-            || (is_late && step.cpus.as_ref().is_none_or(|listed| listed.contains(cpu)))
-    };
-    let mut cpus = CpuSet::new();
-    (0..CpuSet::count()).filter(is_needed).try_for_each(|cpu| cpus.set(cpu))?;
-    sched_setaffinity(Pid::from_raw(0), &cpus).context("cannot give the guest its tasks' CPUs")
-}
-
-/// Has QEMU confirm the guest's protection, pins the vCPUs, and from then on reports a pause.
-pub fn take_charge(
-    monitor: UnixStream,
-    tee: Option<Tee>,
-    pinned: &[u32],
-    paused: impl FnOnce(String) + Send + 'static,
-) -> Result<Settings> {
-    let mut monitor = Monitor::open(monitor)?;
-    tee.map_or(Ok(()), |tee| monitor.confirm_protection(tee))?;
-    monitor.pin(pinned)?;
-    let vcpu_type = json!(monitor.vcpu_type()?);
-    let settings =
-        [("vcpu_type".into(), vcpu_type), ("qemu_version".into(), json!(monitor.version))];
-    thread::spawn(move || monitor.await_stop().map(paused));
-    Ok(settings.into())
-}
-
-/// Describes the machine to init.
-fn set_up(port: &UnixStream, boot: Boot, too_old: teesched_common::Error) -> Result<()> {
-    ensure!(matches!(receive(port)?, FromInit::Hello(PROTOCOL)), too_old);
-    send(port, &Boot { now: SystemTime::now(), ..boot }).context("cannot set the guest up")?;
-    match receive(port)? {
-        FromInit::Ready => Ok(()),
-        FromInit::Failed(why) => bail!(why),
-        FromInit::Hello(_) => bail!("the guest started twice"),
-    }
 }

@@ -18,7 +18,7 @@ use teesched_common::site::{HugePages, NumaPolicy, QemuSettings, QuoteSocket, Te
 use teesched_image::firmware::Firmware;
 use teesched_image::options;
 use teesched_image::table::{OwnFirmware, item};
-use teesched_protocol::FILES_TAG;
+use teesched_protocol::{FILES_TAG, LINK_MTU, Nodes};
 
 use super::memory::Backing;
 use super::runtime::Runtime;
@@ -70,6 +70,8 @@ pub enum Device {
     Disk { serial: &'static str, file: RawFd, read_only: bool },
     /// Outgoing connections, through QEMU.
     Network,
+    /// The job's other guests, over a socket to the keeper. `place` is this guest's among them.
+    Link { socket: RawFd, place: usize },
 }
 
 pub struct Machine {
@@ -124,7 +126,9 @@ impl Machine {
     /// The descriptors that its devices name.
     pub fn device_files(&self) -> impl Iterator<Item = RawFd> {
         self.devices.iter().filter_map(|device| match device {
-            Device::Files(file) | Device::Disk { file, .. } => Some(*file),
+            Device::Files(file) | Device::Disk { file, .. } | Device::Link { socket: file, .. } => {
+                Some(*file)
+            }
             Device::Network => None,
         })
     }
@@ -204,6 +208,12 @@ impl Machine {
                 Device::Network => {
                     add("-netdev", &"user,id=net,net=10.0.2.0/24");
                     add("-device", &virtio("virtio-net-pci,netdev=net,romfile="));
+                }
+                Device::Link { socket, place } => {
+                    let mac = Nodes::mac(place).map(|byte| format!("{byte:02x}")).join(":");
+                    add("-netdev", &format!("socket,id=link,fd={socket}"));
+                    let card = format!("virtio-net-pci,netdev=link,romfile=,mac={mac}");
+                    add("-device", &virtio(&format!("{card},host_mtu={LINK_MTU}")));
                 }
             }
         }

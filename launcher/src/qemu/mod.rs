@@ -1,6 +1,8 @@
 //! The `qemu` back end: the job runs in a virtual machine of its own, which sees the host's files.
 
+mod boot;
 mod console;
+mod ending;
 mod files;
 mod keeper;
 mod machine;
@@ -17,18 +19,18 @@ mod sealed_end;
 mod session;
 mod spec;
 mod streams;
+mod tasks;
 mod vcpus;
 mod virtiofs;
 
 use std::cell::Cell;
-use std::io;
+use std::io::{ErrorKind, Write};
 use std::iter::once;
-use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use nix::sys::wait::waitpid;
@@ -38,22 +40,27 @@ use teesched_common::receipt::{Evidence, Usage};
 use teesched_common::site::{Network, Platform, QemuSettings, Tee};
 use teesched_image::Image;
 use teesched_image::manifest::{Driver, Manifest};
-use teesched_protocol::{End, receive};
+use teesched_protocol::{End, receive, send};
 
 use crate::backend::{Backend, Outcome, shell_words};
 use crate::job::Job;
 use crate::node::devices;
 use crate::node::hardware::Hardware;
 use crate::signals::SignalWatcher;
-use keeper::{Keeper, OwnTasks, Settings};
+use boot::Settings;
+use keeper::Keeper;
 use machine::Descriptors;
 use memory::Backing;
 use process::DeviceFiles;
-use rendezvous::Notice;
+use rendezvous::{Leaving, Notice, Parting, Ready};
 use runtime::Runtime;
 pub use runtime::usual_version;
 use session::Ended;
+use tasks::OwnTasks;
 pub use virtiofs::{SERVE_FILES, serve_files};
+
+/// How long a task waits for the other guests, if its scheduler must hear of its end.
+const LINGERING: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Guest {
@@ -94,7 +101,7 @@ impl Backend for Guest {
             let folder = teesched_image::folder(job.platform.qemu.image.as_deref());
             let image =
                 runtime.image.clone().unwrap_or(Image { folder, manifest: Manifest::default() });
-            ordinary::machine(job, &runtime, &image, 5)
+            ordinary::machine(job, &runtime, &image, 5, None)
         };
         if job.platform.emulated {
             warn(format_args!("platform {}", job.platform.label()));
@@ -118,23 +125,24 @@ impl Backend for Guest {
         let (keeper, child) = find_keeper(job)?;
         let ended = session::run(job, &keeper, signals);
         let elapsed = started.elapsed();
-        let _ = keeper.shutdown(Shutdown::Write).and(keeper.set_read_timeout(None));
-        let lacks_report =
-            ended.as_ref().is_ok_and(|ended| matches!(ended.end.report, Some(Err(_))));
-        let said = match lacks_report.then(|| receive(&keeper)) {
-            Some(Ok(Notice::LastMessages(said))) if !said.is_empty() => format!(" ({said})"),
-            _ => String::new(),
-        };
         // The guest's CPU time is counted for whoever waits. A failure must be reported at once.
         let is_alone = job.step.as_ref().is_none_or(|step| step.tasks == 1);
-        let waits = is_alone || ended.as_ref().is_ok_and(|ended| ended.end.status == 0);
-        self.left.set(Some((keeper, child.filter(|_| waits))));
+        let succeeded = ended.as_ref().is_ok_and(|ended| ended.end.status == 0);
+        let parting = leave(job, &keeper, ended.as_ref().ok().map(|ended| &ended.end));
+        if !parting.as_ref().is_ok_and(Option::is_none) {
+            self.left.set(Some((keeper, child.filter(|_| is_alone || succeeded))));
+        }
 
-        let Ended { end, began, settings, lost_output } = ended?;
-        let mut settings: Settings = serde_json::from_str(settings.as_deref().unwrap_or("{}"))?;
-        advise(job, &end, &settings);
+        let Ended { end, began, ready, lost_output } = ended?;
+        let parting = parting?.unwrap_or_default();
+        let Ready { settings, roster } =
+            ready.unwrap_or(Ready { settings: "{}".into(), roster: None });
+        let mut settings: Settings = serde_json::from_str(&settings)?;
+        advise(job, &end, &parting, &settings);
         settings.insert("oom_kills".into(), end.oom_kills.into());
         let report = end.report.transpose().unwrap_or_else(|why| {
+            let said = Some(&parting.last_messages).filter(|said| !said.is_empty());
+            let said = said.map(|said| format!(" ({said})")).unwrap_or_default();
             warn(format_args!("the receipt will hold no hardware report: {why}{said}"));
             None
         });
@@ -144,11 +152,13 @@ impl Backend for Guest {
             startup: began.map(|began| began - started),
             usage: began.map(|_| Usage {
                 peak_memory_mib: end.peak_memory_kib.div_ceil(1024),
-                cpu_s: end.cpu_ms as f64 / 1000.0,
-                out_of_memory: end.oom_kills > 0,
+                cpu_s: (end.cpu_ms + parting.steps.cpu_ms) as f64 / 1000.0,
+                out_of_memory: end.oom_kills > 0
+                    || (job.is_whole() && !parting.out_of_memory.is_empty()),
             }),
             settings,
             evidence: report.map(|[report, certificates]| Evidence { report, certificates }),
+            roster,
             lost_output,
             sealed_failure: None,
         })
@@ -157,10 +167,39 @@ impl Backend for Guest {
     fn finish(&self) {
         if let Some((keeper, child)) = self.left.take() {
             // The keeper hangs up at once, or when it has ended the guest if this task was the last.
-            let _ = io::copy(&mut &keeper, &mut io::sink());
+            while let Ok(notice) = receive(&keeper) {
+                if let Notice::Said(lines) = notice {
+                    lines.iter().filter_map(|line| line.strip_prefix("teesched: ")).for_each(warn);
+                }
+            }
             let _ = child.map(|child| waitpid(child, None));
         }
     }
+}
+
+/// Tells the keeper how the task ended, if it did. A linked guest stays until the others are done,
+/// since it may still hold what was sent to them. Returns `None` if the task must not wait for that.
+fn leave(job: &Job, keeper: &UnixStream, end: Option<&End>) -> Result<Option<Parting>> {
+    let leaving =
+        end.map(|end| Leaving { had_steps: end.had_steps, out_of_memory: end.oom_kills > 0 });
+    let _ = send(keeper, &leaving.unwrap_or_default());
+    let Some(end) = end else { return Ok(Some(Parting::default())) };
+    let has_peers = !job.is_whole() && !job.holds;
+    let step = job.step.as_ref().filter(|step| has_peers && step.link.is_some());
+    let is_urgent = step.is_some_and(|step| step.is_awaited || end.status != 0);
+    keeper.set_read_timeout(is_urgent.then_some(LINGERING))?;
+    let answer = loop {
+        match receive(keeper) {
+            Ok(Notice::Left(parting)) => break Ok(Some(parting)),
+            Ok(Notice::Failed(why)) if !has_peers => break Err(anyhow::anyhow!(why)),
+            Ok(Notice::Ready(_) | Notice::Finish) => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock => break Ok(None),
+            // The task has ended in order, whatever became of its guest since.
+            _ => break Ok(Some(Parting::default())),
+        }
+    };
+    keeper.set_read_timeout(None)?;
+    answer
 }
 
 /// A connection to the keeper of the job's guest, and its process if this task has started it.
@@ -186,7 +225,7 @@ fn find_keeper(job: &Job) -> Result<(UnixStream, Option<Pid>)> {
     let (connection, own): (_, OwnTasks) = match &job.step {
         None => UnixStream::pair().map(|(ours, theirs)| (ours, Box::new(once(theirs)) as _))?,
         Some(step) => match rendezvous::connect_or_listen(&step.socket)? {
-            (connection, Some(listener)) => (connection, Box::new(keeper::incoming(listener))),
+            (connection, Some(listener)) => (connection, Box::new(tasks::incoming(listener))),
             (connection, None) => return Ok((connection, None)),
         },
     };
@@ -207,9 +246,16 @@ fn find_keeper(job: &Job) -> Result<(UnixStream, Option<Pid>)> {
 }
 
 /// Says what the guest may have done to a job that would have run natively.
-fn advise(job: &Job, end: &End, settings: &Settings) {
+fn advise(job: &Job, end: &End, parting: &Parting, settings: &Settings) {
     let label = job.platform.label();
-    if end.oom_kills > 0 {
+    let _ = std::io::stderr().write_all(parting.steps.said.as_bytes());
+    if job.is_whole() && !parting.out_of_memory.is_empty() {
+        warn(format_args!(
+            "out of memory: the guest on node {} killed some of the job's processes; raise --mem",
+            parting.out_of_memory.join(",")
+        ));
+    }
+    if end.oom_kills > 0 && !job.holds {
         warn(format_args!(
             "out of memory: the {} MiB guest of platform {label} killed {} of the job's processes; \
              raise --mem",

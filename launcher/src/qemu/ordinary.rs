@@ -1,4 +1,4 @@
-//! An ordinary guest's machine: the node's image, the node's files, and perhaps a network.
+//! An ordinary guest's machine: the node's image, the node's files, and perhaps a network and a link.
 
 use std::os::fd::RawFd;
 
@@ -13,7 +13,13 @@ use crate::job::Job;
 use crate::node::cpus::Cpus;
 
 /// It fits the CPUs that this process has now. `files` is a socket to the file server.
-pub fn machine(job: &Job, runtime: &Runtime, image: &Image, files: RawFd) -> Machine {
+pub fn machine(
+    job: &Job,
+    runtime: &Runtime,
+    image: &Image,
+    files: RawFd,
+    link: Option<Device>,
+) -> Machine {
     let vcpus = Vcpus::plan(&job.platform, job.cpus.max(1), &Cpus::own());
     let firmware = runtime.firmware.clone();
     let boot = BootFiles {
@@ -25,6 +31,6 @@ pub fn machine(job: &Job, runtime: &Runtime, image: &Image, files: RawFd) -> Mac
         launch_data: None,
     };
     let network = (job.platform.network == Network::User).then_some(Device::Network);
-    let devices = [Device::Files(files)].into_iter().chain(network).collect();
+    let devices = [Device::Files(files)].into_iter().chain(network).chain(link).collect();
     Machine::new(job, runtime, vcpus, boot, devices)
 }

@@ -19,7 +19,7 @@ use teesched_protocol::Limit;
 use super::console::Console;
 use super::machine::{Descriptors, Machine};
 use crate::node::numa;
-use crate::process::{inherit, read_only_copy};
+use crate::process::inherit;
 
 /// Device files by their path, open.
 pub type DeviceFiles = Vec<(PathBuf, OwnedFd)>;
@@ -144,9 +144,7 @@ fn spawn(command: &mut Command, machine: &Machine) -> Result<Running> {
 
 /// Hands preload.c the device files. Keep the result until QEMU has started.
 fn preload(command: &mut Command, devices: &DeviceFiles) -> Result<File> {
-    let library = read_only_copy("preload.so", PRELOAD)?;
-    let mut fds = vec![library.as_raw_fd()];
-    command.env("LD_PRELOAD", format!("/proc/self/fd/{}", fds[0]));
+    let (library, mut fds) = (crate::process::preload(command, PRELOAD)?, Vec::new());
     for (path, fd) in devices {
         command.env(format!("TEESCHED_FD_{}", fd.as_raw_fd()), path);
         fds.push(fd.as_raw_fd());

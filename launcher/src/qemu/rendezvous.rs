@@ -16,17 +16,47 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{Pid, geteuid};
 use serde::{Deserialize, Serialize};
 use teesched_common::files::folder_of;
+use teesched_common::receipt::Roster;
+use teesched_protocol::StepsEnded;
 
 const RETRY: Duration = Duration::from_millis(5);
 
 /// From the keeper to a task.
 #[derive(Serialize, Deserialize)]
 pub enum Notice {
-    /// The task may start. Holds the guest's settings, as JSON.
-    Ready(String),
+    /// The task may start.
+    Ready(Ready),
     Failed(String),
-    /// Answers a task that leaves, with QEMU's own last messages.
-    LastMessages(String),
+    /// For a task that holds its guest: the script has ended.
+    Finish,
+    /// The answer to [`Leaving`].
+    Left(Parting),
+    /// What the launchers on the job's other nodes said, once they have ended.
+    Said(Vec<String>),
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Ready {
+    /// The guest's, as JSON.
+    pub settings: String,
+    pub roster: Option<Roster>,
+}
+
+/// From a task that has ended.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Leaving {
+    pub had_steps: bool,
+    pub out_of_memory: bool,
+}
+
+/// Only the last of the guest's own tasks learns more than the first of these.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Parting {
+    /// QEMU's own.
+    pub last_messages: String,
+    pub steps: StepsEnded,
+    /// The other nodes whose guests killed a process for memory.
+    pub out_of_memory: Vec<String>,
 }
 
 /// A connection to the keeper that listens at `path`. The caller that is to be that keeper, since

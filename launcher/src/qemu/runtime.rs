@@ -63,7 +63,8 @@ impl Runtime {
         let mut checks =
             vec![self.check_device(), self.check_firmware(), image.check().map_err(Into::into)];
         let network = (platform.network == Network::User).then_some(Driver::Network);
-        let needed = network.into_iter().chain(self.tee.and_then(Driver::for_reports));
+        let needed =
+            network.into_iter().chain([Driver::Link]).chain(self.tee.and_then(Driver::for_reports));
         checks.extend(needed.filter(|driver| !image.has(*driver)).map(|driver| {
             Err(anyhow!(
                 "{} with another --kernel",

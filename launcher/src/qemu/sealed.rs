@@ -24,7 +24,7 @@ use teesched_image::table::OwnFirmware;
 use teesched_protocol::sealed::{ByteBuf, FromGuest, disk};
 use teesched_protocol::{CHUNK_BYTES, receive, send};
 
-use super::keeper::take_charge;
+use super::boot::take_charge;
 use super::machine::{BootFiles, Device, Machine};
 use super::process::{DeviceFiles, Qemu};
 use super::runtime::Runtime;

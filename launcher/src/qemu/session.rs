@@ -1,6 +1,6 @@
 //! The launcher's side of a task in a guest: hand it over, carry its streams and signals.
 
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use nix::errno::Errno;
+use teesched_protocol::channels::{Channels, Side};
 use teesched_protocol::{Audience, End, Link, Streams, ToGuest, ToHost, receive, send};
 
-use super::rendezvous::{self, Notice};
+use super::rendezvous::{self, Notice, Ready};
 use super::spec;
 use super::streams::{self, RawTerminal};
-use crate::job::{Job, LISTENING, StepSignals};
+use crate::job::{Job, LISTENING, PmiLine, StepSignals};
 use crate::process::readable;
 use crate::signals::{ENDINGS, Event, SignalWatcher};
 
@@ -30,8 +31,8 @@ pub struct Ended {
     pub end: End,
     /// When the task's first process started, if it did.
     pub began: Option<Instant>,
-    /// The guest's, as JSON. `None` if the task was cancelled during the boot.
-    pub settings: Option<String>,
+    /// `None` if the task was cancelled during the boot.
+    pub ready: Option<Ready>,
     /// Why the first failed write of the task's output failed.
     pub lost_output: Option<Errno>,
 }
@@ -53,7 +54,7 @@ struct Session<'a> {
 pub fn run(job: &Job, keeper: &UnixStream, signals: &mut SignalWatcher) -> Result<Ended> {
     let task = spec::task(job)?;
     let guest = rendezvous::offer_channel(keeper).map_err(|_| explanation(keeper))?;
-    let (lost_output, mut settings) = (Arc::default(), None);
+    let (lost_output, mut ready) = (Arc::default(), None);
     let mut session = Session {
         job,
         guest: Arc::new(Link::new(guest.try_clone()?)),
@@ -66,17 +67,18 @@ pub fn run(job: &Job, keeper: &UnixStream, signals: &mut SignalWatcher) -> Resul
         broadcasts: Vec::new(),
     };
     let messages = copy_output(guest, Arc::clone(&session.guest), Arc::clone(&lost_output))?;
+    let pmi = job.scheduler.pmi.as_ref().map(|line| serve_pmi(line, &session.guest)).transpose()?;
     let (task, stdin) = (ToGuest::Task(task.into()), io::stdin());
     let end = loop {
         let next_due = session.later.iter().map(|(due, _)| *due).min();
-        let is_ready = settings.is_some();
+        let is_ready = ready.is_some();
         let [has_message, has_notice, signalled, has_input, relayed] = readable(
             [
                 Some(messages.as_fd()).filter(|_| is_ready),
                 // After that, a failure also ends the messages, and all output is written first.
-                Some(keeper.as_fd()).filter(|_| !is_ready),
+                Some(keeper.as_fd()).filter(|_| !is_ready || job.holds),
                 Some(signals.as_fd()),
-                Some(stdin.as_fd()).filter(|_| session.wants_input),
+                Some(stdin.as_fd()).filter(|_| session.wants_input && !job.holds),
                 session.relay.as_ref().map(|relay| relay.as_fd()),
             ],
             session.began.and(next_due),
@@ -87,8 +89,13 @@ pub fn run(job: &Job, keeper: &UnixStream, signals: &mut SignalWatcher) -> Resul
             }
         }
         if has_notice {
-            settings = Some(notice(keeper)?);
-            session.guest.send(&task);
+            match notice(keeper)? {
+                Some(guest) => {
+                    ready = Some(guest);
+                    session.guest.send(&task);
+                }
+                None => session.guest.send(&ToGuest::Input(Vec::new())),
+            }
         }
         if let Some(chunk) = has_input.then(streams::read).flatten() {
             session.wants_input = false;
@@ -104,6 +111,7 @@ pub fn run(job: &Job, keeper: &UnixStream, signals: &mut SignalWatcher) -> Resul
                 ToHost::StepStarting => session.start_relay(),
                 ToHost::Finished(end) => break end,
                 ToHost::Failed(why) => bail!("{why}"),
+                ToHost::Pmi(bytes) => drop(pmi.as_ref().map(|mut pmi| pmi.write_all(&bytes))),
                 ToHost::Output(..) => {}
             }
         }
@@ -111,15 +119,23 @@ pub fn run(job: &Job, keeper: &UnixStream, signals: &mut SignalWatcher) -> Resul
             session.send_due();
         }
     };
-    Ok(Ended { end, began: session.began, settings, lost_output: lost_output.get().copied() })
+    Ok(Ended { end, began: session.began, ready, lost_output: lost_output.get().copied() })
 }
 
-/// The guest's settings, or its failure.
-fn notice(keeper: &UnixStream) -> Result<String> {
+/// Returns where the guest's part of the line is to be written.
+fn serve_pmi(line: &PmiLine, guest: &Arc<Link<ToGuest>>) -> io::Result<UnixStream> {
+    let (guest, connect) = (Arc::clone(guest), Arc::clone(&line.connect));
+    let carry = move |bytes| guest.send(&ToGuest::Pmi(bytes));
+    Ok(Channels::nested(Side::Host, carry, move |_| connect())?.1)
+}
+
+/// That the guest is ready, `None` if the task is to let go of it, or its failure.
+fn notice(keeper: &UnixStream) -> Result<Option<Ready>> {
     match receive(keeper) {
-        Ok(Notice::Ready(settings)) => Ok(settings),
+        Ok(Notice::Ready(ready)) => Ok(Some(ready)),
+        Ok(Notice::Finish) => Ok(None),
         Ok(Notice::Failed(why)) => bail!(why),
-        Ok(Notice::LastMessages(_)) | Err(_) => bail!(
+        Ok(Notice::Left(_) | Notice::Said(_)) | Err(_) => bail!(
             "the guest stopped before the job ended; look for the cause in the output of the job's other tasks, or raise --mem"
         ),
     }
@@ -144,6 +160,9 @@ impl Session<'_> {
     fn signalled(&mut self, event: Event) -> Option<End> {
         let (signal, audience) = match event {
             Event::Child => return None,
+            Event::ForLeader(signal) | Event::ForAll(signal) if self.job.holds => {
+                (signal, Audience::Steps)
+            }
             Event::ForLeader(signal) => (signal, Audience::Leader),
             Event::ForAll(signal) => (signal, Audience::All),
         };

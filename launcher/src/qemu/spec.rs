@@ -1,7 +1,7 @@
 //! The job as its guest is told it: who runs what, and which of the host's files it sees.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Write;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs};
@@ -12,7 +12,9 @@ use nix::unistd::{self, Gid, Group, User};
 use teesched_common::process::umask;
 use teesched_common::receipt::ReportData;
 use teesched_common::site::{self, Tee};
-use teesched_protocol::{Attest, Boot, Network, Replacement, Task};
+use teesched_protocol::{
+    Attest, Boot, HOLD, Network, Node, Nodes, Replacement, STEPS, Streams, Task,
+};
 
 use super::{files, streams};
 use crate::job::Job;
@@ -20,14 +22,26 @@ use crate::job::Job;
 /// What `su -` starts a login shell with.
 const LOGIN_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
-pub fn boot(job: &Job) -> Result<Boot> {
-    let (hostname, directories) = (unistd::gethostname()?, files::directories(job));
+/// This node, as its guest has it.
+pub fn node(job: &Job) -> Result<Node> {
+    let hostname: String = unistd::gethostname()?.to_string_lossy().into();
+    let name = Some(job.scheduler.node_name.to_string_lossy()).filter(|name| !name.is_empty());
+    let short = hostname.split('.').next().unwrap_or_default();
+    Ok(Node { name: name.as_deref().unwrap_or(short).into(), hostname, cpus: job.cpus.max(1) })
+}
+
+pub fn boot(job: &Job, nodes: Nodes) -> Result<Boot> {
+    let (hostname, directories) = (nodes.hostname(nodes.own), files::directories(job));
     let has_network = job.platform.network == site::Network::User;
-    let network = if has_network { Network::User } else { Network::None(address(&hostname)) };
+    let network = match (has_network, nodes.are_linked()) {
+        (true, _) => Network::User,
+        (false, true) => Network::Link,
+        (false, false) => Network::None(address(hostname)),
+    };
     let mut files: Vec<Replacement> = [
         extended("/etc/passwd", passwd_entry()),
         extended("/etc/group", group_entries(&unistd::getgroups()?)),
-        extended("/etc/hosts", vec![own_names(job, &hostname, network)]),
+        hosts(&nodes, network),
     ]
     .into_iter()
     .flatten()
@@ -40,14 +54,23 @@ pub fn boot(job: &Job) -> Result<Boot> {
         files.push(Replacement { path: job.program.clone().into(), content: script.clone() });
     }
     Ok(Boot {
-        uid: unistd::getuid().as_raw(),
-        hostname,
+        hostname: hostname.into(),
         now: SystemTime::now(),
         shared: directories.shared.iter().map(Into::into).collect(),
         private: directories.private.iter().map(Into::into).collect(),
         files,
         commands: job.scheduler.commands.clone(),
         network,
+        nodes,
+        steps: Task {
+            cwd: "/".into(),
+            ..task_of(
+                job,
+                job.recorder.as_ref().map(|by| &by.steps[..]),
+                STEPS.as_ref(),
+                &[STEPS.into()],
+            )?
+        },
     })
 }
 
@@ -55,10 +78,30 @@ pub fn task(job: &Job) -> Result<Task> {
     let tee = job.platform.tee;
     let has_report = !job.platform.emulated && matches!(tee, Tee::SevSnp | Tee::Tdx);
     let attest = |data: ReportData| Attest { driver: tee.name().into(), report_data: data.into() };
-    let before = job.recorder.as_ref().map_or(&[][..], |recorder| &recorder.words);
+    let task = if job.holds {
+        task_of(job, None, HOLD.as_ref(), &[HOLD.into()])?
+    } else {
+        let recorder = job.recorder.as_ref().map(|recorder| &recorder.task[..]);
+        Task {
+            streams: streams::kind(),
+            ..task_of(job, recorder, job.program.as_ref(), &job.argv)?
+        }
+    };
+    Ok(Task { attest: job.report_data.filter(|_| has_report).map(attest), ..task })
+}
+
+/// A program as the job's owner runs it, after any words of the `recorder`.
+fn task_of(
+    job: &Job,
+    recorder: Option<&[OsString]>,
+    program: &OsStr,
+    argv: &[OsString],
+) -> Result<Task> {
+    let before = recorder.unwrap_or_default();
+    let announce_steps = job.scheduler.step_signals.is_some();
     Ok(Task {
-        program: before.first().cloned().unwrap_or_else(|| job.program.clone().into()),
-        argv: [before, &job.argv].concat(),
+        program: before.first().map_or(program, AsRef::as_ref).into(),
+        argv: [before, argv].concat(),
         env: job.env.clone().into_iter().collect(),
         login: job.from_login.then(login).flatten(),
         cwd: job.cwd.clone().into(),
@@ -67,9 +110,11 @@ pub fn task(job: &Job) -> Result<Task> {
         groups: unistd::getgroups()?.iter().map(|gid| gid.as_raw()).collect(),
         umask: umask(),
         limits: job.limits.clone(),
-        streams: streams::kind(),
-        announce_steps: job.scheduler.step_signals.is_some(),
-        attest: job.report_data.filter(|_| has_report).map(attest),
+        streams: Streams::Pipes { input: true, merged: true },
+        announce_steps,
+        signals_steps: announce_steps || job.holds,
+        pmi: job.scheduler.pmi.as_ref().map(|line| line.kind),
+        attest: None,
         needs_report: job.needs_report,
     })
 }
@@ -87,8 +132,8 @@ fn login() -> Option<(OsString, Vec<(OsString, OsString)>)> {
 }
 
 /// The address by which the node knows itself, unless that is loopback.
-fn address(hostname: &OsString) -> Option<Ipv4Addr> {
-    (hostname.to_str()?, 0).to_socket_addrs().ok()?.find_map(|found| match found.ip() {
+fn address(hostname: &str) -> Option<Ipv4Addr> {
+    (hostname, 0).to_socket_addrs().ok()?.find_map(|found| match found.ip() {
         IpAddr::V4(ip) if !ip.is_loopback() => Some(ip),
         _ => None,
     })
@@ -124,11 +169,43 @@ fn group_entries(groups: &[Gid]) -> Vec<String> {
     found.map(|group| format!("{}:x:{}:{}", group.name, group.gid, group.mem.join(","))).collect()
 }
 
-/// Programs look their node up by name, and a guest has no DNS.
-fn own_names(job: &Job, hostname: &OsString, network: Network) -> String {
-    let node = &job.scheduler.node_name;
-    let address = if let Network::None(Some(own)) = network { own } else { Ipv4Addr::LOCALHOST };
-    format!("{address} {} {}", hostname.to_string_lossy(), node.to_string_lossy())
+/// Programs look the job's nodes up by name, and a guest has no DNS. A linked guest must find no
+/// other address for them, so the node's own lines lose those names.
+fn hosts(nodes: &Nodes, network: Network) -> Option<Replacement> {
+    let (path, short) =
+        ("/etc/hosts", |name: &str| name.split('.').next().unwrap_or(name).to_lowercase());
+    let names = |place: usize| {
+        let (host, name) = (nodes.hostname(place), &nodes.list[place].name);
+        [host.into(), short(host), name.clone()]
+    };
+    if !nodes.are_linked() {
+        let address =
+            if let Network::None(Some(own)) = network { own } else { Ipv4Addr::LOCALHOST };
+        return extended(path, vec![format!("{address} {}", names(0).join(" "))]);
+    }
+    let mut names: Vec<Vec<String>> =
+        (0..nodes.list.len()).map(|place| names(place).into()).collect();
+    let mut kept = String::new();
+    for line in fs::read_to_string(path).ok()?.lines() {
+        let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
+        let (address, mut others) = (words.next().unwrap_or_default(), String::new());
+        for word in words {
+            match names
+                .iter_mut()
+                .find(|own| own[..3].iter().any(|name| short(name) == short(word)))
+            {
+                Some(own) if word != "localhost" => own.push(word.into()),
+                _ => others.extend([" ", word]),
+            }
+        }
+        if !others.is_empty() {
+            let _ = writeln!(kept, "{address}{others}");
+        }
+    }
+    for (place, own) in names.iter().enumerate() {
+        let _ = writeln!(kept, "{} {}", nodes.address(place), own.join(" "));
+    }
+    Some(Replacement { path: path.into(), content: kept.into() })
 }
 
 /// The host's resolver settings, with the server that QEMU's user network provides.

@@ -1,5 +1,6 @@
 //! Leaving the job's owner a receipt.
 
+use std::ffi::OsString;
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -28,15 +29,15 @@ pub fn write(job: &Job, order: &Order, launch: &Result<Outcome>, spent: Duration
 fn fill(job: &Job, order: &Order, launch: &Result<Outcome>, spent: Duration) -> Receipt {
     let outcome = launch.as_ref().ok();
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    let seconds = |time: Duration| time.as_millis() as f64 / 1000.0;
+    let roster = outcome.and_then(|o| o.roster.clone());
     Receipt {
-        format: receipt::FORMAT,
+        format: if roster.is_some() { receipt::LINKED_FORMAT } else { receipt::FORMAT },
         job_id: order.job_id,
         step_id: order.step_id,
         task: order.task,
         array: order.origin.array,
         platform: order.platform.label(),
-        node: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
+        node: node_name(job, order).to_string_lossy().into(),
         started_at: now.saturating_sub(spent).as_secs(),
         predicted_s: order.decision.predicted_s,
         elapsed_s: seconds(outcome.map_or(spent, |o| o.elapsed)),
@@ -52,7 +53,19 @@ fn fill(job: &Job, order: &Order, launch: &Result<Outcome>, spent: Duration) -> 
         decision: order.decision.clone(),
         evidence: outcome.and_then(|o| o.evidence.clone()),
         sealed: sealed(job),
+        roster,
     }
+}
+
+/// Rounded up to a millisecond: no run takes no time.
+fn seconds(time: Duration) -> f64 {
+    time.as_nanos().div_ceil(1_000_000) as f64 / 1000.0
+}
+
+/// Of several nodes, an audit knows each by Slurm's name for it.
+fn node_name(job: &Job, order: &Order) -> OsString {
+    let listed = order.decision.nodes.and_then(|_| job.variable("SLURMD_NODENAME"));
+    listed.map_or_else(|| nix::unistd::gethostname().unwrap_or_default(), Into::into)
 }
 
 fn sealed(job: &Job) -> Option<Sealed> {
@@ -83,4 +96,15 @@ fn set_aside(path: &Path) -> Result<()> {
     let mut names = (1..=u32::MAX).map(|run| path.with_extension(format!("earlier-{run}.json")));
     let free = names.find(|name| !name.exists()).context("too many earlier receipts")?;
     fs::rename(path, free).with_context(|| format!("cannot set {} aside", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_shorter_than_a_millisecond_is_not_recorded_as_zero() {
+        let recorded = [400, 1000, 1_234_001].map(|micros| seconds(Duration::from_micros(micros)));
+        assert_eq!(serde_json::json!(recorded), serde_json::json!([0.001, 0.001, 1.235]));
+    }
 }

@@ -19,16 +19,21 @@ pub fn recorder(job: &Job, order: &Order, profile: &Path) -> Result<Recorder> {
     let guest =
         Guest { platform: platform.name.clone(), tee: platform.tee, emulated: platform.emulated };
     let restarts = job.variable("SLURM_RESTART_COUNT").and_then(|count| count.to_str());
-    let options = [
-        format!("--job={}.{}", order.job_id, restarts.unwrap_or("0")),
-        format!("--step={}", order.step_id.map_or_else(|| "batch".into(), |id| id.to_string())),
-        format!("--task={}", order.task),
-        format!("--origin={}", serde_json::to_string(&order.origin)?),
-        format!("--guest={}", serde_json::to_string(&guest)?),
-        "--".into(),
-    ];
     let profiler = std::env::current_exe()?.with_file_name("teesched-profile");
-    let mut words = vec![profiler.into(), "--record".into(), profile.into()];
-    words.extend(options.map(OsString::from));
-    Ok(Recorder { words, folder: folder.into() })
+    let (origin, guest) = (serde_json::to_string(&order.origin)?, serde_json::to_string(&guest)?);
+    let words = |step: &str| {
+        let options = [
+            format!("--job={}.{}", order.job_id, restarts.unwrap_or("0")),
+            format!("--step={step}"),
+            format!("--task={}", order.task + u32::from(job.holds)),
+            format!("--origin={origin}"),
+            format!("--guest={guest}"),
+            "--".into(),
+        ];
+        let first = [profiler.clone().into(), "--record".into(), profile.into()];
+        first.into_iter().chain(options.map(OsString::from)).collect()
+    };
+    let step = order.step_id.map_or_else(|| "batch".into(), |id| id.to_string());
+    let task = if job.holds { Vec::new() } else { words(&step) };
+    Ok(Recorder { task, steps: words("guest"), folder: folder.into() })
 }

@@ -4,10 +4,8 @@
 //! step in a guest. So the launcher starts a real one, which runs nothing of the user's and only
 //! prints each signal that it gets.
 
-use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
@@ -21,12 +19,6 @@ use crate::process::readable;
 
 pub const RELAY: &str = "relay-signals";
 const EXIT_WAIT: Duration = Duration::from_secs(5);
-
-/// Whether a task is this very program as a relay, which needs no guest.
-pub fn is_relay(argv: &[OsString]) -> bool {
-    matches!(argv, [program, word] if word == RELAY
-        && std::env::current_exe().is_ok_and(|own| own.as_os_str() == program))
-}
 
 /// The step's side. It ends with its stdin.
 pub fn relay() -> Result<ExitCode> {
@@ -50,15 +42,8 @@ pub struct Relay {
 impl Relay {
     /// `None` unless the node has an srun that only root can change.
     pub fn start(commands: &Commands, job_id: u32) -> Option<Self> {
-        let mut command = commands.get("srun")?;
-        command
-            .args([format!("--jobid={job_id}"), "--job-name=teesched-signals".into()])
-            .args(["--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--gres=none", "--mpi=none"])
-            .arg(std::env::current_exe().ok()?)
-            .arg(RELAY)
-            .process_group(0);
-        // SAFETY: the closure makes one system call.
-        unsafe { command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) };
+        let mut command = commands.own_step(job_id, "teesched-signals", 1).ok()?;
+        command.arg(std::env::current_exe().ok()?).arg(RELAY);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut srun = command.spawn().ok()?;
         Some(Self { output: srun.stdout.take()?, srun })

@@ -3,7 +3,6 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,37 +11,28 @@ use teesched_common::order::Order;
 use teesched_common::process::warn;
 use teesched_common::sealed::Header;
 
-use super::commands::{self, Commands};
+use super::commands::Commands;
 use crate::backend::Outcome;
 use crate::bundle::{BrokerUnavailable, Bundle};
 use crate::job::Job;
-
-fn scontrol(job: &Job, order: &Order, words: &[&str]) -> Option<Output> {
-    let commands = Commands { programs: commands::all(job), slurm_conf: order.slurm_conf.clone() };
-    let mut command = commands.get("scontrol")?;
-    command.args(words).stdin(Stdio::null());
-    command.output().ok().filter(|output| output.status.success())
-}
 
 /// The bundle is beside the script that was submitted, whose path only the controller still knows.
 /// For a script that sbatch read from a pipe, it is the working directory.
 pub fn find_bundle(job: &Job, order: &Order) -> Result<Bundle> {
     let header = Header::of(job.script.as_deref())?;
-    let shown = scontrol(job, order, &["show", "job", &order.job_id.to_string()])
-        .map(|output| output.stdout);
-    let lines = shown.as_deref().unwrap_or_default().split(|byte| *byte == b'\n');
+    let commands = Commands::of(job, order);
+    let shown = commands.scontrol(&["show", "job", &order.job_id.to_string()]).unwrap_or_default();
+    let lines = shown.split(|byte| *byte == b'\n');
     let scripts = lines.filter_map(|line| line.trim_ascii_start().strip_prefix(b"Command="));
     let beside = scripts.map(|script| folder_of(Path::new(OsStr::from_bytes(script))));
     let folders = beside.map(|folder| job.cwd.join(folder));
     let bundle = Bundle::find(header, &folders.chain([job.cwd.clone()]).collect::<Vec<PathBuf>>())?;
-    Ok(Bundle { kill_wait: kill_wait(job, order).unwrap_or(bundle.kill_wait), ..bundle })
+    Ok(Bundle { kill_wait: kill_wait(&commands).unwrap_or(bundle.kill_wait), ..bundle })
 }
 
-fn kill_wait(job: &Job, order: &Order) -> Option<Duration> {
-    let shown = scontrol(job, order, &["show", "config"])?.stdout;
-    let text = String::from_utf8_lossy(&shown);
-    let value = text.lines().find_map(|line| line.strip_prefix("KillWait "))?;
-    value.split_whitespace().find_map(|word| word.parse().ok()).map(Duration::from_secs)
+fn kill_wait(commands: &Commands) -> Option<Duration> {
+    let value = commands.setting("KillWait").ok()??;
+    value.split_whitespace().next()?.parse().ok().map(Duration::from_secs)
 }
 
 /// Slurm holds a requeued job back for about two minutes, and ignores how this run ends.
@@ -53,7 +43,8 @@ pub fn requeue_if_due(job: &Job, order: &Order, outcome: &Result<Outcome>) {
     if !error.is::<BrokerUnavailable>() {
         return;
     }
-    if restarts < allowed && scontrol(job, order, &["requeue", &order.job_id.to_string()]).is_some()
+    if restarts < allowed
+        && Commands::of(job, order).scontrol(&["requeue", &order.job_id.to_string()]).is_ok()
     {
         warn(format_args!("the job is requeued ({} of {allowed} times)", restarts + 1));
     } else {

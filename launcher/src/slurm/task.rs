@@ -11,7 +11,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{AccessFlags, access};
 use teesched_common::decision::{Decision, SCRIPT_GUARD, sha256_hex};
 use teesched_common::order::Order;
@@ -20,15 +20,20 @@ use teesched_common::receipt::report_data;
 use teesched_common::site::{Launcher, Property};
 use teesched_common::{files, held, tmpdir};
 
-use super::{guest, limits, record, sealed};
+use super::nodes::{self, FirstNode, Summons};
+use super::{commands, guest, limits, record, sealed};
 use crate::job::{Environment, Job, Step};
+use crate::link::{self, Part};
 
 const MAX_ORDER_BYTES: u64 = 1 << 20;
 const BINDINGS: [&str; 2] = ["SLURM_CPU_BIND", "SLURM_MEM_BIND"];
 /// How long a step waits for the launcher of a batch script that has only just started.
 const BATCH_START: Duration = Duration::from_secs(5);
+/// `SLURM_INTERACTIVE_STEP`: the shell of an `salloc`, which has the whole job as a script does.
+const INTERACTIVE: u32 = 0xffff_fffa;
 
-pub fn job(order_fd: i32, mut argv: Vec<OsString>) -> Result<(Job, Order)> {
+/// `None` for a task that had only an invitation to deliver.
+pub fn job(order_fd: i32, mut argv: Vec<OsString>) -> Result<Option<(Job, Order)>> {
     let order = read_order(order_fd).with_context(|| {
         format!("no order on descriptor {order_fd}; outside Slurm, use `teesched launch`")
     })?;
@@ -39,6 +44,13 @@ pub fn job(order_fd: i32, mut argv: Vec<OsString>) -> Result<(Job, Order)> {
     let cpus = bound.as_ref().map_or(order.cpus, |bound| order.cpus.min(bound.len() as u32));
     let mut job = Job::new(order.platform.clone(), argv, cpus, order.mem_mib)?;
     let came_with_tmpdir = release_held(&mut job) || order.has_tmpdir;
+    let is_messenger = order.step_id.is_some() && commands::is_own_step(&job.argv, nodes::JOIN);
+    let summons = is_messenger.then(|| Summons::take(&mut job)).transpose()?;
+    if let Some(Summons { invitation, step: Some(step), .. }) = &summons {
+        let socket = node_folder(&order)?.join(format!("{step}.invitation"));
+        return link::deliver(invitation, &socket).map(|()| None);
+    }
+    job.holds = is_messenger;
     job.env.insert("TEESCHED_LEVEL".into(), decision.level.clone().into());
     if let Some(gres) = &decision.step_gres {
         job.env.insert("SLURM_GRES".into(), gres.into());
@@ -59,20 +71,21 @@ pub fn job(order_fd: i32, mut argv: Vec<OsString>) -> Result<(Job, Order)> {
     job.enclave.clone_from(&decision.enclave);
     job.devices.clone_from(&order.devices);
     job.ports.clone_from(&decision.ports);
+    set_tmpdir(&mut job, &order, came_with_tmpdir)?;
     if order.platform.launcher() == Launcher::Qemu {
-        job.step = Some(step(&order, bound)?);
+        job.step = Some(step(&job, &order, bound, summons.as_ref())?);
         // They name the node's CPUs and memory, which have other numbers in a guest.
         let binds =
             |name: &OsString| BINDINGS.iter().any(|b| name.as_bytes().starts_with(b.as_bytes()));
         job.env.retain(|name, _| !binds(name));
     }
+    let record = summons.map_or_else(|| order.record.clone(), |summons| summons.record);
     job.recorder =
-        order.record.as_deref().map(|file| record::recorder(&job, &order, file)).transpose()?;
+        record.as_deref().map(|file| record::recorder(&job, &order, file)).transpose()?;
     job.report_data = Some(report_data(&order));
     job.needs_report = decision.needs.contains(&Property::Attestation);
     job.scheduler = guest::scheduler(&job, &order.meets, Some(&order))?;
-    set_tmpdir(&mut job, &order, came_with_tmpdir)?;
-    Ok((job, order))
+    Ok(Some((job, order)))
 }
 
 /// For `srun --bcast`, the program is a directory until slurmstepd adds the name of its copy.
@@ -139,20 +152,68 @@ fn release_held(job: &mut Job) -> bool {
     has_tmpdir
 }
 
-fn private_folder(order: &Order) -> Result<&Path> {
-    order.folder.as_deref().context("the plugin made no directory for the job; submit it again")
+/// This node's part of the job's private directory. Nodes may share their /tmp.
+fn node_folder(order: &Order) -> Result<PathBuf> {
+    let folder = order
+        .folder
+        .clone()
+        .context("the plugin made no directory for the job; submit it again")?;
+    if order.decision.nodes.is_none() {
+        return Ok(folder);
+    }
+    // A name could be too long for a socket's path.
+    let name = std::env::var_os("SLURMD_NODENAME").unwrap_or_default();
+    let own = folder.join(&sha256_hex(name.as_bytes())[..8]);
+    files::make_private_dir(&own, "submit the job again")?;
+    Ok(own)
 }
 
-fn step(order: &Order, cpus: Option<BTreeSet<usize>>) -> Result<Step> {
-    let folder = private_folder(order)?;
+fn step(
+    job: &Job,
+    order: &Order,
+    cpus: Option<BTreeSet<usize>>,
+    summons: Option<&Summons>,
+) -> Result<Step> {
+    let folder = node_folder(order)?;
     let joins = match (order.step_id, &order.decision.script_sha256) {
+        _ if job.holds => None,
         (Some(_), Some(_)) => Some(BATCH_START),
         (Some(_), None) if order.joins => Some(Duration::ZERO),
         _ => None,
     };
     let step = order.step_id.map_or_else(|| "batch".into(), |id| id.to_string());
     let [socket, job_socket] = [&step, "job"].map(|name| folder.join(format!("{name}.socket")));
-    Ok(Step { socket, job_socket, tasks: order.tasks, cpus, joins })
+    let link = match summons {
+        Some(summons) => Some(Part::Invited(summons.invitation.clone())),
+        None => part(job, order, folder.join(format!("{step}.invitation")))?,
+    };
+    let (is_awaited, is_whole) = (order.waits, order.step_id.is_none_or(|id| id == INTERACTIVE));
+    Ok(Step { socket, job_socket, tasks: order.tasks, cpus, joins, link, is_awaited, is_whole })
+}
+
+/// A script's guests are on all of the job's nodes, and a step's on the step's.
+fn part(job: &Job, order: &Order, mailbox: PathBuf) -> Result<Option<Part>> {
+    if order.decision.nodes.is_none() {
+        return Ok(None);
+    }
+    let step = order.step_id.filter(|id| *id != INTERACTIVE);
+    let read = |name: &str| {
+        std::env::var(name)
+            .with_context(|| format!("Slurm did not set {name}; leave it out of --export"))
+    };
+    ensure!(
+        step.is_none() || job.variable("SLURM_HET_SIZE").is_none(),
+        "the parts of a heterogeneous step would be in guests that are not linked; start it from a batch script"
+    );
+    let of = if step.is_some() { "STEP" } else { "JOB" };
+    Ok(if read(&format!("SLURM_{of}_NUM_NODES"))? == "1" {
+        None
+    } else if step.is_some() && read("SLURM_NODEID")? != "0" {
+        Some(Part::Awaits(mailbox))
+    } else {
+        let list = read(&format!("SLURM_{of}_NODELIST"))?;
+        Some(Part::First(Box::new(FirstNode::new(job, order, list, step))))
+    })
 }
 
 fn verified_script(spooled: &Path, decision: &Decision) -> Result<Vec<u8>> {
@@ -201,7 +262,7 @@ fn set_tmpdir(job: &mut Job, order: &Order, came_with_one: bool) -> Result<()> {
     let mut folder = PathBuf::from(tmpdir::PARENT);
     if job.gets_tmpdir() {
         let earlier = tmpdir::from_before_upgrade(order.job_id, &order.decision);
-        folder = earlier.unwrap_or(private_folder(order)?.join("tmp"));
+        folder = earlier.unwrap_or(node_folder(order)?.join("tmp"));
         files::make_private_dir(&folder, "set TMPDIR to a directory of your own")?;
         // A step leaves it for the job's next step.
         job.own_tmpdir = order.step_id.is_none().then(|| folder.clone());

@@ -69,6 +69,7 @@ pub fn decide<'py>(
         "level": choice.requirement.level,
         "time_min": chosen.and_then(|(_, offer)| offer.limits.time_limit_min),
         "mem_mib": chosen.and_then(|(_, offer)| offer.limits.mem_mib),
+        "nodes": chosen.map(|(_, offer)| offer.limits.footprint.spread.most_nodes),
         "message": refusal.unwrap_or_else(|| choice.message()),
         "why": chosen.and(choice.why_chosen()),
     });
@@ -86,9 +87,12 @@ fn describe(
     let platform = candidate.platform;
     let offer = candidate.offer.as_ref();
     let prediction = offer.map(|offer| &offer.prediction);
-    let profile = request.counted_profile();
-    let workload = Workload { profile: profile.as_deref(), ..request.workload_on(platform) };
-    let explanation = model.explain(platform, &workload);
+    let explanation = offer.and_then(|offer| {
+        let request = request.on(&offer.limits.footprint);
+        let profile = request.counted_profile();
+        let workload = Workload { profile: profile.as_deref(), ..request.workload_on(platform) };
+        model.explain(platform, &workload)
+    });
     let mut warnings = prediction.map_or(Vec::new(), |p| p.warnings.clone());
     warnings.extend(explanation.as_ref().and_then(|e| e.why_wider));
     json!({

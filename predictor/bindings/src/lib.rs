@@ -22,7 +22,7 @@ mod _core {
 
     #[pymodule_export]
     use crate::convert::TeeschedError;
-    use crate::convert::{raise, to_python};
+    use crate::convert::{from_python, raise, to_python};
     #[pymodule_export]
     use crate::decide::decide;
     #[pymodule_export]
@@ -64,6 +64,22 @@ mod _core {
         }
         let (path, by_account) = (Site::find(config.as_deref()), site.has_rules_by_account());
         to_python(py, &(path, site.model_path(), site.load_path(), by_account, site))
+    }
+
+    #[pyfunction]
+    fn links_nodes(platform: &Bound<PyAny>) -> PyResult<bool> {
+        Ok(from_python::<Platform>(platform)?.links_nodes())
+    }
+
+    /// A level with which an unsealed job can go to the platform, if possible one with no ceiling.
+    #[pyfunction]
+    fn plain_level(platform: &str, config: Option<PathBuf>) -> PyResult<Option<String>> {
+        let site = Site::discover(config.as_deref()).map_err(raise)?;
+        let met = site.levels_met(site.platform(platform).map_err(raise)?);
+        let asked =
+            met.into_iter().filter_map(|name| Some((site.requirement(&[&name]).ok()?, name)));
+        let plain = asked.filter(|(needs, _)| !needs.is_none() && !needs.is_sealed());
+        Ok(plain.min_by_key(|(needs, _)| needs.max_slowdown.is_some()).map(|(_, name)| name))
     }
 
     #[pyfunction]
@@ -124,6 +140,11 @@ mod _core {
     #[pyfunction]
     fn gres_total(listed: &str, name: &str) -> u64 {
         slurm::gres::total(listed, name)
+    }
+
+    #[pyfunction]
+    fn hostnames(list: &str) -> Option<Vec<String>> {
+        slurm::hostlist::expand(list)
     }
 
     #[pyfunction]

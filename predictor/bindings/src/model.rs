@@ -159,7 +159,7 @@ pub fn signals<'py>(
     time_s: Option<f64>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let measured = from_python(profile)?;
-    let workload = Workload { mem_mib, cpus, time_s, profile: Some(&measured) };
+    let workload = Workload { mem_mib, cpus, nodes: 1, time_s, profile: Some(&measured) };
     let Input { signals, scale, .. } = Input::new(&from_python(platform)?, &workload);
     to_python(profile.py(), &(signals, scale))
 }

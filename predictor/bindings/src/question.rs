@@ -27,6 +27,8 @@ pub struct Question {
     level: Option<String>,
     mem_mib: Option<u64>,
     cpus: Option<u32>,
+    nodes: Option<u32>,
+    tasks_per_node: Option<u32>,
     time_s: Option<f64>,
     max_slowdown: Option<f64>,
     platform: Option<String>,
@@ -63,30 +65,41 @@ impl Job {
             inherited_levels: Vec::new(),
             overrides: BTreeMap::new(),
         };
-        let Some(path) = in_bundle.or(job.asked.script.clone()) else { return Ok(job) };
+        if let Some(path) = in_bundle.or(job.asked.script.clone()) {
+            job.read_script(path)?;
+        }
+        let Question { cpus, nodes, tasks_per_node, mem_mib, .. } = job.asked;
+        let counts =
+            [("cpus-per-task", cpus), ("nodes", nodes), ("ntasks-per-node", tasks_per_node)];
+        for (name, count) in counts {
+            if let Some(count) = count {
+                job.lines.replace(name, count.to_string());
+            }
+        }
+        if let Some(mib) = mem_mib {
+            job.lines.replace("mem", mib.to_string());
+        }
+        Ok(job)
+    }
+
+    fn read_script(&mut self, path: PathBuf) -> Result<()> {
         let text = files::read_text(&path, MAX_SCRIPT_BYTES)?;
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
         if text.trim().is_empty() {
             fail!("{} is empty; give a batch script", path.display());
         }
         let header = Header::of(Some(text.as_bytes()));
-        job.header = if job.asked.bundle.is_some() { Some(header?) } else { header.ok() };
+        self.header = if self.asked.bundle.is_some() { Some(header?) } else { header.ok() };
         let lines = Lines::of(text.as_bytes());
-        job.script = Some((path, text));
-        job.lines = lines.map_err(|e| job.in_script(&e))?;
+        self.script = Some((path, text));
+        self.lines = lines.map_err(|e| self.in_script(&e))?;
         let variable = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
-        job.inherited_levels = asked::VARIABLES.into_iter().filter_map(variable).collect();
-        job.overrides = OVERRIDES
+        self.inherited_levels = asked::VARIABLES.into_iter().filter_map(variable).collect();
+        self.overrides = OVERRIDES
             .into_iter()
             .filter_map(|(option, name)| Some((option, variable(name)?)))
             .collect();
-        if let Some(cpus) = job.asked.cpus {
-            job.lines.replace("cpus-per-task", cpus.to_string());
-        }
-        if let Some(mib) = job.asked.mem_mib {
-            job.lines.replace("mem", mib.to_string());
-        }
-        Ok(job)
+        Ok(())
     }
 
     fn in_script(&self, error: &Error) -> Error {
@@ -119,7 +132,6 @@ impl Job {
         Ok(Request {
             levels,
             mem_mib: asked.mem_mib.or(own.mem_mib),
-            cpus: own.cpus.or(asked.cpus),
             time_s: asked.time_s.or(own.time_s),
             max_slowdown: asked.max_slowdown.or(own.max_slowdown),
             platform: asked.platform.as_deref().or(lines.value("tee-platform")),
@@ -139,11 +151,14 @@ impl Job {
                 .map(|minutes| if minutes == 0 { f64::INFINITY } else { 60.0 * minutes as f64 }))
         };
         let (cpus, [for_node, for_cpu]) = (lines.shape()?.cpus, lines.memory()?);
+        let gives_cpus =
+            self.script.is_some() || self.asked.cpus.or(self.asked.tasks_per_node).is_some();
         let reservations = self.value("reservation").map(|list| list.split(',').collect());
         Ok(Request {
             mem_mib: for_node.or(for_cpu.map(|mib| mib.saturating_mul(cpus.into()))),
             mem_per_cpu_mib: for_cpu,
-            cpus: self.script.as_ref().map(|_| cpus),
+            cpus: gives_cpus.then_some(cpus),
+            layout: Some(lines.layout()?),
             exclusive: lines.whole_node().is_some(),
             time_s: seconds("time")?,
             least_time_s: seconds("time-min")?,

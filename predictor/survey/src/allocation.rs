@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use teesched_common::refusal::Code;
 use teesched_common::shape;
-use teesched_common::slurm::gres;
+use teesched_common::slurm::{gres, hostlist};
 use teesched_sacct::{Column as C, Row, number, value};
 
 use crate::cells::{first, has_state, moment, recorded};
@@ -18,6 +18,8 @@ const KILLED: [&str; 7] =
 #[derive(Debug, Clone, Copy)]
 pub struct Allocation {
     pub elapsed_s: f32,
+    pub nodes: u32,
+    /// Both over all of them.
     pub cpus: u32,
     pub mem_mib: Option<f32>,
     /// Why no platform could run it.
@@ -47,7 +49,7 @@ impl Allocation {
         let listed = row.filled(C::NodeList);
         let nodes = optional(row.read(C::NNodes, value::count))
             .or_else(|| optional(tres(row, "node=", value::count)))
-            .or(listed.map(|list| if list.contains([',', '[']) { 2.0 } else { 1.0 }))
+            .or(listed.map(count_nodes))
             .filter(|nodes| *nodes > 0.0);
         let mem_mib = optional(tres(row, "mem=", slurms_mib)).or_else(|| {
             optional(row.read(C::ReqMem, |text| asked_mib(text, cpus, nodes.unwrap_or(1.0))))
@@ -55,7 +57,7 @@ impl Allocation {
         let signal = row.get(C::ExitCode).and_then(|code| code.split_once(':')?.1.parse().ok());
         let gres = [C::AllocTres, C::ReqTres, C::AllocGres];
         let listed = gres.iter().filter_map(|column| row.get(*column));
-        let fault = shape::fault(id.is_component, nodes.unwrap_or(1.0) as u32, listed.clone());
+        let fault = shape::fault(id.is_component, listed.clone());
         let has_gpu = gres::gpu(listed.flat_map(|list| list.split(','))).is_some();
         let shows_gpus = |&column: &C| {
             let is_given = |list: &str| !list.is_empty() || column == C::AllocGres;
@@ -63,6 +65,7 @@ impl Allocation {
         };
         Ok(Some(Self {
             elapsed_s: elapsed_s as f32,
+            nodes: (nodes.unwrap_or(1.0) as u32).max(1),
             cpus: cpus as u32,
             mem_mib: recorded(mem_mib),
             was_killed: has_state(row, &KILLED) || signal.is_some_and(|signal: u8| signal > 0),
@@ -72,9 +75,20 @@ impl Allocation {
         }))
     }
 
+    /// An even share of the run.
+    pub fn on_each_node(&self) -> Self {
+        let mem_mib = self.mem_mib.map(|mib| mib / self.nodes as f32);
+        Self { cpus: self.cpus.div_ceil(self.nodes), mem_mib, ..*self }
+    }
+
     pub fn cpu_hours(&self) -> f64 {
         f64::from(self.elapsed_s) * f64::from(self.cpus) / 3600.0
     }
+}
+
+/// A list that sacct has cut short inside its brackets has at least two.
+fn count_nodes(list: &str) -> f64 {
+    hostlist::expand(list).map_or(2.0, |names| names.len() as f64)
 }
 
 /// One amount in a list such as `cpu=2,mem=4G`.

@@ -90,14 +90,16 @@ pub enum Obstacle {
 pub type Answer = std::result::Result<Cost, Obstacle>;
 
 /// Each platform's answer, in the order of their names.
-pub fn of(site: &Site, model: &Model, given: &Allocation, used: Usage) -> Result<Vec<Answer>> {
-    if let Some(code) = given.fault {
+pub fn of(site: &Site, model: &Model, whole: &Allocation, used: Usage) -> Result<Vec<Answer>> {
+    if let Some(code) = whole.fault {
         return Ok(vec![Err(Obstacle::Refused(code)); site.platforms.len()]);
     }
+    let (given, used) = (&whole.on_each_node(), used.on_each_of(whole.nodes));
     let ask = |guess: Guess, answer: &mut dyn FnMut(usize, &Candidate)| -> Result<()> {
         let profile = profile(given, guess.used, guess.threads);
         let request = Request {
             levels: vec![LEVEL.into()],
+            nodes: given.nodes,
             cpus: Some(given.cpus),
             mem_mib: guess.mem_mib.map(|mib| mib.ceil() as u64),
             profile: Some(&profile),
@@ -113,13 +115,13 @@ pub fn of(site: &Site, model: &Model, given: &Allocation, used: Usage) -> Result
     ask(
         Guess { used: likely, threads: Threads::Busy, mem_mib: given.mem_mib },
         &mut |_, candidate| {
-            let cost = cost(given, candidate).ok_or(Obstacle::Refused(Code::NoModel));
+            let cost = cost(whole, candidate).ok_or(Obstacle::Refused(Code::NoModel));
             answers.push(obstacle(candidate).map_or(cost, Err));
         },
     )?;
     for extreme in extremes(given, used).into_iter().flatten() {
         ask(extreme, &mut |at, candidate| {
-            if let (Ok(likely), Some(extreme)) = (&mut answers[at], cost(given, candidate)) {
+            if let (Ok(likely), Some(extreme)) = (&mut answers[at], cost(whole, candidate)) {
                 likely.extra_cpu_hours.reach(extreme.extra_cpu_hours);
                 likely.extra_gib_hours.reach(extreme.extra_gib_hours);
             }
@@ -241,11 +243,13 @@ fn cost(given: &Allocation, candidate: &Candidate) -> Option<Cost> {
         high: native_s * predicted.high + startup_s * STARTUP_DOUBT + teardown_s,
     }
     .map(|held_s| held_s / 3600.0);
-    let gib_hours = native_mib as f64 / 1024.0 * native_s / 3600.0;
+    let gib = |mib: u64| mib as f64 / 1024.0 * f64::from(given.nodes);
+    let cpus = f64::from(given.cpus) + f64::from(limits.added_cpus) * f64::from(given.nodes);
+    let gib_hours = gib(native_mib) * native_s / 3600.0;
     Some(Cost {
-        extra_cpu_hours: held_h.map(|hours| hours * f64::from(limits.cpus) - given.cpu_hours()),
+        extra_cpu_hours: held_h.map(|hours| hours * cpus - given.cpu_hours()),
         gib_hours,
-        extra_gib_hours: held_h.map(|hours| hours * mib as f64 / 1024.0 - gib_hours),
+        extra_gib_hours: held_h.map(|hours| hours * gib(mib) - gib_hours),
         is_unproven: candidate.platform.tee.is_enclave() || candidate.reasons.iter().any(is_doubt),
     })
 }

@@ -113,7 +113,7 @@ fn not_taken((obstacle, (jobs, cpu_hours)): (Obstacle, (u64, f64))) -> NotTaken 
         Obstacle::Refused(code) => {
             let text = match code {
                 Code::Gpu => "a GPU",
-                Code::MultiNode => "several nodes",
+                Code::MultiNode => "too many nodes",
                 Code::Heterogeneous => "a heterogeneous job",
                 other => other.about_a_platform().unwrap_or("refused"),
             };

@@ -73,6 +73,19 @@ impl Usage {
         }
     }
 
+    /// An even share of it.
+    pub fn on_each_of(self, nodes: u32) -> Self {
+        let share = |figure: Option<f32>| figure.map(|figure| figure / nodes as f32);
+        Self {
+            cpu_s: share(self.cpu_s),
+            system_s: share(self.system_s),
+            resident_mib: share(self.resident_mib),
+            most_resident_mib: self.most_resident_mib / nodes as f32,
+            read_mib: share(self.read_mib),
+            written_mib: share(self.written_mib),
+        }
+    }
+
     fn readable(self) -> Self {
         let known = |figure: Option<f32>| figure.filter(|figure| figure.is_finite());
         Self {

@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 from teesched import _core
 from teesched._core import TeeschedError
 from teesched.table import Row, to_core
-from teesched.training import priors, sources, spread
+from teesched.training import links, priors, sources, spread
 from teesched.training.design import TIERS, Design, Floats, best_tier, matrix, program
 from teesched.training.spread import Errors, Spread
 from teesched.training.trainer import Fit, Prior, Trainer
@@ -116,7 +116,7 @@ def by_platform(rows: Sequence[Row]) -> dict[Key, list[int]]:
 
 
 class SiteTrainer:
-    """Fits one platform to a site's rows, of which some may give only a start-up time."""
+    """Fits one platform to a site's rows, of which some may give only a start-up time or a link."""
 
     def __init__(self, key: Key, rows: Sequence[Row], recipe: str) -> None:
         self._key = key
@@ -187,7 +187,8 @@ def load(tees: Mapping[str, Fit], platforms: Sequence[Any] = ()) -> _core.Model:
 def to_text(name: str, version: str | None, **parts: Any) -> str:
     """Return a checked model file. Its version is by default `name` and a digest of its fits."""
     parts = rounded(parts)
-    digest = hashlib.sha256(json.dumps([parts["tees"], parts["platforms"]]).encode()).hexdigest()
+    fits = [parts["tees"], parts["platforms"], *parts.get("links", [])]
+    digest = hashlib.sha256(json.dumps(fits).encode()).hexdigest()
     model = {"format": FORMAT, "version": version or f"{name}-{digest[:8]}", **parts}
     text = json.dumps(model, indent=1, allow_nan=False) + "\n"
     _core.Model(text)
@@ -202,18 +203,21 @@ def fit(
 ) -> str:
     """Return the text of a model: the published fits, and one for each platform in `site_rows`."""
     shipped = json.loads(sources.SHIPPED.read_text())
-    platforms, measured = [], []
+    platforms, measured, linked = [], [], []
     with quickly():
         tees = _published_fits(recipe)
         for key, indices in by_platform(site_rows).items():
             rows = [site_rows[i] for i in indices]
             trainer = SiteTrainer(key, rows, recipe)
+            if timed_links := list(filter(links.is_link, rows)):
+                linked.append(key._asdict() | {"link": links.fit(timed_links)})
             platforms += trainer.entries()
             measured.append(key._asdict() | {"rows": len(rows), "families": len(trainer.fold_of)})
     facts = shipped["provenance"] | {"recipe": recipe, "site": measured, **(provenance or {})}
     scores = shipped["scores"] if recipe == "causes" else {}
     name = "site" if recipe == "causes" else recipe
-    return to_text(name, version, provenance=facts, scores=scores, tees=tees, platforms=platforms)
+    fits = {"tees": tees, "platforms": platforms} | ({"links": linked} if linked else {})
+    return to_text(name, version, provenance=facts, scores=scores, **fits)
 
 
 def held_out(

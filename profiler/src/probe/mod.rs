@@ -1,6 +1,7 @@
 //! `--probe`: what only further runs of the command can show.
 
 mod lacks;
+mod ranks;
 mod ratio;
 mod trace;
 mod whole;
@@ -12,8 +13,8 @@ use anyhow::{Result, anyhow, ensure};
 use libc::{PR_GET_SPECULATION_CTRL, PR_SET_SPECULATION_CTRL};
 use libc::{PR_SPEC_DISABLE, PR_SPEC_ENABLE, PR_SPEC_PRCTL, PR_SPEC_STORE_BYPASS};
 use nix::errno::Errno;
-use teesched_common::process::shell_code;
-use teesched_common::profile::{MAX_TEXT, Probe, Profile, Source, label, rounded};
+use teesched_common::process::{shell_code, warn};
+use teesched_common::profile::{Facility, MAX_TEXT, Probe, Profile, Source, label, rounded};
 
 use self::trace::{Trace, may_go_on};
 use self::whole::{MAX_RETRIES, Repeats};
@@ -22,6 +23,7 @@ use crate::count::Counter;
 use crate::repeat::{Ended, Inherited, Observer, Repeater, Stopped};
 use crate::run::{Losses, add_calls};
 use crate::signals::Relay;
+use crate::traffic;
 
 /// Files are dated by a clock that may be this far behind.
 const KERNEL_TICK: Duration = Duration::from_millis(11);
@@ -99,6 +101,16 @@ impl Plan {
         let mut trace = Trace::new(None);
         let traced = self.trace(&mut trace, &mut repeats, profile, losses);
         let whole = || traced.as_ref().map_err(|why| anyhow!("{why:#}"));
+        if profile.lacks().iter().any(|lack| lack.what == Facility::Mpi) {
+            warn("--probe runs it once more to count its messages, with MPI set to use TCP");
+            match whole().and_then(|_| ranks::count(&mut repeats)) {
+                Ok(counted) => {
+                    profile.traffic = Some(counted);
+                    profile.credit(&["traffic"], &Source::exact(traffic::SOURCE));
+                }
+                Err(why) => losses.traffic = Some(format!("{why:#}")),
+            }
+        }
         let counted = whole().and_then(|traced| {
             let counter = self.counter.as_ref().map_err(|why| anyhow!("{why:#}"))?;
             counter.count(&mut repeats.repeater, command, &first, traced)

@@ -12,16 +12,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
-use nix::unistd::{geteuid, gethostname};
+use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use teesched_common::files::{self, Durability};
 use teesched_common::order::Origin;
-use teesched_common::profile::Profile;
+use teesched_common::profile::{Profile, Source};
 
 use super::merge::merge;
 use crate::output::if_found;
 use crate::run::Measured;
+use crate::traffic;
 
 const FORMAT: u32 = 1;
 pub const BATCH: &str = "batch";
@@ -73,13 +74,17 @@ impl Ledger {
         }
     }
 
-    /// The job so far, and when it started.
-    pub fn whole(&self) -> (Profile, f64) {
+    /// This node's part so far of a job on so many `nodes`, and when it started.
+    pub fn whole(&self, nodes: u32) -> (Profile, f64) {
         let parts: Vec<_> =
             self.batch.iter().chain(self.running.values()).chain(&self.finished).collect();
-        let Measured { mut profile, timeline } = merge(&parts);
+        let Measured { mut profile, timeline, exchanged } = merge(&parts);
         if let Some(batch) = &self.batch {
             profile.exit_code = batch.profile.exit_code;
+        }
+        if nodes > 1 {
+            (profile.nodes, profile.traffic) = (Some(nodes), Some(exchanged.traffic(nodes)));
+            profile.credit(&["traffic"], &Source::at_least(traffic::SOURCE));
         }
         (profile, timeline.start())
     }
@@ -93,15 +98,17 @@ pub struct Store {
 impl Store {
     /// In /tmp and not `$TMPDIR`, which a script may change between its steps. Any user can take
     /// that name first, and the parts then meet beside the profile.
-    pub fn open(job: &str, output: &Path) -> Result<Self> {
+    pub fn open(job: &str, node: &str, output: &Path) -> Result<Self> {
         let output = std::path::absolute(output)?;
         let name = format!("teesched-record-{}", geteuid());
         let folder = private_folder(Path::new("/tmp").join(&name)).or_else(|why| {
-            let host = gethostname().unwrap_or_default();
-            let beside = output.with_file_name(format!(".{name}-{}", host.to_string_lossy()));
+            let beside = output.with_file_name(format!(".{name}-{node}"));
             private_folder(beside).map_err(|_| why)
         })?;
-        let name = Sha256::new().chain_update(job).chain_update(output.as_os_str().as_bytes());
+        // Several of Slurm's nodes can be one machine.
+        let name = Sha256::new()
+            .chain_update(format!("{job} {node} "))
+            .chain_update(output.as_os_str().as_bytes());
         Ok(Self { file: folder.join(hex::encode(&name.finalize()[..16])), folder })
     }
 
@@ -179,10 +186,14 @@ mod tests {
             let start = f64::from(2 * step);
             ledger.enter(
                 &format!("{step}.0"),
-                Measured { profile, timeline: holding(5.0, start, start + 1.0) },
+                Measured {
+                    profile,
+                    timeline: holding(5.0, start, start + 1.0),
+                    ..Measured::default()
+                },
             );
         }
-        let (whole, _) = ledger.whole();
+        let (whole, _) = ledger.whole(1);
         assert_eq!((whole.cpu_s, whole.peak_resident_mib), (Some(1000.0), Some(5.0)));
         assert!(serde_json::to_vec(&ledger).unwrap().len() < 16_384);
     }
@@ -191,6 +202,6 @@ mod tests {
     fn the_stored_sample_loads() {
         let text = include_str!("../../../tests/profiler/data/ledger-v1.json");
         let ledger: Ledger = serde_json::from_str(text).unwrap();
-        assert_eq!((ledger.format, ledger.whole().0.exit_code), (FORMAT, Some(0)));
+        assert_eq!((ledger.format, ledger.whole(1).0.exit_code), (FORMAT, Some(0)));
     }
 }

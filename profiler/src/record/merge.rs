@@ -8,6 +8,7 @@ use crate::curve::Curve;
 use crate::machine;
 use crate::run::Measured;
 use crate::timeline::Timeline;
+use crate::traffic::Exchanged;
 
 pub fn merge(parts: &[&Measured]) -> Measured {
     let timeline = Timeline::sum(&parts.iter().map(|part| &part.timeline).collect::<Vec<_>>());
@@ -18,11 +19,13 @@ pub fn merge(parts: &[&Measured]) -> Measured {
     };
     let largest =
         |value: fn(&Profile) -> Option<f64>| profiles().filter_map(value).reduce(f64::max);
-    let busiest =
-        profiles().max_by(|a, b| a.cpu_s.unwrap_or(0.0).total_cmp(&b.cpu_s.unwrap_or(0.0)));
+    let by_cpu =
+        |a: &&Profile, b: &&Profile| a.cpu_s.unwrap_or(0.0).total_cmp(&b.cpu_s.unwrap_or(0.0));
+    let busiest = profiles().max_by(by_cpu);
+    let named = profiles().filter(|part| part.program.is_some()).max_by(by_cpu);
     let mut profile = Profile {
         format: FORMAT,
-        program: busiest.and_then(|part| part.program.clone()),
+        program: named.and_then(|part| part.program.clone()),
         partial: profiles().any(|part| part.partial),
         exit_code: profiles().filter_map(|part| part.exit_code).max(),
         elapsed_s: Some(rounded(timeline.end - timeline.start())),
@@ -59,7 +62,11 @@ pub fn merge(parts: &[&Measured]) -> Measured {
         }
     }
     profile.footprint = curve.footprint();
-    Measured { profile, timeline }
+    let mut exchanged = Exchanged::default();
+    for part in parts {
+        exchanged.add(&part.exchanged);
+    }
+    Measured { profile, timeline, exchanged }
 }
 
 #[cfg(test)]
@@ -79,7 +86,7 @@ mod tests {
             ..Profile::default()
         };
         profile.credit(&["syscalls"], &Source::exact("tracepoint"));
-        Measured { profile, timeline: holding(100.0, from, to) }
+        Measured { profile, timeline: holding(100.0, from, to), ..Measured::default() }
     }
 
     fn resident_and_turnover_at_150(second_start: f64) -> (u64, u64) {

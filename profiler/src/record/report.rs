@@ -10,12 +10,14 @@ use teesched_common::profile::{Profile, RecordedJob};
 use teesched_common::slurm::array::ArrayTask;
 
 use super::lock::Turns;
+use super::nodes;
 use crate::array;
 use crate::output::Output;
 use crate::run::epoch_s;
 
 const DAY_S: f64 = 86_400.0;
-/// An array's running task writes only when it has outgrown the profile by this much.
+/// An array's running task, or a node without the script, writes only when it has outgrown the
+/// profile by this much.
 const WORTH_A_CHECKPOINT: f64 = 1.1;
 
 /// One job, as far as it has run on this node.
@@ -59,12 +61,12 @@ impl Report {
 
     /// The profile to save in the place of `saved`, if there is any need.
     fn onto(&self, saved: Option<&Profile>) -> Option<Profile> {
-        let so_far = saved.filter(|saved| self.is_task_of(saved));
+        let so_far = saved.filter(|saved| self.is_task_of(saved) || self.is_node_of(saved));
         if so_far.is_none() && saved.is_some_and(|saved| self.yields_to(saved)) {
             return None;
         }
         let own = Profile { job: Some(self.job.clone()), ..self.profile.clone() };
-        let Some(task) = self.task else { return Some(own) };
+        let Some(task) = self.task else { return self.with_other_nodes(own, so_far) };
         let mut succeeded = so_far.map(array::succeeded).unwrap_or_default();
         let (index, before) = (task.index as usize, succeeded.len());
         match self.has_succeeded() {
@@ -82,10 +84,38 @@ impl Report {
         Some(whole)
     }
 
+    /// The script's node says how the job ended. Without a script, the last node to report does,
+    /// and the worst exit code stays.
+    fn with_other_nodes(&self, own: Profile, so_far: Option<&Profile>) -> Option<Profile> {
+        let Some(so_far) = so_far else {
+            let (partial, exit_code) =
+                if self.is_beside_script() { (true, None) } else { (own.partial, own.exit_code) };
+            return Some(Profile { partial, exit_code, ..own });
+        };
+        if !self.has_batch && !self.is_final && !outgrows(&own, so_far) {
+            return None;
+        }
+        let whole = nodes::joined(so_far, &own);
+        let (partial, exit_code, job) = if self.has_batch {
+            (own.partial, own.exit_code, own.job)
+        } else if self.is_beside_script() {
+            (so_far.partial, so_far.exit_code, so_far.job.clone())
+        } else {
+            let was_killed = so_far.partial && so_far.exit_code > Some(128);
+            (own.partial || was_killed, whole.exit_code, so_far.job.clone())
+        };
+        Some(Profile { partial, exit_code, job, ..whole })
+    }
+
+    /// Whether sbatch asked for the recording, and the script ran elsewhere or has ended.
+    fn is_beside_script(&self) -> bool {
+        self.job.submitted_ms.is_some() && !self.has_batch
+    }
+
     /// `None` if this report cannot tell. A task that succeeded may go on to another step or run.
     fn has_succeeded(&self) -> Option<bool> {
         // Where sbatch asked for the recording, only the script's node knows how the task ended.
-        if !self.has_batch && self.job.submitted_ms.is_some() {
+        if self.is_beside_script() {
             return None;
         } else if self.is_checkpoint {
             return Some(false);
@@ -100,19 +130,29 @@ impl Report {
         self.task.is_some() && saved.array.is_some() && saved.job.as_ref().is_some_and(is_same)
     }
 
-    /// A profile belongs to the newest job and, of its nodes, to the one that runs the batch script.
+    /// Whether `saved` is this same job, of which this report has only a part.
+    fn is_node_of(&self, saved: &Profile) -> bool {
+        let Some(other) = saved.job.as_ref().filter(|_| self.task.is_none()) else { return false };
+        // Little tells a job without a script from an old one with the same id.
+        let ended = other.started + saved.elapsed_s.unwrap_or(0.0);
+        let is_alike = saved.nodes == self.profile.nodes && ended > self.job.started - DAY_S;
+        (self.profile.nodes.is_some() || self.is_beside_script())
+            && (&other.id, other.submitted_ms) == (&self.job.id, self.job.submitted_ms)
+            && (other.submitted_ms.is_some() || is_alike)
+    }
+
+    /// A profile belongs to the newest job.
     fn yields_to(&self, saved: &Profile) -> bool {
         let (own, Some(other)) = (&self.job, &saved.job) else { return false };
-        // An older array's last tasks may start long after a newer job.
+        // An older array's last tasks, or a step on another node, may start long after a newer job.
         let has_array = self.task.is_some() || saved.array.is_some();
-        match own.submitted_ms.zip(other.submitted_ms).filter(|_| has_array) {
+        let is_late = self.is_beside_script() && own.submitted_ms != other.submitted_ms;
+        match own.submitted_ms.zip(other.submitted_ms).filter(|_| has_array || is_late) {
             Some((own_ms, other_ms)) if own_ms == other_ms => !self.has_batch,
             Some((own_ms, other_ms)) => {
                 own_ms < other_ms && (other_ms as f64) < (epoch_s() + DAY_S) * 1000.0
             }
-            None if other.id == own.id => {
-                other.host != own.host && !self.has_batch && other.started > own.started - DAY_S
-            }
+            None if other.id == own.id => false,
             None => (own.started..epoch_s()).contains(&other.started),
         }
     }
@@ -145,11 +185,12 @@ mod tests {
     }
 
     #[test]
-    fn the_batch_node_keeps_the_profile_of_a_job_on_several_nodes() {
-        let saved = |host| on(host, false).onto(None).unwrap();
-        assert!(on("b", false).yields_to(&saved("a")));
-        assert!(!on("a", true).yields_to(&saved("b")));
-        assert!(!on("a", false).yields_to(&saved("a")));
+    fn a_late_step_on_another_node_leaves_a_newer_jobs_profile() {
+        let mut newer = on("a", true);
+        (newer.job.id, newer.job.submitted_ms) = ("8.0".into(), Some(99_500));
+        let mut late = on("b", false);
+        late.job.started = 200.0;
+        assert_eq!(late.onto(newer.onto(None).as_ref()), None);
     }
 
     #[test]

@@ -20,7 +20,8 @@ const WITHHELD: [libc::c_long; 2] = [libc::SYS_io_uring_setup, libc::SYS_openat2
 pub struct Filter(Vec<sock_filter>);
 
 impl Filter {
-    pub fn new() -> Self {
+    /// It also stops at the `watched` calls.
+    pub fn new(watched: &[libc::c_long]) -> Self {
         let step = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
         let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0, 0);
         let equals =
@@ -41,7 +42,8 @@ impl Filter {
             allow,
             trace,
         ]);
-        let decided = (0..=LAST_KNOWN).filter(|number| guard::decides((*number).into()));
+        let is_traced = |number| guard::decides(number) || watched.contains(&number);
+        let decided = (0..=LAST_KNOWN).filter(|number| is_traced((*number).into()));
         steps.extend(decided.flat_map(|number| [equals(number, 0, 1), trace]));
         steps.push(allow);
         Self(steps)

@@ -50,6 +50,8 @@ pub trait Observer {
     /// Otherwise the command stops only at the calls that the guard decides on. Reads and writes
     /// are not among those, so such a repeat must follow one that saw every call.
     const SEES_EVERY_CALL: bool = false;
+    /// Further calls that it stops at.
+    const STOPS_AT: &[libc::c_long] = &[];
 
     /// Runs in the process that is about to become the command.
     fn prepare(&self) -> nix::Result<()> {
@@ -113,7 +115,7 @@ pub struct Repeater<'a> {
 impl Repeater<'_> {
     /// Every repeat starts from the files that the first run left. The error is a [`Stopped`] if
     /// the command was about to do what cannot be kept apart.
-    pub fn run(&mut self, command: &Command, observer: &mut impl Observer) -> Result<Ended> {
+    pub fn run<O: Observer>(&mut self, command: &Command, observer: &mut O) -> Result<Ended> {
         ensure!(self.relay.interrupted.is_none(), "the run was interrupted");
         let shadow =
             Shadow::new(&self.hidden).context("cannot make a temporary directory; check TMPDIR")?;
@@ -121,7 +123,7 @@ impl Repeater<'_> {
         if let Some(file) = observer.standard_error(shadow.root())? {
             streams.send_errors_to(file);
         }
-        let filter = Filter::new();
+        let filter = Filter::new(O::STOPS_AT);
         // What orphans have used then counts too.
         prctl::set_child_subreaper(true)?;
         let held = command.hold(&self.relay.original_mask, || {

@@ -1,9 +1,11 @@
-//! The system calls that FUSE would get wrong, and that init therefore looks at first.
+//! The system calls that init looks at first, mostly because FUSE would get them wrong.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use libc::sock_filter;
 use nix::fcntl::{FcntlArg, OFlag, OpenHow, ResolveFlag, fcntl, open, openat2};
@@ -15,6 +17,7 @@ use teesched_protocol::ioctl::WRITE_ERROR;
 
 use super::intercept::{self, ALLOW, Answer, Call, I386, NUMBER, STOP, argument, equal, step};
 use super::locks;
+use crate::mpi;
 
 struct Rule {
     /// On x86-64, and on i386.
@@ -53,20 +56,24 @@ const RULES: [Rule; 5] = [
     },
 ];
 
-pub fn serve() -> nix::Result<()> {
-    let (native, narrow) = (steps(0), steps(1));
+/// A script may load its MPI at any time, so a linked guest looks at each program that starts.
+const EXECUTE: Rule = Rule { numbers: [libc::SYS_execve, 11], only_if: None, answer: execute };
+
+pub fn serve(is_linked: bool) -> nix::Result<()> {
+    let rules: Vec<Rule> = RULES.into_iter().chain(is_linked.then_some(EXECUTE)).collect();
+    let (native, narrow) = (steps(&rules, 0), steps(&rules, 1));
     let start = [intercept::ARCHITECTURE, equal(I386, native.len() as u8, 0)];
     intercept::serve(&mut [&start[..], &native, &narrow].concat(), |call| {
         let is_it = |rule: &&Rule| {
             rule.numbers[usize::from(call.data.arch == I386)] == i64::from(call.data.nr)
         };
-        RULES.iter().find(is_it).map_or(Answer::GoOn, |rule| (rule.answer)(call))
+        RULES.iter().chain([&EXECUTE]).find(is_it).map_or(Answer::GoOn, |rule| (rule.answer)(call))
     })
 }
 
-fn steps(architecture: usize) -> Vec<sock_filter> {
+fn steps(rules: &[Rule], architecture: usize) -> Vec<sock_filter> {
     let mut steps = vec![NUMBER];
-    for rule in &RULES {
+    for rule in rules {
         let verdict = rule.only_if.map_or(vec![STOP], |(at, bit)| {
             let masked = step(libc::BPF_ALU | libc::BPF_AND, bit as u32);
             vec![argument(at), masked, equal(0, 1, 0), STOP, ALLOW]
@@ -76,6 +83,21 @@ fn steps(architecture: usize) -> Vec<sock_filter> {
     }
     steps.push(ALLOW);
     steps
+}
+
+fn callers_path(call: &Call, address: u64) -> Option<CString> {
+    let mut bytes = [0; libc::PATH_MAX as usize];
+    let memory = File::open(format!("/proc/{}/mem", call.thread)).ok()?;
+    let length = memory.read_at(&mut bytes, address).ok()?;
+    Some(CStr::from_bytes_until_nul(&bytes[..length]).ok()?.into())
+}
+
+fn execute(call: &Call) -> Answer {
+    if let Some(program) = callers_path(call, call.data.args[0]) {
+        let cwd = format!("/proc/{}/cwd", call.thread);
+        mpi::stand_in_for(&Path::new(&cwd).join(OsStr::from_bytes(program.as_bytes())));
+    }
+    Answer::GoOn
 }
 
 /// Says no where the node would. Everything else is left to the kernel.
@@ -88,9 +110,7 @@ fn may_write(call: &Call, folder: i32, path: u64, flags: i32) -> Answer {
 fn write_error(call: &Call, folder: i32, path: u64, flags: i32) -> Option<i32> {
     let of_caller = |name: &str| format!("/proc/{}/{name}", call.thread);
     let reach = |path: &str| open(path, OFlag::O_PATH, Mode::empty()).ok();
-    let mut bytes = [0; libc::PATH_MAX as usize];
-    let length = File::open(of_caller("mem")).ok()?.read_at(&mut bytes, path).ok()?;
-    let path = CStr::from_bytes_until_nul(&bytes[..length]).ok()?;
+    let path = &*callers_path(call, path)?;
     let is_from_cwd = folder == libc::AT_FDCWD || path.to_bytes().starts_with(b"/");
     let start =
         reach(&of_caller(&if is_from_cwd { "cwd".into() } else { format!("fd/{folder}") }))?;

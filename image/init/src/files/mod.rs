@@ -65,15 +65,15 @@ pub fn enter_host_tree(boot: &Boot) -> Result<()> {
         }
         bind(source, target)?;
     }
-    help_server().context("the guest's kernel lacks seccomp; build the image from another")
+    help_server(boot).context("the guest's kernel lacks seccomp; build the image from another")
 }
 
 /// Does for the file server what virtiofs has no message for.
-fn help_server() -> io::Result<()> {
+fn help_server(boot: &Boot) -> io::Result<()> {
     let root = &*Box::leak(File::open("/")?.into());
     thread::spawn(|| locks::interrupt_waiters(root));
     thread::spawn(|| errands::serve(root));
-    Ok(calls::serve()?)
+    Ok(calls::serve(boot.nodes.are_linked())?)
 }
 
 /// Hands the node what was written through shared mappings. It need not reach the node's disks.

@@ -12,13 +12,18 @@ use teesched_common::site::is_tag;
 use teesched_common::slurm::options::{SBATCH_FLAGS, for_sbatch, is_long};
 use teesched_protocol::slurm::Script;
 
+use super::syntax::Syntax;
+
 /// Slurm's `max_script_size` is 4 MiB unless a site raises it.
 const MAX_BYTES: u64 = 32 << 20;
-/// sbatch's options that never take the next word as their value.
-const LONG_FLAGS: &str = "consolidate-segments contiguous exclusive get-user-env help hold \
-    ignore-pbs nice no-kill no-requeue oom-kill-step overcommit oversubscribe parsable propagate \
-    quiet reboot requeue resv-ports spread-job spread-segments stepmgr test-only usage \
-    use-min-nodes verbose version wait";
+const SYNTAX: Syntax = Syntax {
+    long_flags: "consolidate-segments contiguous exclusive get-user-env help hold ignore-pbs nice \
+        no-kill no-requeue oom-kill-step overcommit oversubscribe parsable propagate quiet reboot \
+        requeue resv-ports spread-job spread-segments stepmgr test-only usage use-min-nodes verbose \
+        version wait",
+    short_flags: SBATCH_FLAGS,
+    short_optional: "k",
+};
 const WRAP: &str = "--wr[ap]";
 
 #[derive(Debug, PartialEq)]
@@ -83,31 +88,16 @@ fn is_on_node(name: &OsString, file: &File) -> bool {
 }
 
 fn source(arguments: &[OsString]) -> Source {
-    let mut words = arguments.iter().map(|word| word.to_string_lossy()).enumerate();
-    let mut otherwise = Source::Stdin;
-    while let Some((at, word)) = words.next() {
-        let takes_next = if word == "--" {
-            return words.next().map_or(otherwise, |(at, _)| Source::Argument(at));
-        } else if let Some(long) = word.strip_prefix("--") {
-            if is_long(&word, WRAP) || ["help", "usage", "version"].contains(&long) {
-                otherwise = Source::None;
-            }
-            let is_flag = LONG_FLAGS.split_whitespace().any(|flag| flag.starts_with(long));
-            !(is_flag || long.contains('=') || long.starts_with("tee-k"))
-        } else if let Some(letters) = word.strip_prefix('-').filter(|letters| !letters.is_empty()) {
-            if ["h", "V"].contains(&letters) {
-                otherwise = Source::None;
-            }
-            let rest = letters.trim_start_matches(|letter| SBATCH_FLAGS.contains(letter));
-            rest.len() == 1 && rest != "k"
-        } else {
-            return Source::Argument(at);
-        };
-        if takes_next {
-            words.next();
-        }
+    let (options, start) = SYNTAX.split(arguments);
+    let needs_none = |option: &&[OsString]| {
+        let word = option[0].to_string_lossy();
+        is_long(&word, WRAP) || ["--help", "--usage", "--version", "-h", "-V"].contains(&&*word)
+    };
+    match options.iter().any(needs_none) {
+        _ if start < arguments.len() => Source::Argument(start),
+        true => Source::None,
+        false => Source::Stdin,
     }
-    otherwise
 }
 
 #[cfg(test)]

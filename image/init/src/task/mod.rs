@@ -1,47 +1,52 @@
 //! A task's supervisor: runs it as its user, and passes on what its launcher says meanwhile.
 
-pub mod processes;
+mod pmi;
+mod signals;
 mod streams;
 mod usage;
 
 use std::ffi::{OsStr, OsString};
+use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use anyhow::{Context, Result, bail};
-use nix::errno::Errno;
-use nix::sys::stat::{Mode, umask};
-use nix::unistd::{self, Gid, Uid};
 use teesched_protocol::{Audience, End, Streams, Task, ToGuest, ToHost, receive};
 
 use self::streams::{Connected, Ends};
-use crate::{attest, environment, files, network, steps, system};
+use crate::account::{OOM_SCORE, as_user};
+use crate::link::Place;
+use crate::{attest, environment, files, mpi, network, processes, steps, system};
 
 /// A supervisor's line to its task's launcher.
 type Link = teesched_protocol::Link<ToHost>;
 
 /// How long the likes of `exec > >(tee log)` get to finish once the task's first process has ended.
 const DRAIN: Duration = Duration::from_secs(2);
-const OOM_SCORE: &str = "/proc/self/oom_score_adj";
 
 pub fn supervise() -> Result<ExitCode> {
     let link = &*Box::leak(Box::new(Link::new(io::stdin().as_fd().try_clone_to_owned()?)));
-    let ToGuest::Task(task) = receive(&link.socket)? else { bail!("the launcher sent no task") };
-    let end = run(&task, link);
+    let ToGuest::Task(mut task) = receive(&link.socket)? else {
+        bail!("the launcher sent no task")
+    };
+    let end = run(&mut task, link);
     link.send(&end.map_or_else(|error| ToHost::Failed(format!("{error:#}")), ToHost::Finished));
     Ok(ExitCode::SUCCESS)
 }
 
 /// Returns once all of the task's output has been sent, and its files written.
-fn run(task: &Task, link: &'static Link) -> Result<End> {
+fn run(task: &mut Task, link: &'static Link) -> Result<End> {
     nix::sys::prctl::set_child_subreaper(true)?;
     fs::write(OOM_SCORE, "-1000")?;
-    let report = task.attest.as_ref().map(|ask| attest::report(&ask.driver, &ask.report_data));
+    let place = Place::read()?;
+    let report =
+        task.attest.as_ref().map(|ask| attest::report(&ask.driver, &place.bind(&ask.report_data)));
     let report = report.map(|report| report.map_err(|e| format!("{e:#}")));
     if let Some(Err(why)) = report.as_ref().filter(|_| task.needs_report) {
         bail!(
@@ -49,10 +54,15 @@ fn run(task: &Task, link: &'static Link) -> Result<End> {
         );
     }
     let (oom_kills, failed_connections) = (system::oom_kills(), network::failures());
-    let announce = || steps::listen(task.uid, || link.send(&ToHost::StepStarting));
+    let announce = || steps::gate::listen(task.uid, || link.send(&ToHost::StepStarting));
     let steps =
         task.announce_steps.then(announce).transpose().context("cannot prepare for srun")?;
     let Connected { job, ends, pumps } = streams::connect(task, link)?;
+    if place.nodes.are_linked() {
+        mpi::set_for_link(&mut task.env);
+        crate::link::rename_tmpdir(&mut task.env);
+    }
+    let (pmi, inherited) = pmi::forward(task, link).context("cannot prepare for MPI")?.unzip();
     usage::watch();
     let leader = start(task, job).with_context(|| {
         format!(
@@ -61,8 +71,10 @@ fn run(task: &Task, link: &'static Link) -> Result<End> {
             task.cwd.to_string_lossy()
         )
     })?;
+    drop(inherited);
     link.send(&ToHost::Started);
-    thread::spawn(move || handle_messages(link, leader, &ends, steps.as_ref()));
+    let signal = signals::sender(leader, task.signals_steps);
+    thread::spawn(move || handle_messages(link, signal, &ends, steps.as_ref(), pmi.as_ref()));
 
     let status = system::wait_for(leader)?;
     let ended = Instant::now();
@@ -81,6 +93,7 @@ fn run(task: &Task, link: &'static Link) -> Result<End> {
         peak_memory_kib,
         oom_kills: system::oom_kills() - oom_kills,
         failed_connections: if status == 0 { 0 } else { network::failures() - failed_connections },
+        had_steps: steps::have_run(),
         report,
     })
 }
@@ -106,41 +119,24 @@ fn login_environment(task: &Task) -> io::Result<Vec<(OsString, OsString)>> {
     Ok(command.output()?.stdout.split(|byte| *byte == 0).skip(1).filter_map(variable).collect())
 }
 
-fn as_user(task: &Task, program: &OsStr, on_terminal: bool) -> io::Result<Command> {
-    let mut command = Command::new(program);
-    let (uid, gid, mask) = (task.uid, task.gid, task.umask);
-    let groups: Vec<Gid> = task.groups.iter().copied().map(Gid::from_raw).collect();
-    let (limits, cwd) = (task.limits.clone(), std::ffi::CString::new(task.cwd.as_encoded_bytes())?);
-    // SAFETY: the closure only makes system calls.
-    unsafe {
-        command.pre_exec(move || {
-            fs::write(OOM_SCORE, "0")?;
-            unistd::setsid()?;
-            if on_terminal {
-                Errno::result(libc::ioctl(0, libc::TIOCSCTTY, 0))?;
-            }
-            umask(Mode::from_bits_truncate(mask));
-            limits.iter().try_for_each(|limit| limit.set())?;
-            unistd::setgroups(&groups)?;
-            unistd::setgid(Gid::from_raw(gid))?;
-            unistd::setuid(Uid::from_raw(uid))?;
-            Ok(unistd::chdir(cwd.as_c_str())?)
-        });
-    }
-    Ok(command)
-}
-
-fn handle_messages(link: &Link, leader: i32, ends: &Ends, steps: Option<&Sender<()>>) {
+fn handle_messages(
+    link: &Link,
+    signal: impl Fn(i32, Audience),
+    ends: &Ends,
+    steps: Option<&Sender<()>>,
+    pmi: Option<&UnixStream>,
+) {
     while let Ok(message) = receive(&link.socket) {
         match message {
             ToGuest::Input(bytes) => ends.input(bytes),
-            ToGuest::Signal(number, audience) => processes::signal(number, audience, leader),
+            ToGuest::Signal(number, audience) => signal(number, audience),
             ToGuest::Closed(stream) => streams::close(stream),
             ToGuest::Resize(window) => ends.resize(window),
             ToGuest::StepMayStart => drop(steps.map(|steps| steps.send(()))),
+            ToGuest::Pmi(bytes) => drop(pmi.map(|mut pmi| pmi.write_all(&bytes))),
             ToGuest::Task(_) => {}
         }
     }
     // The launcher has been killed, as the task would have been.
-    processes::signal(libc::SIGKILL, Audience::All, leader);
+    signal(libc::SIGKILL, Audience::All);
 }

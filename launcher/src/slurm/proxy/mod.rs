@@ -34,8 +34,7 @@ pub struct Proxy {
 
 pub fn refuse_outside_slurm(guest: &UnixStream) {
     if receive::<Call>(guest).is_ok() {
-        let reason = "`teesched launch` has no Slurm job to act for; run this command outside";
-        let _ = send(guest, &Reply::Refused(reason.into()));
+        let _ = send(guest, &Reply::OutsideSlurm);
     }
 }
 
@@ -57,7 +56,7 @@ impl Proxy {
         for jobs in &changed {
             self.check_tagged(jobs)?;
         }
-        let mut command = self.command(&call.name)?;
+        let mut command = self.commands.need(&call.name)?;
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // A directory may be the guest's alone, and only sbatch needs it.
         if call.name == "sbatch" || Path::new(&call.cwd).is_dir() {
@@ -90,17 +89,11 @@ impl Proxy {
         Ok(child.wait()?)
     }
 
-    fn command(&self, name: &str) -> Result<Command> {
-        self.commands.get(name).with_context(|| {
-            format!("the node has no {name} that only root can change; run it outside")
-        })
-    }
-
     /// A guest must not start or redirect a job that runs outside a TEE.
     fn check_tagged(&self, jobs: &str) -> Result<()> {
         let options = ["--noheader", "--local", "--all", "--states=all", "--Format=admin_comment:"];
         let listed =
-            self.command("squeue")?.args(options).arg(format!("--jobs={jobs}")).output()?;
+            self.commands.need("squeue")?.args(options).arg(format!("--jobs={jobs}")).output()?;
         let comments = String::from_utf8_lossy(&listed.stdout);
         ensure!(
             !comments.is_empty() && comments.lines().all(|line| line.contains(comment::MARK)),

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::causes::{Cause, Features};
 use super::input::{Input, Scale};
+use super::link::Cost;
 use super::prediction::{Fits, NOTICEABLY_WIDER};
 use super::signals::Signals;
 use super::warning::Warning;
@@ -28,7 +29,8 @@ pub struct Explanation {
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Share {
-    pub cause: Cause,
+    /// The name of a [`Cause`], or `link` or `link-assumed`.
+    pub cause: &'static str,
     pub text: &'static str,
     /// Its part of the overhead.
     pub share: f64,
@@ -68,10 +70,20 @@ pub enum Advice {
 }
 
 impl Fits<'_> {
-    pub fn explain(&self, platform: &Platform, workload: &Workload) -> Explanation {
+    pub fn explain(
+        &self,
+        platform: &Platform,
+        workload: &Workload,
+        link: Option<Cost>,
+    ) -> Explanation {
         let job = Input::new(platform, workload);
-        let causes = self.shares(&job);
-        let mut advice = self.advice(platform, workload, &job, &causes);
+        let mut causes = self.shares(&job);
+        let linked = link.map_or(0.0, |cost| cost.usual);
+        if let Some(cost) = link.filter(|_| linked > 0.0) {
+            let others = self.log_slowdown(&job.target, &job.signals).exp_m1().max(0.0);
+            add_link(&mut causes, cost, linked / (linked + others));
+        }
+        let mut advice = self.advice(platform, workload, &job, &causes, linked);
         let enclave = sizing::enclave(platform, workload);
         advice.extend(
             enclave
@@ -97,7 +109,11 @@ impl Fits<'_> {
         let total: f64 = regression.overheads(&features).map(|(_, extra)| extra).sum();
         let mut shares: Vec<Share> = regression
             .overheads(&features)
-            .map(|(cause, extra)| Share { cause, text: cause.text(), share: extra / total })
+            .map(|(cause, extra)| Share {
+                cause: cause.name(),
+                text: cause.text(),
+                share: extra / total,
+            })
             .filter(|part| part.share >= WORTH_SAYING && self.main.paper.is_none())
             .collect();
         shares.sort_by(|a, b| b.share.total_cmp(&a.share));
@@ -110,16 +126,20 @@ impl Fits<'_> {
         workload: &Workload,
         job: &Input,
         causes: &[Share],
+        linked: f64,
     ) -> Vec<Advice> {
-        let slowdown_of = |job: &Input| self.log_slowdown(&job.target, &job.signals).exp();
+        let slowdown_of = |job: &Input| self.log_slowdown(&job.target, &job.signals).exp() + linked;
         let now = slowdown_of(job);
         let better = |platform: &Platform, workload: &Workload, saving: f64| {
             Some(slowdown_of(&Input::new(platform, workload)))
                 .filter(|new| *new < now * (1.0 - saving))
         };
         let costs = |among: &[Cause]| {
-            let share: f64 =
-                causes.iter().filter(|c| among.contains(&c.cause)).map(|c| c.share).sum();
+            let share: f64 = causes
+                .iter()
+                .filter(|c| among.iter().any(|cause| cause.name() == c.cause))
+                .map(|c| c.share)
+                .sum();
             share * (1.0 - 1.0 / now) >= 2.0 * WORTH_SAYING
         };
         let mut advice = Vec::new();
@@ -158,7 +178,7 @@ impl Fits<'_> {
         let halved = Workload { cpus: Some(cpus.div_ceil(2)), ..*workload };
         if let Some(slowdown) = better(platform, &halved, 3.0 * WORTH_SAYING) {
             advice.push(Advice::FewerThreads { cpus: cpus.div_ceil(2), slowdown });
-        } else if scales(&job.signals) && now > 1.0 + 2.0 * WORTH_SAYING {
+        } else if scales(&job.signals) && linked < WORTH_SAYING && now > 1.0 + 2.0 * WORTH_SAYING {
             // Brescia et al. (2024) saw Bowtie2 on SGX v2 beat the native run with twice the threads.
             let doubled = Workload { cpus: Some(2 * cpus), ..*workload };
             let fits = platform.max_cpus.is_none_or(|most| 2 * cpus <= most);
@@ -188,6 +208,21 @@ impl Fits<'_> {
         }
         advice
     }
+}
+
+/// Gives the link its `share` of the overhead, and the other causes the rest.
+fn add_link(causes: &mut Vec<Share>, cost: Cost, share: f64) {
+    for other in causes.iter_mut() {
+        other.share *= 1.0 - share;
+    }
+    let (cause, text) = if cost.is_counted {
+        ("link", "traffic between nodes")
+    } else {
+        ("link-assumed", "traffic between nodes (assumed modest)")
+    };
+    causes.push(Share { cause, text, share });
+    causes.retain(|part| part.share >= WORTH_SAYING);
+    causes.sort_by(|a, b| b.share.total_cmp(&a.share));
 }
 
 /// Whether the run kept several threads busy.

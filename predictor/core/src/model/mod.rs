@@ -5,6 +5,7 @@ mod explain;
 mod fit;
 mod growth;
 mod input;
+mod link;
 mod pace;
 mod paper;
 mod prediction;
@@ -35,6 +36,7 @@ pub use target::PlatformColumns;
 pub use warning::Warning;
 
 use fit::Fit;
+use link::{Cost, Link};
 use prediction::Fits;
 use teesched_common::decision::Tier;
 use teesched_common::site::{Platform, Site, Tee};
@@ -65,6 +67,18 @@ struct Contents {
     tees: BTreeMap<String, Fit>,
     #[serde(default)]
     platforms: Vec<SiteFit>,
+    #[serde(default)]
+    links: Vec<SiteLink>,
+}
+
+/// Like a fit, it applies only to a platform that is still what it was when it was measured.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SiteLink {
+    platform: String,
+    tee: Tee,
+    emulated: bool,
+    link: Link,
 }
 
 /// Fitted to a site's own measurements.
@@ -126,12 +140,20 @@ impl Model {
 
     /// `None` for a custom platform that has no model of its own.
     pub fn predict(&self, platform: &Platform, workload: &Workload) -> Option<Prediction> {
-        Some(self.fits_of(platform)?.predict(platform, workload))
+        let mut prediction = self.fits_of(platform)?.predict(platform, workload);
+        if let Some(cost) = self.link_cost(platform, workload) {
+            cost.add_to(&mut prediction);
+        }
+        Some(prediction)
     }
 
     /// The causes and the advice behind [`Model::predict`], which is much quicker without them.
     pub fn explain(&self, platform: &Platform, workload: &Workload) -> Option<Explanation> {
-        Some(self.fits_of(platform)?.explain(platform, workload))
+        Some(self.fits_of(platform)?.explain(
+            platform,
+            workload,
+            self.link_cost(platform, workload),
+        ))
     }
 
     /// The slowdown of a measurements row and the ends of its interval, from at most `tier`. The
@@ -141,6 +163,17 @@ impl Model {
         let signals = row.signals.limited_to(tier);
         let scale = if tier == Tier::Request { Scale::default() } else { row.scale };
         Some(fits.factors(fits.estimate(&row.target(), &signals, scale).0))
+    }
+
+    fn link_cost(&self, platform: &Platform, workload: &Workload) -> Option<Cost> {
+        if workload.nodes < 2 || !platform.links_nodes() {
+            return None;
+        }
+        let own = self.0.links.iter().find(|own| {
+            (&own.platform, own.tee, own.emulated)
+                == (&platform.name, platform.tee, platform.emulated)
+        });
+        Some(Cost::of(own.map(|own| &own.link), workload))
     }
 
     fn fits_of(&self, platform: &Platform) -> Option<Fits<'_>> {
@@ -189,6 +222,6 @@ impl Contents {
             regression::within("weight", &[own.weight], 0.0, 1.0)?;
             own.fit.check()?;
         }
-        Ok(())
+        self.links.iter().try_for_each(|own| own.link.check())
     }
 }

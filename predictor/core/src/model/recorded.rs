@@ -24,13 +24,15 @@ impl Model {
         if profile.array.as_ref().is_some_and(|array| array.tasks > 1) {
             return profile;
         }
+        if let Some(cost) = self.link_cost(&platform, &Workload::of(&profile)) {
+            cost.fit_into(&mut profile);
+        }
         // A faster run has higher rates, and so a higher slowdown: the two must agree.
         let (mut low, mut high) = (0.0, MAX_SLOWDOWN.ln());
         for _ in 0..HALVINGS {
             let middle = f64::midpoint(low, high);
             let native = profile.sped_up(middle.exp());
-            let workload = Workload { profile: Some(&native), ..Workload::default() };
-            match self.predict(&platform, &workload) {
+            match self.predict(&platform, &Workload::of(&native)) {
                 Some(predicted) if predicted.slowdown > middle.exp() => low = middle,
                 _ => high = middle,
             }

@@ -66,6 +66,26 @@ pub enum Warning {
     PartialProfile,
     #[error("the probe ran on another kind of CPU; repeat it on one of this platform's nodes")]
     ForeignProbe,
+    /// The link's extra time, over the native time.
+    #[error(
+        "this job loses badly without RDMA, which guests lack: its traffic between nodes adds about \
+         {:.0}% to its time; use fewer nodes, or send fewer messages and bytes",
+        100.0 * extra
+    )]
+    NeedsRdma { extra: f64 },
+    #[error(
+        "its traffic between nodes was not counted, and a tightly coupled job loses badly without \
+         RDMA; --tee-record or `teesched profile --probe` counts it"
+    )]
+    TrafficUncounted,
+    #[error("the link's cost is a rough figure until `teesched calibrate` has timed it here")]
+    LinkRough,
+}
+
+impl Warning {
+    pub fn is_about_link(&self) -> bool {
+        matches!(self, Self::NeedsRdma { .. } | Self::TrafficUncounted | Self::LinkRough)
+    }
 }
 
 fn times(ratio: f64) -> String {

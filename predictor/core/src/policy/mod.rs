@@ -2,7 +2,9 @@
 
 mod constraint;
 mod evidence;
+mod grant;
 mod limits;
+mod nodes;
 mod queue;
 pub mod rank;
 mod reason;
@@ -10,16 +12,19 @@ mod recording;
 mod request;
 mod rules;
 mod sealed;
+mod share;
 mod wording;
 
 pub use constraint::needed_features;
 pub use evidence::{Evidence, Need};
 pub use limits::Limits;
+pub use nodes::Footprint;
 pub use queue::Booking;
 pub use reason::Reason;
 pub use request::{Cluster, Placement, Request};
 
 use crate::model::{Model, Prediction};
+use nodes::Node;
 use queue::Queue;
 use rank::Bid;
 use recording::Shortfall;
@@ -30,7 +35,7 @@ use teesched_common::{Result, fail};
 #[derive(Debug, Clone)]
 pub struct Candidate<'a> {
     pub platform: &'a Platform,
-    /// `None` where the platform has no model.
+    /// `None` where the platform has no model, or cannot give the job its number of nodes.
     pub offer: Option<Offer>,
     /// Why it cannot take the job; empty if it can.
     pub reasons: Vec<Reason>,
@@ -85,8 +90,9 @@ pub fn decide<'a>(site: &'a Site, model: &Model, request: &Request) -> Result<Ch
     if let Some(ceiling) = request.max_slowdown.filter(|c| c.is_nan() || *c < 1.0) {
         fail!("a slowdown of at most {ceiling} cannot be met; give 1 or more, such as 1.5");
     }
+    let request = Request { nodes: nodes::likely(site, request, &requirement), ..request.clone() };
     let (shortfall, profile) = (request.shortfall(), request.counted_profile());
-    let request = &Request { profile: profile.as_deref(), ..request.clone() };
+    let request = &Request { profile: profile.as_deref(), ..request };
     // One time for all, or the platform with the shortest default would look the fastest.
     let met = site.platforms.values().filter(|p| requirement.missing_from(p).next().is_none());
     let sized_s = met.map(|p| limits::native_s(p, request)).fold(0.0, f64::max);
@@ -176,12 +182,16 @@ fn consider<'a>(
     let evidence = Evidence::of(site, request, requirement, platform);
     let rules = rules::apply(platform, request, &mut reasons);
     let queue = Queue::of(platform, request, &mut reasons);
-    let largest = |resource| queue.as_ref().and_then(|queue| queue.largest(resource));
-    let node = limits::Node {
-        cpus: largest("cpus").map(|cpus| cpus as u32).or(platform.max_cpus),
-        mem_mib: largest("mem_mib").map(|mib| mib as u64),
-    };
-    let request = &*request.on_node_of(node.cpus);
+    let node = Node::of(platform, &rules, queue.as_ref());
+    let footprint =
+        match Footprint::of(platform, request, requirement, &rules, queue.as_ref(), node) {
+            Ok(footprint) => footprint,
+            Err(reason) => {
+                reasons.push(reason);
+                return Candidate { platform, offer: None, reasons, evidence: None };
+            }
+        };
+    let (whole, request) = (request, &*request.on(&footprint));
     let constraint = constraint::combine(site, platform, request).unwrap_or_else(|reason| {
         reasons.push(reason);
         None
@@ -196,7 +206,12 @@ fn consider<'a>(
             reasons.push(Reason::Ceiling { slowdown: prediction.slowdown, ceiling, of_site });
         }
     }
-    let mut limits = limits::raise(platform, request, &prediction, &rules, node, &mut reasons);
+    let mut limits =
+        limits::raise(platform, request, &prediction, &rules, node, footprint, &mut reasons);
+    if let Some(layout) = whole.narrowed(&limits) {
+        let request = Request { layout: Some(layout), ..whole.clone() };
+        return consider(site, model, &request, requirement, platform, native_s);
+    }
     let slowed = |native_s: f64| native_s * prediction.slowdown + prediction.startup_s;
     let run_s = slowed(native_s);
     let (wait_s, booking) =

@@ -21,6 +21,26 @@ pub enum Reason {
     Prefer,
     #[error("is not open to this user or account")]
     Access,
+    #[error("{}", if *sealed { "runs a sealed job on only one node" } else { "cannot protect the traffic between nodes" })]
+    OneNode { sealed: bool },
+    #[error("ends a job that loses one of its nodes, which --no-kill forbids")]
+    NoKill,
+    #[error("{nodes} nodes are over {whose} of {limit}")]
+    MaxNodes { nodes: u32, limit: u32, whose: &'static str },
+    #[error("its partition takes only jobs with at least {least} nodes")]
+    MinNodes { least: u32 },
+    #[error("has only {has} of the {nodes} nodes that the job needs")]
+    FewNodes { nodes: u32, has: u32 },
+    #[error("only {up} of the {nodes} nodes that the job needs {} up", if *up == 1 { "is" } else { "are" })]
+    FewUp { nodes: u32, up: u32 },
+    #[error(
+        "needs {cpus} CPUs on every node under MaxMemPerCPU, since any may get most of the tasks"
+    )]
+    Uneven { cpus: u32 },
+    #[error("{cpus} CPUs in all are over {whose} of {limit}")]
+    AllCpus { cpus: u32, limit: u32, whose: &'static str },
+    #[error("{mib} MiB in all, with overhead, is over {whose} of {limit} MiB")]
+    AllMemory { mib: u64, limit: u64, whose: &'static str },
     #[error("takes no jobs from a guest")]
     Guest,
     #[error("is not a VM, so it cannot record a profile")]
@@ -77,19 +97,24 @@ impl Reason {
             Self::Constraint { .. } | Self::Prefer => Code::Constraint,
             Self::Access | Self::Closed { .. } => Code::Access,
             Self::Deadline { .. } => Code::Deadline,
-            Self::State { .. } | Self::Down => Code::Down,
+            Self::State { .. } | Self::Down | Self::FewUp { .. } => Code::Down,
             Self::Unproven => Code::Unproven,
             Self::Lacks(_) => Code::EnclaveLacks,
             Self::NeedsReservation | Self::Reservation => Code::Reservation,
-            Self::NamedNodes | Self::Features | Self::NodeSize { .. } => Code::Nodes,
+            Self::NamedNodes
+            | Self::Features
+            | Self::NodeSize { .. }
+            | Self::MinNodes { .. }
+            | Self::FewNodes { .. } => Code::Nodes,
+            Self::OneNode { .. } | Self::NoKill | Self::MaxNodes { .. } => Code::MultiNode,
             Self::Guest => Code::Guest,
             Self::Record => Code::Record,
             Self::Port { .. } => Code::Port,
             Self::Forks { .. } => Code::Forks,
             Self::NoModel => Code::NoModel,
             Self::Ceiling { .. } => Code::Slowdown,
-            Self::Cpus { .. } => Code::Cpus,
-            Self::Memory { .. } | Self::Enclave { .. } => Code::Memory,
+            Self::Cpus { .. } | Self::AllCpus { .. } | Self::Uneven { .. } => Code::Cpus,
+            Self::Memory { .. } | Self::Enclave { .. } | Self::AllMemory { .. } => Code::Memory,
             Self::Time { .. } => Code::Time,
         }
     }
@@ -98,7 +123,7 @@ impl Reason {
     pub(super) fn will_pass(&self) -> bool {
         match self {
             Self::State { state, .. } => state == "DOWN",
-            other => *other == Self::Down,
+            other => matches!(other, Self::Down | Self::FewUp { .. }),
         }
     }
 
@@ -114,7 +139,9 @@ impl Reason {
             Self::Record => "leave out --tee-record".into(),
             Self::Prefer => "leave out --prefer".into(),
             Self::Deadline { .. } => "give a later --deadline, or a shorter --time".into(),
-            Self::State { .. } | Self::Down => "submit it again when `sinfo` shows it up".into(),
+            Self::State { .. } | Self::Down | Self::FewUp { .. } => {
+                "submit it again when `sinfo` shows it up".into()
+            }
             Self::Unproven => "give a --tee-profile from `teesched profile --probe`, \
                                or name the platform with --tee-platform"
                 .into(),
@@ -133,6 +160,13 @@ impl Reason {
                 "name an allowed account with --account, or ask your administrator for access"
                     .into()
             }
+            Self::OneNode { .. } => "make the job fit one node, and use --nodes=1".into(),
+            Self::NoKill => "leave out --no-kill".into(),
+            Self::MaxNodes { limit, .. } | Self::FewNodes { has: limit, .. } => {
+                format!("make the job fit --nodes={limit}")
+            }
+            Self::MinNodes { least } => format!("give --nodes={least} or more"),
+            Self::Uneven { .. } => "give --nodes and --ntasks-per-node, without --ntasks".into(),
             Self::Guest => "submit it from outside the guest".into(),
             Self::Port { allowed: Some(range), .. } => {
                 format!("give a --tee-port from {} to {}", range.start(), range.end())
@@ -153,8 +187,12 @@ impl Reason {
                 "split the job into smaller ones, or ask your administrator about the ceiling"
                     .into()
             }
-            Self::Cpus { limit, .. } => format!("ask for at most {limit} CPUs"),
-            Self::Memory { .. } | Self::Enclave { .. } => "ask for less memory".into(),
+            Self::Cpus { limit, .. } | Self::AllCpus { limit, .. } => {
+                format!("ask for at most {limit} CPUs")
+            }
+            Self::Memory { .. } | Self::Enclave { .. } | Self::AllMemory { .. } => {
+                "ask for less memory".into()
+            }
             Self::Time { .. } => {
                 "shorten --time, or add --tee-keep-time if it already allows for the slowdown"
                     .into()

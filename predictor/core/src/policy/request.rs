@@ -1,12 +1,11 @@
 //! A job, and the cluster that it is submitted to, as the decision sees them.
 
-use std::borrow::Cow;
-
 use teesched_common::load::{Load, MemoryRules};
 use teesched_common::profile::Profile;
 use teesched_common::sealed::Header;
 use teesched_common::site::{Launcher, Owner, Platform, Site};
 use teesched_common::slurm::array::Array;
+use teesched_common::slurm::layout::Layout;
 use teesched_common::workload::Workload;
 
 /// The memory of a node whose platform sets no limit.
@@ -24,6 +23,11 @@ pub struct Request<'a> {
     /// `--mem-per-cpu`, of which `mem_mib` is the total.
     pub mem_per_cpu_mib: Option<u64>,
     pub cpus: Option<u32>,
+    /// 0 counts as 1. Memory and CPUs are those of each.
+    pub nodes: u32,
+    /// Where the job has one, it gives the nodes on each platform. The other fields then describe
+    /// the whole job on one node.
+    pub layout: Option<Layout>,
     /// The job gets all of its node's CPUs.
     pub exclusive: bool,
     /// The tasks of an srun or salloc. `None` for a batch job.
@@ -93,6 +97,7 @@ impl<'a> Request<'a> {
         Workload {
             mem_mib: self.mem_mib.filter(|&mib| mib > 0).map(|mib| mib as f64),
             cpus: self.cpus,
+            nodes: self.nodes.max(1),
             time_s: self.time_s.filter(|time| time.is_finite()),
             profile: self.profile,
         }
@@ -116,14 +121,6 @@ impl<'a> Request<'a> {
     /// The native time, where a recording of the job itself gives it.
     pub(super) fn recorded_s(&self) -> Option<f64> {
         self.workload().recording().and(self.workload().or_as_recorded().time_s)
-    }
-
-    /// The request for all of a node's CPUs, if it is exclusive and their number is known.
-    pub(super) fn on_node_of(&self, cpus: Option<u32>) -> Cow<'_, Self> {
-        let Some(cpus) = cpus.filter(|_| self.exclusive) else { return Cow::Borrowed(self) };
-        let cpus = cpus.max(self.cpus.unwrap_or(0));
-        let total = self.mem_per_cpu_mib.map(|mib| mib.saturating_mul(cpus.into()));
-        Cow::Owned(Self { cpus: Some(cpus), mem_mib: total.or(self.mem_mib), ..self.clone() })
     }
 
     /// Workflow tools and other plugins fill in a default partition for a user who named none.

@@ -1,6 +1,7 @@
 //! What Slurm would let a job have in a platform's partition, and whether it lets the job in.
 
-use teesched_common::load::{Association, Load, MemoryRules, Partition, TimeLimits};
+use teesched_common::load::{Association, JobLimits, Load, MemoryRules, Partition};
+use teesched_common::shape::MAX_NODES;
 use teesched_common::site::{Owner, Platform};
 
 use super::{Reason, Request};
@@ -11,6 +12,11 @@ pub(super) struct Rules {
     /// CPUs times minutes.
     pub cpu_min: Option<u64>,
     pub memory: MemoryRules,
+    pub min_nodes: u32,
+    /// The most that the job may have in all, and whose limit that is.
+    pub nodes: (u32, &'static str),
+    pub cpus: Option<(u32, &'static str)>,
+    pub mem_mib: Option<(u64, &'static str)>,
 }
 
 pub(super) fn apply(platform: &Platform, request: &Request, reasons: &mut Vec<Reason>) -> Rules {
@@ -19,6 +25,10 @@ pub(super) fn apply(platform: &Platform, request: &Request, reasons: &mut Vec<Re
     let mut rules = Rules {
         time: platform.max_time_min.map(|minutes| (minutes, "its limit")),
         cpu_min: None,
+        min_nodes: 0,
+        nodes: (MAX_NODES, "teesched's limit"),
+        cpus: None,
+        mem_mib: None,
         memory: MemoryRules {
             default_per_cpu_mib: platform.default_mem_per_cpu_mib.max(slurms.default_per_cpu_mib),
             max_per_cpu_mib: platform.max_mem_per_cpu_mib.or(slurms.max_per_cpu_mib),
@@ -54,7 +64,7 @@ pub(super) fn apply(platform: &Platform, request: &Request, reasons: &mut Vec<Re
         [partitions, own]
     };
     // The first that sets a limit decides it, even if a later one is stricter.
-    let limits: Vec<(TimeLimits, &str)> = (order.into_iter().flatten())
+    let limits: Vec<(JobLimits, &str)> = (order.into_iter().flatten())
         .map(|qos| (qos.limits, "the QOS's limit"))
         .chain(association.map(|a| (a.limits, "your account's limit")))
         .collect();
@@ -63,6 +73,16 @@ pub(super) fn apply(platform: &Platform, request: &Request, reasons: &mut Vec<Re
     let all = [rules.time, max_time.map(|minutes| (minutes, "its partition's limit")), wall];
     rules.time = all.into_iter().flatten().min_by_key(|(minutes, _)| *minutes);
     rules.cpu_min = limits.iter().find_map(|(limits, _)| limits.cpu_min);
+    rules.cpus = limits.iter().find_map(|(limits, whose)| Some((limits.cpus?, *whose)));
+    rules.mem_mib = limits.iter().find_map(|(limits, whose)| Some((limits.mem_mib?, *whose)));
+    let nodes = limits.iter().find_map(|(limits, whose)| Some((limits.nodes?, *whose)));
+    let max_nodes =
+        partition.max_nodes.filter(|_| !own.is_some_and(|q| q.over_partition_max_nodes));
+    let all = [max_nodes.map(|nodes| (nodes, "its partition's limit")), nodes];
+    rules.nodes = all.into_iter().flatten().fold(rules.nodes, Ord::min);
+    if !own.is_some_and(|qos| qos.over_partition_min_nodes) {
+        rules.min_nodes = partition.min_nodes;
+    }
     rules
 }
 

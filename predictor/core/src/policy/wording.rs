@@ -5,6 +5,7 @@ use super::reason::{duration, roughly};
 use super::{Candidate, Choice, Need, Offer, Reason};
 use crate::model::Prediction;
 use teesched_common::decision::Tier;
+use teesched_common::slurm::layout::Spread;
 
 /// The other answer for a stretched sample, where it matters.
 fn second_answer(prediction: &Prediction) -> Option<String> {
@@ -14,6 +15,12 @@ fn second_answer(prediction: &Prediction) -> Option<String> {
          {:.2}x ({:.2} to {:.2}); `teesched profile --smaller` shows which holds",
         other.mem_mib, other.slowdown, other.low, other.high
     ))
+}
+
+/// What a job on several nodes must hear of its link.
+fn about_link(prediction: &Prediction) -> impl Iterator<Item = String> {
+    let warnings = prediction.warnings.iter().filter(|warning| warning.is_about_link());
+    warnings.map(|warning| format!("; {warning}"))
 }
 
 impl Candidate<'_> {
@@ -32,8 +39,12 @@ impl Candidate<'_> {
 
     /// How far it is from taking the job. A request is easier to change than what a job does.
     fn distance(&self) -> (bool, usize, bool) {
-        let needs_another_job =
-            |reason: &Reason| matches!(reason, Reason::Lacks(Need::Used(_) | Need::SharedPipe));
+        let needs_another_job = |reason: &Reason| {
+            matches!(
+                reason,
+                Reason::Lacks(Need::Used(_) | Need::SharedPipe) | Reason::OneNode { .. }
+            )
+        };
         let is_unproven = self.reasons.contains(&Reason::Unproven);
         (self.reasons.iter().any(needs_another_job), self.reasons.len(), is_unproven)
     }
@@ -51,7 +62,13 @@ impl Candidate<'_> {
             }
             offer => offer.and_then(|offer| second_answer(&offer.prediction)).unwrap_or_default(),
         };
-        format!("  what would help on {}: {}{profile}", self.platform.name, remedies.join(", and "))
+        let slow = self.offer.iter().filter(|_| self.reasons.iter().any(is_slow));
+        let link: String = slow.flat_map(|offer| about_link(&offer.prediction)).collect();
+        format!(
+            "  what would help on {}: {}{profile}{link}",
+            self.platform.name,
+            remedies.join(", and ")
+        )
     }
 }
 
@@ -80,8 +97,26 @@ impl Choice<'_> {
             "its limit" => " (capped at the platform's limit)".into(),
             _ => format!(" (capped at {whose})"),
         });
-        let cpus = (limits.added_cpus > 0)
-            .then(|| format!(" on up to {} CPUs, because of MaxMemPerCPU", limits.cpus));
+        let Spread { fewest_nodes, most_nodes, .. } = limits.footprint.spread;
+        let rate = limits.mem_per_cpu_mib.filter(|_| most_nodes > 1);
+        let nodes = (most_nodes > 1).then(|| {
+            let each = if rate.is_some() { "for each CPU, on" } else { "on each of" };
+            let from = if fewest_nodes < most_nodes {
+                format!("{fewest_nodes} to ")
+            } else {
+                String::new()
+            };
+            format!(" {each} {from}{most_nodes} nodes")
+        });
+        let cpus = match limits.least_cpus {
+            Some(cpus) if most_nodes == 1 => {
+                Some(format!(" on up to {cpus} CPUs, because of MaxMemPerCPU"))
+            }
+            Some(cpus) if cpus > limits.footprint.spread.least_cpus => {
+                Some(format!(" with at least {cpus} CPUs each, because of MaxMemPerCPU"))
+            }
+            _ => None,
+        };
         let wait = offer.wait_s.map(|wait_s| match wait_s {
             ..1.0 => "; no wait expected".into(),
             _ => format!("; expected wait about {}", roughly(wait_s)),
@@ -92,9 +127,10 @@ impl Choice<'_> {
         let tie = self.tie().map(|(rival, edge)| format!("; it ties with {rival}, and {edge}"));
         let sample = (self.shortfall)
             .map(|why| format!("; the recording counts only as a sample, because {why}"));
-        let more: String = [cpus, sample, tie, wait, outage, own, second_answer(prediction)]
+        let more: String = [nodes, cpus, sample, tie, wait, outage, own, second_answer(prediction)]
             .into_iter()
             .flatten()
+            .chain(about_link(prediction))
             .collect();
         Some(format!(
             "{} job goes to {}: predicted {:.2}x ({:.2} to {:.2}) from {evidence}; time {}{}{}, memory {}{}{more}{}",
@@ -108,7 +144,8 @@ impl Choice<'_> {
                 .map_or_else(|| "unlimited".into(), |minutes| duration(minutes.into())),
             note(limits.default_time, by_default),
             capped.unwrap_or_default(),
-            limits.mem_mib.map_or_else(|| "the whole node's".into(), |mib| format!("{mib}M")),
+            rate.or(limits.mem_mib)
+                .map_or_else(|| "the whole node's".into(), |mib| format!("{mib}M")),
             note(limits.default_mem, by_default),
             note(
                 limits.default_time && prediction.native_s.is_some() && !limits.is_recorded,

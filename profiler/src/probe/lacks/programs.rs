@@ -8,20 +8,7 @@ use teesched_common::profile::Facility;
 use teesched_common::slurm;
 
 use crate::repeat::Tracee;
-
-/// The launchers and daemons of Open MPI, MPICH, MVAPICH and Intel MPI. The library alone shows
-/// nothing, since programs that never start MPI load it too, through HDF5 for one.
-const MPI: [&str; 9] = [
-    "mpirun",
-    "mpirun_rsh",
-    "mpiexec",
-    "orterun",
-    "orted",
-    "prterun",
-    "prte",
-    "prted",
-    "hydra_pmi_proxy",
-];
+use crate::traffic;
 
 /// What the program that `tracee` has just become needs. `asked` is the file that it asked to run.
 pub fn needs(tracee: Tracee, asked: Option<&Metadata>) -> io::Result<Option<Facility>> {
@@ -40,8 +27,7 @@ fn by_name(name: &str) -> Option<Facility> {
     if slurm::COMMANDS.split_whitespace().any(|command| command == name) {
         return Some(Facility::Slurm);
     }
-    // As in mpirun.openmpi and mpiexec.hydra.
-    MPI.contains(&name.split('.').next()?).then_some(Facility::Mpi)
+    traffic::starts_ranks(name).then_some(Facility::Mpi)
 }
 
 fn sets_ids(file: &Metadata) -> bool {

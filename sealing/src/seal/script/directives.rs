@@ -14,8 +14,21 @@ use crate::measure::check_cpus;
 /// sbatch looks for another scheduler's directives until it has seen so many other lines.
 const FOREIGN_LINES: usize = 100;
 
+fn check_one_node(lines: &Lines) -> Result<()> {
+    let layout = lines.layout()?;
+    let (name, remedy) = match layout.min_nodes {
+        2.. => ("nodes", "use --nodes=1"),
+        _ if layout.named_nodes > 1 && layout.max_nodes == 0 => ("nodelist", "name only one"),
+        _ if (1..layout.tasks).contains(&layout.tasks_per_node) => ("ntasks-per-node", "remove it"),
+        _ => return Ok(()),
+    };
+    let why = format!("needs several nodes, and a sealed job runs on one; {remedy}");
+    lines.last(name).map_or(Ok(()), |given| Err(fault(given, &why).into()))
+}
+
 pub fn check(text: &str, lines: &Lines) -> Result<()> {
     lines.check_fit()?;
+    check_one_node(lines)?;
     lines.parsed("time", units::minutes)?;
     for given in lines.options.iter().filter(|given| given.effect == Effect::Script) {
         if let Some(why) = objection(given) {

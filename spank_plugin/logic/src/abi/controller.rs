@@ -3,6 +3,8 @@ use std::ffi::c_char;
 use std::ptr;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
+use teesched_common::slurm::layout::Layout;
+
 use super::{Action, CDaemon, CRASHED, Text, give, take, texts};
 use crate::catch_panic;
 use crate::controller::submission::{Memory, Submission, sets_level};
@@ -45,11 +47,16 @@ struct CSubmission {
     time_limit_min: u32,
     least_time_min: u32,
     min_nodes: u32,
+    max_nodes: u32,
     min_cpus: u32,
     min_node_cpus: u32,
     signal: i32,
     tasks: u32,
+    tasks_per_node: u32,
     cpus_per_task: u32,
+    overcommit: bool,
+    no_kill: bool,
+    spreads: bool,
     signals_script: bool,
     has_memory: bool,
     memory_per_cpu: bool,
@@ -77,7 +84,8 @@ struct CRoute {
     environment_size: u32,
     time_limit_min: u32,
     least_time_min: u32,
-    nodes: u32,
+    min_nodes: u32,
+    max_nodes: u32,
     /// 0 to leave them alone.
     tasks: u32,
     cpus: u32,
@@ -148,10 +156,19 @@ fn submit(daemon: &CDaemon, c: &CSubmission) -> Answer {
             }),
             time_limit_min: Some(c.time_limit_min).filter(|&minutes| minutes > 0),
             least_time_min: Some(c.least_time_min).filter(|&minutes| minutes > 0),
-            min_nodes: c.min_nodes,
-            min_cpus: c.min_cpus.max(c.min_node_cpus),
-            tasks: c.tasks,
-            cpus_per_task: c.cpus_per_task,
+            min_cpus: c.min_cpus,
+            layout: Layout {
+                min_nodes: c.min_nodes,
+                max_nodes: c.max_nodes,
+                named_nodes: 0,
+                tasks: c.tasks,
+                tasks_per_node: c.tasks_per_node,
+                cpus_per_task: c.cpus_per_task,
+                node_cpus: c.min_node_cpus,
+                overcommit: c.overcommit,
+                no_kill: c.no_kill,
+                spreads: c.spreads,
+            },
         },
     )
 }
@@ -184,7 +201,8 @@ extern "C" fn teesched_submit(daemon: &CDaemon, job: &CSubmission, out: &mut CRo
                 script: route.script.map_or(ptr::null_mut(), give),
                 memory: route.memory.mib(),
                 memory_per_cpu: matches!(route.memory, Memory::PerCpu(_)),
-                nodes: teesched_common::shape::NODES,
+                min_nodes: *route.nodes.start(),
+                max_nodes: *route.nodes.end(),
                 cpus: route.cpus.unwrap_or(0),
                 tasks: route.tasks.unwrap_or(0),
                 time_limit_min: route.time_limit_min.unwrap_or(u32::MAX),

@@ -45,6 +45,7 @@ struct CStep {
     batch: bool,
     has_tmpdir: bool,
     joins: bool,
+    waits: bool,
     in_container: bool,
 }
 
@@ -83,6 +84,7 @@ impl CStep {
             slurm_conf: daemon.slurm_conf(),
             has_tmpdir: self.has_tmpdir,
             joins: self.joins,
+            waits: self.waits,
             in_container: self.in_container,
             program_dir: self.program_dir.path().unwrap_or_default(),
             job_id: self.job_id,

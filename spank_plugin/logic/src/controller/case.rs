@@ -6,6 +6,7 @@ use teesched_common::held;
 use teesched_common::load::Load;
 use teesched_common::refusal::Code;
 use teesched_common::site::{Owner, Platform, Site};
+use teesched_common::slurm::layout::{Layout, Spread};
 use teesched_predictor::model::{Model, Signals};
 use teesched_predictor::policy::{self, Choice, Cluster, Offer, Placement, Request};
 
@@ -55,19 +56,19 @@ impl Router {
         let bundle = is_sealed.then(|| job.sealed_header(now)).transpose()?;
         let groups = load.as_ref().map(|load| load.named_groups()).filter(|all| !all.is_empty());
         let member = groups.map(|groups| self.members.look_up(job.uid, job.gid, &groups));
-        let hosts = |list: Option<&str>| {
-            list.filter(|_| load.is_some()).map(|l| daemon.services.hosts(l)).unwrap_or_default()
-        };
-        let (nodes, excluded) = (hosts(job.nodes), hosts(job.excluded));
+        let hosts = |list: Option<&str>| list.map(|l| daemon.services.hosts(l)).unwrap_or_default();
+        let (nodes, excluded) = (hosts(job.nodes), hosts(job.excluded.filter(|_| load.is_some())));
+        let nodes = sorted(&nodes);
         let request = Request {
             levels: case.levels.clone(),
             owner: case.owner.clone(),
             bundle: bundle.as_ref(),
             has_steps: job.has_steps(settings),
+            layout: Some(Layout { named_nodes: nodes.len() as u32, ..job.layout }),
             placement: Placement {
                 is_admin: [0, daemon.slurm_uid].contains(&job.uid),
                 member: member.unwrap_or_default(),
-                nodes: sorted(&nodes),
+                nodes,
                 excluded: sorted(&excluded),
                 ..job.placement(now)
             },
@@ -87,13 +88,15 @@ impl Router {
         let (platform, offer) = choice.chosen().ok_or_else(|| Refusal::of_choice(&choice))?;
         let limits = &offer.limits;
         let tasks = route::tasks(job, limits)?;
+        let Spread { fewest_nodes, most_nodes, .. } = limits.footprint.spread;
         job.check_command(settings)?;
         let (tres_per_node, step_gres) = route::gres(job, platform, limits, &daemon.gres_prefix);
         let script = job.script.map(script::unguarded);
         let decision = Decision {
             script_sha256: script.map(sha256_hex),
-            native_mem_per_cpu_mib: request.mem_per_cpu_mib.filter(|_| limits.added_cpus > 0),
             tasks: tasks.filter(|_| script.is_none()),
+            nodes: Some(most_nodes).filter(|&nodes| nodes > 1),
+            fewest_nodes: (fewest_nodes < most_nodes).then_some(fewest_nodes),
             step_gres,
             ports: request.ports,
             ..case.decision(model, &choice, platform, offer)
@@ -119,8 +122,9 @@ impl Router {
             script: script.map(|script| [SCRIPT_GUARD.as_bytes(), script].concat()),
             environment: job.guests_environment.clone().map(held::for_node),
             memory: route::memory(limits),
-            cpus: (limits.added_cpus > 0).then_some(limits.cpus),
-            tasks: tasks.filter(|_| script.is_some()),
+            nodes: fewest_nodes..=most_nodes,
+            cpus: limits.least_cpus,
+            tasks: tasks.filter(|_| script.is_some()).map(|each| each.saturating_mul(fewest_nodes)),
             time_limit_min: limits.time_limit_min,
             least_time_min: limits.least_time_min,
         };
@@ -131,6 +135,7 @@ impl Router {
 fn sorted(names: &str) -> Vec<&str> {
     let mut names: Vec<&str> = names.split_terminator(',').collect();
     names.sort_unstable();
+    names.dedup();
     names
 }
 
@@ -146,6 +151,7 @@ impl Case<'_> {
         let Self { daemon, job, .. } = *self;
         let (prediction, limits) = (&offer.prediction, &offer.limits);
         Decision {
+            nodes: None,
             format: decision::FORMAT,
             id: self.id.clone(),
             issued_at: self.now as u64,
@@ -170,9 +176,10 @@ impl Case<'_> {
             predicted_s: offer.predicted_s,
             native_s: offer.native_s,
             wait_s: offer.wait_s.map(f64::round),
-            native_mem_per_cpu_mib: None,
+            native_mem_per_cpu_mib: limits.native_mem_per_cpu_mib,
             tasks: None,
             enclave: limits.enclave.clone(),
+            fewest_nodes: None,
             step_gres: None,
             ports: Vec::new(),
             why: choice.why(),
@@ -192,6 +199,13 @@ impl Case<'_> {
         let names_nodes = job.nodes.or(job.excluded).or(job.reservation).is_some();
         if names_nodes && offer.wait_s.is_none() && job.options.platform.is_none() {
             notes.push("with no snapshot of the queue, --reservation, --nodelist and --exclude play no part in this choice, but --tee-platform does".into());
+        }
+        let is_unsized = offer.wait_s.is_none() && platform.max_cpus.is_none();
+        let is_alone = offer.limits.footprint.spread.most_nodes == 1 && job.layout.max_nodes == 0;
+        if is_unsized && is_alone && job.layout.tasks > 1 && platform.links_nodes() {
+            notes.push(
+                "its tasks get one node, of unknown size, so give --nodes if they need more".into(),
+            );
         }
         if job.has_steps(&daemon.settings) {
             notes.push(ONLY_STEPS.into());

@@ -1,5 +1,7 @@
 //! What a routed job's description becomes.
 
+use std::ops::RangeInclusive;
+
 use teesched_common::decision::Decision;
 use teesched_common::refusal::Code;
 use teesched_common::site::Platform;
@@ -23,7 +25,8 @@ pub struct Route {
     pub environment: Option<Vec<Vec<u8>>>,
     /// 0 is the whole node.
     pub memory: Memory,
-    /// `None` leaves them as they are.
+    pub nodes: RangeInclusive<u32>,
+    /// The least CPUs of a node, and the tasks of all. `None` leaves them as they are.
     pub cpus: Option<u32>,
     pub tasks: Option<u32>,
     pub time_limit_min: Option<u32>,
@@ -34,16 +37,16 @@ pub fn memory(limits: &Limits) -> Memory {
     limits.mem_per_cpu_mib.map_or(Memory::PerNode(limits.mem_mib.unwrap_or(0)), Memory::PerCpu)
 }
 
-/// The tasks that a job meant, if it gave no number and they would be counted from its CPUs, to
-/// which some are added. The controller can set the number for a batch job alone.
+/// The tasks that a job meant on each node, if it gave no number and they would be counted from its
+/// CPUs, to which some are added. The controller can set the number for a batch job alone.
 pub fn tasks(job: &Submission, limits: &Limits) -> Result<Option<u32>, Refusal> {
-    if limits.added_cpus == 0 || job.tasks > 0 || job.exclusive {
+    if limits.added_cpus == 0 || job.tasks() > 0 || job.exclusive {
         return Ok(None);
     }
-    let each = job.cpus_per_task.max(1);
-    let meant = (job.cpus() / each).max(1);
+    let each = job.layout.task_cpus();
+    let meant = (limits.footprint.spread.least_cpus / each).max(1);
     // Without --cpus-per-task, srun starts one task on each node.
-    let would_add = job.salloc || (job.cpus_per_task > 0 && limits.cpus / each > meant);
+    let would_add = job.salloc || (job.layout.cpus_per_task > 0 && limits.cpus / each > meant);
     if job.script.is_none() && would_add {
         return Err(Refusal::new(Code::Cpus, step::TOO_MANY_TASKS));
     }

@@ -6,8 +6,9 @@ use teesched_common::refusal::Code;
 use teesched_common::sealed::{Header, Shown, Submitted};
 use teesched_common::site::split_levels;
 use teesched_common::slurm::array::Array;
+use teesched_common::slurm::layout::Layout;
 use teesched_common::{shape, step, units};
-use teesched_predictor::policy::{Placement, Request};
+use teesched_predictor::policy::{Placement, Reason, Request};
 
 use super::refusal::Refusal;
 use crate::daemon::Settings;
@@ -88,10 +89,9 @@ pub struct Submission<'a> {
     /// `--time`, in which `u32::MAX` is unlimited, and `--time-min`.
     pub time_limit_min: Option<u32>,
     pub least_time_min: Option<u32>,
-    pub min_nodes: u32,
     pub min_cpus: u32,
-    pub tasks: u32,
-    pub cpus_per_task: u32,
+    /// But for the number of named nodes.
+    pub layout: Layout,
 }
 
 /// Whether a `NAME=VALUE` entry of a job's own environment tags it.
@@ -123,8 +123,15 @@ impl<'a> Submission<'a> {
         self.partition.map(|list| list.split(',').collect()).unwrap_or_default()
     }
 
+    /// Of the job on one node. 0 if it gives no number.
+    pub fn tasks(&self) -> u32 {
+        if self.layout.tasks > 0 { self.layout.tasks } else { self.layout.tasks_per_node }
+    }
+
+    /// Of the job on one node.
     pub fn cpus(&self) -> u32 {
-        self.tasks.max(1).saturating_mul(self.cpus_per_task.max(1)).max(self.min_cpus)
+        let of_tasks = self.tasks().max(1).saturating_mul(self.layout.task_cpus());
+        of_tasks.max(self.min_cpus).max(self.layout.node_cpus)
     }
 
     /// An salloc, unless its shell is a step, whose guest then holds all the others.
@@ -149,7 +156,7 @@ impl<'a> Submission<'a> {
         let tres = self.tres_per_node.iter().chain(&self.other_tres).copied();
         // `sbatch --test-only` sends each component as a job of its own.
         let heterogeneous = self.heterogeneous || self.script.is_some_and(script::has_components);
-        let (code, text) = if let Some(fault) = shape::fault(heterogeneous, self.min_nodes, tres) {
+        let (code, text) = if let Some(fault) = shape::fault(heterogeneous, tres) {
             fault
         } else if self.container || self.options.pyxis {
             (Code::Container, step::NO_CONTAINER.into())
@@ -211,8 +218,13 @@ impl<'a> Submission<'a> {
             let why = "a sealed guest takes no task id from the cluster; remove --array, and seal each task by itself";
             return Err(Refusal::new(Code::Option, why));
         }
-        let [tasks, cpus_per_task] =
-            [self.tasks, self.cpus_per_task].map(|count| Some(count).filter(|count| *count > 0));
+        // The policy would refuse it too, but the header would first blame its CPUs.
+        if self.layout.nodes(None).0 > 1 {
+            let why = format!("a platform {}; use --nodes=1", Reason::OneNode { sealed: true });
+            return Err(Refusal::new(Code::MultiNode, &why));
+        }
+        let [tasks, cpus_per_task] = [self.tasks(), self.layout.cpus_per_task]
+            .map(|count| Some(count).filter(|count| *count > 0));
         let memory = match self.memory {
             Some(Memory::PerNode(mib)) => [Some(mib), None],
             per_cpu => [None, per_cpu.map(Memory::mib)],
@@ -285,7 +297,7 @@ impl<'a> Submission<'a> {
             cpus: Some(self.cpus()),
             exclusive: self.exclusive,
             signal: self.signal,
-            tasks: self.script.is_none().then_some(self.tasks),
+            tasks: self.script.is_none().then_some(self.tasks()),
             ports: self
                 .options
                 .ports

@@ -177,9 +177,10 @@ fn check_place(site: &Site, platform: &Platform, decision: &Decision, facts: &Fa
     if !unchanged || !decision.needs.iter().all(|need| platform.provides(need)) {
         fail!("platform {label} has changed since the job was routed to it; submit the job again");
     }
-    if facts.nodes > teesched_common::shape::NODES {
+    let routed = decision.nodes.unwrap_or(1);
+    if facts.nodes > routed {
         fail!(
-            "the job now has {} nodes, but a TEE does not protect traffic between nodes; submit it again",
+            "the job now has {} nodes, but was routed with {routed}; submit it again",
             facts.nodes
         );
     }

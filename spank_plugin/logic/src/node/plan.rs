@@ -19,6 +19,7 @@ use super::verdict::Verdict;
 
 /// The fields that go into an [`Order`] are described there.
 #[derive(Debug, Clone, Default)]
+#[allow(clippy::struct_excessive_bools)]
 pub struct Step {
     pub options: StepOptions,
     pub program_dir: PathBuf,
@@ -35,6 +36,7 @@ pub struct Step {
     pub slurm_conf: PathBuf,
     pub has_tmpdir: bool,
     pub joins: bool,
+    pub waits: bool,
     /// Slurm or pyxis would start its tasks in a container, and look for the launcher there.
     pub in_container: bool,
 }
@@ -176,9 +178,12 @@ impl Plan {
                     mem_mib: mem_mib / u64::from(parts),
                     devices: self.devices.clone(),
                     slurm_conf: step.slurm_conf.clone(),
+                    slurm_bin: (std::env::current_exe().ok())
+                        .and_then(|slurmstepd| Some(slurmstepd.parent()?.with_file_name("bin"))),
                     folder: self.folder.clone(),
                     has_tmpdir: step.has_tmpdir,
                     joins: step.joins,
+                    waits: step.waits,
                     record: recording(step, &self.verdict).map(PathBuf::from),
                 };
                 match hand_over(&order) {

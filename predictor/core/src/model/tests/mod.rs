@@ -1,4 +1,5 @@
 mod counted;
+mod link;
 mod threads;
 mod widths;
 
@@ -243,7 +244,7 @@ proptest! {
             }),
             ..Profile::default()
         };
-        let workload = Workload { mem_mib, cpus, time_s, profile: Some(&profile) };
+        let workload = Workload { mem_mib, cpus, nodes: 1, time_s, profile: Some(&profile) };
         for (model, tee) in [Model::shipped(), extreme()].into_iter().flat_map(|m| Tee::HARDWARE.map(|t| (m, t))) {
             let platform = Platform { epc_mib, edmm, llc_mib, ..Platform::reference(tee) };
             let p = model.predict(&platform, &workload).unwrap();

@@ -1,0 +1,249 @@
+//! Carrying frames between a guest and the other nodes, and noticing when one of those is lost.
+//!
+//! A connection has QEMU's own framing: a 32-bit big-endian length, and that many bytes. The
+//! length's top bit marks a message between the keepers.
+
+use std::io::{self, BufReader, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use teesched_common::receipt::{Member, PublicKey, Roster};
+use teesched_protocol::{Nodes, receive, send};
+
+const HEADER: usize = 4;
+const MESSAGE: u32 = 1 << 31;
+/// QEMU's `NET_BUFSIZE`.
+const MAX_BYTES: usize = 68 << 10;
+/// A keeper says something this often.
+const BEAT: Duration = Duration::from_secs(1);
+/// A node is lost after this many beats of silence. None is counted while the job is suspended.
+const SILENCE: u32 = 20;
+
+#[derive(Debug, Clone, Serialize, Deserialize, thiserror::Error)]
+#[error("the guest on node {node} was lost: {why}")]
+pub struct Lost {
+    pub node: String,
+    pub why: String,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Message {
+    Beat,
+    Key(PublicKey),
+    Ready,
+    Done { out_of_memory: bool },
+    Lost(Lost),
+}
+
+/// What a keeper must act on.
+pub enum News {
+    /// The tasks at this place have ended, so that guest may go without being missed.
+    Done {
+        place: usize,
+        out_of_memory: bool,
+    },
+    Lost(Lost),
+}
+
+#[derive(Default)]
+struct Heard {
+    /// By place.
+    keys: Vec<Option<PublicKey>>,
+    ready: usize,
+}
+
+pub struct Link {
+    pub nodes: Nodes,
+    /// Each of the others has a queue, so that a node which is stuck holds up no message to the rest.
+    queues: Vec<Sender<(Message, Sender<()>)>>,
+    heard: Arc<(Mutex<Heard>, Condvar)>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Link {
+    /// `guest` is QEMU's socket, and `connections` are by place.
+    pub fn start(
+        nodes: Nodes,
+        connections: Vec<Option<TcpStream>>,
+        guest: UnixStream,
+        report: impl Fn(News) + Clone + Send + 'static,
+    ) -> io::Result<Self> {
+        let keys = vec![None; nodes.list.len()];
+        let heard = Arc::new((Mutex::new(Heard { keys, ready: 0 }), Condvar::new()));
+        let to_guest = Arc::new(Mutex::new(guest.try_clone()?));
+        let (mut queues, mut writers) = (Vec::new(), Vec::new());
+        for (place, connection) in connections.into_iter().enumerate() {
+            let Some(connection) = connection else {
+                writers.push(None);
+                continue;
+            };
+            connection.set_nodelay(true).and(connection.set_read_timeout(Some(BEAT)))?;
+            let (writer, (queue, waiting)) =
+                (Arc::new(Mutex::new(connection.try_clone()?)), mpsc::channel());
+            writers.push(Some(Arc::clone(&writer)));
+            queues.push(queue);
+            thread::spawn(move || speak(&waiting, &writer));
+            let peer = Peer { place, to_guest: Arc::clone(&to_guest), heard: Arc::clone(&heard) };
+            let (node, report) = (nodes.list[place].name.clone(), report.clone());
+            thread::spawn(move || {
+                let why = peer.listen(&connection, &report);
+                // That frees any thread that is writing to it.
+                let _ = connection.shutdown(Shutdown::Both);
+                why.map(|why| report(News::Lost(Lost { node, why: why.into() })))
+            });
+        }
+        thread::spawn(move || forward(guest, &writers));
+        Ok(Self { nodes, queues, heard })
+    }
+
+    /// Tells the others this guest's key, and returns every guest's.
+    pub fn exchange_keys(&self, own: PublicKey) -> Vec<PublicKey> {
+        self.tell(&Message::Key(own));
+        lock(&self.heard.0).keys[self.nodes.own] = Some(own);
+        self.wait(|heard| heard.keys.iter().all(Option::is_some))
+            .keys
+            .iter()
+            .flatten()
+            .copied()
+            .collect()
+    }
+
+    /// Says that this guest is ready, and returns once all are.
+    pub fn await_all(&self) -> Roster {
+        self.tell(&Message::Ready);
+        let heard = self.wait(|heard| heard.ready >= self.queues.len());
+        let keys = self.nodes.list.iter().zip(heard.keys.iter().flatten());
+        let guests = keys.map(|(node, key)| Member { node: node.name.clone(), key: *key });
+        Roster { own: self.nodes.own as u32, guests: guests.collect() }
+    }
+
+    pub fn tell_done(&self, out_of_memory: bool) {
+        self.tell(&Message::Done { out_of_memory });
+    }
+
+    pub fn tell_lost(&self, lost: &Lost) {
+        let why = lost.why.chars().take(MAX_BYTES / 8).collect();
+        self.tell(&Message::Lost(Lost { node: lost.node.clone(), why }));
+    }
+
+    /// Waits a moment for it to leave, since this process may be about to end.
+    fn tell(&self, message: &Message) {
+        let (pending, sent) = mpsc::channel();
+        for queue in &self.queues {
+            let _ = queue.send((message.clone(), pending.clone()));
+        }
+        drop(pending);
+        let _ = sent.recv_timeout(2 * BEAT);
+    }
+
+    fn wait(&self, is_enough: impl Fn(&Heard) -> bool) -> MutexGuard<'_, Heard> {
+        let (heard, changed) = &*self.heard;
+        changed
+            .wait_while(lock(heard), |heard| !is_enough(heard))
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Sends each message, and then drops what came with it.
+fn speak(queued: &Receiver<(Message, Sender<()>)>, writer: &Mutex<TcpStream>) -> io::Result<()> {
+    loop {
+        let (message, _pending) = match queued.recv_timeout(BEAT) {
+            Ok((message, pending)) => (message, Some(pending)),
+            Err(RecvTimeoutError::Timeout) => (Message::Beat, None),
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+        };
+        let mut body = Vec::new();
+        send(&mut body, &message)?;
+        let header = (MESSAGE | body.len() as u32).to_be_bytes();
+        lock(writer).write_all(&[&header[..], &body].concat())?;
+    }
+}
+
+/// Reads a frame or a message into `buffer`, with its header. Returns them, and whether it is a message.
+fn read<'a>(from: &mut impl Read, buffer: &'a mut [u8]) -> io::Result<(&'a [u8], bool)> {
+    let mut header = [0; HEADER];
+    from.read_exact(&mut header)?;
+    let number = u32::from_be_bytes(header);
+    let whole = buffer
+        .get_mut(..HEADER + (number & !MESSAGE) as usize)
+        .ok_or(io::ErrorKind::InvalidData)?;
+    whole[..HEADER].copy_from_slice(&header);
+    from.read_exact(&mut whole[HEADER..])?;
+    Ok((whole, number & MESSAGE != 0))
+}
+
+/// Passes the guest's frames on until it ends.
+fn forward(guest: UnixStream, writers: &[Option<Arc<Mutex<TcpStream>>>]) {
+    let (mut guest, mut buffer) = (BufReader::new(guest), vec![0; HEADER + MAX_BYTES]);
+    while let Ok((frame, false)) = read(&mut guest, &mut buffer) {
+        let place = Nodes::destination(&frame[HEADER..]);
+        if let Some(writer) = place.and_then(|place| writers.get(place)?.as_ref()) {
+            // Its reader tells of a failure.
+            let _ = lock(writer).write_all(frame);
+        }
+    }
+}
+
+struct Peer {
+    place: usize,
+    to_guest: Arc<Mutex<UnixStream>>,
+    heard: Arc<(Mutex<Heard>, Condvar)>,
+}
+
+impl Peer {
+    /// Returns why the node is lost, unless it had said that it was done.
+    fn listen(&self, connection: &TcpStream, report: &impl Fn(News)) -> Option<&'static str> {
+        let (mut from, mut buffer) =
+            (BufReader::new(Patient(connection)), vec![0; HEADER + MAX_BYTES]);
+        let mut is_done = false;
+        let error = loop {
+            let message = match read(&mut from, &mut buffer) {
+                Ok((frame, false)) => {
+                    // The keeper learns by itself that its own guest has gone.
+                    let _ = lock(&self.to_guest).write_all(frame);
+                    continue;
+                }
+                Ok((message, true)) => receive(&message[HEADER..]),
+                Err(error) => Err(error),
+            };
+            match message {
+                Ok(Message::Beat) => continue,
+                Ok(Message::Key(key)) => {
+                    lock(&self.heard.0).keys[self.place].get_or_insert(key);
+                }
+                Ok(Message::Ready) => lock(&self.heard.0).ready += 1,
+                Ok(Message::Done { out_of_memory }) => {
+                    is_done = true;
+                    report(News::Done { place: self.place, out_of_memory });
+                }
+                Ok(Message::Lost(lost)) => report(News::Lost(lost)),
+                Err(error) => break error,
+            }
+            self.heard.1.notify_all();
+        };
+        (!is_done).then_some(match error.kind() {
+            io::ErrorKind::TimedOut => "the node no longer answers; submit the job again",
+            _ => "its launcher was ended; submit the job again",
+        })
+    }
+}
+
+/// A connection that fails once it has been silent for too long.
+struct Patient<'a>(&'a TcpStream);
+
+impl Read for Patient<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let is_silence = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
+        let mut attempts = (0..SILENCE).map(|_| self.0.read(buffer));
+        let heard = attempts.find(|attempt| !attempt.as_ref().is_err_and(is_silence));
+        heard.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))
+    }
+}
