@@ -71,19 +71,23 @@ def cluster(
     additions: Path | None = None,
     accounts: bool = False,
     settings: str = "",
+    guests: int = 0,
 ) -> Iterator[Cluster]:
-    """`additions` is for the site file, and `settings` for slurm.conf."""
-    sandbox = Sandbox(directory)
+    """`additions` is for the site file, and `settings` for slurm.conf.
+
+    With `guests`, each platform has that many nodes, and runs real ones.
+    """
+    sandbox, nodes = Sandbox(directory), max(guests, 1)
     try:
         sandbox.claim_directory()
-        site = sandbox.configure(vm=False, additions=additions, accounts=accounts)
+        site = sandbox.configure(vm=guests > 0, additions=additions, accounts=accounts, nodes=nodes)
         conf = sandbox.layout.slurm_conf
         conf.write_text(conf.read_text() + settings)
         if not plugins:
             ours = r"(?m)^(JobSubmitPlugins|PrologFlags)=.*"
             conf.write_text(re.sub(ours, "", conf.read_text()))
             (directory / "plugstack.conf").write_text("")
-        sandbox.start(node_names(site))
+        sandbox.start(node_names(site, nodes))
         yield Cluster(sandbox)
     finally:
         sandbox.down()

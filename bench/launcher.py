@@ -1,7 +1,8 @@
 """What the qemu launcher adds to a boot, and what trimming the boot saved.
 
 Every case boots the same kernel in the same emulated machine. Cases take turns, and each is given
-its shortest time, since other load on the machine only ever adds.
+its shortest time, since other load on the machine only ever adds. BEFORE may name a copy of
+another build/ directory, to be no slower than.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pathlib import Path
 from teesched.system import native
 
 TARGET = 1.10
+BEFORE_TARGET = 1.05
 SITE = """
 [platform.guest]
 tee = "sev"
@@ -61,6 +63,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
+    before = Path(os.environ["BEFORE"]).resolve() if os.environ.get("BEFORE") else None
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         Path("site.toml").write_text(SITE)
@@ -75,6 +78,8 @@ def main() -> int:
             "bare": bare,
             "untrimmed": replaced(stock, "-append", "console=ttyS0 quiet panic=-1 no_timer_check"),
         }
+        if before:
+            cases["before"] = [str(before / "teesched-launch"), *launch[1:], *job]
         runs = [{name: seconds(words) for name, words in cases.items()} for _ in range(rounds)]
     best = {name: min(run[name] for run in runs) for name in cases}
 
@@ -84,7 +89,10 @@ def main() -> int:
     print(f"a job in an emulated guest, start to exit: {best['launcher']:.2f} s")
     print(compare("bare", "bare boot, trimmed alike"), f"(target: at most {TARGET:.2f})")
     print(compare("untrimmed", "bare boot of the kernel as packaged"))
-    return int(best["launcher"] / best["bare"] > TARGET)
+    if before:
+        print(compare("before", "the other build"), f"(target: at most {BEFORE_TARGET:.2f})")
+    limits = {"bare": TARGET, "before": BEFORE_TARGET}
+    return int(any(best["launcher"] / best[name] > limits[name] for name in limits.keys() & best))
 
 
 if __name__ == "__main__":

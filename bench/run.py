@@ -14,6 +14,7 @@ BENCHMARKS = (
     "profiler",
     "counting",
     "launcher",
+    "nodes",
     "files",
     "enclave",
     "sealing",
