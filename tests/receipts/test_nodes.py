@@ -364,6 +364,15 @@ def test_the_audit_finds_the_node_that_no_receipt_speaks_of(audit):
     assert audit([single | {"node": "node3.example.org"}]) == "verifies"
 
 
+@pytest.mark.parametrize(("step", "steps"), [(None, [None, 0, 1]), (0, [0, 1, 1])])
+def test_one_unlinked_guest_counts_as_one_node_whatever_its_receipts_say(found, step, steps):
+    made = launch(step=step)
+    for receipt, step_id in zip(made, steps, strict=True):
+        strip(receipt)
+        receipt["step_id"] = step_id
+    assert "left no receipt" in receipts.node_fault(found.jobs[0], made)
+
+
 def test_the_audit_names_the_missing_node_of_an_emulated_job_too(folder, found):
     found.jobs[0].decision["emulated"] = True
     for count, says in [(2, "cannot verify, and node3 has no receipt"), (3, "cannot verify")]:

@@ -54,7 +54,9 @@ def node_fault(job: Job, contents: Iterable[Mapping[str, Any]]) -> str | None:
     """Say how the nodes that a run's receipts are from differ from those in Slurm's record."""
     if (held := _core.hostnames(job.nodes)) is None:
         return f"Slurm's record lists its nodes as {job.nodes!r}, which cannot be read"
-    seen = set()
+    seen: set[str] = set()
+    # No report covers an unlinked guest's node, so it counts as one, whatever its receipts name.
+    unlinked: dict[int | None, str] = {}
     for receipt in contents:
         if roster := receipt.get("roster"):
             names = [guest["node"] for guest in roster["guests"]]
@@ -62,7 +64,9 @@ def node_fault(job: Job, contents: Iterable[Mapping[str, Any]]) -> str | None:
                 return f"its roster lists {min(strangers)}, which is not in Slurm's record"
             seen.update(names)
         else:
-            seen |= {receipt["node"], receipt["node"].partition(".")[0]}
+            launch = None if receipt["decision"]["script_sha256"] else receipt["step_id"]
+            unlinked.setdefault(launch, receipt["node"])
+    seen.update(name if name in held else name.partition(".")[0] for name in unlinked.values())
     missing = [name for name in held if name not in seen]
     if len(held) < 2 or not missing:
         return None
