@@ -193,7 +193,7 @@ static int send_command(spank_t spank, const struct teesched_daemon *host)
         replace_value(spank, "TEESCHED_SHELL", read.is_bare ? "1" : NULL) |
         replace_value(spank, "TEESCHED_STEPS_ONLY", read.steps_only ? "1" : NULL) |
         tell_node(TEE_STEP_LEVELS, read.levels) | tell_node(TEE_MISPLACED, read.misplaced) |
-        tell_node(TEE_TASK_PROLOG, is_given("task-prolog") ? "1" : NULL) |
+        tell_node(TEE_LATE_OPTION, is_given("task-prolog") || is_given("multi-prog") ? "1" : NULL) |
         tell_node(TEE_WAITS, waits() ? "1" : NULL) |
         tell_node(TEE_JOINS, teesched_step_joins() ? "1" : NULL);
 

@@ -11,8 +11,8 @@
 #define TEE_JOINS "SLURM_TEESCHED_JOINS"
 /* Set for a step with --wait. */
 #define TEE_WAITS "SLURM_TEESCHED_WAITS"
-/* Set for a step with --task-prolog. */
-#define TEE_TASK_PROLOG "SLURM_TEESCHED_TASK_PROLOG"
+/* Set for a step with --task-prolog or --multi-prog, which Slurm acts on after its plugins. */
+#define TEE_LATE_OPTION "SLURM_TEESCHED_LATE_OPTION"
 /* Every level that an srun is asked for, and the value of each --tee after its command. */
 #define TEE_STEP_LEVELS "SLURM_TEESCHED_LEVELS"
 #define TEE_MISPLACED "SLURM_TEESCHED_MISPLACED"

@@ -34,7 +34,7 @@ static const char *const not_inherited[] = {
     TEE_STEP_LEVELS,
     TEE_STEP_RECORD,
     TEE_MISPLACED,
-    TEE_TASK_PROLOG,
+    TEE_LATE_OPTION,
 };
 
 #define LIST_BYTES 16384
@@ -278,17 +278,17 @@ void tee_task_start(spank_t spank)
 
     if (is_extern)
         return;
-    /* Before 23.11, wrapping a task takes it from Slurm before the user's prolog has run. */
-    const bool loses_prolog =
-        SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(23, 11, 0) && is_set(spank, TEE_TASK_PROLOG);
+    /* Before 23.11, wrapping a task takes it from Slurm before Slurm acts on such an option. */
+    const bool loses_option =
+        SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(23, 11, 0) && is_set(spank, TEE_LATE_OPTION);
     for (size_t i = 0; i < sizeof(not_inherited) / sizeof(not_inherited[0]); i++)
         spank_unsetenv(spank, not_inherited[i]);
     spank_get_item(spank, S_TASK_GLOBAL_ID, &task);
     enum teesched_action action = teesched_task(plan, task, &prefix, &reason);
-    if (loses_prolog && (action == TEESCHED_ACTION_LAUNCH || action == TEESCHED_ACTION_RECORD)) {
+    if (loses_option && (action == TEESCHED_ACTION_LAUNCH || action == TEESCHED_ACTION_RECORD)) {
         action = TEESCHED_ACTION_REFUSE;
-        reason = "this Slurm would skip --task-prolog under --tee or --tee-record; run that "
-                 "program from the command itself";
+        reason = "this Slurm would skip --task-prolog and --multi-prog under --tee or "
+                 "--tee-record; run those programs from the command itself";
     }
     switch (action) {
     case TEESCHED_ACTION_LEAVE:

@@ -91,13 +91,13 @@ def test_every_step_of_a_tagged_job_is_protected(cluster):
             result = cluster.run(*step, option, *TASK, check=False)
             assert (result.returncode, result.stdout) == (78, "")
 
-        cluster.write("tasks.conf", "0 /usr/bin/printenv TEESCHED_PLATFORM\n").chmod(0o644)
+        cluster.write("tasks.conf", "0 /usr/bin/printenv TEESCHED_PLATFORM\n")
         several = cluster.run(*step, "--multi-prog", "tasks.conf", check=False)
         if slurm.release() >= (23, 11):
             assert (several.returncode, several.stdout) == (0, "snp\n")
         else:
             assert (several.returncode, several.stdout) == (78, "")
-            assert "tasks.conf" in several.stderr
+            assert "would skip --task-prolog and --multi-prog" in several.stderr
 
 
 def test_a_cleaned_environment_changes_nothing(cluster):
