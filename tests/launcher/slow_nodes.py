@@ -16,7 +16,7 @@ from guests import qemus
 
 VM = True
 NODES = 3
-CONF = "MpiDefault=pmi2 PrivateData=nodes"
+CONF = "MpiDefault=pmi2 PrivateData=nodes LaunchParameters=use_interactive_step"
 FIRST_PORT, LAST_PORT = 23400, 23419
 SITE = f"""
 [platform.snp.qemu]
@@ -51,8 +51,8 @@ def needs(program):
     return pytest.mark.skipif(not (TOOLS / program).exists(), reason=reason)
 
 
-def compile_ranks(cluster, compiler="mpicc"):
-    command = [compiler, DATA / "ranks.c", "-o", cluster.work / "ranks"]
+def compile_ranks(cluster, compiler="mpicc", *options):
+    command = [compiler, DATA / "ranks.c", *options, "-o", cluster.work / "ranks"]
     subprocess.run(command, env=os.environ | {"MPICH_CC": "cc"}, check=True)
 
 
@@ -83,11 +83,12 @@ def stat(process):
 
 
 def guest_on(cluster, node):
-    """The ids of a node's QEMU, and of its keeper."""
+    """The ids of a node's QEMU, its keeper, and the launcher that started that."""
     for qemu in qemus(cluster.base):
         keeper = stat(qemu)[1]
         if f"SLURMD_NODENAME={node}\0".encode() in Path(f"/proc/{keeper}/environ").read_bytes():
-            return int(qemu.name), int(keeper)
+            launcher = stat(Path("/proc", keeper))[1]
+            return {"qemu": int(qemu.name), "keeper": int(keeper), "launcher": int(launcher)}
     pytest.fail(f"{node} has no guest")
 
 
@@ -129,11 +130,13 @@ def test_open_mpi_uses_the_link_whatever_a_module_sets(cluster, start, platform)
 
 @needs("mpichversion")
 def test_mpich_gets_the_sites_default_of_pmi_2(cluster):
-    compile_ranks(cluster, TOOLS / "mpicc")
+    compile_ranks(cluster, TOOLS / "mpicc", f"-Wl,-rpath,{TOOLS.parent}/lib")
     for tag in ([], GUEST):
         job = cluster.batch(*tag, *RANKS, "--wrap=srun ./ranks word")
         assert (job.state, job.output) == ("COMPLETED", "sum 6\n")
         assert cluster.run("srun", *tag, *RANKS, "./ranks", "word").stdout == "sum 6\n"
+        job = cluster.batch(*tag, *RANKS, f"--wrap={TOOLS}/mpiexec -n 3 ./ranks word")
+        assert (job.state, job.output) == ("COMPLETED", "sum 6\n")
 
 
 @pytest.mark.parametrize("nodes", ["-N1", "-N2"])
@@ -153,6 +156,30 @@ def test_tasks_that_srun_starts_from_outside_are_linked(cluster):
     found = sorted(line.split()[:2] for line in step.stdout.splitlines())
     assert found == [[node, "198.18.0.3"] for node in ("snp-node", "snp-node2", "snp-node3")]
     assert step.returncode == 2
+
+
+def test_the_shell_of_an_salloc_has_every_node(cluster):
+    typed = "srun sh -c 'echo on $(hostname)'; exit 3\n"
+    command, env = ["salloc", *GUEST, "-N2", "--mem=100"], {"SHELL": "/bin/sh"}
+    shell = cluster.run(*command, env=env, stdin=typed, check=False)
+    assert {"on snp-node", "on snp-node2"} <= {line.strip() for line in shell.stdout.splitlines()}
+    assert shell.returncode == 3
+
+
+def test_a_task_that_cannot_start_on_one_node_ends_its_step(cluster):
+    """Only the first node's TMPDIR gets the task's interpreter."""
+    prepare = """[ $SLURM_NODEID = 0 ] || exit 0
+        ln -s /bin/sh $TMPDIR; printf "#!$TMPDIR/sh\\nsleep 999\\n" >task; chmod +x task"""
+    steps = f"srun sh -c '{prepare}' && srun --kill-on-bad-exit ./task"
+    done = cluster.run("salloc", *GUEST, "-N2", "--mem=100", "sh", "-c", steps, check=False)
+    assert done.returncode != 0 and done.stderr.count("check its #! line") == 1
+
+
+def test_a_guest_that_is_no_longer_held_ends_the_job(cluster):
+    script = "srun -N1 -n1 -r1 pkill --exact teesched-hold; sleep 20"
+    job = cluster.batch(*GUEST, "-N2", "--mem=100", "--wrap", script)
+    assert (job.state, job.exit_code) == ("FAILED", 78)
+    assert "the guest on node snp-node2 was lost" in job.output
 
 
 @needs("torchrun")
@@ -190,8 +217,8 @@ def test_what_ranks_exchange_is_in_nothing_that_the_nodes_carry(cluster):
         job = cluster.batch(*GUEST, *RANKS, "--wrap", script, env=YIELDING)
     assert job.output == "sum 6\n"
     assert capture.stat().st_size > 10_000 and marker not in capture.read_bytes()
-    found = subprocess.run(["grep", "-rlD", "skip", marker, cluster.base], check=False)
-    assert found.returncode != 0
+    search = ["grep", "-rlD", "skip", marker, cluster.base]
+    assert subprocess.run(search, check=False, stdout=subprocess.PIPE).stdout == b""
 
     with captured(capture):
         assert natively(cluster, script).output == "sum 6\n"
@@ -205,6 +232,7 @@ def test_what_ranks_exchange_is_in_nothing_that_the_nodes_carry(cluster):
         ("snp-node", "qemu", signal.SIGKILL),
         ("snp-node3", "keeper", signal.SIGKILL),
         ("snp-node2", "keeper", signal.SIGSTOP),
+        ("snp-node2", "launcher", signal.SIGKILL),
     ],
 )
 def test_a_lost_guest_ends_the_job_with_its_nodes_name(cluster, node, part, how):
@@ -212,8 +240,7 @@ def test_a_lost_guest_ends_the_job_with_its_nodes_name(cluster, node, part, how)
     job_id = cluster.submit(*GUEST, "-N3", "--mem=100", "-o", "out", "--wrap", script)
     heard(cluster, "ready")
     assert temporary(cluster)
-    qemu, keeper = guest_on(cluster, node)
-    os.kill(qemu if part == "qemu" else keeper, how)
+    os.kill(guest_on(cluster, node)[part], how)
     lost = time.monotonic()
     wait_for(lambda: cluster.show(job_id)["JobState"] != "RUNNING")
     assert time.monotonic() - lost < 30

@@ -116,10 +116,18 @@ impl Link {
             .collect()
     }
 
-    /// Says that this guest is ready, and returns once all are.
-    pub fn await_all(&self) -> Roster {
+    pub fn tell_ready(&self) {
         self.tell(&Message::Ready);
-        let heard = self.wait(|heard| heard.ready >= self.queues.len());
+    }
+
+    /// Returns once the other guests are ready.
+    pub fn await_others(&self) {
+        drop(self.wait(|heard| heard.ready >= self.queues.len()));
+    }
+
+    /// Call it once the keys have been exchanged.
+    pub fn roster(&self) -> Roster {
+        let heard = lock(&self.heard.0);
         let keys = self.nodes.list.iter().zip(heard.keys.iter().flatten());
         let guests = keys.map(|(node, key)| Member { node: node.name.clone(), key: *key });
         Roster { own: self.nodes.own as u32, guests: guests.collect() }
@@ -160,11 +168,20 @@ fn speak(queued: &Receiver<(Message, Sender<()>)>, writer: &Mutex<TcpStream>) ->
             Err(RecvTimeoutError::Timeout) => (Message::Beat, None),
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
         };
-        let mut body = Vec::new();
-        send(&mut body, &message)?;
-        let header = (MESSAGE | body.len() as u32).to_be_bytes();
-        lock(writer).write_all(&[&header[..], &body].concat())?;
+        write(&lock(writer), &message)?;
     }
+}
+
+fn write(mut to: &TcpStream, message: &Message) -> io::Result<()> {
+    let mut body = Vec::new();
+    send(&mut body, message)?;
+    let header = (MESSAGE | body.len() as u32).to_be_bytes();
+    to.write_all(&[&header[..], &body].concat())
+}
+
+/// For a keeper that will get no link: tells one that has started its own why.
+pub(super) fn give_up(other: &TcpStream, lost: Lost) {
+    let _ = write(other, &Message::Lost(lost));
 }
 
 /// Reads a frame or a message into `buffer`, with its header. Returns them, and whether it is a message.

@@ -20,11 +20,15 @@ use subtle::ConstantTimeEq;
 use teesched_common::site::PortRange;
 use teesched_protocol::{Node, Nodes, receive, send};
 
+use super::carrier::{Lost, give_up};
+
 const TICK: Duration = Duration::from_secs(1);
 /// How many ticks the nodes get to meet. The time for which a job is suspended does not count.
 const PATIENCE: u32 = 120;
 /// How long a caller gets to be answered, and to show its token.
 const CALLING: Duration = Duration::from_secs(20);
+/// A node must say that it cannot reach another before the first takes its silence for its loss.
+const CONNECTING: Duration = Duration::from_secs(10);
 
 /// How a keeper comes to the meeting.
 pub enum Part {
@@ -165,32 +169,45 @@ fn attend(invitation: &Invitation, node: Node) -> Result<Meeting> {
     to_first.set_read_timeout(Some(TICK * 2 * PATIENCE))?;
     let (greetings, first): (Vec<Greeting>, usize) = receive(&to_first)
         .with_context(|| format!("node {first_node} gave up waiting for the job's other guests"))?;
-    let place = |name: &str| greetings.iter().position(|listed| listed.node.name == name);
-    let own = place(&greeting.node.name).context("this node is not among the job's")?;
+    let own = greetings.iter().position(|listed| listed.node.name == greeting.node.name);
+    let own = own.context("this node is not among the job's")?;
     ensure!(first < greetings.len() && first != own, "node {first_node} sent a faulty list");
 
-    let mut connections: Vec<Option<TcpStream>> = greetings.iter().map(|_| None).collect();
+    let nodes = Nodes { list: greetings.iter().map(|g| g.node.clone()).collect(), own, first };
+    let mut connections = join(&greetings, &nodes, &door, token).inspect_err(|error| {
+        give_up(&to_first, Lost { node: greeting.node.name, why: format!("{error:#}") });
+    })?;
     connections[first] = Some(to_first);
-    for (at, other) in greetings.iter().enumerate().take(own).filter(|(at, _)| *at != first) {
-        let connection = call(&other.node.name, other.listens, token)?;
-        send(&connection, &greeting)?;
-        connections[at] = Some(connection);
-    }
-    while let Some(late) = (own + 1..greetings.len()).find(|at| connections[*at].is_none()) {
-        let (caller, connection) = door
-            .next()
-            .with_context(|| format!("node {} did not call", greetings[late].node.name))?;
-        if let Some(at) = place(&caller.node.name).filter(|at| *at > own) {
-            connections[at].get_or_insert(connection);
-        }
-    }
     door.close();
-    let nodes = Nodes { list: greetings.into_iter().map(|g| g.node).collect(), own, first };
     Ok(Meeting { nodes, connections, events: None })
 }
 
+/// Connects an invited keeper to the other invited ones.
+fn join(
+    greetings: &[Greeting],
+    nodes: &Nodes,
+    door: &Listener,
+    token: &[u8; 32],
+) -> Result<Vec<Option<TcpStream>>> {
+    let mut connections: Vec<Option<TcpStream>> = greetings.iter().map(|_| None).collect();
+    let invited = || nodes.others().filter(|at| *at != nodes.first);
+    for at in invited().filter(|at| *at < nodes.own) {
+        let connection = call(&nodes.list[at].name, greetings[at].listens, token)?;
+        send(&connection, &greetings[nodes.own])?;
+        connections[at] = Some(connection);
+    }
+    while let Some(late) = invited().find(|at| connections[*at].is_none()) {
+        let (caller, connection) =
+            door.next().with_context(|| format!("node {} did not call", nodes.list[late].name))?;
+        if let Some(at) = invited().find(|at| nodes.list[*at].name == caller.node.name) {
+            connections[at].get_or_insert(connection);
+        }
+    }
+    Ok(connections)
+}
+
 fn call(name: &str, address: SocketAddr, token: &[u8; 32]) -> Result<TcpStream> {
-    let connection = TcpStream::connect_timeout(&address, CALLING);
+    let connection = TcpStream::connect_timeout(&address, CONNECTING);
     connection.and_then(|mut to| to.write_all(token).map(|()| to)).with_context(|| {
         format!(
             "cannot reach node {name} at {address}; ask your administrator to open `qemu.link_ports` between the nodes"
@@ -277,6 +294,7 @@ mod tests {
     use std::net::Ipv4Addr;
 
     use super::*;
+    use crate::link::{Link, News};
 
     fn node(name: &str) -> Node {
         Node { name: name.into(), hostname: name.into(), cpus: 1 }
@@ -302,6 +320,26 @@ mod tests {
             std::mem::forget(silent);
             Ok(Box::new(said))
         }
+    }
+
+    #[test]
+    fn the_first_node_hears_why_another_did_not_reach_a_third() {
+        let open = || Listener::open(Ipv4Addr::LOCALHOST.into(), None, [1; 32]).unwrap();
+        let (door, shut) = (open(), open());
+        let invitation =
+            Invitation { first: door.address, first_node: "a".into(), ports: None, token: [1; 32] };
+        let greetings = ["a", "b", "c"].map(|n| Greeting { node: node(n), listens: shut.address });
+        shut.close();
+        thread::spawn(move || attend(&invitation, node("c")));
+        let (_, from_c) = door.next().unwrap();
+        send(&from_c, &(&greetings[..], 0_usize)).unwrap();
+
+        let nodes = Nodes { list: greetings.map(|g| g.node).into(), own: 0, first: 0 };
+        let ((guest, _qemu), (report, news)) = (UnixStream::pair().unwrap(), mpsc::channel());
+        let hear = move |news| drop(report.send(news));
+        let _link = Link::start(nodes, vec![None, None, Some(from_c)], guest, hear).unwrap();
+        let Ok(News::Lost(lost)) = news.recv() else { panic!("no node was lost") };
+        assert!(lost.node == "c" && lost.why.starts_with("cannot reach node b at"), "{lost}");
     }
 
     #[test]

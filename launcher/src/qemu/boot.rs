@@ -7,7 +7,6 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
-use teesched_common::receipt::Roster;
 use teesched_common::site::Tee;
 use teesched_protocol::{Boot, FromInit, PROTOCOL, receive, send};
 
@@ -33,19 +32,19 @@ pub fn take_charge(
     Ok(settings.into())
 }
 
-/// Describes the machine to init. A linked guest is ready once all are, and has their roster.
+/// Describes the machine to init, and gives a linked guest the keys of all.
 pub fn set_up(
     port: &UnixStream,
     boot: Boot,
     link: Option<&Link>,
     too_old: teesched_common::Error,
-) -> Result<Option<Roster>> {
+) -> Result<()> {
     ensure!(matches!(receive(port)?, FromInit::Hello(PROTOCOL)), too_old);
     send(port, &Boot { now: SystemTime::now(), ..boot }).context("cannot set the guest up")?;
     loop {
         match (receive(port)?, link) {
             (FromInit::Key(own), Some(link)) => send(port, &link.exchange_keys(own))?,
-            (FromInit::Ready, _) => return Ok(link.map(Link::await_all)),
+            (FromInit::Ready, _) => return Ok(()),
             (FromInit::Failed(why), _) => bail!(why),
             _ => bail!("the guest started twice"),
         }

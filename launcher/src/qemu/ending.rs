@@ -28,7 +28,7 @@ impl Ending {
         &mut self,
         tasks: &mut BTreeMap<usize, Task>,
         id: usize,
-        leaving: Leaving,
+        leaving: &Leaving,
         qemu: &Qemu,
     ) -> bool {
         self.leaving.had_steps |= leaving.had_steps;
@@ -44,6 +44,11 @@ impl Ending {
             let _ = task.control.shutdown(Shutdown::Both);
         }
         self.last == Some(id)
+    }
+
+    /// Whether the script has ended, which alone lets the tasks that hold the other guests go.
+    pub fn has_script_ended(&self, link: Option<&Link>) -> bool {
+        link.is_some_and(|link| self.done.contains_key(&link.nodes.first))
     }
 
     pub fn is_due(&self, link: Option<&Link>) -> bool {

@@ -35,6 +35,7 @@ use crate::link::{Link, Lost, Meeting, News, Part};
 
 /// The boot is timed in these, so the time for which a job is suspended does not count.
 const TICK: Duration = Duration::from_secs(1);
+const LET_GO: &str = "its task of the step teesched-guests was ended; submit the job again";
 
 pub struct Keeper<'a> {
     job: &'a Job,
@@ -143,11 +144,15 @@ impl<'a> Keeper<'a> {
             let stage = if guest.is_some() { "ended" } else { "started" };
             match event {
                 Some(Event::Task(Movement::Arrived(id, task))) => drop(tasks.insert(id, task)),
+                Some(Event::Task(Movement::Holding)) => link.map_or((), Link::tell_ready),
                 Some(Event::Task(Movement::Left(id, leaving))) => {
-                    if ending.take_leave(tasks, id, leaving, qemu) {
+                    if ending.take_leave(tasks, id, &leaving, qemu) {
                         if guest.is_none() {
                             let _ = send(&*tasks[&id].control, &Notice::Left(Parting::default()));
                             bail!("its task ended while it booted");
+                        }
+                        if self.job.holds && !ending.has_script_ended(link) {
+                            bail!(leaving.failure.unwrap_or_else(|| LET_GO.into()));
                         }
                         link.inspect(|link| link.tell_done(ending.leaving.out_of_memory));
                     }
@@ -176,8 +181,7 @@ impl<'a> Keeper<'a> {
                 }
             }
             let Some((guest, ready)) = &guest else { continue };
-            let is_released = self.job.holds
-                && link.is_some_and(|link| ending.done.contains_key(&link.nodes.first));
+            let is_released = self.job.holds && ending.has_script_ended(link);
             for task in tasks.values_mut() {
                 if let Some(channel) = task.channel.take() {
                     guest.connect(Service::Task, channel);
@@ -243,12 +247,18 @@ impl<'a> Keeper<'a> {
 
         let (tee, report, too_old) = (machine.tee, report.clone(), image.fault(OTHER_VERSION));
         let answer = job.scheduler.answer.clone();
-        let (pinned, watcher) = (machine.vcpus.pinned, report.clone());
-        let start = move |port: &UnixStream| {
+        let (pinned, watcher, holds) = (machine.vcpus.pinned, report.clone(), job.holds);
+        let start = move |port: &UnixStream| -> Result<_> {
             let lost = |state| Event::Lost(format!("QEMU stopped the guest ({state})"));
             let paused = move |state| drop(watcher.send(lost(state)));
             let settings = take_charge(monitor, tee, &pinned, paused)?;
-            set_up(port, boot, link.as_deref(), too_old).map(|roster| (settings, roster))
+            set_up(port, boot, link.as_deref(), too_old)?;
+            // A guest that a task holds is ready once that task has started.
+            if let Some(link) = link.as_ref().filter(|_| !holds) {
+                link.tell_ready();
+                link.await_others();
+            }
+            Ok((settings, link.map(|link| link.roster())))
         };
         thread::spawn(move || match start(&port) {
             Err(error) if error.is::<io::Error>() => stopped(),

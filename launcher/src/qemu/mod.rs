@@ -32,7 +32,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Error, Result, bail, ensure};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 use teesched_common::process::warn;
@@ -52,7 +52,7 @@ use keeper::Keeper;
 use machine::Descriptors;
 use memory::Backing;
 use process::DeviceFiles;
-use rendezvous::{Leaving, Notice, Parting, Ready};
+use rendezvous::{Leaving, Notice, Parting, Progress, Ready};
 use runtime::Runtime;
 pub use runtime::usual_version;
 use session::Ended;
@@ -69,7 +69,7 @@ pub struct Guest {
 }
 
 impl Backend for Guest {
-    fn missing(&self, platform: &Platform) -> Vec<anyhow::Error> {
+    fn missing(&self, platform: &Platform) -> Vec<Error> {
         let runtime = Runtime::find(platform);
         let mut missing = runtime.missing(runtime.firmware.as_deref());
         match &runtime.image {
@@ -128,7 +128,7 @@ impl Backend for Guest {
         // The guest's CPU time is counted for whoever waits. A failure must be reported at once.
         let is_alone = job.step.as_ref().is_none_or(|step| step.tasks == 1);
         let succeeded = ended.as_ref().is_ok_and(|ended| ended.end.status == 0);
-        let parting = leave(job, &keeper, ended.as_ref().ok().map(|ended| &ended.end));
+        let parting = leave(job, &keeper, ended.as_ref().map(|ended| &ended.end));
         if !parting.as_ref().is_ok_and(Option::is_none) {
             self.left.set(Some((keeper, child.filter(|_| is_alone || succeeded))));
         }
@@ -177,16 +177,21 @@ impl Backend for Guest {
     }
 }
 
-/// Tells the keeper how the task ended, if it did. A linked guest stays until the others are done,
-/// since it may still hold what was sent to them. Returns `None` if the task must not wait for that.
-fn leave(job: &Job, keeper: &UnixStream, end: Option<&End>) -> Result<Option<Parting>> {
-    let leaving =
-        end.map(|end| Leaving { had_steps: end.had_steps, out_of_memory: end.oom_kills > 0 });
-    let _ = send(keeper, &leaving.unwrap_or_default());
-    let Some(end) = end else { return Ok(Some(Parting::default())) };
+/// Tells the keeper how the task ended. A linked guest stays until the others are done, since it may
+/// still hold what was sent to them. Returns `None` if the task must not wait for that.
+fn leave(job: &Job, keeper: &UnixStream, end: Result<&End, &Error>) -> Result<Option<Parting>> {
+    let leaving = Leaving {
+        had_steps: end.is_ok_and(|end| end.had_steps),
+        out_of_memory: end.is_ok_and(|end| end.oom_kills > 0),
+        failure: end.err().map(|error| format!("{error:#}")),
+    };
+    let _ = send(keeper, &Progress::Leaving(leaving));
     let has_peers = !job.is_whole() && !job.holds;
     let step = job.step.as_ref().filter(|step| has_peers && step.link.is_some());
-    let is_urgent = step.is_some_and(|step| step.is_awaited || end.status != 0);
+    if end.is_err() && step.is_none() {
+        return Ok(Some(Parting::default()));
+    }
+    let is_urgent = step.is_some_and(|step| step.is_awaited || !end.is_ok_and(|e| e.status == 0));
     keeper.set_read_timeout(is_urgent.then_some(LINGERING))?;
     let answer = loop {
         match receive(keeper) {

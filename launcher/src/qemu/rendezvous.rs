@@ -29,7 +29,7 @@ pub enum Notice {
     Failed(String),
     /// For a task that holds its guest: the script has ended.
     Finish,
-    /// The answer to [`Leaving`].
+    /// The answer to [`Progress::Leaving`].
     Left(Parting),
     /// What the launchers on the job's other nodes said, once they have ended.
     Said(Vec<String>),
@@ -42,11 +42,21 @@ pub struct Ready {
     pub roster: Option<Roster>,
 }
 
-/// From a task that has ended.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+/// From a task to the keeper.
+#[derive(Serialize, Deserialize)]
+pub enum Progress {
+    /// A task that holds its guest has started, and so has any report that its level needs.
+    Holding,
+    Leaving(Leaving),
+}
+
+/// Of a task that has ended.
+#[derive(Default, Serialize, Deserialize)]
 pub struct Leaving {
     pub had_steps: bool,
     pub out_of_memory: bool,
+    /// Why it could not run to its end.
+    pub failure: Option<String>,
 }
 
 /// Only the last of the guest's own tasks learns more than the first of these.

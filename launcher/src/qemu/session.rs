@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use teesched_protocol::channels::{Channels, Side};
 use teesched_protocol::{Audience, End, Link, Streams, ToGuest, ToHost, receive, send};
 
-use super::rendezvous::{self, Notice, Ready};
+use super::rendezvous::{self, Notice, Progress, Ready};
 use super::spec;
 use super::streams::{self, RawTerminal};
 use crate::job::{Job, LISTENING, PmiLine, StepSignals};
@@ -106,7 +106,12 @@ pub fn run(job: &Job, keeper: &UnixStream, signals: &mut SignalWatcher) -> Resul
         }
         if has_message {
             match receive(&messages).map_err(|_| explanation(keeper))? {
-                ToHost::Started => session.begin(),
+                ToHost::Started => {
+                    session.begin();
+                    if job.holds {
+                        let _ = send(keeper, &Progress::Holding);
+                    }
+                }
                 ToHost::WantInput => session.wants_input = true,
                 ToHost::StepStarting => session.start_relay(),
                 ToHost::Finished(end) => break end,

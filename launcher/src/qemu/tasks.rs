@@ -13,7 +13,7 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use teesched_protocol::receive;
 
-use super::rendezvous::{self, Leaving};
+use super::rendezvous::{self, Leaving, Progress};
 use crate::job::Step;
 
 /// A task that has failed never comes, so the wait for each is short.
@@ -33,6 +33,7 @@ pub struct Task {
 
 pub enum Movement {
     Arrived(usize, Task),
+    Holding,
     Left(usize, Leaving),
 }
 
@@ -55,8 +56,14 @@ pub fn admit<E: From<Movement> + Send + 'static>(
                 let channel = rendezvous::take_channel(&control);
                 let task = Task { control: Arc::clone(&control), channel, pid, is_own };
                 let _ = report.send(Movement::Arrived(id, task).into());
-                let _ =
-                    report.send(Movement::Left(id, receive(&*control).unwrap_or_default()).into());
+                let leaving = loop {
+                    match receive(&*control) {
+                        Ok(Progress::Holding) => drop(report.send(Movement::Holding.into())),
+                        Ok(Progress::Leaving(leaving)) => break leaving,
+                        Err(_) => break Leaving::default(),
+                    }
+                };
+                let _ = report.send(Movement::Left(id, leaving).into());
             });
         }
     });
