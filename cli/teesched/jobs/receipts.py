@@ -55,7 +55,7 @@ def node_fault(job: Job, contents: Iterable[Mapping[str, Any]]) -> str | None:
     if (held := _core.hostnames(job.nodes)) is None:
         return f"Slurm's record lists its nodes as {job.nodes!r}, which cannot be read"
     seen: set[str] = set()
-    # No report covers an unlinked guest's node, so it counts as one, whatever its receipts name.
+    # No report covers an unlinked guest's node, so each launch counts as one, whatever it names.
     unlinked: dict[int | None, str] = {}
     for receipt in contents:
         if roster := receipt.get("roster"):

@@ -3,6 +3,7 @@
 //! A connection has QEMU's own framing: a 32-bit big-endian length, and that many bytes. The
 //! length's top bit marks a message between the keepers.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::unix::net::UnixStream;
@@ -54,7 +55,8 @@ pub enum News {
 struct Heard {
     /// By place.
     keys: Vec<Option<PublicKey>>,
-    ready: usize,
+    /// Their places, this guest's too.
+    ready: BTreeSet<usize>,
 }
 
 pub struct Link {
@@ -77,7 +79,7 @@ impl Link {
         report: impl Fn(News) + Clone + Send + 'static,
     ) -> io::Result<Self> {
         let keys = vec![None; nodes.list.len()];
-        let heard = Arc::new((Mutex::new(Heard { keys, ready: 0 }), Condvar::new()));
+        let heard = Arc::new((Mutex::new(Heard { keys, ready: BTreeSet::new() }), Condvar::new()));
         let to_guest = Arc::new(Mutex::new(guest.try_clone()?));
         let (mut queues, mut writers) = (Vec::new(), Vec::new());
         for (place, connection) in connections.into_iter().enumerate() {
@@ -117,12 +119,20 @@ impl Link {
     }
 
     pub fn tell_ready(&self) {
+        lock(&self.heard.0).ready.insert(self.nodes.own);
         self.tell(&Message::Ready);
     }
 
     /// Returns once the other guests are ready.
     pub fn await_others(&self) {
-        drop(self.wait(|heard| heard.ready >= self.queues.len()));
+        drop(self.wait(|heard| heard.ready.len() == self.nodes.list.len()));
+    }
+
+    /// A node whose guest is not ready, if this one is.
+    pub fn awaited(&self) -> Option<String> {
+        let ready = &lock(&self.heard.0).ready;
+        let late = self.nodes.others().find(|place| !ready.contains(place))?;
+        ready.contains(&self.nodes.own).then(|| self.nodes.list[late].name.clone())
     }
 
     /// Call it once the keys have been exchanged.
@@ -236,7 +246,9 @@ impl Peer {
                 Ok(Message::Key(key)) => {
                     lock(&self.heard.0).keys[self.place].get_or_insert(key);
                 }
-                Ok(Message::Ready) => lock(&self.heard.0).ready += 1,
+                Ok(Message::Ready) => {
+                    lock(&self.heard.0).ready.insert(self.place);
+                }
                 Ok(Message::Done { out_of_memory }) => {
                     is_done = true;
                     report(News::Done { place: self.place, out_of_memory });

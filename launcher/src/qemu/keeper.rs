@@ -26,7 +26,7 @@ use super::boot::{Settings, set_up, take_charge};
 use super::ending::Ending;
 use super::machine::Device;
 use super::process::{DeviceFiles, Qemu};
-use super::rendezvous::{self, Notice, Parting, Ready};
+use super::rendezvous::{self, Leaving, Notice, Parting, Ready};
 use super::runtime::Runtime;
 use super::tasks::{self, Movement, OwnTasks, Task};
 use super::{ordinary, ports, spec, virtiofs};
@@ -35,7 +35,6 @@ use crate::link::{Link, Lost, Meeting, News, Part};
 
 /// The boot is timed in these, so the time for which a job is suspended does not count.
 const TICK: Duration = Duration::from_secs(1);
-const LET_GO: &str = "its task of the step teesched-guests was ended; submit the job again";
 
 pub struct Keeper<'a> {
     job: &'a Job,
@@ -152,7 +151,7 @@ impl<'a> Keeper<'a> {
                             bail!("its task ended while it booted");
                         }
                         if self.job.holds && !ending.has_script_ended(link) {
-                            bail!(leaving.failure.unwrap_or_else(|| LET_GO.into()));
+                            bail!(why_not_held(leaving));
                         }
                         link.inspect(|link| link.tell_done(ending.leaving.out_of_memory));
                     }
@@ -177,7 +176,10 @@ impl<'a> Keeper<'a> {
                     let late = format!(
                         "the guest did not boot within {timeout_s} s (`qemu.boot_timeout_s`)"
                     );
-                    return Err(qemu.explain(&late));
+                    // One that has booted waits for the others.
+                    let other = link.and_then(Link::awaited);
+                    let blame = |node| Lost { node, why: late.clone() }.into();
+                    return Err(other.map_or_else(|| qemu.explain(&late), blame));
                 }
             }
             let Some((guest, ready)) = &guest else { continue };
@@ -286,6 +288,11 @@ impl Kept {
             let _ = send(&*task.control, notice);
         }
     }
+}
+
+fn why_not_held(Leaving { failure, out_of_memory, .. }: Leaving) -> String {
+    let remedy = if out_of_memory { "raise --mem" } else { "submit the job again" };
+    failure.unwrap_or_else(|| format!("its task of the step teesched-guests was ended; {remedy}"))
 }
 
 /// If the guest is lost meanwhile, that is reported in place of its answer.

@@ -128,7 +128,7 @@ impl Backend for Guest {
         // The guest's CPU time is counted for whoever waits. A failure must be reported at once.
         let is_alone = job.step.as_ref().is_none_or(|step| step.tasks == 1);
         let succeeded = ended.as_ref().is_ok_and(|ended| ended.end.status == 0);
-        let parting = leave(job, &keeper, ended.as_ref().map(|ended| &ended.end));
+        let parting = leave(job, &keeper, ended.as_ref());
         if !parting.as_ref().is_ok_and(Option::is_none) {
             self.left.set(Some((keeper, child.filter(|_| is_alone || succeeded))));
         }
@@ -179,7 +179,10 @@ impl Backend for Guest {
 
 /// Tells the keeper how the task ended. A linked guest stays until the others are done, since it may
 /// still hold what was sent to them. Returns `None` if the task must not wait for that.
-fn leave(job: &Job, keeper: &UnixStream, end: Result<&End, &Error>) -> Result<Option<Parting>> {
+fn leave(job: &Job, keeper: &UnixStream, ended: Result<&Ended, &Error>) -> Result<Option<Parting>> {
+    let end = ended.map(|ended| &ended.end);
+    // A task that is cancelled before its start needs no guest, and all are cancelled together.
+    let has_begun = ended.is_ok_and(|ended| ended.began.is_some());
     let leaving = Leaving {
         had_steps: end.is_ok_and(|end| end.had_steps),
         out_of_memory: end.is_ok_and(|end| end.oom_kills > 0),
@@ -196,7 +199,7 @@ fn leave(job: &Job, keeper: &UnixStream, end: Result<&End, &Error>) -> Result<Op
     let answer = loop {
         match receive(keeper) {
             Ok(Notice::Left(parting)) => break Ok(Some(parting)),
-            Ok(Notice::Failed(why)) if !has_peers => break Err(anyhow::anyhow!(why)),
+            Ok(Notice::Failed(why)) if has_begun && !has_peers => break Err(anyhow::anyhow!(why)),
             Ok(Notice::Ready(_) | Notice::Finish) => {}
             Err(error) if error.kind() == ErrorKind::WouldBlock => break Ok(None),
             // The task has ended in order, whatever became of its guest since.
