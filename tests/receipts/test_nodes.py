@@ -365,7 +365,7 @@ def test_the_audit_finds_the_node_that_no_receipt_speaks_of(audit):
 
 
 @pytest.mark.parametrize(("step", "steps"), [(None, [None, 0, 1]), (0, [0, 1, 1])])
-def test_an_unlinked_script_or_step_counts_as_one_node_whatever_its_receipts_say(found, step, steps):
+def test_an_unlinked_script_or_step_counts_as_one_node_whatever_it_names(found, step, steps):
     made = launch(step=step)
     for receipt, step_id in zip(made, steps, strict=True):
         strip(receipt)
