@@ -4,13 +4,14 @@
 //! length's top bit marks a message between the keepers.
 
 use std::collections::BTreeSet;
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread;
 use std::time::Duration;
+use std::{array, thread};
 
 use serde::{Deserialize, Serialize};
 use teesched_common::receipt::{Member, PublicKey, Roster};
@@ -194,23 +195,49 @@ pub(super) fn give_up(other: &TcpStream, lost: Lost) {
     let _ = write(other, &Message::Lost(lost));
 }
 
-/// Reads a frame or a message into `buffer`, with its header. Returns them, and whether it is a message.
-fn read<'a>(from: &mut impl Read, buffer: &'a mut [u8]) -> io::Result<(&'a [u8], bool)> {
-    let mut header = [0; HEADER];
-    from.read_exact(&mut header)?;
-    let number = u32::from_be_bytes(header);
-    let whole = buffer
-        .get_mut(..HEADER + (number & !MESSAGE) as usize)
-        .ok_or(io::ErrorKind::InvalidData)?;
-    whole[..HEADER].copy_from_slice(&header);
-    from.read_exact(&mut whole[HEADER..])?;
-    Ok((whole, number & MESSAGE != 0))
+/// Cuts a stream into frames and messages. Most cost one read and no copy, unlike with a `BufReader`.
+struct Frames<R> {
+    from: R,
+    buffer: Vec<u8>,
+    unread: Range<usize>,
+}
+
+impl<R: Read> Frames<R> {
+    fn new(from: R) -> Self {
+        Self { from, buffer: vec![0; HEADER + MAX_BYTES], unread: 0..0 }
+    }
+
+    /// The next one with its header, and whether it is a message.
+    fn next(&mut self) -> io::Result<(&[u8], bool)> {
+        self.fill(HEADER)?;
+        let number = u32::from_be_bytes(array::from_fn(|at| self.buffer[self.unread.start + at]));
+        let bytes = HEADER + (number & !MESSAGE) as usize;
+        self.fill(bytes)?;
+        self.unread.start += bytes;
+        Ok((&self.buffer[self.unread.start - bytes..self.unread.start], number & MESSAGE != 0))
+    }
+
+    /// Fails for more than the buffer holds.
+    fn fill(&mut self, bytes: usize) -> io::Result<()> {
+        while self.unread.len() < bytes {
+            self.buffer.copy_within(self.unread.clone(), 0);
+            self.unread = 0..self.unread.len();
+            match self.from.read(&mut self.buffer[self.unread.end..]) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(more) => self.unread.end += more,
+                // A suspension ends a read that has a timeout.
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Passes the guest's frames on until it ends.
 fn forward(guest: UnixStream, writers: &[Option<Arc<Mutex<TcpStream>>>]) {
-    let (mut guest, mut buffer) = (BufReader::new(guest), vec![0; HEADER + MAX_BYTES]);
-    while let Ok((frame, false)) = read(&mut guest, &mut buffer) {
+    let mut frames = Frames::new(guest);
+    while let Ok((frame, false)) = frames.next() {
         let place = Nodes::destination(&frame[HEADER..]);
         if let Some(writer) = place.and_then(|place| writers.get(place)?.as_ref()) {
             // Its reader tells of a failure.
@@ -228,11 +255,9 @@ struct Peer {
 impl Peer {
     /// Returns why the node is lost, unless it had said that it was done.
     fn listen(&self, connection: &TcpStream, report: &impl Fn(News)) -> Option<&'static str> {
-        let (mut from, mut buffer) =
-            (BufReader::new(Patient(connection)), vec![0; HEADER + MAX_BYTES]);
-        let mut is_done = false;
+        let (mut frames, mut is_done) = (Frames::new(Patient(connection)), false);
         let error = loop {
-            let message = match read(&mut from, &mut buffer) {
+            let message = match frames.next() {
                 Ok((frame, false)) => {
                     // The keeper learns by itself that its own guest has gone.
                     let _ = lock(&self.to_guest).write_all(frame);
@@ -274,5 +299,27 @@ impl Read for Patient<'_> {
         let mut attempts = (0..SILENCE).map(|_| self.0.read(buffer));
         let heard = attempts.find(|attempt| !attempt.as_ref().is_err_and(is_silence));
         heard.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn frame(bytes: usize) -> Vec<u8> {
+        (bytes as u32).to_be_bytes().into_iter().chain((0..bytes).map(|at| at as u8)).collect()
+    }
+
+    #[test]
+    fn frames_come_whole_wherever_a_read_ends_and_one_too_long_is_an_error() {
+        let sent = [frame(3), frame(MAX_BYTES), frame(0), frame(65_000), frame(MAX_BYTES + 1)];
+        let stream = sent.concat();
+        for cut in [0, 2, 7, 9, 4000, MAX_BYTES + 13, MAX_BYTES + 20] {
+            let mut frames = Frames::new(stream[..cut].chain(&stream[cut..]));
+            for frame in &sent[..4] {
+                assert_eq!(frames.next().unwrap(), (&frame[..], false));
+            }
+            assert!(frames.next().is_err());
+        }
     }
 }
