@@ -37,7 +37,7 @@ def test_steps_give_the_native_output(cluster):
         assert job.state == "COMPLETED"
         outputs.append(re.sub(WAITED_FOR_CPUS, "", job.output))
     assert "highest exit code: 3\nfarm\nspared\n0: 0\n1: two  words 1 0\n" in outputs[0]
-    assert "one node\n1000\n1000\n" in outputs[0]
+    assert "not waited for: 137\n2\none node\n1000\n1000\n" in outputs[0]
     assert outputs[0].count("refused: ") == 6 and outputs[0].endswith("sent\nclosed: 0\n")
     assert outputs[1] == outputs[0]
 

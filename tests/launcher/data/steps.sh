@@ -11,7 +11,7 @@ srun -n 1 -K1 -r0 -J farm printenv SLURM_JOB_NAME
 srun -n 2 -K0 sh -c '[ $SLURM_PROCID = 1 ] && sleep 1 && echo spared' 2>/dev/null
 printf '%s\n' "# ranks" "1 echo 'two  words' %t %o" '0 printenv SLURM_PROCID' >tasks.conf
 srun --label --multi-prog tasks.conf | sort
-srun --wait=1 sh -c 'sleep .5; [ $SLURM_PROCID = 0 ] || { sleep 99; echo waited; }' 2>/dev/null
+srun --wait=1 sh -c 'sleep .5; [ $SLURM_PROCID = 0 ] || exec sleep 99' 2>/dev/null
 echo "not waited for: $?"
 srun -n1 --preserve-env --time=0:01 --mem-per-cpu=50 sh -c 'sleep 1.5; echo $SLURM_NTASKS'
 test "$(scontrol show hostnames "$SLURM_JOB_NODELIST")" = "$SLURMD_NODENAME" && echo one node
