@@ -4,7 +4,7 @@ pytest.register_assert_rewrite("cluster")
 pytest_plugins = ["skips"]
 
 import evidence  # noqa: E402
-from cluster import started  # noqa: E402
+from cluster import started, wait_for  # noqa: E402
 from sealing import Laptop  # noqa: E402
 
 
@@ -45,6 +45,16 @@ def cluster(module_cluster):
     assert module_cluster.drained() == ""
     module_cluster.work = module_cluster.folder("work")
     return module_cluster
+
+
+@pytest.fixture
+def snapshot(cluster):
+    """The path of the queue's snapshot, for a test that starts with none and leaves no job."""
+    path = cluster.root / "state/load.json"
+    path.unlink(missing_ok=True)
+    yield path
+    cluster.run("scancel", "--me")
+    wait_for(lambda: not cluster.run("squeue", "-h").stdout)
 
 
 @pytest.fixture(scope="module")

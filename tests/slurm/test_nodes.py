@@ -29,13 +29,7 @@ LAYOUTS = [
     "-w {0},{0}3 --mem=300",
 ]
 
-
-@pytest.fixture(autouse=True)
-def snapshot(cluster):
-    path = cluster.root / "state/load.json"
-    path.unlink(missing_ok=True)
-    yield path
-    cluster.run("scancel", "--me")
+pytestmark = pytest.mark.usefixtures("snapshot")
 
 
 def held(cluster, options):

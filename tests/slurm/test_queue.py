@@ -14,14 +14,7 @@ TAG = "--tee=confidential"
 SMALL = (TAG, "-t60", "--mem=100")
 HOLD = ("-o/dev/null", "--wrap=sleep 600")
 
-
-@pytest.fixture(autouse=True)
-def snapshot(cluster):
-    path = cluster.root / "state/load.json"
-    path.unlink(missing_ok=True)
-    yield path
-    cluster.run("scancel", "--me")
-    wait_for(lambda: not cluster.run("squeue", "-h").stdout)
+pytestmark = pytest.mark.usefixtures("snapshot")
 
 
 @pytest.fixture
