@@ -52,7 +52,6 @@ pub enum News {
     Lost(Lost),
 }
 
-#[derive(Default)]
 struct Heard {
     /// By place.
     keys: Vec<Option<PublicKey>>,

@@ -34,6 +34,5 @@ pub fn recorder(job: &Job, order: &Order, profile: &Path) -> Result<Recorder> {
         first.into_iter().chain(options.map(OsString::from)).collect()
     };
     let step = order.step_id.map_or_else(|| "batch".into(), |id| id.to_string());
-    let task = if job.holds { Vec::new() } else { words(&step) };
-    Ok(Recorder { task, steps: words("guest"), folder: folder.into() })
+    Ok(Recorder { task: words(&step), steps: words("guest"), folder: folder.into() })
 }

@@ -95,8 +95,6 @@ impl Router {
         let decision = Decision {
             script_sha256: script.map(sha256_hex),
             tasks: tasks.filter(|_| script.is_none()),
-            nodes: Some(most_nodes).filter(|&nodes| nodes > 1),
-            fewest_nodes: (fewest_nodes < most_nodes).then_some(fewest_nodes),
             step_gres,
             ports: request.ports,
             ..case.decision(model, &choice, platform, offer)
@@ -150,8 +148,8 @@ impl Case<'_> {
     ) -> Decision {
         let Self { daemon, job, .. } = *self;
         let (prediction, limits) = (&offer.prediction, &offer.limits);
+        let Spread { fewest_nodes, most_nodes, .. } = limits.footprint.spread;
         Decision {
-            nodes: None,
             format: decision::FORMAT,
             id: self.id.clone(),
             issued_at: self.now as u64,
@@ -178,8 +176,9 @@ impl Case<'_> {
             wait_s: offer.wait_s.map(f64::round),
             native_mem_per_cpu_mib: limits.native_mem_per_cpu_mib,
             tasks: None,
+            nodes: Some(most_nodes).filter(|&nodes| nodes > 1),
+            fewest_nodes: (fewest_nodes < most_nodes).then_some(fewest_nodes),
             enclave: limits.enclave.clone(),
-            fewest_nodes: None,
             step_gres: None,
             ports: Vec::new(),
             why: choice.why(),
