@@ -39,6 +39,7 @@ rust: $(VENV)/teesched-python
 	@for program in $$(find $(RELEASE) -maxdepth 1 -type f -executable -name 'teesched*' -printf '%f\n'); do \
 		$(call place,$(RELEASE)/$$program,build/$$program); done
 	@ln -sf ../$(VENV)/teesched-python build/
+	@ln -sf teesched-launch build/teesched-try
 	@ln -sf ../../build/teesched $(VENV)/
 
 include $(wildcard */rules.mk)

@@ -1,12 +1,16 @@
-# What bench/files.py runs, beside the product.
+# What the benchmarks run, beside the product.
 
-.PHONY: bench-tools
+.PHONY: bench-tools build/tasks
 bench: bench-tools
-bench-tools: build/readers build/virtiofsd/bin/virtiofsd
+bench-tools: build/readers build/tasks build/virtiofsd/bin/virtiofsd
 
 build/readers: bench/readers.c
 	@mkdir -p $(@D)
 	$(CC) -std=gnu11 -O2 -Wall -Wextra -Wshadow -Werror -pthread -o $@ $<
+
+build/tasks: rust
+	cargo build --release --workspace --example tasks
+	@$(call place,$(RELEASE)/examples/tasks,$@)
 
 # The program of the crate that the file server uses as a library.
 build/virtiofsd/bin/virtiofsd: Cargo.lock | setup

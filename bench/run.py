@@ -18,6 +18,7 @@ BENCHMARKS = (
     "files",
     "enclave",
     "sealing",
+    "study",
     "calibration",
 )
 

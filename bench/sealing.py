@@ -38,22 +38,38 @@ def measure(command: Command, output: Path) -> tuple[float, float]:
     return seconds, int(said.split()[-1]) / 1024
 
 
-def compare(name: str, own: Command, age: Command, rounds: int) -> bool:
+def compare(
+    name: str,
+    own: Command,
+    age: Command,
+    rounds: int,
+    most_ratio: float = MOST_RATIO,
+    most_mib: int = MOST_MIB,
+) -> bool:
     """Return whether the targets are met. Both commands write `out`."""
     runs = [[measure(command, Path("out")) for command in (own, age)] for _ in range(rounds)]
     own_s, age_s = (min(run[side][0] for run in runs) for side in (0, 1))
     peak = max(run[0][1] for run in runs)
     print(
         f"{name} {MIB} MiB: {own_s:.2f} s, age {age_s:.2f} s; ratio {own_s / age_s:.2f} "
-        f"(target: at most {MOST_RATIO}); {peak:.0f} MiB (target: under {MOST_MIB})"
+        f"(target: at most {most_ratio}); {peak:.0f} MiB (target: under {most_mib})"
     )
-    return own_s <= MOST_RATIO * age_s and peak < MOST_MIB
+    return own_s <= most_ratio * age_s and peak < most_mib
 
 
-def run(rounds: int) -> bool:
+def write_noise(path: Path, mib: int) -> None:
+    with path.open("wb") as file:
+        file.writelines(os.urandom(1 << 20) for _ in range(mib))
+
+
+def make_root() -> None:
     Path("root/bin").mkdir(parents=True)
     shutil.copy(shutil.which("busybox") or "busybox", "root/bin")
     Path("root/bin/sh").symlink_to("busybox")
+
+
+def run(rounds: int) -> bool:
+    make_root()
     Path("job.sh").write_text(SCRIPT)
     seal: Command = [TEESCHED, "seal", "job.sh", "--root=root", "--keys-on-cluster"]
     inside: Command = [TEESCHED, "sandbox", "run", "cluster", "--"]
@@ -72,8 +88,7 @@ def run(rounds: int) -> bool:
     met = compare("unseal", [TEESCHED, "unseal", "bundle", "-o", "out"], decrypt, rounds)
     shutil.rmtree("bundle")
 
-    with Path("large").open("wb") as file:
-        file.writelines(os.urandom(1 << 20) for _ in range(MIB))
+    write_noise(Path("large"), MIB)
     init: Command = [TEESCHED, "broker", "init", "broker", "--keys-on-cluster"]
     subprocess.run(init, check=True, capture_output=True)
     serve: Command = [TEESCHED, "broker", "serve", "broker", "--listen=127.0.0.1:0"]

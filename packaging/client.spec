@@ -6,10 +6,10 @@ Release: 1%{?dist}
 Summary: teesched's seal, unseal, broker and verify, which need no cluster
 License: GPL-3.0-or-later
 ExclusiveArch: x86_64
-Requires: bash, gzip, squashfs-tools >= 4.4, util-linux, veritysetup, xz, zstd
+Requires: bash, gzip, squashfs-tools >= 4.4, util-linux, xz, zstd
 # Not every distribution has it, and only OCI images need it.
 Recommends: umoci
-Suggests: bash-completion
+Suggests: bash-completion, qemu-kvm-core
 # These had its files.
 Conflicts: teesched < 0.2.0, teesched-node < 0.2.0
 

@@ -7,7 +7,7 @@ LIB = $(DESTDIR)$(PREFIX)/lib/teesched
 SHARE = $(DESTDIR)$(PREFIX)/share
 # The installed CLI's interpreter. It needs the packages that pyproject.toml lists.
 CLI_PYTHON ?= /usr/bin/python3
-CLIENT_PROGRAMS = build/teesched $(addprefix build/teesched-,seal verify image init sealed-init)
+CLIENT_PROGRAMS = build/teesched $(addprefix build/teesched-,seal try verify image init sealed-init)
 NODE_PROGRAMS = $(addprefix build/teesched-,launch profile suite) $(wildcard build/teesched-count-*-linux)
 BROKER_UNIT = etc/teesched-broker.service
 # Installs example files, with the paths in them under PREFIX.

@@ -53,7 +53,7 @@ test-slurm: all
 test-nodes: all
 	$(VENV)/pytest --numprocesses=2 tests/launcher/slow_nodes.py tests/launcher/slow_link.py $(PYTEST_ARGS)
 
-test-sealed: firmware all
+test-sealed: firmware all build/tasks
 	$(VENV)/pytest --numprocesses=2 $(wildcard tests/sealed/slow*.py)
 
 # Gramine is no Debian package, so it must be on PATH already.

@@ -30,10 +30,22 @@ def flip(path, at):
     path.write_bytes(content)
 
 
+def holders(folders, markers):
+    files = {p for folder in folders for p in folder.rglob("*") if p.is_file()}
+    pattern = [marker.encode() for marker in markers]
+    for path in files:
+        try:
+            content = os.fsencode(path) + path.read_bytes()
+        except FileNotFoundError:
+            continue
+        if any(marker in content for marker in pattern):
+            yield path
+
+
 class Laptop:
     """Its files are outside the cluster. With one, it shares only that cluster's network."""
 
-    def __init__(self, cluster=None):
+    def __init__(self, cluster=None, user=USER):
         self.scratch = tempfile.TemporaryDirectory(prefix="teesched-laptop-")
         self.folder = Path(self.scratch.name)
         self.root = busybox_root(self.folder / "root")
@@ -42,8 +54,8 @@ class Laptop:
         self.entry = cluster.sandbox.entry() if cluster else []
         self.url = cluster and cluster.layout.environment()["TEESCHED_BROKER"]
         if os.geteuid() == 0:
-            os.chown(self.folder, USER.pw_uid, USER.pw_gid)
-            drop = ["setpriv", f"--reuid={USER.pw_uid}", f"--regid={USER.pw_gid}", "--clear-groups"]
+            os.chown(self.folder, user.pw_uid, user.pw_gid)
+            drop = ["setpriv", f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups"]
             # The checkout may be closed to other users.
             if subprocess.run([*drop, TEESCHED, "--help"], capture_output=True).returncode == 0:
                 self.entry += drop

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::stat::{self, Mode};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
@@ -58,6 +59,12 @@ pub fn umask() -> u32 {
     let mask = stat::umask(Mode::from_bits_truncate(0o077));
     stat::umask(mask);
     mask.bits()
+}
+
+/// Lets this process open as many files as it may.
+pub fn raise_file_limit() {
+    let files = Resource::RLIMIT_NOFILE;
+    let _ = getrlimit(files).and_then(|(_, most)| setrlimit(files, most, most));
 }
 
 /// The first executable of this name in `path`, whose relative entries start at `cwd`.

@@ -1,7 +1,7 @@
 //! The line of a sealed job's batch script that tells the cluster what it may know of the job, and
 //! which submissions of that script would give the job something else than was sealed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::asked::command::has;
 use crate::asked::level_in;
 use crate::asked::lines::{Lines, Shape, exported};
+use crate::slurm::array;
 use crate::{Error, Result, fail, files};
 
 pub const FORMAT: u32 = 1;
@@ -16,11 +17,17 @@ pub const FORMAT: u32 = 1;
 pub const LEVEL: &str = "sealed";
 /// What a sealed guest sets for itself, whatever the job was submitted with.
 pub const GUEST_VARIABLES: &str = "HOME PATH PWD TMPDIR USER";
+/// The guest sets it too, in an array.
+pub const TASK_VARIABLE: &str = "SLURM_ARRAY_TASK_ID";
 /// What loads a cluster's environment modules.
 pub const MODULE_COMMANDS: &str = "module ml";
 pub const BATCH_SCRIPT: &str = "job.sbatch";
+/// Of a sealed array.
+pub const MAX_TASKS: usize = 10_000;
 /// Slurm's usual limit.
 pub const MAX_SCRIPT_BYTES: u64 = 4 << 20;
+/// What Linux sets aside to check and decrypt one disk of a data set.
+const DISK_MIB: u64 = 2;
 const MARK: &str = "#SEALED ";
 /// What to do with a job that is at a sealed level, and was not sealed.
 const REMEDY: &str = "run `teesched seal` on your own machine, then `sbatch BUNDLE/job.sbatch`";
@@ -39,6 +46,9 @@ pub struct Header {
     /// What that disk's tags take of the guest's memory.
     #[serde(default)]
     pub tags_mib: u32,
+    /// How many disks its data sets have.
+    #[serde(default)]
+    pub disks: u32,
     /// How often the job is requeued if its broker cannot be reached.
     pub requeues: u32,
     /// Unix time. The first release wrote neither this nor `fixed`.
@@ -52,6 +62,8 @@ pub struct Fixed {
     pub shape: Shape,
     /// The one signal that reaches the script, from `--signal=B:`.
     pub signal: Option<i32>,
+    /// An array's tasks, as `--array` takes them.
+    pub array: Option<String>,
     /// Each of the [`Shown`] options whose variable the script reads.
     pub shown: BTreeMap<String, Option<String>>,
 }
@@ -92,6 +104,7 @@ pub struct Submitted<'a> {
     pub whole_node: bool,
     /// Of `--signal=B:`.
     pub signal: Option<i32>,
+    pub array: Option<&'a str>,
     pub shown: Shown<'a>,
     /// Unix time.
     pub now: f64,
@@ -141,10 +154,11 @@ impl Header {
         Ok(format!("{MARK}{}", serde_json::to_string(self)?))
     }
 
-    /// What its inputs, or its disk's tags, take of the guest's memory. Natively neither is in
-    /// memory, so the job's own request leaves them out.
+    /// What its inputs, or its disk's tags, and its data sets take of the guest's memory. Natively
+    /// none is in memory, so the job's own request leaves them out.
     pub fn memory_mib(&self) -> u64 {
-        if self.on_disk { self.tags_mib } else { self.input_mib }.into()
+        u64::from(if self.on_disk { self.tags_mib } else { self.input_mib })
+            + DISK_MIB * u64::from(self.disks)
     }
 
     /// For a job that has none of its own. The script's name is secret.
@@ -164,6 +178,7 @@ impl Header {
                 "arguments after job.sbatch cannot reach a sealed script; leave them out, and give them to `seal` after --"
             );
         }
+        self.check_array(job.array)?;
         // An older bundle has all of its script's lines, and those say what was sealed.
         let own = if self.fixed.is_some() { None } else { Lines::of(script).ok() };
         let is_own = |name: &str| own.as_ref().is_some_and(|lines| lines.last(name).is_some());
@@ -198,6 +213,33 @@ impl Header {
                     "the script reads {variable}, which was fixed when it was sealed; leave --{name} as it was, or seal it again with another #SBATCH line"
                 );
             }
+        }
+        Ok(())
+    }
+
+    /// Any of an array's tasks may be submitted by themselves.
+    fn check_array(&self, submitted: Option<&str>) -> Result<()> {
+        let sealed = self.fixed.as_ref().and_then(|fixed| fixed.array.as_deref());
+        let indices = |text| array::ranges(text).into_iter().flatten().flatten();
+        match (sealed, submitted) {
+            (None, Some(_)) => fail!(
+                "the job was not sealed as an array; remove --array, or put it in an #SBATCH line and seal the job again"
+            ),
+            (Some(sealed), None) => {
+                fail!(
+                    "the job was sealed as an array; give --array={sealed:.200}, or some of those"
+                )
+            }
+            (Some(sealed), Some(submitted)) => {
+                let own: BTreeSet<_> = indices(sealed).take(MAX_TASKS).collect();
+                let mut asked = indices(submitted).take(array::MAX_TASKS as usize);
+                if let Some(other) = asked.find(|index| !own.contains(index)) {
+                    fail!(
+                        "the job was sealed with --array={sealed:.200}, which has no task {other}; give some of those, or seal it again"
+                    );
+                }
+            }
+            (None, None) => {}
         }
         Ok(())
     }

@@ -60,6 +60,7 @@ pub enum Driver {
     Tdx,
     IdlePoll,
     Scratch,
+    Data,
     #[serde(other)]
     Unknown,
 }

@@ -185,13 +185,15 @@ impl Job {
     pub fn of_bundle(
         platform: Platform,
         folder: &Path,
+        task: Option<u32>,
         cpus: Option<u32>,
         mem_mib: Option<u64>,
     ) -> Result<Self> {
         if !platform.provides(&Property::SealedJobs) {
             bail!("platform {} takes no sealed job; choose an SEV-SNP or TDX guest", platform.name);
         }
-        let bundle = Bundle::find(Header::of_bundle(folder)?, &[std::path::absolute(folder)?])?;
+        let bundle =
+            Bundle::find(Header::of_bundle(folder)?, task, &[std::path::absolute(folder)?])?;
         let own_mib = mem_mib.unwrap_or(platform.default_mem_mib()) + bundle.header.memory_mib();
         let total_mib = own_mib + platform.overhead_mib(own_mib);
         let (argv, cpus) =

@@ -134,15 +134,15 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
     }
 }
 
-fn run(
-    Standalone { config, platform, profile, bundle, cpus, mem, dry_run, receipt, argv }: Standalone,
-) -> Result<ExitCode> {
+fn run(options: Standalone) -> Result<ExitCode> {
+    let Standalone { config, platform, profile, bundle, task, cpus, mem, dry_run, receipt, argv } =
+        options;
     let site = Site::discover(config.as_deref())?;
     let platform = site.platform(&platform)?.clone();
     let meets = site.levels_met(&platform);
     let profile = profile.as_deref().map(Profile::load).transpose()?;
     let mut job = match bundle {
-        Some(folder) => Job::of_bundle(platform, &folder, cpus, mem)?,
+        Some(folder) => Job::of_bundle(platform, &folder, task, cpus, mem)?,
         None => Job::standalone(platform, argv, profile.as_ref(), cpus, mem)?,
     };
     job.scheduler = slurm::guest::scheduler(&job, &meets, None)?;

@@ -29,6 +29,9 @@ pub struct Standalone {
     /// Run this sealed job, in place of a command
     #[arg(long, value_name = "DIR", conflicts_with_all = ["argv", "profile"])]
     pub bundle: Option<PathBuf>,
+    /// The task to run, if that job is an array
+    #[arg(long, value_name = "N", requires = "bundle")]
+    pub task: Option<u32>,
     /// CPUs [default: from the profile, else 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4096))]
     pub cpus: Option<u32>,

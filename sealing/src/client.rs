@@ -11,8 +11,14 @@ use teesched_bundle::tls::{self, Call, Fault};
 use crate::keyring::Keyring;
 use crate::printable;
 
-/// Checks that the broker is genuine and takes this user's job. Also returns its limits, from
-/// which `asked` works out the job's own.
+pub fn url(given: Option<&str>) -> Result<String> {
+    let given = [given.map(String::from), std::env::var("TEESCHED_BROKER").ok()];
+    let url = given.into_iter().flatten().find(|url| !url.is_empty());
+    url.context("there is no broker; give --broker URL, or set TEESCHED_BROKER")
+}
+
+/// Checks that the broker is genuine and takes this user's deposit. Also returns the deposit's own
+/// limits, which `asked` works out from the broker's.
 ///
 /// `url` is `[SCHEME://]HOST:PORT[/KEY]`. Without a key it must be a broker that this user made.
 pub fn introduce(
@@ -35,10 +41,13 @@ pub fn introduce(
     let call = call(address, &keys)?;
     let broker = Broker { address: address.into(), key: call.key };
     match ask(call, address, &Request::Introduce { depositor: keyring.signing.public() })? {
-        Reply::Welcome { limits: Some(limits), .. } => match limits.excess(&asked(&limits)) {
-            Some(why) => bail!("the broker at {address} refused: {why}"),
-            None => Ok((broker, limits)),
-        },
+        Reply::Welcome { limits: Some(most), .. } => {
+            let limits = asked(&most);
+            match most.excess(&limits) {
+                Some(why) => bail!("the broker at {address} refused: {why}"),
+                None => Ok((broker, limits)),
+            }
+        }
         Reply::Welcome { limits: None, .. } => bail!(
             "the broker at {address} would give the key to a chip with old firmware; ask its owner \
              to upgrade teesched"

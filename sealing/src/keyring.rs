@@ -1,10 +1,10 @@
-//! The user's keys, and what they remember of brokers and bundles.
+//! The user's keys, and what they remember of brokers, bundles and data sets.
 
 use std::env;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -12,13 +12,14 @@ use teesched_bundle::bytes::{Digest, digest};
 use teesched_bundle::keys::{self, Identity, PublicKey, SigningKey};
 use teesched_common::files::{self, Durability};
 
-use crate::premises;
+use crate::{places, premises};
 
 /// Of [`KEYS`].
 const FORMAT: u32 = 1;
 const KEYS: &str = "keys.json";
 const BROKERS: &str = "brokers";
 const BUNDLES: &str = "bundles";
+const SETS: &str = "data-sets";
 const REAL: &str = "has-real-jobs";
 
 #[derive(Serialize, Deserialize)]
@@ -27,6 +28,13 @@ struct Stored {
     #[serde(with = "hex")]
     signing: Vec<u8>,
     results: String,
+}
+
+/// A data set that the user sealed.
+#[derive(Serialize, Deserialize)]
+pub struct OwnSet {
+    pub broker: PublicKey,
+    pub allow_emulated: bool,
 }
 
 pub struct Keyring {
@@ -42,7 +50,10 @@ impl Keyring {
     }
 
     pub fn open() -> Result<Self> {
-        let folder = Self::folder()?;
+        Self::open_in(Self::folder()?)
+    }
+
+    fn open_in(folder: PathBuf) -> Result<Self> {
         let path = folder.join(KEYS);
         ensure!(
             path.exists(),
@@ -64,25 +75,30 @@ impl Keyring {
     pub fn open_or_create(premises: &premises::Options) -> Result<Self> {
         let folder = Self::folder()?;
         premises.check(&folder)?;
-        for part in [BROKERS, BUNDLES] {
+        Self::create_in(&folder)
+    }
+
+    /// Keys that are there already stay.
+    pub fn create_in(folder: &Path) -> Result<Self> {
+        for part in [BROKERS, BUNDLES, SETS] {
             files::make_private_dir(&folder.join(part), "set XDG_DATA_HOME to a writable folder")?;
         }
         let path = folder.join(KEYS);
         let create = || {
             let results = keys::secret_text(&Identity::generate());
             let stored = Stored { format: FORMAT, signing: SigningKey::generate()?, results };
-            let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+            let mut file = tempfile::NamedTempFile::new_in(folder)?;
             file.write_all(&serde_json::to_vec(&stored)?)?;
             file.as_file().sync_all()?;
             // Of two that start together, the first one's keys stay.
             let placed = file.persist_noclobber(&path).map(drop);
             placed.or_else(|error| if path.exists() { Ok(()) } else { Err(error) })?;
-            anyhow::Ok(File::open(&folder)?.sync_all()?)
+            anyhow::Ok(File::open(folder)?.sync_all()?)
         };
         if !path.exists() {
             create().with_context(|| format!("cannot write {}", path.display()))?;
         }
-        Self::open()
+        Self::open_in(folder.into())
     }
 
     pub fn file(&self) -> PathBuf {
@@ -106,14 +122,7 @@ impl Keyring {
         let here = env::current_dir()?;
         let shells = env::var_os("PWD").map(PathBuf::from);
         let shells = shells.filter(|path| path.canonicalize().is_ok_and(|path| path == here));
-        let mut known = PathBuf::new();
-        for part in shells.unwrap_or(here).join(bundle).components() {
-            if part == Component::ParentDir {
-                known.pop();
-            } else {
-                known.push(part);
-            }
-        }
+        let known = places::as_typed(&shells.unwrap_or(here).join(bundle))?;
         let real = match bundle.file_name() {
             Some(name) => files::folder_of(bundle).canonicalize()?.join(name),
             None => bundle.canonicalize()?,
@@ -134,11 +143,21 @@ impl Keyring {
         Ok(())
     }
 
+    pub fn remember_set(&self, id: &Digest, set: &OwnSet) -> Result<()> {
+        let path = self.folder.join(SETS).join(id.to_string());
+        files::write_atomic(&path, &serde_json::to_vec(set)?, 0o600, Durability::Synced)?;
+        if set.allow_emulated { Ok(()) } else { self.remember_real_job() }
+    }
+
+    pub fn own_set(&self, id: &Digest) -> Option<OwnSet> {
+        serde_json::from_slice(&fs::read(self.folder.join(SETS).join(id.to_string())).ok()?).ok()
+    }
+
     pub fn remember_real_job(&self) -> Result<()> {
         Ok(files::write_atomic(&self.folder.join(REAL), b"", 0o600, Durability::Synced)?)
     }
 
-    /// Whether the user has sealed any job for hardware alone.
+    /// Whether the user has sealed any job or data for hardware alone.
     pub fn has_real_jobs(&self) -> bool {
         self.folder.join(REAL).exists()
     }

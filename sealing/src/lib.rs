@@ -4,6 +4,7 @@ pub mod broker;
 mod client;
 mod keyring;
 pub mod measure;
+mod places;
 pub mod premises;
 pub mod seal;
 mod staging;
@@ -12,7 +13,7 @@ pub mod unseal;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 const EMULATED: &str = "an emulated guest protects nothing, so anyone who can reach the broker \
-    can read this job and forge its result";
+    can read this and forge a result";
 
 /// Unix time.
 fn now() -> u64 {
@@ -28,5 +29,8 @@ fn seconds(text: &str) -> anyhow::Result<u64> {
 
 /// Text from another machine must not be able to forge a line or drive the terminal.
 fn printable(text: &str) -> String {
-    text.chars().take(2000).map(|c| if c.is_control() { '?' } else { c }).collect()
+    text.chars()
+        .take(2000)
+        .map(|c| if teesched_bundle::data::is_plain(c) { c } else { '?' })
+        .collect()
 }

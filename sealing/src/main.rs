@@ -1,4 +1,4 @@
-//! `teesched-seal`: what `teesched seal`, `unseal` and `broker` run.
+//! `teesched-seal`: what `teesched seal`, `data`, `unseal` and `broker` run.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -8,7 +8,7 @@ use clap::{Parser, Subcommand};
 use teesched_bundle::keys::PublicKey;
 use teesched_common::EXIT_REFUSED;
 use teesched_common::process::warn;
-use teesched_seal::broker::{rules, server, setup, store::Store};
+use teesched_seal::broker::{approve, list, revoke, rules, server, setup, store::Store};
 use teesched_seal::{measure, premises, seal, unseal};
 
 const UNSEAL_EXAMPLES: &str = "examples:
@@ -17,15 +17,21 @@ const BROKER_EXAMPLES: &str = "examples:
   teesched broker init keys
   teesched broker enrol keys receipt.json --name node01
   teesched broker allow keys KEY --name imaging-group
-  teesched broker serve keys --listen 0.0.0.0:7443";
+  teesched broker serve keys --listen 0.0.0.0:7443
+  teesched broker approve keys align
+  teesched broker revoke keys cohort";
 
 #[derive(Parser)]
 #[command(name = "teesched", bin_name = "teesched")]
 enum Cli {
     Seal(Box<seal::Options>),
-    /// Check a sealed job's result, and decrypt it into stdout, stderr and output/. Run it where
-    /// the job was sealed. It exits with the job's exit code, or with 78 if the result is missing,
-    /// altered or another job's. It then writes nothing.
+    /// Make data sets, which sealed jobs read in place on the cluster
+    #[command(subcommand, after_help = seal::data_set::EXAMPLES)]
+    Data(Data),
+    /// Check a sealed job's result, and decrypt it into stdout, stderr and output/, or an array's
+    /// into a directory for each task. Run it where the job or its data was sealed. It exits with
+    /// the job's exit code, or with 78 if a result is missing, altered or another job's. It writes
+    /// nothing of such a result.
     #[command(after_help = UNSEAL_EXAMPLES)]
     Unseal {
         /// The bundle, with the result that the job wrote there
@@ -40,11 +46,16 @@ enum Cli {
         #[arg(long)]
         allow_signal: bool,
     },
-    /// Keep the keys of sealed jobs, and release each only to a guest that its policy allows. Run
-    /// it on the data owner's machine, where the cluster's nodes can reach it and the cluster's
-    /// administrators cannot log in. Whoever can read DIR can read the jobs.
+    /// Keep the keys of sealed jobs and data sets, and release each only to a guest that its policy
+    /// allows. Run it on the data owner's machine, where the cluster's nodes can reach it and the
+    /// cluster's administrators cannot log in. Whoever can read DIR can read the jobs and the data.
     #[command(subcommand, after_help = BROKER_EXAMPLES)]
     Broker(Broker),
+}
+
+#[derive(Subcommand)]
+enum Data {
+    Seal(Box<seal::data_set::Options>),
 }
 
 #[derive(Subcommand)]
@@ -92,13 +103,32 @@ enum Broker {
         #[command(flatten)]
         premises: premises::Options,
     },
+    /// Read a job, and let it have the data sets that it names
+    Approve(approve::Options),
+    /// Show the data sets, the jobs and their releases
+    List {
+        /// The broker's directory
+        dir: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// End a data set and all that was kept from it, or a job, or a depositor and their jobs
+    Revoke {
+        /// The broker's directory
+        dir: PathBuf,
+        /// A name or an id, as `broker list` shows it
+        name: String,
+    },
 }
 
 fn run(cli: Cli) -> Result<u8> {
     match cli {
-        Cli::Seal(options) => seal::run(&options)?,
+        Cli::Seal(options) => return seal::run(&options),
+        Cli::Data(Data::Seal(options)) => seal::data_set::run(&options)?,
         Cli::Unseal { bundle, output, allow_emulated, allow_signal } => {
-            return unseal::run(&bundle, &output, allow_emulated, allow_signal);
+            let wishes = unseal::Wishes { allow_emulated, allow_signal, tasks: None };
+            return unseal::run(&bundle, &output, &wishes);
         }
         Cli::Broker(Broker::Init(options)) => setup::init(&options)?,
         Cli::Broker(Broker::Enrol { dir, chips, name }) => {
@@ -111,6 +141,9 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Broker(Broker::Serve { dir, listen, premises }) => {
             server::serve(setup::open_to_serve(&dir, &premises)?, &listen)?;
         }
+        Cli::Broker(Broker::Approve(options)) => approve::run(&options)?,
+        Cli::Broker(Broker::List { dir, json }) => list::run(&Store::open(&dir)?, json)?,
+        Cli::Broker(Broker::Revoke { dir, name }) => revoke::run(&Store::open(&dir)?, &name)?,
     }
     Ok(0)
 }

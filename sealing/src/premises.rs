@@ -29,7 +29,7 @@ const SANDBOX: &str = ".teesched-sandbox";
 const SHARED: &str = "afs beegfs ceph cifs daos gfs2 glusterfs gpfs juicefs lustre mfs nfs ocfs2 \
     orangefs panfs pvfs2 quobyte smb sshfs wekafs";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[group(skip)]
 pub struct Options {
     /// Go on although this machine or its files are a cluster's, whose administrators can then

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use nix::fcntl::{Flock, FlockArg};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{geteuid, gethostname};
+use teesched_bundle::bytes::Bytes;
 use teesched_common::files::{folder_of, private_tempdir};
 use tempfile::TempDir;
 
@@ -60,15 +61,25 @@ fn remove_abandoned(parent: &Path, prefix: &str) {
 }
 
 impl Staging {
-    /// Call it before starting any thread. However the program ends, the directory is removed.
-    pub fn new(target: &Path) -> Result<Self> {
+    /// Refuses a target that holds something. Says whether it is an empty directory.
+    pub fn check_free(target: &Path) -> Result<bool> {
         let is_empty = fs::read_dir(target).is_ok_and(|mut entries| entries.next().is_none());
         ensure!(
             is_empty || target.symlink_metadata().is_err(),
             "{} already exists; remove it, or give another name to -o",
             target.display()
         );
-        let target = if is_empty { target.canonicalize()? } else { target.into() };
+        Ok(is_empty)
+    }
+
+    /// One that is never finished.
+    pub fn scratch() -> Result<Self> {
+        Self::new(&std::env::temp_dir().join(Bytes::<16>::random()?.to_string()))
+    }
+
+    /// Call it before starting any thread. However the program ends, the directory is removed.
+    pub fn new(target: &Path) -> Result<Self> {
+        let target = if Self::check_free(target)? { target.canonicalize()? } else { target.into() };
         let parent = folder_of(&target);
         // A directory's lock may not be seen from another machine.
         let prefix = format!("teesched-partial-{}+", gethostname()?.to_string_lossy());
@@ -97,14 +108,6 @@ impl Staging {
 
     pub fn path(&self) -> &Path {
         self.folder.path()
-    }
-
-    pub fn empty(&self) -> Result<()> {
-        for entry in fs::read_dir(self.path())? {
-            let path = entry?.path();
-            fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))?;
-        }
-        Ok(())
     }
 
     pub fn finish(self, mode: u32) -> Result<()> {

@@ -20,6 +20,8 @@ fn refusal(report: Vec<u8>) -> String {
         endorsements: &Endorsements::default(),
         rules: &Rules::default(),
         standard: Standard::at(0),
+        launch_data: policy.manifest,
+        owners_measurements: Vec::new(),
         report_data: [0; 64],
         is_earlier: false,
     };

@@ -68,12 +68,10 @@ impl Server {
         let recipient = own.to_public().to_string();
         let evidence = evidence(&call.nonce, &recipient);
         match call
-            .ask(&Request::Release { manifest: job, recipient, evidence, job: None })
+            .ask(&Request::Release { manifest: job, recipient, evidence, job: None, run: None })
             .map_err(|e| e.to_string())?
         {
-            Reply::Released(wrapped) => {
-                Ok(keys::secret_text(&keys::unwrap(&wrapped, &own).unwrap()))
-            }
+            Reply::Released(wrapped) => Ok(keys::unwrap(&wrapped, &own).unwrap()),
             Reply::Refused(why) | Reply::Unavailable(why) => Err(why),
             other => panic!("{other:?}"),
         }
@@ -86,16 +84,12 @@ impl Server {
 
 fn honest(job: Digest, nonce: &Nonce, recipient: &str) -> Evidence {
     let (measurement, report_data) =
-        (Bytes(EMULATED_MEASUREMENT), report_data(nonce, &job, None, recipient));
+        (Bytes(EMULATED_MEASUREMENT), report_data(nonce, &job, None, None, recipient));
     Evidence::Emulated { debug: false, measurement, launch_data: job, report_data }
 }
 
 fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs()
-}
-
-fn signing_key() -> SigningKey {
-    SigningKey::from_pkcs8(&SigningKey::generate().unwrap()).unwrap()
 }
 
 fn job() -> Deposit {
@@ -107,7 +101,7 @@ fn job() -> Deposit {
         min_tcb: None,
         allow_emulated: true,
     };
-    Deposit { key: keys::secret_text(&Identity::generate()), policy }
+    Deposit { key: keys::secret_text(&Identity::generate()), policy, subject: None }
 }
 
 fn signed(by: &SigningKey, call: &Call<TcpStream>, job: &Deposit) -> Request {
@@ -124,7 +118,7 @@ struct Broker {
 
 impl Broker {
     fn new() -> Self {
-        let (folder, user) = (TempDir::new().unwrap(), signing_key());
+        let (folder, user) = (TempDir::new().unwrap(), SigningKey::fresh().unwrap());
         let rules = rules::first_files(Emulated::Yes, 86400, 40);
         Store::create(folder.path(), &rules)
             .unwrap()
@@ -189,7 +183,7 @@ fn a_dishonest_report_gets_no_key_spends_nothing_and_is_logged() {
             debug,
             measurement: Bytes(measurement),
             launch_data,
-            report_data: report_data(nonce, &job, None, recipient),
+            report_data: report_data(nonce, &job, None, None, recipient),
         })
     };
     assert_fails(claim(true, zeros, job), "debug:");
@@ -214,7 +208,7 @@ fn a_request_that_was_granted_cannot_be_replayed() {
     let (job, _) = broker.deposit(|policy| policy.releases = 9);
     let (call, recipient) = (broker.server.call(), Identity::generate().to_public().to_string());
     let evidence = honest(job, &call.nonce, &recipient);
-    let request = Request::Release { manifest: job, recipient, evidence, job: None };
+    let request = Request::Release { manifest: job, recipient, evidence, job: None, run: None };
     assert!(matches!(call.ask(&request).unwrap(), Reply::Released(_)));
     assert_refused(&broker.server.call().ask(&request).unwrap(), "freshness:");
 }
@@ -286,7 +280,7 @@ fn an_expired_key_is_refused_and_erased() {
 
 #[test]
 fn only_a_listed_key_may_deposit_and_only_once_for_each_signature() {
-    let (broker, stranger) = (Broker::new(), signing_key());
+    let (broker, stranger) = (Broker::new(), SigningKey::fresh().unwrap());
     let call = broker.server.call();
     let request = signed(&stranger, &call, &job());
     assert_refused(
@@ -361,7 +355,10 @@ fn a_guest_that_has_hung_up_spends_nothing() {
     leaves.store(true, Ordering::Relaxed);
     let recipient = Identity::generate().to_public().to_string();
     let evidence = honest(job, &call.nonce, &recipient);
-    assert!(call.ask(&Request::Release { manifest: job, recipient, evidence, job: None }).is_err());
+    assert!(
+        call.ask(&Request::Release { manifest: job, recipient, evidence, job: None, run: None })
+            .is_err()
+    );
     drop(held);
     assert!((0..600).any(|_| {
         thread::sleep(Duration::from_millis(50));
@@ -405,8 +402,9 @@ fn size_and_connections_are_limited() {
     assert!(broker.server.ask(job, |_, _| huge).is_err());
     assert!(broker.logged("refused")[0]["reason"].as_str().unwrap().contains("limit of 128 KiB"));
 
-    let mut idle: Vec<_> = (0..65).map(|_| tls::dial(&broker.server.address).unwrap()).collect();
-    assert_eq!(idle[64].read(&mut [0]).unwrap(), 0);
+    teesched_common::process::raise_file_limit();
+    let mut idle: Vec<_> = (0..1025).map(|_| tls::dial(&broker.server.address).unwrap()).collect();
+    assert_eq!(idle[1024].read(&mut [0]).unwrap(), 0);
     idle.clear();
     let retry = |_| {
         thread::sleep(Duration::from_millis(200));
@@ -429,9 +427,9 @@ fn sample(name: &str) -> (Broker, Digest) {
         (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data"), TempDir::new().unwrap());
     let copy = Command::new("cp").arg("-rT").arg(data.join(name)).arg(folder.path()).status();
     assert!(copy.unwrap().success());
-    let (store, user) = (Store::open(folder.path()).unwrap(), signing_key());
+    let (store, user) = (Store::open(folder.path()).unwrap(), SigningKey::fresh().unwrap());
     store.allow(&user.public().to_string(), "").unwrap();
-    (Broker { server: Server::start(folder.path()), folder, user }, store.jobs().next().unwrap())
+    (Broker { server: Server::start(folder.path()), folder, user }, store.ids().next().unwrap())
 }
 
 #[test]
@@ -460,7 +458,7 @@ fn an_upgraded_broker_is_no_broker_for_trials() {
 
 #[test]
 fn the_first_guests_request_is_unchanged() {
-    let data = report_data(&Bytes([1; 32]), &Bytes([2; 32]), None, "age1");
+    let data = report_data(&Bytes([1; 32]), &Bytes([2; 32]), None, None, "age1");
     assert_eq!(data.to_string()[..32], *"db031d785f400dfb396dd5678b4e7340");
     let evidence = Evidence::Hardware { report: vec![], certificates: vec![] };
     let request = Request::Release {
@@ -468,6 +466,7 @@ fn the_first_guests_request_is_unchanged() {
         recipient: String::new(),
         evidence,
         job: None,
+        run: None,
     };
     assert_eq!(serde_json::json!(request)["release"].as_object().unwrap().len(), 3);
 }

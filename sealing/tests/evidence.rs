@@ -81,7 +81,9 @@ impl Case {
                 ..Rules::default()
             },
             standard: Standard::at(case.now),
+            launch_data: case.policy.manifest,
             report_data: case.report_data,
+            owners_measurements: Vec::new(),
             is_earlier: false,
         };
         let evidence = Evidence::Hardware { report: case.report, certificates: case.certificates };

@@ -8,17 +8,21 @@ use std::{fs, io};
 
 use factory::{CHIP, Factory, MEASUREMENT};
 use serde_json::{Value, json};
-use teesched_bundle::broker::{Evidence, Nonce, Policy, Reply, Request, SlurmJob, report_data};
+use teesched_bundle::broker::{
+    Deposit, Evidence, Nonce, Policy, Reply, Request, SlurmJob, report_data,
+};
 use teesched_bundle::bytes::{Bytes, Digest, digest};
 use teesched_bundle::grant::{self, Grant};
 use teesched_bundle::keys::{self, Identity, Purpose, SigningKey};
 use teesched_common::decision::sha256_hex;
 use teesched_common::receipt::Receipt;
 use teesched_common::sealed::Header;
+use teesched_seal::broker::records::Record;
 use teesched_seal::broker::requests::Broker;
 use teesched_seal::broker::rules::{self, ANYONE, Emulated};
 use teesched_seal::broker::setup;
-use teesched_seal::broker::store::{RECORD_FORMAT, Record, Store};
+use teesched_seal::broker::store::Store;
+use teesched_seal::broker::study::erase_ended_keys;
 use teesched_verify::verification::{Status, Verification};
 use teesched_verify::{Expected, Standard, Verifier, input};
 use tempfile::TempDir;
@@ -80,11 +84,10 @@ impl<'a> Site<'a> {
             allow_emulated: true,
         };
         change(&mut policy);
-        let (key, deposited) = (Some(keys::secret_text(&Identity::generate())), Some(now()));
-        let depositor = Bytes([0; 32]);
-        let record =
-            Record { format: RECORD_FORMAT, depositor, policy, deposited, released: 0, key };
+        let key = keys::secret_text(&Identity::generate());
+        let record = Record::new(Bytes([0; 32]), Deposit { key, policy, subject: None });
         self.broker.store.save(&record).unwrap();
+        let _ = fs::remove_dir_all(self.folder.path().join("runs"));
     }
 
     fn write(&self, name: &str, content: impl AsRef<[u8]>) {
@@ -103,12 +106,13 @@ impl<'a> Site<'a> {
         is_sent: bool,
     ) -> Result<Grant, String> {
         let recipient = Identity::generate().to_public().to_string();
-        let evidence = evidence(&report_data(&NONCE, &self.id, Some(&job), &recipient));
+        let evidence = evidence(&report_data(&NONCE, &self.id, Some(&job), None, &recipient));
         let request = Request::Release {
             manifest: self.id,
             recipient: recipient.clone(),
             evidence: evidence.clone(),
             job: Some(job),
+            run: None,
         };
         let mut outcome = Err(String::new());
         let sent = self.broker.answer(Ipv4Addr::LOCALHOST.into(), &NONCE, Ok(request), |reply| {
@@ -120,7 +124,14 @@ impl<'a> Site<'a> {
             if is_sent { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
         });
         assert_eq!(sent.is_ok(), is_sent);
-        outcome.map(|signature| Grant { format: 1, nonce: NONCE, recipient, evidence, signature })
+        outcome.map(|signature| Grant {
+            format: 1,
+            nonce: NONCE,
+            recipient,
+            evidence,
+            run: None,
+            signature,
+        })
     }
 
     /// The refusal of a report with these changes must hold `words`.
@@ -294,10 +305,12 @@ fn a_key_is_erased_at_the_owners_limit() {
     let site = Site::new(&factory);
     let store = &site.broker.store;
     let record = || store.record(&site.id).unwrap().unwrap();
-    store.save(&Record { deposited: Some(now() - 7200), ..record() }).unwrap();
+    let mut aged = record();
+    aged.deposited = Some(now() - 7200);
+    store.save(&aged).unwrap();
     for (limits, is_kept) in [("expires = 1-0", true), ("soon", true), ("expires = 60", false)] {
         site.write("limits", limits);
-        site.broker.erase_expired_keys();
+        assert!(erase_ended_keys(store).is_empty());
         assert_eq!(record().key.is_some(), is_kept, "{limits}");
     }
     site.write("limits", "expires = 1-0");
@@ -342,19 +355,29 @@ fn a_sealed_receipt_verifies_only_with_its_own_brokers_release() {
     assert!(site.verify(&good, named.clone()).is_empty());
     assert_eq!(site.verify(&other, named), ["script"]);
 
+    let mut of_a_task = good.clone();
+    of_a_task["array"] = json!({"job_id": 7, "index": 1, "count": 2});
+    assert_eq!(failed(&of_a_task), ["release"]);
+
     let trial = Site::with_job(&factory, true);
     assert_eq!(failed(&trial.finished(7, &[])), ["release"]);
     assert_eq!(site.verify(&other, pinned()), ["release"]);
 
     // The host launches its own software with the job's launch data, and signs for the broker.
     let (mut forged, job) = site.receipt(7);
-    let data = report_data(&NONCE, &site.id, Some(&job), "");
+    let data = report_data(&NONCE, &site.id, Some(&job), None, "");
     let mut sign = |store: &Store, changes: Changes| {
         let evidence = site.hardware("vcek", &data, changes);
         let key = SigningKey::from_pkcs8(&store.private_key).unwrap();
         let signature = key.sign(Purpose::Grant, &grant::statement(&data, &evidence));
-        let grant =
-            Grant { format: 1, nonce: NONCE, recipient: String::new(), evidence, signature };
+        let grant = Grant {
+            format: 1,
+            nonce: NONCE,
+            recipient: String::new(),
+            evidence,
+            run: None,
+            signature,
+        };
         forged["sealed"]["release"] = json!(grant);
         failed(&forged)
     };

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 seconds=$1
 shift
-(($#)) || set -- site model profile script submit prolog messages handshake payload request evidence
+(($#)) || set -- site model profile script submit prolog messages handshake payload request evidence study deposit
 
 # The flags that cargo-fuzz would pass. They need no nightly compiler.
 triple=$(rustc -vV | sed -n 's/^host: //p')

@@ -5,20 +5,23 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use teesched_bundle::broker::{Evidence, Greeting, Policy, Reply, read_line};
+use teesched_bundle::broker::{
+    Deposit, Evidence, Greeting, MAX_REPLY_BYTES, MAX_REQUEST_BYTES, Policy, Reply, read_line,
+};
 use teesched_bundle::bytes::{Bytes, digest};
 use teesched_bundle::envelope::{self, Fingerprint};
 use teesched_bundle::job::{Job, SignedResult, Status};
 use teesched_bundle::keys::{self, Identity};
-use teesched_bundle::manifest::Manifest;
+use teesched_bundle::manifest::{self, Manifest};
 use teesched_bundle::results::Slot;
 use teesched_bundle::{archive, tls};
 use teesched_protocol::sealed::{ByteBuf, FromGuest, Notice};
 use teesched_seal::broker::judge::{self, Context};
+use teesched_seal::broker::records::Record;
 use teesched_seal::broker::requests::Broker;
 use teesched_seal::broker::rules::{self, ANYONE, Emulated, Rules};
 use teesched_seal::broker::server;
-use teesched_seal::broker::store::{RECORD_FORMAT, Record, Store};
+use teesched_seal::broker::store::Store;
 use teesched_verify::guest::Endorsements;
 use teesched_verify::{Expected, Standard, Verifier, input};
 
@@ -34,21 +37,16 @@ static BROKER: LazyLock<Broker> = LazyLock::new(|| {
     let folder = tempfile::tempdir_in(&*STATE).unwrap().keep();
     let store = Store::create(&folder, &rules::first_files(Emulated::No, 86400, 1)).unwrap();
     store.allow(ANYONE, "").unwrap();
-    let key = Some(keys::secret_text(&KEY));
-    store
-        .save(&Record {
-            format: RECORD_FORMAT,
-            depositor: ZEROS,
-            policy: policy(),
-            deposited: Some(u64::MAX),
-            released: 0,
-            key,
-        })
-        .unwrap();
+    let deposit = Deposit { key: keys::secret_text(&KEY), policy: policy(), subject: None };
+    store.save(&Record::new(ZEROS, deposit)).unwrap();
     Broker::new(store)
 });
 static TLS: LazyLock<Arc<rustls::ServerConfig>> =
     LazyLock::new(|| server::tls(&BROKER.store).unwrap());
+static MANIFEST: LazyLock<Manifest> = LazyLock::new(|| {
+    let sample = include_bytes!("../sealed/data/bundle-1/manifest.json");
+    Manifest { format: manifest::FORMAT, ..Manifest::check(sample, &digest(sample)).unwrap() }
+});
 /// A genuine payload.
 static PAYLOAD: LazyLock<(Vec<u8>, Fingerprint)> = LazyLock::new(|| {
     let (mut file, source) = (Vec::new(), STATE.join("teesched.toml"));
@@ -94,10 +92,10 @@ pub fn messages(bytes: &[u8]) {
     assert!(bytes.iter().all(|&byte| u8::from(Notice::from(byte)) == byte));
     drop(Slot::of(Path::new(&*String::from_utf8_lossy(bytes))).map(|slot| slot.result(&STATE)));
     drop(Manifest::check(bytes, &digest(bytes)));
-    drop(read_line::<Greeting>(bytes));
-    drop(read_line::<Reply>(bytes));
+    drop(read_line::<Greeting>(bytes, MAX_REPLY_BYTES));
+    drop(read_line::<Reply>(bytes, MAX_REPLY_BYTES));
     assert!(keys::unwrap(bytes, &KEY).is_err());
-    assert!(SignedResult::check(bytes, &BROKER.store.key, &ZEROS).is_err());
+    assert!(SignedResult::check(bytes, &MANIFEST, &ZEROS, Some(1)).is_err());
 }
 
 /// The same bytes go to both ends.
@@ -122,12 +120,17 @@ pub fn payload(bytes: &[u8]) {
     drop(archive::note::<Status>(bytes));
     let parent = folder();
     let inner = tempfile::tempdir_in(&parent).unwrap();
-    drop(archive::unpack::<serde_json::Value>(bytes, inner.path()));
+    let note = archive::unpack::<serde_json::Value>(bytes, inner.path());
+    let job = note.ok().and_then(|note| serde_json::from_value::<Job>(note).ok());
+    assert!(
+        !job.is_some_and(|job| job.is_all_of(inner.path()))
+            || inner.path().read_dir().unwrap().count() == 2
+    );
     assert_eq!(parent.path().read_dir().unwrap().count(), 1);
 }
 
 pub fn request(bytes: &[u8]) {
-    let Ok(request) = read_line(bytes) else { return };
+    let Ok(request) = read_line(bytes, MAX_REQUEST_BYTES) else { return };
     let check = |reply: &Reply| {
         assert!(matches!(reply, Reply::Refused(_) | Reply::Welcome { .. }), "{reply:?}");
         Ok(())
@@ -153,8 +156,15 @@ pub fn evidence(bytes: &[u8]) {
     assert!(!found.iter().any(|result| result.verified && result.subject.starts_with("job")));
 
     let (endorsements, rules) = (&*ENDORSEMENTS, &Rules::default());
-    let context =
-        Context { endorsements, rules, standard, report_data: [0; 64], is_earlier: false };
+    let context = Context {
+        endorsements,
+        rules,
+        standard,
+        launch_data: ZEROS,
+        report_data: [0; 64],
+        owners_measurements: Vec::new(),
+        is_earlier: false,
+    };
     for (report, table) in
         [Some((bytes, &[][..])), bytes.split_at_checked(0x4a0)].into_iter().flatten()
     {

@@ -1,4 +1,4 @@
-"""sealed_seeds.py CORPORA STATE: first inputs for the targets of sealed.rs."""
+"""sealed_seeds.py CORPORA STATE: first inputs for the targets of sealed.rs and study.rs."""
 
 import contextlib
 import hashlib
@@ -17,6 +17,8 @@ from cluster import ROOT
 SAMPLES = ROOT.parent / "shared/samples/evidence"
 BUNDLE = ROOT / "tests/sealed/data/bundle-1"
 ZEROS = "00" * 32
+RUN = {"task": 1, "signer": ZEROS}
+PART = {"disk": {"blocks": 2, "hash": ZEROS}, "key": ZEROS}
 
 
 def lines(*messages):
@@ -95,7 +97,35 @@ def requests():
         {"deposit": {"depositor": "11" * 32, "deposit": "{}", "signature": ZEROS * 2}},
         *({"release": asked | {"evidence": kind}} for kind in kinds),
         {"release": asked | {"evidence": kinds[0], "job": ZEROS * 2}},
+        {"release": asked | {"evidence": kinds[0], "run": RUN}},
+        {"commit": {"manifest": ZEROS, "run": RUN, "part": PART, "signature": ZEROS * 2}},
     )
+
+
+def study():
+    """With the words that study.rs puts keys in place of."""
+    job, broker = (
+        json.loads((BUNDLE / "manifest.json").read_text()),
+        {"address": "", "key": "BROKER"},
+    )
+    secret = {"name": "a", "broker": broker, "owner": "USER", "allow_emulated": True}
+    secret["recipient"] = job["result_recipient"]
+    job |= {"format": 3, "broker": broker, "depositor": "USER", "tasks": "1-9:2,40", "keep": True}
+    sources = [{"public": PART["disk"]}, "secret", {"kept": {"tasks": "1-3"}}]
+    inputs = ({"name": "a", "path": "../a", "id": ZEROS, "source": source} for source in sources)
+    kinds = [{"secret": secret}, "public", {"root": {"variables": ["A=b"]}}]
+    return lines(
+        *(job | {"data": [each]} for each in inputs),
+        *({"format": 1, "disk": PART["disk"], "kind": kind} for kind in kinds),
+    )
+
+
+def array_script():
+    header = json.loads(
+        (BUNDLE / "job.sbatch").read_text().splitlines()[1].removeprefix("#SEALED ")
+    )
+    header["fixed"] = {"shape": {"cpus": 1}, "array": "1-9", "shown": {}}
+    return f"#SEALED {json.dumps(header)}\n2-4:2".encode()
 
 
 def main(corpora, state):
@@ -105,7 +135,14 @@ def main(corpora, state):
     ]
     said = lines({"format": 1, "nonce": ZEROS}, {"released": "00"}, {"refused": "no"})
     said += lines({"granted": {"key": "00", "signature": ZEROS * 2}})
+    said += lines({"started": {"keys": "00", "certificate": ZEROS * 2}}, {"kept": PART["disk"]})
+    certificate = {"run": RUN, "signature": ZEROS * 2}
+    said += lines(
+        json.loads(stored[1]) | {"format": 2, "manifest": ZEROS, "certificate": certificate}
+    )
     seeds = {
+        "study": [*study(), *lines({"job": "", "data": [[PART]]}), b"1-9:2,40%3", array_script()],
+        "deposit": study(),
         "messages": [*stored, *said, b"\2\0\0\0\1x"],
         "handshake": [client_hello(), server_hello()],
         "payload": [archive(), b"\0\1"],

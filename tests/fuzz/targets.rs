@@ -2,6 +2,7 @@
 #![no_main]
 
 mod sealed;
+mod study;
 
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex};
@@ -157,6 +158,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         "payload" => sealed::payload(bytes),
         "request" => sealed::request(bytes),
         "evidence" => sealed::evidence(bytes),
+        "study" => study::texts(bytes),
+        "deposit" => study::deposit(bytes),
         other => panic!("unknown FUZZ_TARGET {other}"),
     }
 });

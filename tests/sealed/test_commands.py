@@ -46,8 +46,8 @@ def test_an_abbreviated_option_sizes_the_guest(laptop, words):
     [
         ("#!/usr/bin/python3\n", [], "the root has no /usr/bin/python3"),
         ("#!/bin/sh\r\ntrue\r\n", [], "DOS line breaks"),
-        ("#!/bin/sh\n#SBATCH -a 1-3\n", [], "is a job array"),
-        ("#!/bin/sh\n#SBATCH --arr=1-3\n", [], "is a job array"),
+        ("#!/bin/sh\n#SBATCH -a 3-1\n", [], "is no list of tasks"),
+        ("#!/bin/sh\n#SBATCH --arr=0-10000\n", [], "has over 10000 tasks"),
         ("#!/bin/sh\n#SBATCH -c many\n", [], "many` is not a count"),
         (HEADER, ["--input", "absent"], "--input absent"),
         (HEADER, ["--input", "a/data", "b/data"], "the same base name"),

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from cluster import assert_refused, edited
-from sealing import OTHER_FIRMWARE, address_of, broker_events, flip, upload, with_qemu
+from sealing import OTHER_FIRMWARE, address_of, broker_events, flip, holders, upload, with_qemu
 
 VM = True
 SITE = '[[minimum]]\nlevel = "sealed"\naccounts = ["clinic"]\n'
@@ -25,18 +25,6 @@ exit 3
 
 def run(cluster, bundle, *options, **keywords):
     return cluster.batch(*options, bundle / "job.sbatch", **keywords)
-
-
-def holders(folders, markers):
-    files = {p for folder in folders for p in folder.rglob("*") if p.is_file()}
-    pattern = [marker.encode() for marker in markers]
-    for path in files:
-        try:
-            content = os.fsencode(path) + path.read_bytes()
-        except FileNotFoundError:
-            continue
-        if any(marker in content for marker in pattern):
-            yield path
 
 
 @pytest.fixture(scope="module")

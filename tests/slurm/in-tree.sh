@@ -5,7 +5,7 @@ set -euo pipefail
 
 declare -A suites=([24.11]=trixie [26.05]=forky)
 packages=(
-    busybox-static cryptsetup-bin e2fsprogs iproute2 mount openssl procps squashfs-tools strace tcpdump
+    busybox-static e2fsprogs iproute2 mount openssl procps squashfs-tools strace tcpdump
     gcc libc6-dev libmunge-dev libslurm-dev make
     mariadb-client-core mariadb-server-core munge slurm-client slurmctld slurmd slurmdbd
     libcap-ng0 linux-perf openmpi-bin libopenmpi-dev qemu-system-x86

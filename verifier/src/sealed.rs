@@ -8,6 +8,7 @@ use teesched_bundle::bytes::Bytes;
 use teesched_bundle::grant::{self, Grant};
 use teesched_bundle::keys::PublicKey;
 use teesched_bundle::manifest::Manifest;
+use teesched_bundle::tasks;
 use teesched_common::decision::sha256_hex;
 use teesched_common::receipt::{Evidence, Receipt, ReportData};
 use teesched_common::sealed::Header;
@@ -60,6 +61,10 @@ fn follow(
     let grant: Grant = serde_json::from_value(grant).map_err(|_| changed("release"))?;
     let key = manifest.broker.key;
     let report_data = grant.check(&key, &id, &Bytes(*binding)).ok_or(changed("release"))?.0;
+    let task = grant.run.and_then(|run| run.task);
+    if task != receipt.array.map(|array| array.index) {
+        return Err("the receipt's release is for another task of the array".into());
+    }
     if !brokers.is_empty() && !brokers.contains(&key) {
         return Err(format!("the job's broker has the key {key}, which --broker does not name"));
     }
@@ -74,5 +79,6 @@ fn follow(
     }
     result.claims.extend([("sealed_job", id.to_string()), ("broker", key.to_string())]);
     result.proved.push(format!("The broker of sealed job {id:.16} gave that guest the job's key."));
-    Ok(Release { evidence: Evidence { report, certificates }, launch_data: id.0, report_data })
+    let launch_data = tasks::launch_data(&id, task).0;
+    Ok(Release { evidence: Evidence { report, certificates }, launch_data, report_data })
 }

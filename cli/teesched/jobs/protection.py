@@ -33,6 +33,11 @@ _AT_ONCE = 2000
 Result = Mapping[str, Any]
 
 
+class DataSet(NamedTuple):
+    name: str
+    id: str
+
+
 class Finding(NamedTuple):
     job: Job
     standing: str
@@ -43,6 +48,8 @@ class Finding(NamedTuple):
     """The id by which `seal` and the broker know it. Only a verified job's is checked."""
     warnings: tuple[str, ...] = ()
     """Of a receipt that verifies, such as that only a lowered floor let it."""
+    data_sets: tuple[DataSet, ...] = ()
+    """Those that a sealed job names, then those that they come from. See `sealed_job`."""
 
     @property
     def is_exposed(self) -> bool:
@@ -76,7 +83,8 @@ def assess(found: Found, options: Sequence[str]) -> list[Finding]:
             finding = finding._replace(warnings=tuple(sorted(warnings)))
         else:
             ids = [*map(_sealed_job, contents.values())]
-        findings.append(finding._replace(sealed_job=next(filter(None, ids), None)))
+        sets = next(filter(None, map(_data_sets, contents.values())), ())
+        findings.append(finding._replace(sealed_job=next(filter(None, ids), None), data_sets=sets))
     order = list(STANDINGS)
     return sorted(findings, key=lambda finding: order.index(finding.standing))
 
@@ -101,6 +109,17 @@ def _key(job: Job) -> tuple[str, int]:
 def _sealed_job(receipt: Mapping[str, Any]) -> str | None:
     found = receipt.get("sealed", {}).get("id") or receipt["settings"].get("manifest")
     return found if isinstance(found, str) and re.fullmatch("[0-9a-f]{64}", found) else None
+
+
+def _data_sets(receipt: Mapping[str, Any]) -> tuple[DataSet, ...]:
+    """The job's user can have written anything there."""
+    try:
+        manifest = json.loads(receipt["sealed"]["manifest"])
+        named = [*manifest["data"], *manifest["origins"]]
+        sets = [DataSet(str(each["name"]), str(each["id"])) for each in named]
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return ()
+    return tuple(dict.fromkeys(sets))
 
 
 def _details(result: Result, status: str, name: str | None = None) -> list[str]:

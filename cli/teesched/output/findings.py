@@ -26,7 +26,9 @@ def cells(finding: Finding) -> list[str]:
         level, platform = decision["level"], label(decision["platform"], decision["emulated"])
     if finding.standing == "unknown":
         level = platform = "unknown"
-    sealed = f"sealed job {finding.sealed_job:.16}: " if finding.sealed_job else ""
+    sets = ", ".join(f"{quoted(each.name)} ({each.id:.16})" for each in finding.data_sets)
+    sealed = f"sealed job {finding.sealed_job:.16}" if finding.sealed_job else ""
+    sealed += f"{' on ' * bool(sets)}{sets}{': ' * bool(sealed)}"
     return [
         job.id,
         job.user,
@@ -94,6 +96,7 @@ def as_json(finding: Finding) -> dict[str, Any]:
         "receipt": finding.receipt,
         "warnings": finding.warnings,
         "sealed_job": finding.sealed_job,
+        "data_sets": [each._asdict() for each in finding.data_sets],
         "name": job.name,
         "user": job.user,
         "account": job.account,

@@ -29,6 +29,15 @@ impl Item {
     pub fn is_special(&self) -> bool {
         !(self.metadata.is_file() || self.metadata.is_dir() || self.metadata.is_symlink())
     }
+
+    /// Once `file` has been read but for so many of its listed bytes.
+    pub(crate) fn check_read(&self, mut file: &File, left: u64) -> io::Result<()> {
+        let is_whole = left == 0 && file.read(&mut [0])? == 0;
+        if is_whole && file.metadata()?.modified()? == self.metadata.modified()? {
+            return Ok(());
+        }
+        Err(io::Error::other("it changed while it was read; wait until it is complete"))
+    }
 }
 
 /// `source` and all that is below it, parents first.
@@ -101,13 +110,9 @@ fn append(archive: &mut tar::Builder<impl Write>, item: &Item) -> Result<()> {
         archive.append_link(&mut header(EntryType::Symlink, 0), name, fs::read_link(source)?)?;
     } else {
         let (file, size) = (File::open(source)?, metadata.len());
-        let mut content = BufReader::with_capacity(BUFFER_BYTES, &file).take(size);
+        let mut content = BufReader::with_capacity(BUFFER_BYTES, (&file).take(size));
         archive.append_data(&mut header(EntryType::Regular, size), name, &mut content)?;
-        let is_whole = content.limit() == 0 && content.get_mut().read(&mut [0])? == 0;
-        ensure!(
-            is_whole && file.metadata()?.modified()? == metadata.modified()?,
-            "it changed while it was read; wait until it is complete"
-        );
+        item.check_read(&file, content.get_ref().limit())?;
     }
     Ok(())
 }

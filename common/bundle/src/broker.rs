@@ -5,14 +5,20 @@ use std::io::{self, BufRead, Write};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use teesched_common::receipt::launch::VcpuType;
 
 use crate::bytes::{Bytes, Digest};
+use crate::data::Part;
+use crate::disk::Disk;
 use crate::keys::{PublicKey, Signature};
+use crate::tasks::Run;
 
 /// The version of these messages. A queued bundle's guest speaks the one that it was sealed with.
 pub const PROTOCOL: u32 = 1;
 /// Room for a quote, or a report and its certificates, in hexadecimal.
-pub const MAX_LINE_BYTES: u64 = 128 << 10;
+pub const MAX_REQUEST_BYTES: u64 = 128 << 10;
+/// Room for the keys of a job's disks.
+pub const MAX_REPLY_BYTES: u64 = 4 << 20;
 /// What an emulated guest gives as its measurement.
 pub const EMULATED_MEASUREMENT: [u8; 48] = [0; 48];
 
@@ -35,14 +41,18 @@ pub enum Request {
     /// `deposit` is a [`Deposit`] as JSON, and the signature is of [`deposit_statement`].
     Deposit { depositor: PublicKey, deposit: String, signature: Signature },
     /// `recipient` is the age key that the guest has just made. With a `job`, the broker signs
-    /// that it gave the key.
+    /// that it gave the key. The guest of a manifest before format 3 has no `run`.
     Release {
         manifest: Digest,
         recipient: String,
         evidence: Evidence,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         job: Option<SlurmJob>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        run: Option<Run>,
     },
+    /// Makes a disk what the run's task has kept. The run's signer signs [`commit_statement`].
+    Commit { manifest: Digest, run: Run, part: Part, signature: Signature },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -63,9 +73,28 @@ pub enum Reply {
         key: Vec<u8>,
         signature: Signature,
     },
+    /// For a release with a run.
+    Started {
+        /// [`Keys`] as JSON, encrypted to the guest's key.
+        #[serde(with = "hex")]
+        keys: Vec<u8>,
+        /// The broker's signature of [`Run::statement`].
+        certificate: Signature,
+        /// That of a grant.
+        signature: Option<Signature>,
+    },
+    /// The first disk that was committed for the task. It answers a commit, and any later release.
+    Kept(Disk),
     Refused(String),
     /// The broker's own fault: ask again later.
     Unavailable(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Keys {
+    pub job: String,
+    /// The disks of each of the manifest's data sets.
+    pub data: Vec<Vec<Part>>,
 }
 
 /// The most that a broker's owner lets a job ask for.
@@ -107,16 +136,38 @@ impl Limits {
 pub struct Deposit {
     pub key: String,
     pub policy: Policy,
+    /// `None` for a job whose manifest is older than format 3.
+    pub subject: Option<Subject>,
+}
+
+/// What a key opens. Each text has the policy's `manifest` as its digest.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub enum Subject {
+    Job { name: String, manifest: String },
+    Data { description: String, guest: Guest },
+}
+
+/// What a data set's owner asks of a guest when they approve a job. Where they have said nothing,
+/// the options of `broker approve` count.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Guest {
+    /// The digest of an image's boot files.
+    pub image: Option<Digest>,
+    pub vcpu_types: Vec<VcpuType>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Policy {
+    /// The id of a job or of a data set.
     pub manifest: Digest,
     /// In hexadecimal. A guest must also have one of those that the broker's owner has listed.
     pub measurements: Vec<String>,
     /// Unix time.
     pub expires: u64,
+    /// For each task.
     pub releases: u32,
     /// The least SEV-SNP firmware, as `teesched verify --min-tcb` takes it.
     pub min_tcb: Option<Vec<u8>>,
@@ -142,17 +193,25 @@ pub fn report_data(
     nonce: &Nonce,
     manifest: &Digest,
     job: Option<&SlurmJob>,
+    run: Option<&Run>,
     recipient: &str,
 ) -> Bytes<64> {
-    let (label, job): (&[u8], &[u8]) =
-        job.map_or((b"teesched release 1\0", &[]), |job| (b"teesched release 2\0", &job.0));
-    let parts = [label, &nonce.0, &manifest.0, job, recipient.as_bytes()];
+    let version = 1 + u8::from(job.is_some()) + 2 * u8::from(run.is_some());
+    let label = format!("teesched release {version}\0");
+    let job = job.map_or(&[][..], |job| &job.0);
+    let run = run.map(|run| run.statement(manifest)).unwrap_or_default();
+    let parts = [label.as_bytes(), &nonce.0, &manifest.0, job, &run, recipient.as_bytes()];
     let hash = ring::digest::digest(&ring::digest::SHA512, &parts.concat());
     Bytes(std::array::from_fn(|index| hash.as_ref()[index]))
 }
 
 pub fn deposit_statement(broker: &PublicKey, nonce: &Nonce, deposit: &str) -> Vec<u8> {
     [&broker.0, &nonce.0, deposit.as_bytes()].concat()
+}
+
+pub fn commit_statement(nonce: &Nonce, manifest: &Digest, run: &Run, part: &Part) -> Vec<u8> {
+    let (Disk { blocks, hash }, key) = (part.disk, part.key.map(|key| key.0).unwrap_or_default());
+    [&nonce.0[..], &run.statement(manifest), &blocks.to_le_bytes(), &hash.0, &key].concat()
 }
 
 pub fn write_line(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
@@ -162,15 +221,15 @@ pub fn write_line(mut stream: impl Write, message: &impl Serialize) -> io::Resul
 }
 
 /// A line that is too long or not a `T` is `InvalidInput`. The error never quotes it.
-pub fn read_line<T: DeserializeOwned>(stream: impl BufRead) -> io::Result<T> {
+pub fn read_line<T: DeserializeOwned>(stream: impl BufRead, limit: u64) -> io::Result<T> {
     let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidInput, why);
     let mut line = Vec::new();
-    let count = stream.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64;
+    let count = stream.take(limit).read_until(b'\n', &mut line)? as u64;
     match line.last() {
         Some(b'\n') => serde_json::from_slice(&line)
             .map_err(|e| invalid(format!("the message is malformed at byte {}", e.column()))),
-        _ if count == MAX_LINE_BYTES => {
-            Err(invalid(format!("the message is over the limit of {} KiB", MAX_LINE_BYTES >> 10)))
+        _ if count == limit => {
+            Err(invalid(format!("the message is over the limit of {} KiB", limit >> 10)))
         }
         _ => Err(io::ErrorKind::UnexpectedEof.into()),
     }

@@ -14,14 +14,14 @@ use crate::bytes::{Bytes, Digest, digest};
 use crate::keys::{Identity, Recipient};
 use crate::pipe;
 
-/// More than age's header, which fixes the key of every later chunk.
+/// More than age's header for a few recipients. That fixes the key of every later chunk.
 const HEAD_BYTES: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Fingerprint {
     pub bytes: u64,
-    /// Of the file's start. It is checked first, so nothing forged is ever parsed or unpacked.
+    /// Of the file's start. It is checked first, so that nothing is parsed which the host forged.
     pub head: Digest,
     pub whole: Digest,
 }
@@ -83,19 +83,19 @@ pub fn seal(
     note: &impl Serialize,
     items: impl Iterator<Item = Result<Item>>,
 ) -> Result<Fingerprint> {
-    seal_padded(out, to, note, items, 1)
+    seal_padded(out, std::slice::from_ref(to), note, items, 1)
 }
 
 /// The archive is filled up to a multiple of `unit` bytes, so that its size tells less.
 pub fn seal_padded(
     out: impl Write + Send,
-    to: &Recipient,
+    to: &[Recipient],
     note: &impl Serialize,
     items: impl Iterator<Item = Result<Item>>,
     unit: u64,
 ) -> Result<Fingerprint> {
     let mut tap = Tap::new(out);
-    let encryptor = age::Encryptor::with_recipients(std::iter::once(to as &dyn age::Recipient))?;
+    let encryptor = age::Encryptor::with_recipients(to.iter().map(|to| to as &dyn age::Recipient))?;
     let (writer, reader) = pipe::new();
     let mut stored = Ok(());
     let packed = thread::scope(|scope| {

@@ -5,8 +5,10 @@ use serde::{Deserialize, Serialize};
 use crate::broker::{Evidence, Nonce, SlurmJob, report_data};
 use crate::bytes::{Bytes, Digest};
 use crate::keys::{PublicKey, Purpose, Signature};
+use crate::tasks::Run;
 
-pub const FORMAT: u32 = 1;
+/// Format 1 has no run.
+pub const FORMAT: u32 = 2;
 
 /// The guest puts it together, and a receipt holds it. Nothing in it is secret.
 #[derive(Serialize, Deserialize)]
@@ -16,6 +18,8 @@ pub struct Grant {
     pub nonce: Nonce,
     pub recipient: String,
     pub evidence: Evidence,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<Run>,
     /// Of [`statement`].
     pub signature: Signature,
 }
@@ -36,7 +40,8 @@ impl Grant {
         manifest: &Digest,
         job: &SlurmJob,
     ) -> Option<Bytes<64>> {
-        let data = report_data(&self.nonce, manifest, Some(job), &self.recipient);
+        let data =
+            report_data(&self.nonce, manifest, Some(job), self.run.as_ref(), &self.recipient);
         let signed = statement(&data, &self.evidence);
         Purpose::Grant.verifies(broker, &signed, &self.signature).then_some(data)
     }

@@ -1,16 +1,23 @@
 //! What is inside the two encrypted files, beside the user's own files, and the result's signature.
 
 use std::ffi::OsString;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use teesched_common::asked::command::has;
+use teesched_common::sealed::MODULE_COMMANDS;
+use teesched_common::slurm::COMMANDS;
 
+use crate::archive::{self, Item};
 use crate::bytes::Digest;
 use crate::envelope::Fingerprint;
-use crate::keys::{PublicKey, Purpose, Signature, SigningKey};
+use crate::keys::{Purpose, Signature, SigningKey};
+use crate::manifest::Manifest;
+use crate::tasks::{Run, Task};
 
-/// Of the result and its signature.
-const RESULT_FORMAT: u32 = 1;
+/// Of the result and its signature. Format 1 has no certificate.
+const RESULT_FORMAT: u32 = 2;
 /// The user and group that own the root and run the script: `nobody`.
 pub const USER: u32 = 65_534;
 pub const SCRIPT: &str = "script";
@@ -29,9 +36,24 @@ pub struct Job {
     /// The cluster's commands that the root lacks. A job that runs one fails.
     #[serde(default)]
     pub stand_ins: Vec<String>,
-    /// PKCS #8.
-    #[serde(with = "hex")]
-    pub result_key: Vec<u8>,
+}
+
+impl Job {
+    /// Whether a payload with this note, unpacked into `folder`, holds only what `seal` puts there.
+    /// Anything else could steer a job, and `broker approve` would not show it.
+    pub fn is_all_of(&self, folder: &Path) -> bool {
+        let is_usual = |item: Result<Item>| {
+            item.is_ok_and(|Item { name, metadata: it, .. }| match name.to_str() {
+                Some("" | INPUT) => it.is_dir(),
+                Some(SCRIPT) => it.is_file(),
+                _ => name.starts_with(INPUT) && (it.is_dir() || it.is_file()),
+            })
+        };
+        let is_a_command = |name: &String| has(COMMANDS, name) || has(MODULE_COMMANDS, name);
+        self.stand_ins.iter().all(is_a_command)
+            && [SCRIPT, INPUT].iter().all(|name| folder.join(name).exists())
+            && archive::list(Path::new(""), folder, false).all(is_usual)
+    }
 }
 
 /// The note in the result.
@@ -72,6 +94,15 @@ pub struct SignedResult {
     manifest: Digest,
     result: Fingerprint,
     signature: Signature,
+    certificate: Option<Certificate>,
+}
+
+/// The broker's word that a signer is a guest's.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Certificate {
+    pub run: Run,
+    pub signature: Signature,
 }
 
 fn statement(manifest: &Digest, result: &Fingerprint) -> Vec<u8> {
@@ -79,18 +110,34 @@ fn statement(manifest: &Digest, result: &Fingerprint) -> Vec<u8> {
 }
 
 impl SignedResult {
-    pub fn write(key: &SigningKey, manifest: Digest, result: Fingerprint) -> Result<Vec<u8>> {
+    pub fn write(
+        key: &SigningKey,
+        certificate: Certificate,
+        manifest: Digest,
+        result: Fingerprint,
+    ) -> Result<Vec<u8>> {
         let signature = key.sign(Purpose::Result, &statement(&manifest, &result));
-        Ok(serde_json::to_vec(&Self { format: RESULT_FORMAT, manifest, result, signature })?)
+        let (format, certificate) = (RESULT_FORMAT, Some(certificate));
+        Ok(serde_json::to_vec(&Self { format, manifest, result, signature, certificate })?)
     }
 
-    pub fn check(json: &[u8], key: &PublicKey, manifest: &Digest) -> Result<Fingerprint> {
+    /// `id` is the manifest's digest.
+    pub fn check(json: &[u8], manifest: &Manifest, id: &Digest, task: Task) -> Result<Fingerprint> {
         let signed: Self = serde_json::from_slice(json).ok().context("its signature is damaged")?;
-        ensure!(signed.format == RESULT_FORMAT, "its signature is in an unknown format");
-        ensure!(signed.manifest == *manifest, "it is another job's");
-        let statement = statement(manifest, &signed.result);
+        let is_known = (1..=RESULT_FORMAT).contains(&signed.format);
+        ensure!(is_known, "its signature is in an unknown format");
+        ensure!(signed.manifest == *id, "it is another job's");
+        let certified = signed.certificate.filter(|Certificate { run, signature }| {
+            Purpose::Signer.verifies(&manifest.broker.key, &run.statement(id), signature)
+        });
+        ensure!(certified.is_none_or(|own| own.run.task == task), "it is another task's");
+        let key = match manifest.format {
+            ..=2 => manifest.result_signer,
+            _ => certified.map(|own| own.run.signer),
+        };
+        let statement = statement(id, &signed.result);
         ensure!(
-            Purpose::Result.verifies(key, &statement, &signed.signature),
+            key.is_some_and(|key| Purpose::Result.verifies(&key, &statement, &signed.signature)),
             "the job's guest did not sign it"
         );
         Ok(signed.result)

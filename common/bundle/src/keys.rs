@@ -19,6 +19,8 @@ pub enum Purpose {
     Deposit,
     Grant,
     Result,
+    Signer,
+    Commit,
 }
 
 impl Purpose {
@@ -28,6 +30,8 @@ impl Purpose {
             Self::Deposit => "teesched deposit 1\0",
             Self::Grant => "teesched grant 1\0",
             Self::Result => "teesched result 1\0",
+            Self::Signer => "teesched signer 1\0",
+            Self::Commit => "teesched commit 1\0",
         };
         [label.as_bytes(), content].concat()
     }
@@ -48,6 +52,11 @@ impl SigningKey {
 
     pub fn from_pkcs8(document: &[u8]) -> Result<Self> {
         Ed25519KeyPair::from_pkcs8(document).map(Self).map_err(|_| anyhow!("the key is damaged"))
+    }
+
+    /// One that is never stored.
+    pub fn fresh() -> Result<Self> {
+        Self::from_pkcs8(&Self::generate()?)
     }
 
     pub fn public(&self) -> PublicKey {
@@ -75,11 +84,11 @@ pub fn recipient(text: &str) -> Result<Recipient> {
     text.parse().ok().filter(|_| is_sound).ok_or_else(|| anyhow!("it is not an age recipient"))
 }
 
-/// A job's key, for the holder of `to` alone.
-pub fn wrap(key: &str, to: &Recipient) -> Result<Vec<u8>> {
-    Ok(age::encrypt(to, key.as_bytes())?)
+/// A secret, for the holder of `to` alone.
+pub fn wrap(secret: &str, to: &Recipient) -> Result<Vec<u8>> {
+    Ok(age::encrypt(to, secret.as_bytes())?)
 }
 
-pub fn unwrap(wrapped: &[u8], own: &Identity) -> Result<Identity> {
-    identity(std::str::from_utf8(&age::decrypt(own, wrapped)?)?)
+pub fn unwrap(wrapped: &[u8], own: &Identity) -> Result<String> {
+    Ok(String::from_utf8(age::decrypt(own, wrapped)?)?)
 }

@@ -4,7 +4,10 @@
 pub mod archive;
 pub mod broker;
 pub mod bytes;
+pub mod data;
+pub mod disk;
 pub mod envelope;
+pub mod erofs;
 pub mod grant;
 pub mod job;
 pub mod keys;
@@ -12,4 +15,5 @@ pub mod manifest;
 mod pipe;
 pub mod results;
 pub mod root;
+pub mod tasks;
 pub mod tls;

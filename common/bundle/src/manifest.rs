@@ -1,15 +1,20 @@
 //! The manifest: all that a guest takes on trust once the hardware vouches for its digest.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::bytes::{Bytes, Digest, digest};
+use crate::bytes::{Digest, digest};
+use crate::data::{self, Input, MAX_SETS, Origin};
+use crate::disk::{BLOCK_BYTES, Disk};
 use crate::envelope::Fingerprint;
-use crate::keys::PublicKey;
+use crate::keys::{self, PublicKey, Recipient};
+use crate::tasks::{self, Task, Tasks};
 
-/// Format 1 has no kernel options, and its guest takes no notices. A guest's init reads the
-/// manifest, so raise the image's protocol with this.
-pub const FORMAT: u32 = 2;
+/// Format 1 has no kernel options, and its guest takes no notices. Before format 3 a job has no
+/// tasks and no data sets. A guest's init reads the manifest, so raise the image's protocol with this.
+pub const FORMAT: u32 = 3;
 
 /// The files of a bundle.
 pub mod file {
@@ -23,9 +28,7 @@ pub mod file {
 }
 
 /// Of the manifest, and of the result's signature.
-pub const MAX_BYTES: u64 = 16 << 10;
-/// Of the root's blocks and its hash tree's.
-pub const BLOCK_BYTES: u64 = 4096;
+pub const MAX_BYTES: u64 = 32 << 10;
 /// The nonce and the tag of a block of the scratch disk.
 pub const TAG_BYTES: u64 = 28;
 /// Its tags take 112 GiB of the guest's memory.
@@ -55,12 +58,27 @@ pub struct Manifest {
     pub kernel_options: Option<CommandLines>,
     /// `None` where the node supplies it.
     pub firmware: Option<Digest>,
-    pub root: Root,
+    /// A squashfs.
+    pub root: Disk,
+    /// From the bundle's directory to that of a root which several bundles share.
+    pub shared_root: Option<String>,
     pub payload: Fingerprint,
     /// The age recipient that the result is encrypted to.
     pub result_recipient: String,
-    /// Its private half is in the payload.
-    pub result_signer: PublicKey,
+    /// Before format 3, the payload has this key's private half. Since then the guest makes one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result_signer: Option<PublicKey>,
+    /// Who sealed it, from format 3 on.
+    pub depositor: Option<PublicKey>,
+    /// An array's.
+    pub tasks: Option<Tasks>,
+    #[serde(default)]
+    pub data: Vec<Input>,
+    #[serde(default)]
+    pub origins: Vec<Origin>,
+    /// Whether `/output` stays on the cluster, as a data set.
+    #[serde(default)]
+    pub keep: bool,
 }
 
 /// The kernel's command line on each kind of platform.
@@ -81,15 +99,6 @@ pub struct Broker {
     pub key: PublicKey,
 }
 
-/// A squashfs of `blocks`, followed by its dm-verity tree.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Root {
-    pub blocks: u32,
-    /// The tree's SHA-256 root.
-    pub hash: Bytes<32>,
-}
-
 impl Manifest {
     /// Nothing is parsed unless it has the digest `expected`.
     pub fn check(bytes: &[u8], expected: &Digest) -> Result<Self> {
@@ -100,6 +109,25 @@ impl Manifest {
             (1..=FORMAT).any(|known| json["format"] == known),
             "the bundle was sealed by a newer teesched; upgrade this one"
         );
-        serde_json::from_value(json).context("the manifest is unreadable")
+        let manifest: Self = serde_json::from_value(json).context("the manifest is unreadable")?;
+        data::check_inputs(&manifest.data)?;
+        let count = manifest.origins.len();
+        ensure!(
+            count <= MAX_SETS,
+            "the job's data comes from {count} secret sets, and the limit is {MAX_SETS}; seal several as one"
+        );
+        manifest.origins.iter().try_for_each(|origin| data::check_name(&origin.name))?;
+        Ok(manifest)
+    }
+
+    pub fn each_task(&self) -> Vec<Task> {
+        tasks::each(self.tasks.as_ref())
+    }
+
+    /// Everyone who can open a result.
+    pub fn recipients(&self) -> Result<Vec<Recipient>> {
+        let owners = self.origins.iter().map(|origin| &origin.recipient);
+        let all: BTreeSet<_> = owners.chain([&self.result_recipient]).collect();
+        all.into_iter().map(|text| keys::recipient(text)).collect()
     }
 }

@@ -2,6 +2,27 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::tasks::Task;
+
+const TASKS: &str = "tasks";
+/// What a task of a `--keep` job kept, once its broker has taken it.
+pub const KEPT: &str = "kept.img";
+
+/// Where a task's results are, and what it kept.
+pub fn folder(bundle: &Path, task: Task) -> PathBuf {
+    task.map_or(bundle.into(), |index| bundle.join(TASKS).join(index.to_string()))
+}
+
+/// The reverse of [`folder`].
+pub fn bundle_and_task(folder: &Path) -> (&Path, Task) {
+    let of_task = || {
+        let index = folder.file_name()?.to_str()?.parse().ok()?;
+        let tasks = folder.parent().filter(|parent| parent.ends_with(TASKS))?;
+        Some((teesched_common::files::folder_of(tasks), Some(index)))
+    };
+    of_task().unwrap_or((folder, None))
+}
+
 /// Where one result is. The order is that of the runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Slot {
@@ -13,8 +34,8 @@ pub enum Slot {
 
 impl Slot {
     /// Those that have a result, oldest first.
-    pub fn all(bundle: &Path) -> Vec<Self> {
-        let entries = bundle.read_dir().into_iter().flatten().flatten();
+    pub fn all(folder: &Path) -> Vec<Self> {
+        let entries = folder.read_dir().into_iter().flatten().flatten();
         let mut slots: Vec<Self> = entries.filter_map(|entry| Self::of(&entry.path())).collect();
         slots.sort();
         slots
@@ -37,11 +58,11 @@ impl Slot {
     }
 
     /// It is written after its signature, and taken away before it.
-    pub fn result(self, bundle: &Path) -> PathBuf {
-        bundle.join(self.name("age"))
+    pub fn result(self, folder: &Path) -> PathBuf {
+        folder.join(self.name("age"))
     }
 
-    pub fn signature(self, bundle: &Path) -> PathBuf {
-        bundle.join(self.name("json"))
+    pub fn signature(self, folder: &Path) -> PathBuf {
+        folder.join(self.name("json"))
     }
 }

@@ -14,9 +14,14 @@ use rustls::{
     StreamOwned,
 };
 
-use crate::broker::{Greeting, Nonce, PROTOCOL, Reply, Request, read_line, write_line};
+use crate::broker::{
+    Greeting, MAX_REPLY_BYTES, Nonce, PROTOCOL, Reply, Request, read_line, write_line,
+};
+use crate::bytes::Bytes;
 use crate::keys::PublicKey;
 
+/// How long a guest may go on calling for its key.
+pub const KEY_PATIENCE: Duration = Duration::from_secs(30);
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
@@ -57,6 +62,12 @@ pub fn dial(address: &str) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
+/// How long to wait after so many failed calls. It varies, since an array's tasks fail together.
+pub fn pause(failures: u32) -> Duration {
+    let share = Bytes::<1>::random().map_or(0, |byte| byte.0[0]);
+    Duration::from_micros((256 + u64::from(share)) * (500 << failures.min(4)))
+}
+
 /// A broker that has proved its key, and waits for one request.
 pub struct Call<S: Read + Write> {
     stream: BufReader<StreamOwned<ClientConnection, S>>,
@@ -78,14 +89,14 @@ impl<S: Read + Write> Call<S> {
         };
         let connection = connection().map_err(|e| Fault::Unreachable(io::Error::other(e)))?;
         let mut stream = BufReader::new(StreamOwned::new(connection, transport));
-        let Greeting { format, nonce } = read_line(&mut stream)?;
+        let Greeting { format, nonce } = read_line(&mut stream, MAX_REPLY_BYTES)?;
         let key = *pinned.proved.get().ok_or(Fault::Impostor)?;
         if format == PROTOCOL { Ok(Self { stream, key, nonce }) } else { Err(Fault::Version) }
     }
 
     pub fn ask(mut self, request: &Request) -> Result<Reply, Fault> {
         write_line(self.stream.get_mut(), request)?;
-        Ok(read_line(&mut self.stream)?)
+        Ok(read_line(&mut self.stream, MAX_REPLY_BYTES)?)
     }
 }
 

@@ -26,7 +26,7 @@ pub use task::{Attest, Audience, End, Pmi, Stream, Streams, Task, ToGuest, ToHos
 
 /// Raise it with any change to what either init reads or says: an image may be older than the
 /// launcher or `seal`.
-pub const PROTOCOL: u32 = 9;
+pub const PROTOCOL: u32 = 10;
 /// Holds the platform and the levels that it meets, as JSON, for the guest's `srun`.
 pub const PROTECTION_FILE: &str = "/dev/teesched-protection";
 /// The launcher's library for the guest's `srun` and slurmd.

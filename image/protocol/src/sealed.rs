@@ -1,5 +1,5 @@
 //! What a sealed guest says to its launcher. The launcher answers with plain bytes. Once the guest
-//! has its key, the launcher says nothing but [`Notice`]s.
+//! has its key, the launcher says nothing but [`Notice`]s, until the last of those.
 //! A queued bundle has an init of its own, so messages may be added at the end, and never changed.
 
 use std::num::NonZeroU8;
@@ -12,6 +12,11 @@ pub mod disk {
     pub const ROOT: &str = "root";
     pub const PAYLOAD: &str = "job";
     pub const SCRATCH: &str = "scratch";
+
+    /// Of the data set at this place in the manifest. It holds that set's disks, one after another.
+    pub fn data(place: usize) -> String {
+        format!("data-{place}")
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -40,6 +45,27 @@ pub enum FromGuest {
     Draft(ByteBuf),
     /// The script failed, or its output is not whole. A job that hides its status never says so.
     Unsuccessful,
+    /// Answered with the task's index in decimal, which is empty for a job that is no array.
+    WhichTask,
+    /// The call to the broker failed. An answer that is not empty says to call again.
+    Redial,
+    /// A piece of the disk that the job keeps, and the byte at which it belongs.
+    Keep {
+        at: u64,
+        bytes: ByteBuf,
+    },
+    /// Answered with [`Notice::Last`], so that the guest can ask questions again.
+    EndNotices,
+    /// All of that disk has been sent. It is answered once the disk is stored.
+    Store {
+        blocks: u32,
+        hash: [u8; 32],
+    },
+    /// The disk that the broker has for this task. If the guest has no key, this ends the job.
+    Kept {
+        blocks: u32,
+        hash: [u8; 32],
+    },
 }
 
 /// One byte, so that a host cannot make init wait for the rest. Bundles of format 1 take none.
@@ -49,11 +75,17 @@ pub enum Notice {
     Signal,
     /// Send SIGTERM to the job's processes, kill them after so long, and seal what there is.
     Stop { grace_s: NonZeroU8 },
+    /// No other follows.
+    Last,
 }
 
 impl From<u8> for Notice {
     fn from(byte: u8) -> Self {
-        NonZeroU8::new(byte).map_or(Self::Signal, |grace_s| Self::Stop { grace_s })
+        match NonZeroU8::new(byte) {
+            None => Self::Signal,
+            Some(NonZeroU8::MAX) => Self::Last,
+            Some(grace_s) => Self::Stop { grace_s },
+        }
     }
 }
 
@@ -62,6 +94,7 @@ impl From<Notice> for u8 {
         match notice {
             Notice::Signal => 0,
             Notice::Stop { grace_s } => grace_s.get(),
+            Notice::Last => u8::MAX,
         }
     }
 }

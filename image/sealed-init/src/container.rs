@@ -13,15 +13,17 @@ use anyhow::{Result, ensure};
 use nix::mount::MsFlags;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::{self, Gid, Uid};
+use teesched_bundle::data::Input;
 use teesched_bundle::job::{INPUT, Job, SCRIPT, USER};
-use teesched_bundle::manifest::{BLOCK_BYTES, Root};
+use teesched_bundle::manifest::Manifest;
 use teesched_bundle::root::{MOUNT_POINTS, PATH, is_hidden, resolve};
+use teesched_bundle::tasks::Task;
 use teesched_common::files;
+use teesched_common::sealed::TASK_VARIABLE;
 use teesched_guest::system;
 use teesched_protocol::sealed::disk;
 
-use crate::disks::find;
-use crate::mapper::Device;
+use crate::disks::{self, READ_ONLY, STOP_ON_FAULT};
 use crate::{SCRATCH, stand_in};
 
 /// The script's root.
@@ -33,18 +35,12 @@ const ADDED: &str = "/added";
 const SCRIPT_PATH: &str = "/teesched/script";
 const HOME: &str = "/tmp";
 const USER_NAME: &str = "nobody";
-const READ_ONLY: MsFlags = MsFlags::MS_RDONLY.union(MsFlags::MS_NOSUID).union(MsFlags::MS_NODEV);
 pub const HOSTNAME: &str = "sealed";
 
-pub fn mount_root(root: &Root) -> Result<()> {
-    let (device, Root { blocks, hash }) = (find(disk::ROOT)?, root);
-    let bytes = u64::from(*blocks) * BLOCK_BYTES;
-    let verity = |name, options: &str| -> Result<String> {
-        let mapped = Device::create(name, true)?;
-        let sizes = format!("{BLOCK_BYTES} {BLOCK_BYTES} {blocks} {blocks}");
-        let table = format!("1 {device} {device} {sizes} sha256 {hash} - {options}");
-        mapped.map(bytes / 512, "verity", &table).map(|()| mapped.path)
-    };
+pub fn mount_root(manifest: &Manifest) -> Result<()> {
+    let (device, root) = (disks::find(disk::ROOT)?, &manifest.root);
+    let bytes = disks::sectors(root) * 512;
+    let verity = |name, options| disks::verified(name, &device, root, options);
     // Every block is read once, so that a damaged root is found before a release is spent.
     let read_all = |path| {
         let mut device = BufReader::with_capacity(1 << 20, File::open(path)?);
@@ -54,12 +50,14 @@ pub fn mount_root(root: &Root) -> Result<()> {
         verity("trial", "0").and_then(read_all).is_ok_and(|count| count == bytes),
         "the root was changed; copy the bundle again"
     );
-    // A script might go on after a failed read, so a later change stops the guest.
-    let image = verity("root", "2 panic_on_corruption panic_on_error")?;
+    let image = verity("root", STOP_ON_FAULT)?;
     system::mount(&image, Path::new(IMAGE), "squashfs", READ_ONLY, "")?;
     let added = Path::new(ADDED);
     for name in MOUNT_POINTS {
         fs::create_dir_all(added.join(place(name)))?;
+    }
+    for input in &manifest.data {
+        data_places(input).try_for_each(|place| fs::create_dir_all(added.join(place)))?;
     }
     File::create(added.join(&SCRIPT_PATH[1..]))?;
     add_names()?;
@@ -76,6 +74,13 @@ fn place(name: &str) -> PathBuf {
     let (parent, last) = name.rsplit_once('/').unwrap_or(("", name));
     let real = resolve(Path::new(IMAGE), Path::new(parent), is_hidden);
     real.filter(|real| !is_hidden(real)).unwrap_or(parent.into()).join(last)
+}
+
+/// Where each of a set's disks goes in the root.
+pub fn data_places(input: &Input) -> impl Iterator<Item = PathBuf> {
+    let set = place(&format!("data/{}", input.name));
+    let of_task = move |task: Task| task.map_or(set.clone(), |index| set.join(index.to_string()));
+    input.tasks().into_iter().map(of_task)
 }
 
 /// Puts `own` before those lines of the image's file that it `keeps`.
@@ -151,7 +156,7 @@ pub fn furnish(job: &Job) -> Result<()> {
     Ok(())
 }
 
-pub fn command(job: &Job) -> Command {
+pub fn command(job: &Job, task: Task) -> Command {
     let mut words = job.prefix.iter().map(String::as_str).chain([SCRIPT_PATH]);
     let mut command = Command::new(words.next().unwrap_or_default());
     command.args(words).args(&job.arguments).env_clear();
@@ -161,6 +166,7 @@ pub fn command(job: &Job) -> Command {
         let mut parts = entry.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
         command.env(parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
     }
+    command.envs(task.map(|index| (TASK_VARIABLE, index.to_string())));
     // SAFETY: init has one thread.
     unsafe {
         command.pre_exec(|| {

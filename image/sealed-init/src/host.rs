@@ -30,6 +30,13 @@ impl Host {
         (&self.0).read_exact(&mut byte).map(|()| Some(byte[0].into()))
     }
 
+    /// After this the guest can ask again, and take no notice for an answer.
+    pub fn end_notices(&self) -> io::Result<()> {
+        self.tell(&FromGuest::EndNotices)?;
+        while self.notice(u8::MAX)? != Some(Notice::Last) {}
+        Ok(())
+    }
+
     /// A connection to whatever the launcher says is the broker.
     pub fn broker(&self) -> impl Read + Write {
         Stream { host: self, message: FromGuest::ToBroker, unread: VecDeque::new() }

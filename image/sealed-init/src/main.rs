@@ -4,11 +4,13 @@
 #[cfg(not(any(target_feature = "crt-static", test, clippy)))]
 compile_error!("an image has no C library, so cargo must run from a checkout, with image/rustc.sh");
 
+mod broker;
 mod container;
+mod data;
 mod disks;
 mod hardware;
 mod host;
-mod key;
+mod keep;
 mod mapper;
 mod opens;
 mod outputs;
@@ -28,20 +30,23 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use teesched_bundle::archive::Fault;
-use teesched_bundle::bytes::Digest;
-use teesched_bundle::envelope;
+use teesched_bundle::broker::Keys;
+use teesched_bundle::bytes::digest;
 use teesched_bundle::job::{Job, USER};
-use teesched_bundle::keys::Identity;
+use teesched_bundle::keys::{self, Identity};
 use teesched_bundle::manifest::Manifest;
+use teesched_bundle::{envelope, tasks};
 use teesched_guest::{network, system};
 use teesched_image::options::Kind;
 use teesched_protocol::Network;
 use teesched_protocol::sealed::{FromGuest, disk};
 
+use broker::{Release, Signer};
 use host::Host;
 
 /// Holds the job's files: in memory, or on the encrypted disk.
 const SCRATCH: &str = "/scratch";
+const NO_SCRIPT: &str = "the script could not be set up";
 
 fn main() -> ExitCode {
     if std::process::id() != 1 {
@@ -51,14 +56,17 @@ fn main() -> ExitCode {
         eprintln!("teesched: teesched-sealed-init only runs in a guest");
     } else if let Ok(host) = system::start().map(Host) {
         let last = match prepare(&host) {
-            Err(error) if error.is::<key::Unavailable>() => {
+            Err(error) if error.is::<broker::Unavailable>() => {
                 FromGuest::BrokerUnavailable(error.root_cause().to_string())
             }
             Err(error) => FromGuest::Failed(format!("{error:#}")),
-            Ok((manifest, digest, key)) => match work(&host, &manifest, digest, &key) {
-                Ok(signature) => FromGuest::Done(signature.into()),
-                Err(why) => FromGuest::Failed(why.into()),
-            },
+            Ok((_, Release::Kept(disk))) => keep::standing(&disk),
+            Ok((manifest, Release::Keys(keys, signer))) => {
+                match work(&host, &manifest, &keys, &signer) {
+                    Ok(signature) => FromGuest::Done(signature.into()),
+                    Err(why) => FromGuest::Failed(why.into()),
+                }
+            }
         };
         // The launcher ends the guest.
         while host.tell(&last).is_ok() {
@@ -70,46 +78,61 @@ fn main() -> ExitCode {
 }
 
 /// All that needs no secret, so that a fault here spends no release and may be told in full.
-fn prepare(host: &Host) -> Result<(Manifest, Digest, Identity)> {
+fn prepare(host: &Host) -> Result<(Manifest, Release)> {
     let kind = Kind::from_kernel_options(&fs::read_to_string("/proc/cmdline")?)
         .context("the kernel's command line is not a sealed guest's")?;
     ensure!(
         !Path::new("/sys/firmware/acpi").exists(),
         "this kernel loaded its host's ACPI code in spite of its options; build the image from Debian's"
     );
-    let digest = hardware::launch_data(kind)?;
-    let manifest = Manifest::check(&host.ask(&FromGuest::Hello)?, &digest)?;
+    let text = host.ask(&FromGuest::Hello)?;
+    let task = String::from_utf8_lossy(&host.ask(&FromGuest::WhichTask)?).parse().ok();
+    let id = digest(&text);
+    ensure!(
+        tasks::launch_data(&id, task) == hardware::launch_data(kind)?,
+        "the manifest is not the one that was sealed, or the guest was launched for another task"
+    );
+    let manifest = Manifest::check(&text, &id)?;
     let cpus = std::thread::available_parallelism()?.get();
     ensure!(
         cpus == manifest.cpus as usize,
         "the guest has {cpus} CPUs, and the job was sealed for {}; report it to the node's administrator",
         manifest.cpus
     );
-    container::mount_root(&manifest.root)?;
+    container::mount_root(&manifest)?;
     scratch::mount(manifest.scratch_mib, manifest.payload.bytes)?;
+    data::prepare(&manifest)?;
     refusals::watch()?;
     network::start(Network::None(None))?;
     nix::unistd::sethostname(container::HOSTNAME)?;
     // The default refuses a mapping larger than memory, and a guest has far less than its node.
     fs::write("/proc/sys/vm/overcommit_memory", "1")?;
-    let key = key::fetch(host, kind, &manifest, digest)?;
-    Ok((manifest, digest, key))
+    let release = broker::release(host, kind, &manifest, id, task)?;
+    Ok((manifest, release))
 }
 
 /// Returns the result's signature. The host reads any error, so each is fixed text.
 fn work(
     host: &Host,
     manifest: &Manifest,
-    digest: Digest,
-    key: &Identity,
+    keys: &Keys,
+    signer: &Signer,
 ) -> Result<Vec<u8>, &'static str> {
     fs::write("/proc/sys/kernel/modules_disabled", "1").or(Err("the kernel cannot be locked"))?;
     host.tell(&FromGuest::Released).or(Err("the launcher has gone"))?;
-    let job = unpack(manifest, key)?;
+    let job = unpack(manifest, &keys::identity(&keys.job).or(Err("the key is damaged"))?)?;
+    container::furnish(&job).or(Err(NO_SCRIPT))?;
+    // Only now is all of the job known to be what the data's owner approved.
+    data::mount(manifest, &keys.data)?;
     let inputs = outputs::Inputs::now(manifest.scratch_mib.is_none());
     let inputs = inputs.or(Err("the inputs cannot be listed"))?;
-    let mut status = run::script(host, &job, manifest).or(Err("the script could not be set up"))?;
-    let sealer = result::Sealer { host, manifest, digest, job: &job };
+    let mut status =
+        run::script(host, &job, manifest, signer.certificate.run.task).or(Err(NO_SCRIPT))?;
+    let sealer = result::Sealer { host, manifest, signer };
+    if manifest.keep {
+        keep::output(host, manifest, signer, &inputs, &mut status)?;
+        return sealer.send(&status, Vec::new());
+    }
     if status.cut_short {
         sealer.send_streams(&status)?;
     }
@@ -125,13 +148,15 @@ fn unpack(manifest: &Manifest, key: &Identity) -> Result<Job, &'static str> {
     let payload = payload.or(Err("the disk with the inputs is missing"))?;
     let act_as = |id| (setfsgid(Gid::from_raw(id)), setfsuid(Uid::from_raw(id)));
     act_as(USER);
-    let job = envelope::open(payload, &manifest.payload, key, Path::new(SCRATCH));
+    let job: Result<Job, _> = envelope::open(payload, &manifest.payload, key, Path::new(SCRATCH));
     act_as(0);
-    job.map_err(|fault| match fault {
+    let job = job.map_err(|fault| match fault {
         Fault::Altered => "the script or the inputs were changed; copy the bundle again",
         Fault::Unwritable(_, error) if error.kind() == ErrorKind::StorageFull => {
             "the inputs do not fit; raise --mem, or seal the job with a larger --scratch"
         }
         Fault::Unwritable(..) => "the inputs could not be written",
-    })
+    })?;
+    let is_usual = job.is_all_of(Path::new(SCRATCH));
+    is_usual.then_some(job).ok_or("the job holds more than a script and inputs; seal it again")
 }

@@ -36,17 +36,23 @@ struct Message {
 }
 
 pub struct Device {
-    name: &'static str,
+    name: String,
     read_only: bool,
     pub path: String,
 }
 
 impl Device {
-    pub fn create(name: &'static str, read_only: bool) -> Result<Self> {
-        let mut device = Self { name, read_only, path: String::new() };
+    pub fn create(name: &str, read_only: bool) -> Result<Self> {
+        let mut device = Self { name: name.into(), read_only, path: String::new() };
         let number = device.call(DEV_CREATE, None)?.device;
         device.path = format!("/dev/dm-{}", libc::minor(number));
         Ok(device)
+    }
+
+    /// A new device that is only read. Returns its path.
+    pub fn of(name: &str, sectors: u64, target: &str, parameters: &str) -> Result<String> {
+        let device = Self::create(name, true)?;
+        device.map(sectors, target, parameters).map(|()| device.path)
     }
 
     /// Gives the device its table.
@@ -63,7 +69,7 @@ impl Device {
             data_start: HEADER_BYTES as u32,
             target_count: table.is_some().into(),
             flags: SECURE_DATA | if self.read_only { READ_ONLY } else { 0 },
-            name: padded(self.name),
+            name: padded(&self.name),
             sectors,
             target: padded(target),
             parameters: padded(parameters),

@@ -1,4 +1,4 @@
-//! Which of the job's files come back: /output, what its links lead to, and what is new in /input.
+//! Which of the job's files leave it: /output, what its links lead to, and what is new in /input.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -8,7 +8,9 @@ use std::{fs, iter};
 
 use anyhow::Result;
 use nix::sys::inotify::{AddWatchFlags, InotifyEvent, WatchDescriptor};
+use nix::sys::statfs::{Statfs, statfs};
 use teesched_bundle::archive::{self, Item};
+use teesched_bundle::erofs;
 use teesched_bundle::job::{INPUT, Status};
 
 use crate::SCRATCH;
@@ -66,13 +68,31 @@ impl Inputs {
     }
 }
 
-/// Parents come first. From now on an absolute path means what it meant to the script, and only a
-/// relative one is in init's own root.
-pub fn list(inputs: &Inputs, status: &mut Status) -> Result<Vec<Item>> {
+/// From now on an absolute path means what it meant to the script, and only a relative one is in
+/// init's own root.
+fn enter(follows_data: bool) -> Result<Tree> {
     nix::unistd::chdir("/").and_then(|()| nix::unistd::chroot(ROOT))?;
-    let mut tree = Tree { device: fs::metadata("/output")?.dev(), ..Tree::default() };
+    let mut tree = Tree { device: fs::metadata("/output")?.dev(), follows_data, ..Tree::default() };
     tree.bring(Path::new("output"), Path::new("/output"))?;
-    tree.follow_links()?;
+    tree.follow_links().map(|()| tree)
+}
+
+/// What a job with `--keep` keeps, parents first. Its status names no file: a name may be secret.
+pub fn list_kept(inputs: &Inputs, status: &mut Status) -> Result<Vec<Item>> {
+    let (tree, mut written) = (enter(true)?, Tree::default());
+    if let count @ 1.. = tree.special.len() {
+        status.warnings.push(format!("{count} pipes or sockets were not kept"));
+    }
+    inputs.add_changes(&mut written)?;
+    if !written.brought.is_empty() {
+        status.warnings.push("what the script wrote in /input was not kept".into());
+    }
+    Ok(tree.items)
+}
+
+/// What comes back, parents first.
+pub fn list(inputs: &Inputs, status: &mut Status) -> Result<Vec<Item>> {
+    let mut tree = enter(false)?;
     // `unseal` lets no link of a trial lead from one top directory to another.
     let for_output = std::mem::take(&mut tree.brought);
     inputs.add_changes(&mut tree)?;
@@ -114,6 +134,8 @@ fn real_path(path: &Path) -> Option<PathBuf> {
 struct Tree {
     /// That of the job's own files.
     device: u64,
+    /// Whether a link into a data set counts as one to those. The next job may lack that set.
+    follows_data: bool,
     items: Vec<Item>,
     /// The name in the result of each file or directory that is there whole.
     brought: HashMap<PathBuf, PathBuf>,
@@ -150,9 +172,11 @@ impl Tree {
     /// A link to what the guest would take with it gives way to that, or to a link to its copy. Any
     /// other stays as it is: it leads within the result, into the root, or nowhere.
     fn follow(&mut self, link: Item, depth: Option<usize>) -> Result<()> {
+        let is_data = |it: Statfs| it.filesystem_type().0 as u32 == erofs::MAGIC;
         let is_own = |target: &PathBuf| {
             target.starts_with("/dev/shm")
                 || target.metadata().is_ok_and(|it| it.dev() == self.device)
+                || (self.follows_data && statfs(target).is_ok_and(is_data))
         };
         let text = link.source.read_link()?;
         let is_inward = depth.is_some_and(|depth| archive::stays_within(depth, &text));

@@ -7,13 +7,12 @@ use std::path::Path;
 
 use anyhow::Result;
 use teesched_bundle::archive::Item;
-use teesched_bundle::bytes::Digest;
 use teesched_bundle::envelope;
-use teesched_bundle::job::{Job, SignedResult, Status};
-use teesched_bundle::keys::{self, SigningKey};
+use teesched_bundle::job::{SignedResult, Status};
 use teesched_bundle::manifest::Manifest;
 use teesched_protocol::sealed::FromGuest;
 
+use crate::broker::Signer;
 use crate::host::Host;
 use crate::{SCRATCH, scratch};
 
@@ -31,8 +30,7 @@ const GONE: &str = "the launcher has gone";
 pub struct Sealer<'a> {
     pub host: &'a Host,
     pub manifest: &'a Manifest,
-    pub digest: Digest,
-    pub job: &'a Job,
+    pub signer: &'a Signer,
 }
 
 fn weight(item: &Item) -> u64 {
@@ -89,11 +87,12 @@ impl Sealer<'_> {
         items: impl Iterator<Item = &'a Item>,
     ) -> Result<Vec<u8>, &'static str> {
         let seal = || {
-            let to = keys::recipient(&self.manifest.result_recipient)?;
+            let to = self.manifest.recipients()?;
             let unit = if self.manifest.hide_status { HIDING_UNIT } else { 1 };
             let items = items.cloned().map(Ok);
             let result = envelope::seal_padded(self.host.result(), &to, status, items, unit)?;
-            SignedResult::write(&SigningKey::from_pkcs8(&self.job.result_key)?, self.digest, result)
+            let Signer { key, certificate, id } = self.signer;
+            SignedResult::write(key, *certificate, *id, result)
         };
         let signature = seal();
         // Files are written back, and read again, while they are sealed.

@@ -15,6 +15,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use teesched_bundle::job::{Job, Status};
 use teesched_bundle::manifest::Manifest;
+use teesched_bundle::tasks::Task;
 use teesched_common::process::shell_code;
 use teesched_guest::system;
 use teesched_protocol::sealed::Notice;
@@ -61,12 +62,11 @@ impl Stream {
 }
 
 /// Returns once the script and all that it started have ended.
-pub fn script(host: &Host, job: &Job, manifest: &Manifest) -> Result<Status> {
-    container::furnish(job)?;
+pub fn script(host: &Host, job: &Job, manifest: &Manifest, task: Task) -> Result<Status> {
     let calls = stand_in::Calls::listen()?;
     let mut streams = [Stream::create("stdout")?, Stream::create("stderr")?];
     let [stdout, mut stderr] = streams.each_ref().map(|stream| &stream.file);
-    let mut command = container::command(job);
+    let mut command = container::command(job, task);
     command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
     let mut status = Status { name: job.name.clone(), ..Status::default() };
     let mut room = Room::new(manifest.scratch_mib.is_some())?;

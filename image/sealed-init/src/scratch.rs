@@ -11,8 +11,9 @@ use anyhow::{Context, Result, ensure};
 use nix::mount::MsFlags;
 use nix::sys::statvfs::statvfs;
 use teesched_bundle::bytes::Bytes;
+use teesched_bundle::disk::BLOCK_BYTES;
 use teesched_bundle::job::USER;
-use teesched_bundle::manifest::{BLOCK_BYTES, TAG_BYTES, tags_mib};
+use teesched_bundle::manifest::{TAG_BYTES, tags_mib};
 use teesched_guest::system;
 use teesched_protocol::sealed::disk;
 

@@ -20,6 +20,10 @@ const SEALED_BASE: &str = "virtio_pci virtio_console virtio_blk dm_verity squash
 /// watch. SEV-SNP's driver encrypts each request with whichever AES is loaded by then.
 const AES: &str = "aesni_intel";
 const SCRATCH: &str = "aesni_intel brd dm_integrity dm_crypt crc32c_generic ext4";
+const DATA: &str = "aesni_intel sha256_ssse3 dm_crypt crc32c_generic erofs";
+/// The groups that only some sealed jobs need, and the option that asks for each.
+const SEALED: [(Driver, &str, &str); 2] =
+    [(Driver::Scratch, SCRATCH, "--scratch"), (Driver::Data, DATA, "--data")];
 /// Taken where the kernel has them. An older sev-guest asks for its cipher by name, which is no
 /// recorded dependency.
 const SNP_CIPHERS: [&str; 3] = ["ctr", "ghash_generic", "gcm"];
@@ -47,7 +51,8 @@ pub fn assemble(linux: &Kernel, firmware: Option<&Path>) -> Result<(Manifest, Fi
     manifest.drivers = groups.iter().map(|(driver, _)| *driver).collect();
     if let Some(groups) = sealed_groups(linux, groups) {
         files.push((file::SEALED_INITRAMFS, initramfs(linux, "teesched-sealed-init", &groups)?));
-        manifest.drivers.extend(linux.lacks(SCRATCH).is_none().then_some(Driver::Scratch));
+        let whole = SEALED.iter().filter(|(_, modules, _)| linux.lacks(modules).is_none());
+        manifest.drivers.extend(whole.map(|(driver, ..)| *driver));
         // It lies beside this program, like the inits. `make demo` and pip build none.
         let own = std::env::current_exe()?.with_file_name("teesched-firmware.fd");
         if own.exists() {
@@ -108,9 +113,11 @@ fn sealed_groups(linux: &Kernel, ordinary: Groups) -> Option<Groups> {
         return None;
     }
     let mut groups = vec![(Driver::Base, SEALED_BASE.split(' ').collect())];
-    match linux.lacks(SCRATCH) {
-        Some(missing) => lose(linux, missing, "no job can be sealed with --scratch"),
-        None => groups.push((Driver::Scratch, SCRATCH.split(' ').collect())),
+    for (driver, modules, option) in SEALED {
+        match linux.lacks(modules) {
+            Some(missing) => lose(linux, missing, &format!("no job can be sealed with {option}")),
+            None => groups.push((driver, modules.split(' ').collect())),
+        }
     }
     groups.extend(ordinary.into_iter().filter_map(|(driver, modules)| match driver {
         Driver::SevSnp => Some((driver, [vec![AES], modules].concat())),

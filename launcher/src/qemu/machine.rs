@@ -67,7 +67,9 @@ pub enum Device {
     /// The node's files, over a socket to their server.
     Files(RawFd),
     /// QEMU opens the file through its descriptor, so it needs no name, or none in UTF-8.
-    Disk { serial: &'static str, file: RawFd, read_only: bool },
+    Disk { serial: String, file: RawFd, read_only: bool },
+    /// A disk that is read over a socket, from [`super::nbd`].
+    Served { serial: String, socket: RawFd },
     /// Outgoing connections, through QEMU.
     Network,
     /// The job's other guests, over a socket to the keeper. `place` is this guest's among them.
@@ -126,9 +128,8 @@ impl Machine {
     /// The descriptors that its devices name.
     pub fn device_files(&self) -> impl Iterator<Item = RawFd> {
         self.devices.iter().filter_map(|device| match device {
-            Device::Files(file) | Device::Disk { file, .. } | Device::Link { socket: file, .. } => {
-                Some(*file)
-            }
+            Device::Files(file) | Device::Disk { file, .. } => Some(*file),
+            Device::Served { socket, .. } | Device::Link { socket, .. } => Some(*socket),
             Device::Network => None,
         })
     }
@@ -184,6 +185,7 @@ impl Machine {
         // A confidential guest's devices can reach only the memory that it chooses to share.
         let dma = if self.bounce_buffers { ",iommu_platform=on" } else { "" };
         let virtio = |device: &str| format!("{device},disable-legacy=on{dma}");
+        let disk = |serial: &str| virtio(&format!("virtio-blk-pci,drive={serial},serial={serial}"));
         add("-device", &virtio("virtio-serial-pci,max_ports=2"));
         add("-device", &"virtserialport,chardev=job");
         for device in &self.devices {
@@ -195,15 +197,20 @@ impl Machine {
                     let device = format!("vhost-user-fs-pci,chardev=files,tag={FILES_TAG}");
                     add("-device", &format!("{device},queue-size={size}{dma}"));
                 }
-                Device::Disk { serial, file, read_only } => {
+                Device::Disk { ref serial, file, read_only } => {
                     let node =
                         format!("driver=file,node-name={serial},filename=/proc/self/fd/{file}");
                     let access = if read_only { ",read-only=on" } else { "" };
                     add("-blockdev", &format!("{node},locking=off{access}"));
+                    add("-device", &disk(serial));
+                }
+                Device::Served { ref serial, socket } => {
+                    let server = format!("server.type=fd,server.str={socket}");
                     add(
-                        "-device",
-                        &virtio(&format!("virtio-blk-pci,drive={serial},serial={serial}")),
+                        "-blockdev",
+                        &format!("driver=nbd,node-name={serial},{server},read-only=on"),
                     );
+                    add("-device", &disk(serial));
                 }
                 Device::Network => {
                     add("-netdev", &"user,id=net,net=10.0.2.0/24");

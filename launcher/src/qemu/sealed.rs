@@ -2,9 +2,8 @@
 //! broker, and stores its result. It can read none of the job.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::net::{Shutdown, TcpStream};
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -12,9 +11,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use serde_json::json;
+use teesched_bundle::bytes::Bytes;
+use teesched_bundle::disk::Disk;
 use teesched_bundle::manifest::file;
-use teesched_bundle::tls;
-use teesched_common::process::warn;
+use teesched_bundle::tasks;
+use teesched_common::process::{raise_file_limit, warn};
 use teesched_common::site::Tee;
 use teesched_common::tmpdir;
 use teesched_image::Image;
@@ -22,16 +23,18 @@ use teesched_image::manifest::file::KERNEL;
 use teesched_image::options::Kind;
 use teesched_image::table::OwnFirmware;
 use teesched_protocol::sealed::{ByteBuf, FromGuest, disk};
-use teesched_protocol::{CHUNK_BYTES, receive, send};
+use teesched_protocol::{receive, send};
 
 use super::boot::take_charge;
 use super::machine::{BootFiles, Device, Machine};
+use super::nbd;
 use super::process::{DeviceFiles, Qemu};
 use super::runtime::Runtime;
+use super::sealed_broker::Broker;
 use super::sealed_end::End;
 use super::vcpus::Vcpus;
 use crate::backend::Outcome;
-use crate::bundle::{BrokerUnavailable, Bundle};
+use crate::bundle::Bundle;
 use crate::job::Job;
 use crate::node::cpus::Cpus;
 use crate::process::readable;
@@ -45,7 +48,7 @@ pub fn firmware(runtime: &Runtime, bundle: &Bundle) -> (Option<PathBuf>, Option<
     (path.filter(|_| serves).or_else(|| runtime.firmware.clone()), own)
 }
 
-/// The machine that the bundle was sealed for. `disks` are its root, its payload and any scratch.
+/// The machine that the bundle was sealed for. `disks` are as [`open_disks`] gives them.
 pub fn machine(
     job: &Job,
     runtime: &Runtime,
@@ -59,10 +62,11 @@ pub fn machine(
             manifest.cpus, job.cpus
         ));
     }
+    let launch_data = tasks::launch_data(&bundle.digest, bundle.task);
     let kind = match runtime.tee {
         Some(Tee::Tdx) => Kind::Tdx,
         Some(_) => Kind::Snp,
-        None => Kind::Emulated(bundle.digest),
+        None => Kind::Emulated(launch_data),
     };
     // The node may have the same kernel unpacked.
     let kernel = bundle.path(file::KERNEL);
@@ -74,16 +78,22 @@ pub fn machine(
         kernel: image.map_or_else(|| kernel.clone(), Image::emulated_kernel),
         initramfs: bundle.path(file::INITRAMFS),
         kernel_options: kind.kernel_options(manifest),
-        launch_data: Some(bundle.digest),
+        launch_data: Some(launch_data),
     };
-    let serials =
-        [disk::ROOT, disk::PAYLOAD].into_iter().chain(manifest.scratch_mib.map(|_| disk::SCRATCH));
-    let disk = |(serial, file)| Device::Disk { serial, file, read_only: serial != disk::SCRATCH };
+    let fixed = [disk::ROOT, disk::PAYLOAD].into_iter();
+    let fixed =
+        fixed.chain(manifest.scratch_mib.map(|_| disk::SCRATCH)).map(|name| (name.into(), 1));
+    let sets =
+        manifest.data.iter().enumerate().map(|(at, set)| (disk::data(at), set.tasks().len()));
+    let device = |((serial, files), file): ((String, usize), RawFd)| match files {
+        1 => Device::Disk { read_only: serial != disk::SCRATCH, serial, file },
+        _ => Device::Served { serial, socket: file },
+    };
     // Polling is a kernel option, and those were fixed when the job was sealed.
     let mut vcpus = Vcpus::plan(&job.platform, manifest.cpus, &Cpus::own());
     vcpus.idle_poll = false;
     vcpus.close_gaps();
-    Machine::new(job, runtime, vcpus, boot, serials.zip(disks).map(disk).collect())
+    Machine::new(job, runtime, vcpus, boot, fixed.chain(sets).zip(disks).map(device).collect())
 }
 
 fn scratch_folder(job: &Job) -> &Path {
@@ -99,6 +109,24 @@ fn scratch_disk(job: &Job, mib: u32) -> Result<File> {
     file.with_context(|| format!("cannot make a scratch disk in {}; set TMPDIR", folder.display()))
 }
 
+/// The root, the payload, any scratch, and each data set.
+fn open_disks(job: &Job, bundle: &Bundle) -> Result<Vec<OwnedFd>> {
+    let path = bundle.path(file::PAYLOAD);
+    let payload = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    let mut disks: Vec<OwnedFd> = vec![bundle.root()?.into(), payload.into()];
+    if let Some(mib) = bundle.manifest.scratch_mib {
+        disks.push(scratch_disk(job, mib)?.into());
+    }
+    raise_file_limit();
+    for input in &bundle.manifest.data {
+        disks.push(match <[File; 1]>::try_from(bundle.disks(input)?) {
+            Ok([file]) => file.into(),
+            Err(files) => nbd::serve(files)?.into(),
+        });
+    }
+    Ok(disks)
+}
+
 pub fn run(
     job: &Job,
     bundle: &Bundle,
@@ -108,18 +136,9 @@ pub fn run(
 ) -> Result<Outcome> {
     let started = Instant::now();
     let mut end = End::new(bundle)?;
-    // There is no point in booting without a broker.
-    let mut broker = Broker { address: &bundle.manifest.broker.address, connection: None };
-    broker.connection()?;
-    broker.connection = None;
-
-    let open = |name| {
-        let path = bundle.path(name);
-        File::open(&path).with_context(|| format!("cannot read {}; copy it again", path.display()))
-    };
-    let mut disks = vec![open(file::ROOT)?, open(file::PAYLOAD)?];
-    disks.extend(bundle.manifest.scratch_mib.map(|mib| scratch_disk(job, mib)).transpose()?);
-    let machine = machine(job, runtime, bundle, disks.iter().map(File::as_raw_fd));
+    let disks = open_disks(job, bundle)?;
+    let mut broker = Broker::reach(&bundle.manifest.broker.address)?;
+    let machine = machine(job, runtime, bundle, disks.iter().map(AsRawFd::as_raw_fd));
 
     let ((port, port_end), (monitor, monitor_end)) = (UnixStream::pair()?, UnixStream::pair()?);
     let shared = Arc::new(port.try_clone()?);
@@ -129,6 +148,7 @@ pub fn run(
     // Until the guest speaks, then for as long as the job takes.
     let mut patience_s = Some(job.platform.qemu.boot_timeout_s(machine.mem_mib));
     let (mut stage, pause) = ("started", Arc::<OnceLock<String>>::default());
+    let answer = |bytes: Vec<u8>| send(&port, &ByteBuf::from(bytes));
     let signature = loop {
         if !wait(&port, signals, &mut end, patience_s.take())? {
             if end.is_overdue() {
@@ -144,7 +164,7 @@ pub fn run(
                     scratch_folder(job).display()
                 );
             }
-            let lost = "has no console, and stops if its memory runs out or a disk fails";
+            let lost = "has no console, and stops if its memory runs out, a disk fails or a data set was changed";
             let fault = format!("the sealed guest stopped before the job {stage} (it {lost})");
             return Err(qemu.explain(&fault));
         };
@@ -157,34 +177,45 @@ pub fn run(
                     hang_up();
                 };
                 settings.extend(take_charge(monitor.try_clone()?, tee, pinned, paused)?);
-                send(&port, &ByteBuf::from(bundle.text.clone()))?;
+                answer(bundle.text.clone())?;
             }
-            // The guest's last words to an impostor may find it gone, and the guest then says so.
-            FromGuest::ToBroker(bytes) => drop(broker.connection()?.write_all(&bytes)),
-            FromGuest::Listen => send(&port, &broker.read()?)?,
-            FromGuest::WhichJob => {
-                send(&port, &ByteBuf::from(job.report_data.map(Vec::from).unwrap_or_default()))?;
+            FromGuest::ToBroker(bytes) => broker.write(&bytes),
+            FromGuest::Listen => answer(broker.read())?,
+            FromGuest::Redial => {
+                answer(vec![1; redial(&mut broker, &port, signals, &mut end)?.into()])?;
             }
+            FromGuest::WhichTask => {
+                answer(bundle.task.map(|index| index.to_string()).unwrap_or_default().into())?;
+            }
+            FromGuest::WhichJob => answer(job.report_data.map(Vec::from).unwrap_or_default())?,
             FromGuest::Granted(signed) => drop(bundle.release.set(signed.into_vec())),
             FromGuest::Released => {
-                (stage, broker.connection) = ("ended", None);
+                stage = "ended";
+                broker.has_given_key();
                 end.has_key(&port);
             }
             FromGuest::Result(bytes) => end.add(&bytes)?,
             FromGuest::Draft(signature) => end.keep_draft(signature.into_vec())?,
+            FromGuest::Keep { at, bytes } => end.add_to_kept(at, &bytes)?,
+            FromGuest::EndNotices => end.end_notices(&port),
+            FromGuest::Store { blocks, hash } => {
+                end.offer(&Disk { blocks, hash: Bytes(hash) })?;
+                answer(Vec::new())?;
+            }
+            FromGuest::Kept { blocks, hash } => {
+                if end.settle(&Disk { blocks, hash: Bytes(hash) })? {
+                    break None;
+                }
+            }
             FromGuest::Unsuccessful => end.has_failed = true,
             FromGuest::Done(signature) => break Some(signature.into_vec()),
             FromGuest::Failed(why) => bail!(why.replace(char::is_control, "?")),
-            FromGuest::BrokerUnavailable(why) => bail!(broker.unavailable(why)),
+            FromGuest::BrokerUnavailable(why) => bail!(broker.unavailable(&why)),
         }
     };
-    let (path, outcome) = end.finish(signature)?;
+    let (said, outcome) = end.finish(signature)?;
     let _ = port.shutdown(Shutdown::Both);
-    warn(format_args!(
-        "platform {}: the result and the exit status are sealed in {}; run `teesched unseal`",
-        job.platform.label(),
-        path.display()
-    ));
+    warn(format_args!("platform {}: {said}", job.platform.label()));
     settings.insert("manifest".into(), json!(bundle.digest));
     settings.insert("exit_code".into(), json!("sealed"));
     Ok(Outcome { elapsed: started.elapsed(), settings, ..outcome })
@@ -209,26 +240,16 @@ fn wait(
     Ok(false)
 }
 
-struct Broker<'a> {
-    address: &'a str,
-    connection: Option<TcpStream>,
-}
-
-impl Broker<'_> {
-    fn unavailable(&self, why: impl std::fmt::Display) -> BrokerUnavailable {
-        let why = why.to_string().replace(char::is_control, "?");
-        BrokerUnavailable { address: self.address.into(), why }
+/// Waits until the guest may call its broker again, and says whether it may.
+fn redial(
+    broker: &mut Broker,
+    port: &UnixStream,
+    signals: &mut SignalWatcher,
+    end: &mut End,
+) -> Result<bool> {
+    let Some(time) = broker.redial_at() else { return Ok(false) };
+    while readable([Some(signals.as_fd())], Some(time))? == [true] {
+        end.hear(signals.wait()?, port)?;
     }
-
-    fn connection(&mut self) -> Result<&TcpStream, BrokerUnavailable> {
-        let connection = self.connection.take().map_or_else(|| tls::dial(self.address), Ok);
-        let connection = connection.map_err(|error| self.unavailable(error))?;
-        Ok(self.connection.insert(connection))
-    }
-
-    fn read(&mut self) -> Result<ByteBuf, BrokerUnavailable> {
-        let mut bytes = vec![0; CHUNK_BYTES];
-        let count = self.connection()?.read(&mut bytes).map_err(|error| self.unavailable(error))?;
-        Ok(bytes[..count].to_vec().into())
-    }
+    Ok(!end.is_stopped())
 }

@@ -10,6 +10,7 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use teesched_bundle::disk::Disk;
 use teesched_common::process::{exited, warn};
 use teesched_protocol::sealed::Notice;
 use tempfile::NamedTempFile;
@@ -25,11 +26,20 @@ const FAILED: &str = "the script failed, or some of its output was lost; the exi
 const CUT_SHORT: &str = "the job was cut short; the exit code is sealed, and `teesched unseal` \
     gives the output so far";
 
+#[derive(PartialEq)]
+enum Stage {
+    /// The guest has no key yet, or is too old for notices.
+    Deaf,
+    Listening,
+    /// Its script has ended, and it takes no more notices.
+    Committing,
+}
+
 pub struct End<'a> {
     bundle: &'a Bundle,
     /// The guest's word, which alone says whether a whole result is a failure's.
     pub has_failed: bool,
-    takes_notices: bool,
+    stage: Stage,
     /// Whether the script's own signal has come.
     is_signalled: bool,
     /// The signal that stopped the job, and when to stop waiting for its result.
@@ -39,11 +49,10 @@ pub struct End<'a> {
     draft: Option<(NamedTempFile, Vec<u8>)>,
     /// This run's result in the bundle, and its signature.
     stored: Option<(PathBuf, Vec<u8>)>,
-}
-
-/// A guest that has gone is noticed when it is next read.
-fn tell(mut port: &UnixStream, notice: Notice) {
-    let _ = port.write_all(&[notice.into()]);
+    /// The disk that it keeps, as that arrives.
+    keeping: Option<NamedTempFile>,
+    /// The task's disk that stands.
+    kept: Option<PathBuf>,
 }
 
 impl<'a> End<'a> {
@@ -51,20 +60,36 @@ impl<'a> End<'a> {
         Ok(Self {
             bundle,
             has_failed: false,
-            takes_notices: false,
+            stage: Stage::Deaf,
             is_signalled: false,
             stop: None,
             arriving: bundle.start_result()?,
             draft: None,
             stored: None,
+            keeping: None,
+            kept: None,
         })
+    }
+
+    /// A guest that has gone is noticed when it is next read.
+    fn tell(&self, mut port: &UnixStream, notice: Notice) {
+        if self.stage == Stage::Listening {
+            let _ = port.write_all(&[notice.into()]);
+        }
+    }
+
+    pub fn end_notices(&mut self, port: &UnixStream) {
+        self.tell(port, Notice::Last);
+        self.stage = Stage::Committing;
     }
 
     /// Until now the guest would have taken a notice for an answer.
     pub fn has_key(&mut self, port: &UnixStream) {
-        self.takes_notices = self.bundle.manifest.format > 1;
+        if self.bundle.manifest.format > 1 {
+            self.stage = Stage::Listening;
+        }
         if self.is_signalled {
-            tell(port, Notice::Signal);
+            self.tell(port, Notice::Signal);
         }
     }
 
@@ -75,25 +100,27 @@ impl<'a> End<'a> {
         let is_named = self.bundle.manifest.signal == Some(signal)
             && !(is_ending && event == Event::ForAll(signal));
         if is_named && !mem::replace(&mut self.is_signalled, true) {
-            if self.takes_notices {
-                tell(port, Notice::Signal);
-            }
+            self.tell(port, Notice::Signal);
         } else if !is_ending {
             warn(format_args!(
                 "warning: signal {signal} cannot reach a sealed job, which takes only the one in \
                  its script's `#SBATCH --signal=B:` line, once"
             ));
-        } else if !self.takes_notices {
+        } else if self.stage == Stage::Deaf {
             bail!("signal {signal} ended the sealed job, so it has no result");
         } else if self.stop.is_none() {
             let time = self.bundle.kill_wait;
             self.stop = Some((signal, Instant::now() + time.saturating_sub(MARGIN).max(MARGIN)));
             // The script's traps get a third of the time, and its result the rest.
-            let grace_s = NonZeroU8::new((time.as_secs() / 3).min(255) as u8);
-            tell(port, Notice::Stop { grace_s: grace_s.unwrap_or(NonZeroU8::MIN) });
+            let grace_s = NonZeroU8::new((time.as_secs() / 3).min(254) as u8);
+            self.tell(port, Notice::Stop { grace_s: grace_s.unwrap_or(NonZeroU8::MIN) });
             self.store_draft()?;
         }
         Ok(())
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stop.is_some()
     }
 
     pub fn is_overdue(&self) -> bool {
@@ -102,6 +129,21 @@ impl<'a> End<'a> {
 
     pub fn add(&mut self, bytes: &[u8]) -> Result<()> {
         self.bundle.add_to_result(&mut self.arriving, bytes)
+    }
+
+    pub fn add_to_kept(&mut self, at: u64, bytes: &[u8]) -> Result<()> {
+        let file = self.keeping.take().map_or_else(|| self.bundle.start_result(), Ok)?;
+        self.bundle.add_to_kept(self.keeping.insert(file), at, bytes)
+    }
+
+    pub fn offer(&mut self, disk: &Disk) -> Result<()> {
+        self.bundle.offer(self.keeping.take().context("the guest sent no disk to keep")?, disk)
+    }
+
+    /// Says whether that ends the job, since an earlier run has done its work.
+    pub fn settle(&mut self, disk: &Disk) -> Result<bool> {
+        self.kept = Some(self.bundle.settle(disk)?);
+        Ok(self.stage == Stage::Deaf)
     }
 
     pub fn keep_draft(&mut self, signature: Vec<u8>) -> Result<()> {
@@ -119,8 +161,14 @@ impl<'a> End<'a> {
         Ok(())
     }
 
-    /// `signature` is `None` if the whole result did not come in time. Returns the result's path.
-    pub fn finish(self, signature: Option<Vec<u8>>) -> Result<(PathBuf, Outcome)> {
+    /// `signature` is `None` if the whole result did not come in time. Returns what to tell the user.
+    pub fn finish(self, signature: Option<Vec<u8>>) -> Result<(String, Outcome)> {
+        let kept =
+            self.kept.as_ref().map(|path| format!("the output is kept in {}", path.display()));
+        if let Some(kept) = kept.as_ref().filter(|_| self.stage == Stage::Deaf) {
+            let said = format!("the script did not run, since an earlier run succeeded: {kept}");
+            return Ok((said, Outcome { status: exited(0), ..Outcome::default() }));
+        }
         // A stop may come after the script's end, and then takes nothing from the result.
         let is_whole = signature.is_some() && !self.has_failed && !self.bundle.manifest.hide_status;
         let (status, sealed_failure) = match self.stop.filter(|_| !is_whole) {
@@ -140,6 +188,11 @@ impl<'a> End<'a> {
                 "the job was stopped, and its guest sealed nothing in time; raise --time",
             )?,
         };
-        Ok((path, Outcome { status, sealed_failure, ..Outcome::default() }))
+        let said = format!(
+            "{}the result and the exit status are sealed in {}; run `teesched unseal`",
+            kept.map(|kept| kept + ", and ").unwrap_or_default(),
+            path.display()
+        );
+        Ok((said, Outcome { status, sealed_failure, ..Outcome::default() }))
     }
 }

@@ -10,6 +10,7 @@ use teesched_common::files::folder_of;
 use teesched_common::order::Order;
 use teesched_common::process::warn;
 use teesched_common::sealed::Header;
+use teesched_common::slurm::array::ArrayTask;
 
 use super::commands::Commands;
 use crate::backend::Outcome;
@@ -21,13 +22,20 @@ use crate::job::Job;
 pub fn find_bundle(job: &Job, order: &Order) -> Result<Bundle> {
     let header = Header::of(job.script.as_deref())?;
     let commands = Commands::of(job, order);
-    let shown = commands.scontrol(&["show", "job", &order.job_id.to_string()]).unwrap_or_default();
+    let shown = commands.scontrol(&["show", "job", &name_of(order)]).unwrap_or_default();
     let lines = shown.split(|byte| *byte == b'\n');
     let scripts = lines.filter_map(|line| line.trim_ascii_start().strip_prefix(b"Command="));
     let beside = scripts.map(|script| folder_of(Path::new(OsStr::from_bytes(script))));
     let folders = beside.map(|folder| job.cwd.join(folder));
-    let bundle = Bundle::find(header, &folders.chain([job.cwd.clone()]).collect::<Vec<PathBuf>>())?;
+    let folders: Vec<PathBuf> = folders.chain([job.cwd.clone()]).collect();
+    let bundle = Bundle::find(header, order.origin.array.map(|array| array.index), &folders)?;
     Ok(Bundle { kill_wait: kill_wait(&commands).unwrap_or(bundle.kill_wait), ..bundle })
+}
+
+/// One task of an array has the id of the whole array too.
+fn name_of(order: &Order) -> String {
+    let of_task = |task: ArrayTask| format!("{}_{}", task.job_id, task.index);
+    order.origin.array.map_or(order.job_id.to_string(), of_task)
 }
 
 fn kill_wait(commands: &Commands) -> Option<Duration> {
@@ -44,7 +52,7 @@ pub fn requeue_if_due(job: &Job, order: &Order, outcome: &Result<Outcome>) {
         return;
     }
     if restarts < allowed
-        && Commands::of(job, order).scontrol(&["requeue", &order.job_id.to_string()]).is_ok()
+        && Commands::of(job, order).scontrol(&["requeue", &name_of(order)]).is_ok()
     {
         warn(format_args!("the job is requeued ({} of {allowed} times)", restarts + 1));
     } else {

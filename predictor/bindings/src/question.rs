@@ -196,6 +196,7 @@ impl Job {
             shape: lines.shape()?,
             whole_node: lines.whole_node().is_some(),
             signal: signal.map(units::batch_signal).transpose()?.flatten(),
+            array: self.value("array"),
             shown: Shown { account: self.account(), ..Shown::of(lines)? },
             now,
         };

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 use teesched_bundle::broker::{EMULATED_MEASUREMENT, Evidence, Policy};
+use teesched_bundle::bytes::Digest;
 use teesched_verify::chip::Chip;
 use teesched_verify::guest::Endorsements;
 use teesched_verify::verification::{Check, Status, Topic};
@@ -15,8 +16,11 @@ pub struct Context<'a> {
     pub rules: &'a Rules,
     /// The built-in one, to which the owner's and the job's figures are added.
     pub standard: Standard,
+    pub launch_data: Digest,
     /// What a report must carry to be fresh, and for the key that asks.
     pub report_data: [u8; 64],
+    /// A real guest's measurement must be in each of these lists too.
+    pub owners_measurements: Vec<&'a [String]>,
     /// Whether the job was deposited in a directory of format 1.
     pub is_earlier: bool,
 }
@@ -67,8 +71,8 @@ pub fn verdict(policy: &Policy, evidence: &Evidence, context: &Context) -> Verdi
         }
     };
     verdict.require(!debug, "debug: it is on, so the host can read all memory");
-    let is_its = launch_data == policy.manifest.0;
-    verdict.require(is_its, "manifest: the guest was launched for another");
+    let is_its = launch_data == context.launch_data.0;
+    verdict.require(is_its, "manifest: the guest was launched for another, or for another task");
     let is_fresh = report_data == context.report_data;
     verdict.require(is_fresh, "freshness: the report is old, or for another key");
     verdict
@@ -101,6 +105,11 @@ fn hardware(
 
     let measurement = hex::encode(&guest.measurement);
     verdict.faults.extend(measurement_fault(&measurement, policy, rules));
+    let is_trusted = context.owners_measurements.iter().all(|list| has(list, &measurement));
+    verdict.require(
+        is_trusted,
+        format!("measurement: {measurement} is not one that the data's owner trusts"),
+    );
     verdict.chip = guest.chip.as_ref().map(Chip::to_string);
     (verdict.firmware, verdict.measurement) = (Some(guest.firmware.clone()), Some(measurement));
     Some(guest)
@@ -121,13 +130,16 @@ fn chip_fault(guest: &Claims, rules: &Rules) -> Option<String> {
 }
 
 /// Only a whole measurement matches: with most firmware, an MRTD alone says nothing of the kernel.
+fn has(list: &[String], measurement: &str) -> bool {
+    list.iter().any(|entry| entry.eq_ignore_ascii_case(measurement))
+}
+
 fn measurement_fault(measurement: &str, policy: &Policy, rules: &Rules) -> Option<String> {
-    let has = |list: &[String]| list.iter().any(|entry| entry.eq_ignore_ascii_case(measurement));
     let (own, listed) = (&policy.measurements, &rules.measurements);
-    if !has(if own.is_empty() { listed } else { own }) {
+    if !has(if own.is_empty() { listed } else { own }, measurement) {
         return Some(format!("measurement: {measurement} is not one that is allowed"));
     }
-    (!listed.is_empty() && !has(listed))
+    (!listed.is_empty() && !has(listed, measurement))
         .then(|| format!("measurement: {measurement} is not among the broker's `measurements`"))
 }
 

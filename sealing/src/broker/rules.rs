@@ -15,6 +15,8 @@ use crate::seconds;
 
 pub const DEPOSITORS: &str = "depositors";
 pub const CHIPS: &str = "chips";
+/// A folder, with an empty file for each key.
+pub const REVOKED: &str = "revoked";
 const MEASUREMENTS: &str = "measurements";
 const FLOORS: &str = "floors";
 const LIMITS: &str = "limits";
@@ -36,6 +38,8 @@ pub enum Emulated {
 pub struct Rules {
     /// With their names. `None` is anyone.
     pub depositors: Vec<(Option<PublicKey>, String)>,
+    /// They may not deposit, whether they are listed or not.
+    pub revoked: Vec<PublicKey>,
     pub measurements: Vec<String>,
     /// `None` is any chip that does not hide which it is.
     pub chips: Vec<Option<Chip>>,
@@ -50,6 +54,7 @@ impl Default for Rules {
     fn default() -> Self {
         Self {
             depositors: Vec::new(),
+            revoked: Vec::new(),
             measurements: Vec::new(),
             chips: Vec::new(),
             floors: Vec::new(),
@@ -91,6 +96,7 @@ impl Rules {
         let mut rules = Self {
             depositors: lines::read(&folder.join(DEPOSITORS), depositor)?,
             measurements: lines::read(&folder.join(MEASUREMENTS), measurement)?,
+            revoked: revoked(&folder.join(REVOKED))?,
             chips: lines::read(&folder.join(CHIPS), chip)?,
             ..Self::default()
         };
@@ -135,6 +141,17 @@ impl Rules {
 
     /// The name of a key that may deposit.
     pub fn depositor(&self, key: &PublicKey) -> Option<&str> {
+        self.name_of(key).filter(|_| !self.revoked.contains(key))
+    }
+
+    /// For a message.
+    pub fn title_of(&self, key: &PublicKey) -> String {
+        let name = self.name_of(key).filter(|name| !name.is_empty());
+        name.map_or(format!("{key:.16}"), |name| format!("{name} ({key:.16})"))
+    }
+
+    /// That of a key which is listed, even if it is revoked.
+    pub fn name_of(&self, key: &PublicKey) -> Option<&str> {
         let entry = |wanted| self.depositors.iter().rfind(|(key, _)| *key == wanted);
         entry(Some(*key)).or_else(|| entry(None)).map(|(_, name)| name.as_str())
     }
@@ -143,6 +160,18 @@ impl Rules {
 pub fn public_key(text: &str) -> Result<PublicKey> {
     let key = hexadecimal::bytes(text).ok().and_then(|bytes| bytes.try_into().ok());
     key.map(Bytes).context("it is no key; give the 64 hexadecimal digits that `seal` printed")
+}
+
+fn revoked(folder: &Path) -> Result<Vec<PublicKey>> {
+    let mut keys = Vec::new();
+    if folder.try_exists()? {
+        for entry in folder.read_dir()? {
+            keys.extend(
+                entry?.file_name().to_str().and_then(|name| name.parse::<PublicKey>().ok()),
+            );
+        }
+    }
+    Ok(keys)
 }
 
 fn depositor(line: &str) -> Result<(Option<PublicKey>, String)> {

@@ -1,5 +1,6 @@
 //! Listening, and TLS.
 
+use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::net::{IpAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
@@ -8,16 +9,20 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::sys::socket::{MsgFlags, recv};
+use nix::fcntl::Flock;
+use nix::sys::socket::{Backlog, MsgFlags, listen, recv};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::json;
-use teesched_bundle::broker::{Greeting, Nonce, PROTOCOL, read_line, write_line};
+use teesched_bundle::broker::{
+    Greeting, MAX_REQUEST_BYTES, Nonce, PROTOCOL, read_line, write_line,
+};
 use teesched_bundle::tls::provider;
-use teesched_common::process::warn;
+use teesched_common::process::{raise_file_limit, warn};
 
 use super::requests::Broker;
 use super::store::Store;
+use super::study::erase_ended_keys;
 use super::throttle::Throttle;
 
 /// The life of a connection, and so of its nonce.
@@ -27,53 +32,79 @@ const MAX_BYTES: usize = 256 << 10;
 const ERASE_EVERY: Duration = Duration::from_secs(600);
 
 pub fn serve(store: Store, address: &str) -> Result<()> {
-    let _lock = store.lock()?;
-    let (config, rules) = (tls(&store)?, store.rules()?);
-    store.endorsements()?;
-    let listener = TcpListener::bind(address)
-        .with_context(|| format!("cannot listen on {address:?}; give a free ADDRESS:PORT"))?;
-    let local = listener.local_addr()?;
-    let host = if local.ip().is_unspecified() {
-        format!("{}:{}", nix::unistd::gethostname()?.to_string_lossy(), local.port())
-    } else {
-        local.to_string()
-    };
-    let floors: Vec<_> = rules.floors.iter().map(ToString::to_string).collect();
-    let limits = rules.limits();
-    store.log(json!({"event": "started", "address": local, "floors": floors, "limits": limits}))?;
-    writeln!(io::stdout(), "serving tls://{host}/{}", store.key)?;
-    if rules.chips.is_empty() && !limits.emulated {
+    let rules = store.rules()?;
+    let server = Server::listen(store, address)?;
+    writeln!(io::stdout(), "serving {}", server.url)?;
+    if rules.chips.is_empty() && !rules.limits().emulated {
         warn(
             "warning: no chip is enrolled, so no real guest gets a key; run `teesched broker enrol`",
         );
     }
+    server.run()
+}
 
-    let broker = Arc::new(Broker::new(store));
-    let eraser = Arc::clone(&broker);
-    thread::spawn(move || {
-        loop {
-            eraser.erase_expired_keys();
-            thread::sleep(ERASE_EVERY);
-        }
-    });
-    let (mut throttle, mut quiet_until) = (Throttle::default(), Instant::now());
-    loop {
-        let Ok((socket, peer)) = listener.accept() else {
-            thread::sleep(Duration::from_millis(100));
-            continue;
+pub struct Server {
+    pub url: String,
+    broker: Arc<Broker>,
+    config: Arc<ServerConfig>,
+    listener: TcpListener,
+    _lock: Flock<File>,
+}
+
+impl Server {
+    pub fn listen(store: Store, address: &str) -> Result<Self> {
+        let lock = store.lock()?;
+        let (config, rules) = (tls(&store)?, store.rules()?);
+        store.endorsements()?;
+        raise_file_limit();
+        let listener = TcpListener::bind(address)
+            .with_context(|| format!("cannot listen on {address:?}; give a free ADDRESS:PORT"))?;
+        // An array's tasks all call at once.
+        listen(&listener, Backlog::MAXALLOWABLE)?;
+        let local = listener.local_addr()?;
+        let host = if local.ip().is_unspecified() {
+            format!("{}:{}", nix::unistd::gethostname()?.to_string_lossy(), local.port())
+        } else {
+            local.to_string()
         };
-        let (peer, now) = (peer.ip().to_canonical(), Instant::now());
-        if let Some(ticket) = throttle.admit(peer, now) {
-            let (broker, config) = (Arc::clone(&broker), Arc::clone(&config));
-            let socket = Bounded { socket, deadline: now + PATIENCE, left: MAX_BYTES };
-            let _ = thread::Builder::new().spawn(move || {
-                let _ = converse(&broker, config, peer, socket);
-                drop(ticket);
-            });
-        } else if now >= quiet_until {
-            // A flood must not fill the log.
-            quiet_until = now + PATIENCE;
-            let _ = broker.store.log(json!({"event": "throttled", "peer": peer}));
+        let floors: Vec<_> = rules.floors.iter().map(ToString::to_string).collect();
+        let limits = rules.limits();
+        store.log(
+            json!({"event": "started", "address": local, "floors": floors, "limits": limits}),
+        )?;
+        let url = format!("tls://{host}/{}", store.key);
+        Ok(Self { url, broker: Broker::new(store).into(), config, listener, _lock: lock })
+    }
+
+    pub fn run(self) -> ! {
+        let eraser = Arc::clone(&self.broker);
+        thread::spawn(move || {
+            loop {
+                for fault in erase_ended_keys(&eraser.store) {
+                    warn(format_args!("{fault:#}"));
+                }
+                thread::sleep(ERASE_EVERY);
+            }
+        });
+        let (mut throttle, mut quiet_until) = (Throttle::default(), Instant::now());
+        loop {
+            let Ok((socket, peer)) = self.listener.accept() else {
+                thread::sleep(Duration::from_millis(100));
+                continue;
+            };
+            let (peer, now) = (peer.ip().to_canonical(), Instant::now());
+            if let Some(ticket) = throttle.admit(peer, now) {
+                let (broker, config) = (Arc::clone(&self.broker), Arc::clone(&self.config));
+                let socket = Bounded { socket, deadline: now + PATIENCE, left: MAX_BYTES };
+                let _ = thread::Builder::new().spawn(move || {
+                    let _ = converse(&broker, config, peer, socket);
+                    drop(ticket);
+                });
+            } else if now >= quiet_until {
+                // A flood must not fill the log.
+                quiet_until = now + PATIENCE;
+                let _ = self.broker.store.log(json!({"event": "throttled", "peer": peer}));
+            }
         }
     }
 }
@@ -99,7 +130,7 @@ pub fn converse(
     let mut stream = BufReader::new(StreamOwned::new(ServerConnection::new(config)?, transport));
     let nonce = Nonce::random()?;
     write_line(stream.get_mut(), &Greeting { format: PROTOCOL, nonce })?;
-    let request = match read_line(&mut stream) {
+    let request = match read_line(&mut stream, MAX_REQUEST_BYTES) {
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => Err(error.to_string()),
         request => Ok(request?),
     };

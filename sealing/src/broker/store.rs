@@ -4,12 +4,12 @@ use std::fs::{self, File, Permissions};
 use std::io::Write;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{Flock, FlockArg};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use teesched_bundle::broker::Policy;
 use teesched_bundle::bytes::Digest;
 use teesched_bundle::keys::{PublicKey, SigningKey};
 use teesched_common::files::{self, Durability};
@@ -17,18 +17,17 @@ use teesched_common::process::warn;
 use teesched_verify::guest::Endorsements;
 
 use super::lines::{MAX_FILE_BYTES, check_note};
-use super::rules::{self, CHIPS, DEPOSITORS, Emulated, Rules};
+use super::rules::{self, CHIPS, DEPOSITORS, Emulated, REVOKED, Rules};
 use crate::{now, printable};
 
 /// Of the directory. Format 1 has no [`VERSION`], and no chips, floors or limits.
 const FORMAT: u32 = 2;
-/// Format 1 has no time of deposit.
-pub const RECORD_FORMAT: u32 = 2;
 const LOG_FORMAT: u32 = 1;
 const VERSION: &str = "format.json";
 const KEY: &str = "key.der";
 const CERTIFICATES: &str = "certs";
-const JOBS: &str = "jobs";
+/// Data sets have their records here too.
+pub(super) const JOBS: &str = "jobs";
 const REFUSED: &str = "refused";
 const LOG: &str = "log.jsonl";
 /// It is there if the directory was made with the option of this name.
@@ -41,26 +40,14 @@ struct Version {
     since: u64,
 }
 
-/// It stays when its key has gone, so that the job cannot be deposited anew.
-#[derive(Serialize, Deserialize)]
-pub struct Record {
-    pub format: u32,
-    pub depositor: PublicKey,
-    pub policy: Policy,
-    /// Unix time.
-    pub deposited: Option<u64>,
-    pub released: u32,
-    /// `None` once the policy is spent or has expired.
-    pub key: Option<String>,
-}
-
 pub struct Store {
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
     pub key: PublicKey,
     /// PKCS #8.
     pub private_key: Vec<u8>,
     /// From when the limits count for a job that has no time of deposit.
     pub since: u64,
+    records: Mutex<()>,
 }
 
 impl Store {
@@ -91,7 +78,8 @@ impl Store {
         let private_key = files::read_bytes(&path, 4096)?;
         let key = SigningKey::from_pkcs8(&private_key)
             .with_context(|| format!("restore {} from a backup", path.display()))?;
-        let store = Self { folder: folder.into(), key: key.public(), private_key, since: 0 };
+        let (key, records) = (key.public(), Mutex::default());
+        let store = Self { folder: folder.into(), key, private_key, since: 0, records };
         let path = folder.join(VERSION);
         if !path.try_exists()? {
             store.upgrade()?;
@@ -111,7 +99,7 @@ impl Store {
             let record = self.record(job).ok().flatten();
             record.is_some_and(|record| record.key.is_some() && record.policy.allow_emulated)
         };
-        let trials: Vec<_> = self.jobs().filter(is_trial).collect();
+        let trials: Vec<_> = self.ids().filter(is_trial).collect();
         self.log(json!({"event": "upgraded", "emulated_jobs": trials}))?;
         warn(format_args!(
             "{} now has chips, floors and limits; of its jobs, {} may still run emulated",
@@ -142,7 +130,14 @@ impl Store {
     }
 
     pub fn allow(&self, key: &str, name: &str) -> Result<()> {
-        self.list(DEPOSITORS, key, name)
+        self.list(DEPOSITORS, key, name)?;
+        let mark = self.folder.join(REVOKED).join(key);
+        Ok(if mark.exists() { fs::remove_file(mark) } else { Ok(()) }?)
+    }
+
+    pub fn revoke_depositor(&self, key: &PublicKey) -> Result<()> {
+        make_folder(&self.folder.join(REVOKED))?;
+        write(&self.folder.join(REVOKED).join(key.to_string()), b"")
     }
 
     pub fn enrol(&self, chip: &str, name: &str) -> Result<()> {
@@ -165,31 +160,11 @@ impl Store {
         Endorsements::in_folder(&self.folder.join(CERTIFICATES))
     }
 
-    fn path_of(&self, manifest: &Digest) -> PathBuf {
-        self.folder.join(JOBS).join(format!("{manifest}.json"))
-    }
-
-    pub fn record(&self, manifest: &Digest) -> Result<Option<Record>> {
-        let path = self.path_of(manifest);
-        if !path.try_exists()? {
-            return Ok(None);
-        }
-        let record = serde_json::from_slice::<Record>(&files::read_bytes(&path, MAX_FILE_BYTES)?);
-        let record = record.ok().filter(|record| (1..=RECORD_FORMAT).contains(&record.format));
-        record.map(Some).with_context(|| format!("{} is damaged or too new", path.display()))
-    }
-
-    pub fn save(&self, record: &Record) -> Result<()> {
-        write(&self.path_of(&record.policy.manifest), &serde_json::to_vec(record)?)
-    }
-
-    pub fn forget(&self, manifest: &Digest) -> Result<()> {
-        Ok(fs::remove_file(self.path_of(manifest))?)
-    }
-
-    pub fn jobs(&self) -> impl Iterator<Item = Digest> {
-        let entries = fs::read_dir(self.folder.join(JOBS)).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.path().file_stem()?.to_str()?.parse().ok())
+    /// Held from reading a record to writing it, against other threads and the owner's commands.
+    pub fn hold_records(&self) -> Result<(MutexGuard<'_, ()>, Flock<File>)> {
+        let own = self.records.lock().unwrap_or_else(PoisonError::into_inner);
+        let lock = Flock::lock(File::open(self.folder.join(JOBS))?, FlockArg::LockExclusive);
+        Ok((own, lock.map_err(|(_, errno)| errno)?))
     }
 
     /// Keeps a job's last refused report, with which the owner can fetch its chip's certificate.
@@ -227,7 +202,8 @@ impl Store {
             }
             let start = if last == *b"\n" { "" } else { "\n" };
             file.write_all(format!("{start}{line}\n").as_bytes())?;
-            anyhow::Ok(file.sync_data()?)
+            // One sync may then serve many callers.
+            anyhow::Ok(file.unlock().map_err(|(_, errno)| errno)?.sync_data()?)
         };
         append().with_context(|| format!("cannot write {}", path.display()))
     }
@@ -242,7 +218,16 @@ fn stamp(folder: &Path) -> Result<()> {
     write(&folder.join(VERSION), &serde_json::to_vec(&Version { format: FORMAT, since: now() })?)
 }
 
-fn write(path: &Path, content: &[u8]) -> Result<()> {
+pub(super) fn make_folder(path: &Path) -> Result<()> {
+    if path.exists() {
+        return Ok(());
+    }
+    files::make_private_dir(path, "check the broker's directory")?;
+    hand_over(path)?;
+    Ok(File::open(files::folder_of(path))?.sync_all()?)
+}
+
+pub(super) fn write(path: &Path, content: &[u8]) -> Result<()> {
     files::write_atomic(path, content, 0o600, Durability::Synced)?;
     hand_over(path)?;
     Ok(File::open(files::folder_of(path))?.sync_all()?)

@@ -5,11 +5,12 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// A whole cluster may be behind one address, and start many jobs at once.
-const BURST: u32 = 200;
-const INTERVAL: Duration = Duration::from_millis(100);
-const OPEN_FOR_EACH: usize = 64;
-const OPEN_IN_ALL: usize = 512;
+/// A whole cluster may be behind one address, and start a large array at once. Each task calls
+/// two or three times.
+const BURST: u32 = 4000;
+const INTERVAL: Duration = Duration::from_millis(20);
+const OPEN_FOR_EACH: usize = 1024;
+const OPEN_IN_ALL: usize = 2048;
 const MAX_PEERS: usize = 10_000;
 
 /// Held for as long as a connection is open.
@@ -58,14 +59,14 @@ mod tests {
     fn a_peer_is_held_to_its_rate_and_its_share_and_others_are_not() {
         let (mut throttle, start) = (Throttle::default(), Instant::now());
         let mut admit = |peer: &str, at| throttle.admit(peer.parse().unwrap(), at);
-        assert_eq!((0..999).filter_map(|n| admit(&format!("fd00::{n}"), start)).count(), 200);
+        assert_eq!((0..9999).filter_map(|n| admit(&format!("fd00::{n}"), start)).count(), 4000);
         let second = start + Duration::from_secs(1);
-        assert_eq!((0..999).filter_map(|_| admit("fd00::1", second)).count(), 10);
-        let held: Vec<_> = (0..999).filter_map(|_| admit("127.0.0.1", start)).collect();
-        assert_eq!(held.len(), 64);
+        assert_eq!((0..999).filter_map(|_| admit("fd00::1", second)).count(), 50);
+        let held: Vec<_> = (0..9999).filter_map(|_| admit("127.0.0.1", start)).collect();
+        assert_eq!(held.len(), 1024);
         let others: Vec<_> =
-            (0..999).filter_map(|n| admit(&format!("fd00:{}::", n + 1), start)).collect();
-        assert_eq!(held.len() + others.len(), 512);
+            (0..9998).filter_map(|n| admit(&format!("fd00:{}::", n + 1), start)).collect();
+        assert_eq!(held.len() + others.len(), 2048);
         drop(held);
         assert!(admit("127.0.0.1", start).is_some());
     }

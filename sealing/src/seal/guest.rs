@@ -9,24 +9,19 @@ use teesched_bundle::bytes::{Digest, digest};
 use teesched_bundle::manifest::{CommandLines, file};
 use teesched_image::Image;
 use teesched_image::firmware::Firmware;
-use teesched_image::manifest::{self as image, Driver};
+use teesched_image::manifest::Driver;
 use teesched_image::options::Tables;
-use teesched_image::table::OwnFirmware;
-use teesched_verify::hexadecimal::measurement;
 
-use crate::measure::{self, BootFiles};
+use super::policy;
+use crate::measure::{self, Boot};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    own: measure::Options,
+    pub own: measure::Options,
     /// For SEV-SNP, another firmware than teesched's own. It needs --measurement
     #[arg(long, value_name = "FILE")]
     firmware: Option<PathBuf>,
-    /// Allow only the measurements given, which you vouch for [default: those of teesched's own
-    /// firmware, under SEV-SNP and TDX]
-    #[arg(long, value_name = "HEX", value_parser = measurement)]
-    measurement: Vec<String>,
 }
 
 pub struct Guest {
@@ -38,10 +33,20 @@ pub struct Guest {
 }
 
 impl Options {
-    pub fn image(&self, has_scratch: bool) -> Result<Image> {
+    /// An emulated guest has no use for another firmware.
+    pub fn of_trial(&self) -> Self {
+        Self { own: self.own.clone(), firmware: None }
+    }
+
+    pub fn image(&self, has_scratch: bool, has_data: bool) -> Result<Image> {
         let image = self.own.image()?;
-        if has_scratch && !image.has(Driver::Scratch) {
-            bail!("{} with another --kernel", image.fault("has no driver for --scratch"));
+        for (is_needed, driver) in [(has_scratch, Driver::Scratch), (has_data, Driver::Data)] {
+            if is_needed && !image.has(driver) {
+                bail!(
+                    "{} with another --kernel",
+                    image.fault(&format!("has no driver for --{driver}"))
+                );
+            }
         }
         Ok(image)
     }
@@ -52,9 +57,9 @@ impl Options {
         image: &Image,
         bundle: &Path,
         cpus: u32,
-        is_trial: bool,
+        policy: &policy::Options,
     ) -> Result<Guest> {
-        let is_named = !self.measurement.is_empty();
+        let (named, is_named) = (&policy.measurement, !policy.measurement.is_empty());
         if let Some(path) = self.firmware.as_ref().filter(|_| !is_named) {
             bail!(
                 "the firmware {} may let a host boot its own code; leave out --firmware to take \
@@ -62,22 +67,17 @@ impl Options {
                 path.display()
             );
         }
-        let boot = BootFiles::read(image)?;
-        let has_own = image.manifest.sha256.contains_key(image::file::SEALED_FIRMWARE);
-        let is_needed = !is_named && !is_trial;
-        let own = (is_needed || has_own && self.firmware.is_none())
-            .then(|| self.own.firmware(image, &boot, cpus));
+        let is_needed = !is_named && !policy.allow_emulated;
+        let mut boot = if is_needed { Boot::with_firmware(image) } else { Boot::of_image(image) }?;
+        let computed = boot.measurements(cpus, &self.own.vcpu_types())?;
         // A host presents the weakest measurement that is allowed, so none is added to those named.
-        let serves = |(_, computed): &(OwnFirmware, Vec<String>)| {
-            self.measurement.iter().all(|named| computed.contains(named))
+        let serves = self.firmware.is_none() && named.iter().all(|one| computed.contains(one));
+        let (tables, firmware) = if let Some(own) = boot.firmware.filter(|_| serves) {
+            (Tables::Own, Some(own.bytes().to_vec()))
+        } else {
+            let chosen = self.firmware.as_deref().map(Firmware::read).transpose()?;
+            (Tables::Hosts { cpus }, chosen.map(|firmware| firmware.bytes))
         };
-        let (tables, firmware, computed) =
-            if let Some((own, computed)) = own.transpose()?.filter(serves) {
-                (Tables::Own, Some(own.bytes().to_vec()), computed)
-            } else {
-                let chosen = self.firmware.as_deref().map(Firmware::read).transpose()?;
-                (Tables::Hosts { cpus }, chosen.map(|firmware| firmware.bytes), Vec::new())
-            };
         let copy =
             |content: &[u8], name| fs::write(bundle.join(name), content).map(|()| digest(content));
         Ok(Guest {
@@ -85,7 +85,7 @@ impl Options {
             initramfs: copy(&boot.initramfs, file::INITRAMFS)?,
             kernel_options: image.manifest.kernel_options.sealed(tables),
             firmware: firmware.map(|bytes| copy(&bytes, file::FIRMWARE)).transpose()?,
-            measurements: if is_named { self.measurement.clone() } else { computed },
+            measurements: if is_named { named.clone() } else { computed },
         })
     }
 }

@@ -7,9 +7,10 @@ mod variables;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use teesched_bundle::tasks::Tasks;
 use teesched_common::asked::command::has;
 use teesched_common::asked::lines::Lines;
-use teesched_common::sealed::{self, Fixed, Header, MAX_SCRIPT_BYTES, Shown};
+use teesched_common::sealed::{self, Fixed, Header, MAX_SCRIPT_BYTES, Shown, TASK_VARIABLE};
 use teesched_common::{files, slurm, units};
 
 use needs::Needs;
@@ -28,6 +29,7 @@ pub struct Script {
     /// The cluster's commands that the script has no way to do without.
     pub commands: Vec<String>,
     pub fixed: Fixed,
+    pub tasks: Option<Tasks>,
     lines: Lines,
 }
 
@@ -60,13 +62,24 @@ impl Script {
         let mut of_user = variables::exported(&lines, given)?;
         let job_name = shown.job_name.or(Some(name));
         let mut of_slurm = variables::of_slurm(&lines, shape, &Shown { job_name, ..shown })?;
+        let tasks = directives::tasks(&lines)?;
+        let mut of_guest = Vec::new();
+        if let Some((tasks, text)) = tasks.as_ref().zip(lines.value("array")) {
+            ensure!(
+                !variables::has(given, TASK_VARIABLE),
+                "it is an array, whose guests set {TASK_VARIABLE}; leave that out of --env"
+            );
+            of_slurm.extend(variables::of_array(text, tasks));
+            of_guest.push(format!("{TASK_VARIABLE}="));
+        }
         // Slurm's own values replace exported ones.
         of_user.retain(|entry| {
-            !variables::has(&of_slurm, entry.split('=').next().unwrap_or_default())
+            let name = entry.split('=').next().unwrap_or_default();
+            !variables::has(&of_slurm, name) && !variables::has(&of_guest, name)
         });
         of_user.extend_from_slice(given);
 
-        let mut needs = Needs::of(text, &[&of_slurm[..], &of_user].concat());
+        let mut needs = Needs::of(text, &[&of_slurm[..], &of_guest, &of_user].concat());
         // With no line for it, the count is 1.
         let supplied = needs::COUNTS.split(' ').filter(|name| needs.supply(name));
         of_slurm.extend(supplied.map(|name| format!("{name}=1")));
@@ -86,7 +99,8 @@ impl Script {
             of_slurm,
             of_user,
             commands: commands.map(String::from).collect(),
-            fixed: Fixed { shape, signal, shown },
+            fixed: Fixed { shape, signal, array: tasks.as_ref().map(Tasks::to_string), shown },
+            tasks,
             lines,
         })
     }
@@ -94,6 +108,13 @@ impl Script {
     /// The guest's.
     pub fn cpus(&self) -> u32 {
         self.fixed.shape.cpus
+    }
+
+    /// What its lines ask for, if they name an amount.
+    pub fn memory_mib(&self) -> Result<Option<u64>> {
+        let [for_node, for_cpu] = self.lines.memory()?;
+        let mib = for_node.or(for_cpu.map(|mib| mib.saturating_mul(self.cpus().into())));
+        Ok(mib.filter(|mib| *mib > 0))
     }
 
     pub fn batch_script(&self, header: &Header) -> Result<String> {

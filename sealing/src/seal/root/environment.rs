@@ -155,31 +155,39 @@ impl<'a> Environment<'a> {
         search
     }
 
-    /// If there are scripts, puts a shell for them in `folder`, and returns the words that start it.
+    /// If there are scripts, puts a shell for them in `folder`.
     ///
     /// Apptainer reads them with an interpreter of its own that knows bash's forms, whatever shell
     /// the image has. So the root gets this machine's bash, with its loader and libraries.
-    pub fn prefix(&self, folder: &Path) -> Result<Vec<String>> {
+    pub fn add_shell(&self, folder: &Path) -> Result<()> {
         if self.scripts.is_empty() {
-            return Ok(Vec::new());
+            return Ok(());
         }
         fs::create_dir(folder)?;
         fs::write(folder.join("environment.sh"), include_str!("environment.sh"))?;
         fs::copy("/bin/bash", folder.join("bash"))
             .context("cannot copy /bin/bash; install bash")?;
-        let mut words = Vec::new();
         for line in run(tool("ldd", "libc-bin")?.env_clear().arg("/bin/bash"))?.lines() {
             let (name, source) = match line.split_whitespace().collect::<Vec<_>>()[..] {
-                [loader, ..] if loader.starts_with('/') => {
-                    words = vec![format!("/{SHELL}/ld.so"), "--library-path".into()];
-                    ("ld.so", loader)
-                }
+                [loader, ..] if loader.starts_with('/') => ("ld.so", loader),
                 [name, "=>", library, ..] => (name, library),
                 _ => continue,
             };
             fs::copy(source, folder.join(name)).with_context(|| format!("cannot copy {source}"))?;
         }
-        ensure!(!words.is_empty(), "ldd names no loader for /bin/bash; install bash again");
+        ensure!(
+            folder.join("ld.so").exists(),
+            "ldd names no loader for /bin/bash; install bash again"
+        );
+        Ok(())
+    }
+
+    /// The words that start that shell.
+    pub fn prefix(&self) -> Vec<String> {
+        if self.scripts.is_empty() {
+            return Vec::new();
+        }
+        let mut words = vec![format!("/{SHELL}/ld.so"), "--library-path".into()];
         words.extend([format!("/{SHELL}"), format!("/{SHELL}/bash")]);
         // -p ignores BASH_ENV and SHELLOPTS, which are meant for the script.
         words.extend(["-p".into(), format!("/{SHELL}/environment.sh")]);
@@ -199,6 +207,6 @@ impl<'a> Environment<'a> {
             words.extend(objects.iter().map(|object| format!("{verb} {object}")));
         }
         words.push("--".into());
-        Ok(words)
+        words
     }
 }

@@ -7,18 +7,21 @@ mod oci;
 mod sif;
 mod start;
 mod store;
-mod tools;
+pub mod tools;
 mod view;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use teesched_bundle::archive::Item;
+use teesched_bundle::data::{self, Description, Kind};
+use teesched_bundle::disk::{self, BLOCK_BYTES, Disk};
 use teesched_bundle::job::{SCRIPT, USER};
-use teesched_bundle::manifest::{BLOCK_BYTES, Root};
 
+use super::reads;
 use environment::{Environment, SHELL};
 use store::Store;
 use tools::{run, tool};
@@ -31,6 +34,8 @@ pub enum Source {
     Directory(PathBuf),
     /// An OCI layout or a file, with a tag.
     Image(PathBuf, Option<String>),
+    /// The file, the disk and the variables of what `data seal --root` wrote.
+    Shared(PathBuf, Disk, Vec<String>),
 }
 
 /// How an image wants its commands started.
@@ -47,6 +52,14 @@ impl Source {
         let is_image = |path: &Path| path.is_file() || path.join("oci-layout").is_file();
         if is_image(root) {
             return Ok(Self::Image(root.canonicalize()?, None));
+        } else if let Ok(Some((_, Description { disk, kind, .. }))) = reads::description(root) {
+            let Kind::Root { variables } = kind else {
+                bail!(
+                    "--root {} is a data set, and no root; make it with `teesched data seal --root`",
+                    root.display()
+                );
+            };
+            return Ok(Self::Shared(root.canonicalize()?.join(data::file::DISK), disk, variables));
         } else if root.is_dir() {
             return Ok(Self::Directory(root.canonicalize()?));
         }
@@ -67,37 +80,76 @@ impl Source {
         }
     }
 
-    /// Writes `image`, unless the root cannot start the script, which is among the payload's
-    /// `items`. The directory of `image` also serves as scratch space.
+    /// Refuses a root that would hold one of these paths, since it is not encrypted.
+    pub fn check_apart<'a>(&self, paths: impl Iterator<Item = &'a Path>) -> Result<()> {
+        let Self::Directory(tree) = self else { return Ok(()) };
+        for path in paths {
+            ensure!(
+                !path.canonicalize().is_ok_and(|path| path.starts_with(tree)),
+                "{} is inside the root, which is not encrypted; move it out of {}",
+                path.display(),
+                tree.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Refuses a root that cannot start the script, which is among the payload's `items`. Unless
+    /// the root is shared, it writes `image`.
     pub fn build(
         &self,
         items: &[Item],
         env: &[String],
         commands: &[String],
         image: &Path,
-    ) -> Result<(Root, Start)> {
+    ) -> Result<(Disk, Start)> {
+        self.pack(items, env, image, |view, environment| {
+            let script = items.iter().find(|item| item.name == Path::new(SCRIPT));
+            let script = fs::read(&script.context("there is no script")?.source)?;
+            let shell = start::check(view, environment, &script)?;
+            environment.check(view)?;
+            let prefix = environment.prefix().into_iter().chain(shell).collect();
+            let own = view.programs_among(commands);
+            let lacking = commands.iter().filter(|name| !own.contains(name)).cloned().collect();
+            Ok(Start { prefix, environment: environment.image.clone(), lacking })
+        })
+    }
+
+    /// Writes `image`, for the jobs of any script. Also returns the root's variables.
+    pub fn share(&self, image: &Path) -> Result<(Disk, Vec<String>)> {
+        ensure!(
+            !matches!(self, Self::Shared(..)),
+            "--root is a data set already; give it to `seal`"
+        );
+        self.pack(&[], &[], image, |_, environment| Ok(environment.image.clone()))
+    }
+
+    /// The directory of `image` also serves as scratch space.
+    fn pack<T>(
+        &self,
+        items: &[Item],
+        env: &[String],
+        image: &Path,
+        look: impl FnOnce(&View, &Environment) -> Result<T>,
+    ) -> Result<(Disk, T)> {
         let image = std::path::absolute(image)?;
         let scratch = image.with_file_name("scratch");
         fs::create_dir(&scratch)?;
-        let start = self.unpack(&scratch).and_then(|(tree, variables)| {
+        let packed = self.unpack(&scratch).and_then(|(tree, variables)| {
             let view = View { tree: &tree, items };
             let environment = Environment::new(&view, variables, env)?;
-            let script = items.iter().find(|item| item.name == Path::new(SCRIPT));
-            let script = fs::read(&script.context("there is no script")?.source)?;
-            let shell = start::check(&view, &environment, &script)?;
-            environment.check(&view)?;
-            let mut prefix = environment.prefix(&scratch.join(SHELL))?;
-            prefix.extend(shell);
+            let found = look(&view, &environment)?;
+            if let Self::Shared(_, disk, _) = self {
+                return Ok((*disk, found));
+            }
+            environment.add_shell(&scratch.join(SHELL))?;
             squash(&tree, &scratch, &image)?;
-            let own = view.programs_among(commands);
-            let lacking = commands.iter().filter(|name| !own.contains(name)).cloned().collect();
-            Ok(Start { prefix, environment: environment.image, lacking })
+            Ok((add_hash_tree(&image)?, found))
         });
         // An image may have read-only directories.
         chmod("u+rwX", &scratch)?;
         fs::remove_dir_all(scratch)?;
-        let start = start?;
-        Ok((add_hash_tree(&image)?, start))
+        packed
     }
 
     /// Returns the root's directory, and the variables of an OCI config.
@@ -105,6 +157,7 @@ impl Source {
         let (path, tag) = match self {
             Self::Directory(tree) => return Ok((tree.clone(), Vec::new())),
             Self::Image(path, tag) => (path, tag.as_deref()),
+            Self::Shared(path, ..) => (path, None),
         };
         ensure!(
             !scratch.with_file_name("SCRATCH").exists(),
@@ -112,6 +165,10 @@ impl Source {
         );
         let tree = scratch.join("tree");
         let unpack = || {
+            if let Self::Shared(_, disk, variables) = self {
+                ensure!(disk.is_whole_in(&File::open(path)?), "it was changed; copy it again");
+                return sif::unpack(path, 0, &tree).map(|()| variables.clone());
+            }
             if path.is_dir() {
                 return oci::unpack(&Store::Directory(path.clone()), tag, scratch, &tree);
             }
@@ -160,23 +217,13 @@ fn squash(tree: &Path, scratch: &Path, image: &Path) -> Result<()> {
     packed.map(drop)
 }
 
-fn add_hash_tree(image: &Path) -> Result<Root> {
-    let file = File::options().write(true).open(image)?;
-    // One block alone would have no tree.
+fn add_hash_tree(image: &Path) -> Result<Disk> {
+    let file = File::options().read(true).write(true).open(image)?;
     let blocks = file.metadata()?.len().div_ceil(BLOCK_BYTES).max(2);
     file.set_len(blocks * BLOCK_BYTES)?;
-    let mut command = tool("veritysetup", "cryptsetup-bin")?;
-    command.arg("format").args([image, image]).args([
-        "--no-superblock",
-        "--salt=-",
-        "--hash=sha256",
-    ]);
-    command.args(["data", "hash"].map(|kind| format!("--{kind}-block-size={BLOCK_BYTES}")));
-    command
-        .arg(format!("--data-blocks={blocks}"))
-        .arg(format!("--hash-offset={}", blocks * BLOCK_BYTES));
-    let said = run(&mut command)?;
-    let hash = || said.split_once("Root hash:")?.1.split_whitespace().next()?.parse().ok();
-    let blocks = blocks.try_into().context("the root is over the limit of 16 TiB")?;
-    Ok(Root { blocks, hash: hash().context("veritysetup gave no root hash; upgrade it")? })
+    let add = |at, bytes: &[u8]| {
+        if at < blocks * BLOCK_BYTES { Ok(()) } else { file.write_all_at(bytes, at) }
+    };
+    let count = blocks.try_into().context("the root is over the limit of 16 TiB")?;
+    disk::write(&file, count, None, add).context("cannot write the root; check the free space")
 }

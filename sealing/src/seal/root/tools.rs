@@ -16,8 +16,12 @@ pub fn tool(name: &str, package: &str) -> Result<Command> {
     let mut path = std::env::var_os("PATH").unwrap_or_default();
     path.push(":/usr/bin:/bin:/usr/sbin:/sbin");
     let found = which(Path::new(name), Some(&path), &std::env::current_dir()?);
-    let mut command =
-        Command::new(found.with_context(|| format!("{name} is missing; install {package}"))?);
+    Ok(command(&found.with_context(|| format!("{name} is missing; install {package}"))?))
+}
+
+/// It has no signal blocked, and dies with this thread.
+pub fn command(program: &Path) -> Command {
+    let mut command = Command::new(program);
     command.env("LC_ALL", "C").stdin(Stdio::null());
     // SAFETY: the closure only makes system calls.
     unsafe {
@@ -26,7 +30,7 @@ pub fn tool(name: &str, package: &str) -> Result<Command> {
             SigSet::empty().thread_set_mask().map_err(|_| ErrorKind::Other.into())
         });
     }
-    Ok(command)
+    command
 }
 
 /// Returns its output.

@@ -1,6 +1,7 @@
 //! What becomes of each `#SBATCH` option: the cluster gets it, the guest honours it, or it is refused.
 
 use anyhow::{Result, bail, ensure};
+use teesched_bundle::tasks::Tasks;
 use teesched_common::asked::command::has;
 use teesched_common::asked::lines::{Lines, Shape, check_levels, fault};
 use teesched_common::asked::script::{has_burst_buffer, quoted};
@@ -58,13 +59,10 @@ pub fn check(text: &str, lines: &Lines) -> Result<()> {
 fn objection(given: &Given) -> Option<String> {
     let value = given.value.as_deref().unwrap_or_default();
     let why = match given.name {
-        "export" => return None,
+        "array" | "export" => return None,
         "chdir" if [".", OUTPUT].contains(&value.trim_end_matches('/')) => return None,
         "chdir" => {
             "names a directory that a sealed guest does not have, since its script starts in /output; remove it, and give the files there to `seal --input`"
-        }
-        "array" => {
-            "is a job array, but a sealed guest takes no task id from the cluster; seal each task by itself"
         }
         "overcommit" => {
             "cannot be honoured, since a sealed guest has CPUs for each task; remove it"
@@ -105,9 +103,18 @@ pub fn guests_shape(lines: &Lines) -> Result<Shape> {
     Ok(shape)
 }
 
+/// `None` for a script that is no array.
+pub fn tasks(lines: &Lines) -> Result<Option<Tasks>> {
+    let Some(given) = lines.last("array") else { return Ok(None) };
+    let text = given.value.as_deref().unwrap_or_default();
+    Ok(Some(Tasks::parse(text).map_err(|why| fault(given, &why.to_string()))?))
+}
+
 /// The lines for job.sbatch. They are written anew, so no remark and no variable is among them.
 pub fn public(lines: &Lines) -> Vec<String> {
-    let is_public = |given: &&Given| given.effect != Effect::Script && given.name != "tee";
+    let is_public = |given: &&Given| {
+        (given.effect != Effect::Script || given.name == "array") && given.name != "tee"
+    };
     let options =
         lines.options.iter().filter(is_public).map(|given| (given.name, given.value.clone()));
     let levels = lines.levels().into_iter().map(|level| ("tee", Some(level)));

@@ -8,7 +8,9 @@ use teesched_common::asked::command::{
     SHELLS, WRAPPERS, base_name, has, is_for_a_shell, may_take_a_value,
 };
 use teesched_common::asked::shell::{self, KEYWORDS, is_in_name};
-use teesched_common::sealed::{GUEST_VARIABLES, MODULE_COMMANDS, instead_of_command};
+use teesched_common::sealed::{
+    GUEST_VARIABLES, MODULE_COMMANDS, TASK_VARIABLE, instead_of_command,
+};
 use teesched_common::slurm;
 
 /// How many shells inside one another are followed.
@@ -83,12 +85,17 @@ impl Needs {
         self.provided.contains(command)
     }
 
+    /// Whether the native job is sure to have this variable.
+    fn is_always(&self, name: &str) -> bool {
+        has(ALWAYS, name) || (name == "SLURM_ARRAY_JOB_ID" && self.set.contains(TASK_VARIABLE))
+    }
+
     /// Each use of a variable that has no value by then.
     fn lacking(&self) -> impl Iterator<Item = &(usize, String)> {
         self.variables.iter().filter(|(line, name)| {
             let tests = self.tested.get(name);
             // A test for what the native job lacks too comes out as it does there.
-            let is_expected = tests.is_some() && !has(ALWAYS, name);
+            let is_expected = tests.is_some() && !self.is_always(name);
             // A test may lead to a default.
             let reach =
                 if tests.is_some_and(|lines| lines.contains(line)) { NEAR_LINES } else { 0 };
@@ -327,12 +334,12 @@ impl Needs {
                 // Such a read fails if the variable is not set.
                 let is_strict = reader == "environ[" || has_any(near, "int integer numeric");
                 let is_handled = is_caught || (is_checked && !is_strict);
-                if !has_default && (is_test || (is_handled && !has(ALWAYS, name))) {
+                if !has_default && (is_test || (is_handled && !self.is_always(name))) {
                     self.test(name, line);
                 }
                 // The native job goes on without it too, but an array's task needs its id.
                 let is_spare = !is_strict
-                    && !has(ALWAYS, name)
+                    && !self.is_always(name)
                     && !has(COUNTS, name)
                     && !name.starts_with("SLURM_ARRAY_");
                 self.read(name, line, has_default || default.is_some() || is_spare);

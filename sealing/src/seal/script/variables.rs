@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use teesched_bundle::tasks::Tasks;
 use teesched_common::asked::command;
 use teesched_common::asked::lines::{self, Lines, Shape, fault};
 use teesched_common::sealed::{GUEST_VARIABLES, Shown};
@@ -44,6 +45,20 @@ pub fn exported(lines: &Lines, given: &[String]) -> Result<Vec<String>> {
         bail!(fault(option, why));
     }
     Ok(entries.into_iter().map(String::from).collect())
+}
+
+/// Those of a whole array, even if only some of its tasks are submitted. `text` is its `--array`.
+pub fn of_array(text: &str, tasks: &Tasks) -> Vec<String> {
+    let indices = tasks.indices();
+    // Slurm takes the first step that is written.
+    let step = text.split_once(':').and_then(|(_, rest)| rest.split([',', '%', ']']).next());
+    let counts = [
+        ("COUNT", indices.len() as u32),
+        ("MIN", indices[0]),
+        ("MAX", indices[indices.len() - 1]),
+        ("STEP", step.and_then(|step| step.trim().parse().ok()).unwrap_or(1)),
+    ];
+    counts.map(|(name, count)| format!("SLURM_ARRAY_TASK_{name}={count}")).into()
 }
 
 /// Each is set only where Slurm sets it.

@@ -214,10 +214,6 @@ impl<'a> Submission<'a> {
             let why = "a sealed job's node would call any address that it names; submit it outside";
             return Err(Refusal::new(Code::Guest, why));
         }
-        if self.array.is_some() {
-            let why = "a sealed guest takes no task id from the cluster; remove --array, and seal each task by itself";
-            return Err(Refusal::new(Code::Option, why));
-        }
         // The policy would refuse it too, but the header would first blame its CPUs.
         if self.layout.nodes(None).0 > 1 {
             let why = format!("a platform {}; use --nodes=1", Reason::OneNode { sealed: true });
@@ -235,6 +231,7 @@ impl<'a> Submission<'a> {
             shape: Shape { tasks, cpus_per_task, cpus: self.cpus() },
             whole_node: self.exclusive,
             signal: self.signal.filter(|_| self.signals_script),
+            array: self.array,
             shown: Shown { job_name: self.name, account: self.account, memory },
             now,
         };
