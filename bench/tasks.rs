@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use teesched_bundle::broker::{
-    EMULATED_MEASUREMENT, Evidence, Keys, Nonce, Reply, Request, commit_statement, report_data,
+    EMULATED_MEASUREMENT, Evidence, Nonce, Reply, Request, Start, commit_statement, report_data,
 };
 use teesched_bundle::bytes::{Bytes, Digest, digest};
 use teesched_bundle::data::Part;
@@ -52,8 +52,10 @@ fn run(bundle: &Path, job: &Manifest, id: Digest, task: Task) -> Result<()> {
         let recipient = recipient.clone();
         Request::Release { manifest: id, recipient, evidence, job: None, run: Some(run) }
     })?;
-    let Reply::Started { keys, .. } = reply else { bail!("{reply:?}") };
-    serde_json::from_str::<Keys>(&keys::unwrap(&keys, &own)?)?;
+    let Reply::Started { start, .. } = reply else { bail!("{reply:?}") };
+    let Start::Keys(_) = serde_json::from_str(&keys::unwrap(&start, &own)?)? else {
+        bail!("the task has run before");
+    };
     if !job.keep {
         return Ok(());
     }

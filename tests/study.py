@@ -67,4 +67,6 @@ def started(cluster=None):
         said = analyst.teesched("seal", "job.sh", "--root=root", "-o", "none", code=1)
         study = Study(owner, analyst, cluster)
         study.broker("allow", said.split("allow DIR ")[1][:64], "--name=analyst")
+        (analyst.folder / "study").mkdir()
+        os.chown(analyst.folder / "study", USER.pw_uid, USER.pw_gid)
         yield study

@@ -97,11 +97,13 @@ pub enum Durability {
     Cached,
 }
 
+/// How the name starts of a file that [`write_atomic`] has not finished.
+pub const DRAFT: &str = ".teesched-";
+
 /// Replaces `path` in one step, so that a reader sees the old content or the new.
 pub fn write_atomic(path: &Path, bytes: &[u8], mode: u32, durability: Durability) -> Result<()> {
     let write = || -> std::io::Result<File> {
-        let mut file =
-            tempfile::Builder::new().prefix(".teesched-").tempfile_in(folder_of(path))?;
+        let mut file = tempfile::Builder::new().prefix(DRAFT).tempfile_in(folder_of(path))?;
         file.write_all(bytes)?;
         file.as_file().set_permissions(Permissions::from_mode(mode))?;
         if durability == Durability::Synced {

@@ -17,8 +17,9 @@ const SILENT: &str = "console=null loglevel=0 8250.nr_uarts=0 pstore.backend=non
 /// it can inject, are not used (Documentation/admin-guide/kernel-parameters.txt in Linux). Nor is
 /// its word on which hypervisor it is: as Hyper-V it could choose which pages count as shared.
 /// Linux then does not pick by itself the one way of addressing CPUs that needs no IOMMU.
+/// New pages are cleared, since the host sees what a page held before a disk is read into it.
 const WARY: &str = "random.trust_cpu=on random.trust_bootloader=off no-kvmclock tsc=reliable \
-    no_timer_check mce=off ia32_emulation=off nopv x2apic_phys";
+    no_timer_check mce=off ia32_emulation=off nopv x2apic_phys init_on_alloc=1";
 /// Any firmware but ours hands on the host's ACPI code (AML), which could read the guest's memory.
 /// Only `acpi_init` loads it. Without that, Linux scans for PCI devices itself if `lastbus` is above 0.
 /// It must not restart by writing to an address from those tables either.

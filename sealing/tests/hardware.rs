@@ -17,12 +17,12 @@ use teesched_bundle::keys::{self, Identity, Purpose, SigningKey};
 use teesched_common::decision::sha256_hex;
 use teesched_common::receipt::Receipt;
 use teesched_common::sealed::Header;
+use teesched_seal::broker::erase;
 use teesched_seal::broker::records::Record;
 use teesched_seal::broker::requests::Broker;
 use teesched_seal::broker::rules::{self, ANYONE, Emulated};
 use teesched_seal::broker::setup;
 use teesched_seal::broker::store::Store;
-use teesched_seal::broker::study::erase_ended_keys;
 use teesched_verify::verification::{Status, Verification};
 use teesched_verify::{Expected, Standard, Verifier, input};
 use tempfile::TempDir;
@@ -310,7 +310,7 @@ fn a_key_is_erased_at_the_owners_limit() {
     store.save(&aged).unwrap();
     for (limits, is_kept) in [("expires = 1-0", true), ("soon", true), ("expires = 60", false)] {
         site.write("limits", limits);
-        assert!(erase_ended_keys(store).is_empty());
+        assert!(erase::all_ended_keys(store).is_empty());
         assert_eq!(record().key.is_some(), is_kept, "{limits}");
     }
     site.write("limits", "expires = 1-0");

@@ -10,8 +10,8 @@ use std::path::Path;
 use factory::{CHIP, Factory, MEASUREMENT};
 use serde_json::{Value, json};
 use teesched_bundle::broker::{
-    Deposit, EMULATED_MEASUREMENT, Evidence, Guest, Keys, Nonce, Policy, Reply, Request, Subject,
-    commit_statement, deposit_statement, report_data,
+    Deposit, EMULATED_MEASUREMENT, Evidence, Guest, Keys, Nonce, Policy, Reply, Request, Start,
+    Subject, commit_statement, deposit_statement, report_data,
 };
 use teesched_bundle::bytes::{Bytes, Digest, digest};
 use teesched_bundle::data::Part;
@@ -23,9 +23,9 @@ use teesched_bundle::manifest::Manifest;
 use teesched_bundle::tasks::{Run, Task, launch_data};
 use teesched_seal::broker::records::Approval;
 use teesched_seal::broker::requests::Broker;
-use teesched_seal::broker::revoke;
 use teesched_seal::broker::rules::{self, ANYONE, Emulated};
 use teesched_seal::broker::store::Store;
+use teesched_seal::broker::{erase, revoke};
 use tempfile::TempDir;
 
 struct Study {
@@ -144,7 +144,7 @@ impl Study {
     fn approved(&self, changes: &Value, measurements: Option<Vec<String>>) -> Digest {
         let (id, store) = (self.job(changes).unwrap(), &self.broker.store);
         let mut record = store.record(&id).unwrap().unwrap();
-        record.approval = Some(Approval { time: 0, measurements });
+        record.approval = Some(Approval { time: 0, name: "job".into(), measurements });
         store.save(&record).unwrap();
         id
     }
@@ -167,10 +167,11 @@ impl Study {
             let evidence = evidence(launch_data(id, run.task), data);
             Request::Release { manifest: *id, recipient, evidence, job: None, run: Some(*run) }
         })?;
-        let Reply::Started { keys, certificate, .. } = reply else {
-            return Err(format!("{reply:?}"));
+        let Reply::Started { start, certificate, .. } = reply else { panic!("{reply:?}") };
+        let Start::Keys(keys) = serde_json::from_str(&keys::unwrap(&start, &own).unwrap()).unwrap()
+        else {
+            return Err("Kept".into());
         };
-        let keys = serde_json::from_str(&keys::unwrap(&keys, &own).unwrap()).unwrap();
         Ok((keys, Certificate { run: *run, signature: certificate }))
     }
 
@@ -273,6 +274,7 @@ fn each_task_has_its_own_launch_data_and_releases() {
     assert_refused(study.release_with(&one, |_, data| emulated(of_two, data)), "another task");
     // A guest whose reply was lost calls again.
     assert!(study.release(&one).is_ok() && study.release(&one).is_ok());
+    assert_refused((0..99).try_for_each(|_| study.release(&one).map(drop)), "its keys 32 times");
     assert_refused(study.start(job, Some(1)), "spent: the data set cohort");
     study.start(job, Some(2)).unwrap();
 }
@@ -332,6 +334,8 @@ fn revoking_ends_and_erases_all_that_was_kept() {
         let ([first, second], own) = (study.chain(), part());
         let [one, two] = [1, 2].map(|task| study.start(first, Some(task)).unwrap());
         study.commit(&one, own).unwrap();
+        let runs = study.folder.path().join(format!("runs/{first}"));
+        fs::copy(runs.join("1.json"), runs.join(".teesched-left-by-a-kill")).unwrap();
         assert!(study.holds(&own));
         let name = [study.set, first, study.analyst.public()][which].to_string();
         revoke::run(&study.broker.store, &name).unwrap();
@@ -343,9 +347,49 @@ fn revoking_ends_and_erases_all_that_was_kept() {
 }
 
 #[test]
+fn no_name_or_id_of_the_analysts_choosing_shields_them() {
+    let study = Study::new(|_| {});
+    let (key, job) = (study.analyst.public(), study.approved(&json!({}), None));
+    let policy = Policy { manifest: key, ..policy("") };
+    study.deposit(&study.analyst, &Deposit { key: String::new(), policy, subject: None }).unwrap();
+    revoke::run(&study.broker.store, &key.to_string()).unwrap();
+    assert_refused(study.start(job, None), "revoked:");
+}
+
+#[test]
+fn a_damaged_file_keeps_no_other_key_from_being_erased() {
+    let study = Study::new(|_| {});
+    let ([first, _], own) = (study.chain(), part());
+    study.commit(&study.start(first, Some(2)).unwrap(), own).unwrap();
+    fs::write(study.folder.path().join(format!("runs/{first}/1.json")), "").unwrap();
+    assert!(revoke::run(&study.broker.store, "cohort").is_err() && !study.holds(&own));
+}
+
+#[test]
+fn a_slip_in_the_limits_stops_a_study_and_erases_no_data() {
+    let study = Study::new(|_| {});
+    let (first, own, store) = (study.chain()[0], part(), &study.broker.store);
+    study.commit(&study.start(first, Some(1)).unwrap(), own).unwrap();
+    let age = |id, seconds, is_due: bool| {
+        let mut record = store.record(id).unwrap().unwrap();
+        record.deposited = record.deposited.map(|time| time - seconds);
+        record.until = record.until.filter(|_| !is_due);
+        store.save(&record).unwrap();
+    };
+    age(&study.set, 120, false);
+    age(&first, 120, false);
+    fs::write(study.folder.path().join("limits"), "emulated = yes\nexpires = 1").unwrap();
+    assert!(erase::all_ended_keys(store).is_empty());
+    assert_refused(study.start(first, Some(2)), "expired:");
+    assert!(study.holds(&own) && store.record(&study.set).unwrap().unwrap().key.is_some());
+    age(&first, 0, true);
+    assert!(erase::all_ended_keys(store).is_empty() && !study.holds(&own));
+}
+
+#[test]
 fn a_real_guest_must_meet_the_owners_demands_whatever_the_analyst_allows() {
     let factory = Factory::new();
-    let (own, other) = (vec![hex::encode(MEASUREMENT)], vec!["ab".repeat(48)]);
+    let (own, other) = (vec![hex::encode(MEASUREMENT)], vec!["cd".repeat(48)]);
     for (named, min_tcb, approved, words) in [
         (&Vec::new(), None, Some(&own), ""),
         (&own, None, None, ""),

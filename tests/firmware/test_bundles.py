@@ -141,6 +141,7 @@ def test_the_broker_finds_what_seal_deposits_in_a_tdx_quote(laptop):
         quote[48 + 136 : 48 + 184], quote[48 + 424] = bytes.fromhex(allowed[0][:96]), rtmr2
         release = {"manifest": policy(laptop, bundle)["manifest"], "recipient": RECIPIENT}
         release["evidence"] = {"hardware": {"report": quote.hex(), "certificates": ""}}
+        release["run"] = {"task": None, "signer": "00" * 32}
         with context.wrap_socket(socket.create_connection((host, int(port)))) as stream:
             stream.sendall(json.dumps({"release": release}).encode() + b"\n")
             with stream.makefile() as lines:

@@ -135,13 +135,18 @@ def main(corpora, state):
     ]
     said = lines({"format": 1, "nonce": ZEROS}, {"released": "00"}, {"refused": "no"})
     said += lines({"granted": {"key": "00", "signature": ZEROS * 2}})
-    said += lines({"started": {"keys": "00", "certificate": ZEROS * 2}}, {"kept": PART["disk"]})
+    said += lines({"started": {"start": "00", "certificate": ZEROS * 2}}, {"kept": PART["disk"]})
     certificate = {"run": RUN, "signature": ZEROS * 2}
     said += lines(
         json.loads(stored[1]) | {"format": 2, "manifest": ZEROS, "certificate": certificate}
     )
     seeds = {
-        "study": [*study(), *lines({"job": "", "data": [[PART]]}), b"1-9:2,40%3", array_script()],
+        "study": [
+            *study(),
+            *lines({"keys": {"job": "", "data": [[PART]]}}),
+            b"1-9:2,40%3",
+            array_script(),
+        ],
         "deposit": study(),
         "messages": [*stored, *said, b"\2\0\0\0\1x"],
         "handshake": [client_hello(), server_hello()],

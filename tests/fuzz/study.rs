@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::LazyLock;
 
 use teesched_bundle::broker::{
-    Deposit, Guest, Keys, Policy, Reply, Request, Subject, deposit_statement,
+    Deposit, Guest, Policy, Reply, Request, Start, Subject, deposit_statement,
 };
 use teesched_bundle::bytes::{Bytes, digest};
 use teesched_bundle::data::{self, Description};
@@ -29,7 +29,7 @@ static BROKER: LazyLock<Broker> = LazyLock::new(|| {
 pub fn texts(bytes: &[u8]) {
     assert!(shown(bytes).bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\t')));
     drop(Description::parse(bytes).map(|set| set.disk.bytes()));
-    drop(serde_json::from_slice::<Keys>(bytes));
+    drop(serde_json::from_slice::<Start>(bytes));
     let text = String::from_utf8_lossy(bytes);
     assert!(
         data::check_name(&text).is_err() || !text.contains(|c: char| c == '/' || c.is_control())

@@ -7,12 +7,23 @@ import re
 import shlex
 import shutil
 import subprocess
+import time
+from pathlib import Path
 
 import pytest
 
 import study as people
-from cluster import ROOT, USER, assert_refused
-from sealing import HEADER, Laptop, broker_events, flip, holders, with_qemu
+from cluster import ROOT, USER, assert_refused, wait_for
+from sealing import (
+    HEADER,
+    Laptop,
+    address_of,
+    broker_events,
+    flip,
+    holders,
+    scratch_disk,
+    with_qemu,
+)
 
 VM = True
 BLOCKS = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/studies.md").read_text(), re.S)
@@ -27,6 +38,10 @@ def study(cluster):
 
 
 def tools(root):
+    # bwa loads it as a thread ends.
+    library = Path("/lib/x86_64-linux-gnu/libgcc_s.so.1")
+    (root / library.parent.relative_to("/")).mkdir(parents=True)
+    shutil.copy(library, root / library.relative_to("/"))
     for name in ("bash", "bwa", "samtools", "bcftools"):
         program = shutil.which(name)
         libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", program], text=True))
@@ -93,7 +108,7 @@ def test_the_manual_s_study_gives_the_native_variants(cluster, study):
                 cluster.wait(cluster.run("bash", "-ec", line).stdout.split()[-1], 600)
                 study.download()
             else:
-                words = shlex.split(line)[1:]
+                words = shlex.split(line)[1:] + ["--yes"] * ("approve" in line)
                 at = words.index("-o") if "seal" in words else 0
                 person.teesched(*words[:at], *["--allow-emulated"] * bool(at), *words[at:])
                 if person is owner:
@@ -135,6 +150,41 @@ def test_a_job_runs_only_between_its_approval_and_its_revocation(cluster, study)
     study.broker("revoke", "cohort")
     assert_refused(cluster.batch(bundle / "job.sbatch"), "has revoked the data set cohort")
     assert events(study, bundle) == ["deposited", "refused", "approved", "released", "refused"]
+
+
+def test_only_a_script_that_ends_well_returns_files_and_no_link_brings_data(cluster, study):
+    study.seal_data("cohort", {"a": MARKER})
+    script = """#SBATCH --array=1-2
+        ln -s /data/cohort/a link; cp link copy; touch "/tmp/$(cat link)"
+        [ "$SLURM_ARRAY_TASK_ID" = 1 ] || {
+            dd if=/dev/zero of=/tmp/mark bs=1M count=9 conv=fsync; sleep 900
+        }
+        wc -c <copy >count; rm copy
+    """
+    study.seal("job", script, "--data=study/cohort", "--scratch=64M")
+    study.approve("job")
+    bundle = study.upload() / "job"
+    assert cluster.batch("--array=1", bundle / "job.sbatch").state == "COMPLETED"
+    job = cluster.submit("--array=2", bundle / "job.sbatch")
+    wait_for(lambda: (disk := scratch_disk(bundle)) and disk.stat().st_blocks * 512 > 9 << 20)
+    cluster.run("scancel", job)
+    wait_for(lambda: "are sealed in" in (cluster.work / f"slurm-{job}_2.out").read_text())
+    result = study.analyst.unseal(bundle, code=143)
+    assert (result / "1/output/count").read_text() == f"{len(MARKER)}\n"
+    assert MARKER not in study.analyst.said and list(holders([result], [MARKER])) == []
+
+
+def test_a_guest_waits_for_a_broker_that_is_down_when_it_commits(cluster, study):
+    with study.analyst.broker("own") as url:
+        study.seal("job", "sleep 3; touch done", "--keep", f"--broker={url}", "--releases=1")
+        bundle = study.upload() / "job"
+        job = cluster.submit(bundle / "job.sbatch")
+        wait_for(lambda: "released" in broker_events(study.analyst.folder / "own", bundle))
+        time.sleep(1)
+    wait_for(lambda: any(bundle.glob("offered-*")))
+    with study.analyst.broker("own", address_of(url)):
+        assert cluster.wait(job).state == "COMPLETED"
+    assert [path.name for path in bundle.glob("[ko]*.img")] == ["kept.img"]
 
 
 def test_a_changed_or_swapped_set_gives_no_result(cluster, study):
@@ -199,7 +249,12 @@ def test_kept_outputs_cannot_be_swapped_and_survive_a_killed_launcher(cluster, s
     digits = json.loads(runs.read_text())["kept"]["disk"]["hash"][:16]
     one.write_bytes(own)
     one.rename(one.with_name(f"offered-{digits}.img"))
+    for result in one.parent.glob("result*"):
+        result.unlink()
     assert cluster.batch("--array=1", first).state == "COMPLETED"
+    study.analyst.unseal(folder / "first")
+    assert "task 1: the output was kept, but" in study.analyst.said
+    assert "has already run" in study.approve("first", code=1)
     assert cluster.batch(second).state == "COMPLETED"
     assert (study.analyst.unseal(folder / "second") / "stdout").read_text() == "1\n2\n"
 
@@ -217,16 +272,18 @@ def test_a_guest_of_one_task_cannot_be_given_another(cluster, study):
     assert events(study, bundle) == ["deposited"]
 
 
-def test_a_job_reads_what_500_tasks_kept(cluster, study):
+def test_a_job_reads_what_1200_tasks_kept(cluster, study):
     """bench/tasks.rs stands in for their guests. Each keeps a file with its own number."""
     study.seal_data("cohort", {"a": "b"})
-    study.seal("first", "#SBATCH --array=1-500\ntrue", "--keep")
-    study.seal("second", "#SBATCH --time=15\ncat /data/first/*/task", "--data=study/first")
+    study.seal("first", "#SBATCH --array=1-1200\ntrue", "--keep")
+    study.seal(
+        "second", "#SBATCH --time=15\ncat /data/first/*/task", "--data=study/first", "--scratch=64M"
+    )
     folder = study.upload()
     cluster.run(ROOT / "build/tasks", folder / "first", admin=True)
     assert cluster.wait(cluster.submit(folder / "second/job.sbatch"), 900).state == "COMPLETED"
     said = (study.analyst.unseal(folder / "second") / "stdout").read_text()
-    assert sorted(map(int, said.split())) == [*range(1, 501)]
+    assert sorted(map(int, said.split())) == [*range(1, 1201)]
 
 
 def test_a_chain_is_tried_with_no_cluster_or_broker():
@@ -239,7 +296,7 @@ def test_a_chain_is_tried_with_no_cluster_or_broker():
         laptop.write("root/.singularity.d/env/90-own.sh", "export FROM=root")
         laptop.teesched("data", "seal", "--root=root", "-o", "tools")
         laptop.write(
-            "first.sh", HEADER + "#SBATCH -a 1-500\nrev /data/cohort/$SLURM_ARRAY_TASK_ID >x"
+            "first.sh", HEADER + "#SBATCH -a 1-500\nln -s /data/cohort/$SLURM_ARRAY_TASK_ID x"
         )
         laptop.write("second.sh", HEADER + 'cat /data/first/*/x /data/ref/*; echo "$FROM"; exit 3')
         options = ["--root=tools", "--try", "--data"]
@@ -247,5 +304,5 @@ def test_a_chain_is_tried_with_no_cluster_or_broker():
             "seal", "first.sh", *options, "test/cohort", "--keep", "--tasks=1-2", "-o", "first"
         )
         laptop.teesched("seal", "second.sh", *options, "first", "ref", "-o", "second", code=3)
-        assert (laptop.folder / "second/stdout").read_text() == "1 elpmas\n2 elpmas\nACGT\nroot\n"
+        assert (laptop.folder / "second/stdout").read_text() == "sample 1\nsample 2\nACGT\nroot\n"
         assert not laptop.keys.exists()

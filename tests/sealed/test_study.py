@@ -9,8 +9,8 @@ import shutil
 import pytest
 
 import study as people
-from cluster import assert_refused
-from sealing import holders
+from cluster import ROOT, USER, assert_refused
+from sealing import Laptop, holders
 
 VM = True
 MARKERS = {task: os.urandom(12).hex() for task in (1, 3)}
@@ -22,7 +22,8 @@ touch "/tmp/$(cat upper)"
 """
 SECOND = """cd /data
 cat first/*/upper | sha256sum; md5sum <first/3/large; ls -d first/* ref/*
-touch first/1/new || ls "my cohort"
+ls /sys/block/vd*/holders | grep -c dm-
+echo "$PWD" >/output/intermediate; touch first/1/new || ls "my cohort"
 """
 
 
@@ -62,7 +63,10 @@ def test_a_chain_waits_for_every_task_and_nothing_leaks(module_cluster, study):
     upper = "".join(MARKERS.values()).upper().encode()
     digests = [hashlib.sha256(upper).hexdigest(), hashlib.md5(study.large).hexdigest()]
     said = [word for word in (result / "stdout").read_text().split() if word != "-"]
-    assert said == [*digests, "first/1", "first/3", "ref/genome"]
+    # Only the root's two devices read a disk of the host's with no buffer between.
+    assert said == [*digests, "first/1", "first/3", "ref/genome", "2"]
+    assert sorted(path.name for path in result.iterdir()) == ["stderr", "stdout"]
+    assert "no file came back" in analyst.said
     assert re.search("Read-only.*No such file", (result / "stderr").read_text(), re.S)
     assert (study.owner.unseal("study/second", code=1) / "stdout").read_text().startswith(said[0])
 
@@ -82,7 +86,8 @@ def test_the_audit_shows_each_job_s_data_sets(module_cluster, study):
     module_cluster.wait(job)
     said = module_cluster.teesched("audit", "--json", check=False).stdout
     [found] = (each for each in json.loads(said)["jobs"] if each["job_id"] == job)
-    assert [each["name"] for each in found["data_sets"]] == ["first", "ref", "my cohort"]
+    sets = [(each["name"], each["public"]) for each in found["data_sets"]]
+    assert sets == [("first", False), ("ref", True), ("my cohort", False)]
     shown = f"\N{RIGHT DOUBLE QUOTATION MARK} ({found['data_sets'][2]['id']:.16}): cannot verify"
     assert f"my cohort{shown}" in module_cluster.teesched("audit", check=False).stdout
 
@@ -92,8 +97,8 @@ def test_one_task_s_result_cannot_pass_for_another_s(study):
     shutil.rmtree(copy / "tasks/1", ignore_errors=True)
     (copy / "tasks/3").rename(copy / "tasks/1")
     assert "task 1: it is another task's" in study.analyst.rejection(copy)
-    signature = copy / "tasks/1/result.json"
-    signature.write_text(signature.read_text().replace('"task":3', '"task":1'))
+    for signature in copy.glob("tasks/1/*.json"):
+        signature.write_text(signature.read_text().replace('"task":3', '"task":1'))
     assert "guest did not sign it" in study.analyst.rejection(copy)
 
 
@@ -111,3 +116,25 @@ def test_the_owner_sees_who_ran_what_on_which_data(study):
     assert said == ("analyst", "first", 3, "my cohort")
     release = json.loads(study.broker("list", "--json"))["releases"][0]
     assert (release["job"], release["task"], release["emulated"]) == ("first", 3, True)
+
+
+def test_a_stored_study_still_serves_and_opens(cluster):
+    """Its set has `file`, and its one task kept that text reversed."""
+    owner, data = Laptop(cluster), ROOT / "tests/sealed/data"
+    with owner.scratch:
+        shutil.copytree(data / "study-3", owner.folder / "study")
+        shutil.copytree(data / "study-3/data-sets", owner.keys / "data-sets")
+        shutil.copy(data / "keys-1.json", owner.keys / "keys.json")
+        # Only the record of the data set now makes this job the user's to open.
+        owner.write("study/step/manifest.sig", "")
+        for path in owner.folder.rglob("*"):
+            os.chown(path, USER.pw_uid, USER.pw_gid, follow_symlinks=False)
+        assert (owner.unseal("study/step") / "7/stdout").read_text() == "out\n"
+        with owner.broker("study/broker") as owner.url:
+            options = ["--data", "study/cohort", "study/step", "-o", "study/next"]
+            owner.seal("cat /data/cohort/file /data/step/7/reversed", *options)
+            people.copy(owner.folder, cluster.work, USER)
+            assert cluster.batch("study/next/job.sbatch").state == "COMPLETED"
+        assert (
+            owner.unseal(cluster.work / "study/next") / "stdout"
+        ).read_text() == "content\ntnetnoc\n"

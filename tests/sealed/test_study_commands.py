@@ -10,7 +10,7 @@ import pytest
 
 import study as people
 from cluster import ROOT
-from sealing import HEADER, Laptop, flip
+from sealing import HEADER, OTHER_FIRMWARE, Laptop, flip
 
 HOSTILE = "\x1b]0;x\x07\x1b[2J\x9b\u202e\x08\x7f\r"
 
@@ -75,6 +75,12 @@ def test_a_guest_of_the_analyst_s_making_is_not_approved(study):
     study.seal("own-init", "true", "--data=study/cohort", "--image=image")
     assert "another guest than yours" in study.approve("own-init", code=1)
 
+    study.analyst.teesched(
+        "data", "seal", "job.sh", "-o", "study/junk", "--allow-emulated", OTHER_FIRMWARE
+    )
+    study.seal("vouched", "true", "--data", "study/junk", "study/cohort", "--image=image")
+    assert "another guest than yours" in study.approve("vouched", code=1)
+
     trusted = shutil.copytree(image, study.owner.folder / "image")
     study.seal_data("pinned", {"a": ""}, f"--image={trusted}", "--vcpu-type=25,17,1")
     study.seal("usual", "true", "--data=study/pinned")
@@ -97,6 +103,7 @@ def test_revoking_a_set_ends_all_that_comes_from_it(study):
     study.seal("step", "true", "--data=study/withdrawn", "--keep")
     study.seal("next", "true", "--data=study/step")
     assert "you have NOT approved that job" in study.approve("next")
+    assert states(study)["next"] == "incomplete"
     assert "revoked the data set withdrawn" in study.broker("revoke", "withdrawn/")
     found = states(study)
     assert [found[name] for name in ("withdrawn", "step", "next", "cohort")] == [
@@ -117,6 +124,25 @@ def test_a_name_that_is_unknown_or_shared_revokes_nothing(study):
     study.broker("revoke", said.split()[2].upper())
     study.broker("revoke", "twin")
     assert "ready" not in re.findall(r"(?m)^twin .*", study.broker("list"))[0]
+
+
+def test_a_job_goes_by_the_name_that_the_owner_approved_it_under(study):
+    study.seal("disguise", "true", "--data=study/cohort")
+    study.seal("decoy/honest", "true")
+    (study.owner.folder / "study/disguise").rename(study.owner.folder / "study/honest")
+    study.approve("honest")
+    assert len(re.findall(r"id is \w{64}", study.broker("revoke", "honest", code=1))) == 2
+
+
+def test_what_a_job_keeps_of_its_user_s_own_files_is_theirs_alone(study):
+    study.owner.write("job.sh", HEADER)
+    study.owner.teesched(
+        "seal", "job.sh", "--root=root", "--keep", "--allow-emulated", "-o", "study/prepared"
+    )
+    people.copy(study.owner.folder, study.analyst.folder, people.USER)
+    assert "another person's own files" in study.seal(
+        "prying", "true", "--data=study/prepared", code=1
+    )
 
 
 def test_a_revoked_depositor_s_jobs_stay_revoked():
@@ -173,7 +199,7 @@ def test_a_job_cannot_loosen_the_rules_of_its_data(study):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["plain/cohort", "-o", "plain/cohort"], "plain/cohort already exists"),
+        (["plain/cohort", "-o", "plain/cohort"], "such as -o study/cohort"),
         (["absent", "-o", "new"], "cannot seal absent"),
         (["keys/refused", "-o", "new"], "it is empty"),
         (["data", "-o", "new"], "holds the keys"),

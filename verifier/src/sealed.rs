@@ -30,7 +30,8 @@ pub fn release(
     result: &mut Verification,
 ) -> Option<Release> {
     let outcome = follow(receipt, binding, brokers, result);
-    let said = outcome.as_ref().map(|_| "the job's broker signed that it gave the key".into());
+    let said =
+        outcome.as_ref().map(|_| "the job's broker signed that it accepted the guest".into());
     result.check(Topic::Release, said.map_err(String::clone));
     outcome.ok()
 }
@@ -78,7 +79,9 @@ fn follow(
             .into());
     }
     result.claims.extend([("sealed_job", id.to_string()), ("broker", key.to_string())]);
-    result.proved.push(format!("The broker of sealed job {id:.16} gave that guest the job's key."));
+    result
+        .proved
+        .push(format!("The broker of sealed job {id:.16} accepted that guest for the job."));
     let launch_data = tasks::launch_data(&id, task).0;
     Ok(Release { evidence: Evidence { report, certificates }, launch_data, report_data })
 }

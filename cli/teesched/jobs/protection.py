@@ -36,6 +36,8 @@ Result = Mapping[str, Any]
 class DataSet(NamedTuple):
     name: str
     id: str
+    public: bool
+    """If so, nothing vouches for its name and id."""
 
 
 class Finding(NamedTuple):
@@ -116,8 +118,11 @@ def _data_sets(receipt: Mapping[str, Any]) -> tuple[DataSet, ...]:
     try:
         manifest = json.loads(receipt["sealed"]["manifest"])
         named = [*manifest["data"], *manifest["origins"]]
-        sets = [DataSet(str(each["name"]), str(each["id"])) for each in named]
-    except (KeyError, TypeError, ValueError, RecursionError):
+        sets = [
+            DataSet(str(it["name"]), str(it["id"]), "public" in it.get("source", ""))
+            for it in named
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         return ()
     return tuple(dict.fromkeys(sets))
 

@@ -26,7 +26,10 @@ def cells(finding: Finding) -> list[str]:
         level, platform = decision["level"], label(decision["platform"], decision["emulated"])
     if finding.standing == "unknown":
         level = platform = "unknown"
-    sets = ", ".join(f"{quoted(each.name)} ({each.id:.16})" for each in finding.data_sets)
+    sets = ", ".join(
+        f"{quoted(each.name)} ({'public' if each.public else each.id[:16]})"
+        for each in finding.data_sets
+    )
     sealed = f"sealed job {finding.sealed_job:.16}" if finding.sealed_job else ""
     sealed += f"{' on ' * bool(sets)}{sets}{': ' * bool(sealed)}"
     return [

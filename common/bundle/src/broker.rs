@@ -75,19 +75,27 @@ pub enum Reply {
     },
     /// For a release with a run.
     Started {
-        /// [`Keys`] as JSON, encrypted to the guest's key.
+        /// [`Start`] as JSON, encrypted to the guest's key.
         #[serde(with = "hex")]
-        keys: Vec<u8>,
+        start: Vec<u8>,
         /// The broker's signature of [`Run::statement`].
         certificate: Signature,
         /// That of a grant.
         signature: Option<Signature>,
     },
-    /// The first disk that was committed for the task. It answers a commit, and any later release.
+    /// For a commit: the first disk that was committed for the task.
     Kept(Disk),
     Refused(String),
     /// The broker's own fault: ask again later.
     Unavailable(String),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Start {
+    Keys(Keys),
+    /// An earlier run has committed this disk, so there is nothing to do.
+    Kept(Disk),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -97,6 +97,10 @@ pub enum Source {
 }
 
 impl Input {
+    pub fn is_public(&self) -> bool {
+        matches!(self.source, Source::Public(_))
+    }
+
     /// One for each of its disks.
     pub fn tasks(&self) -> Vec<Task> {
         match &self.source {
@@ -165,9 +169,12 @@ impl Part {
         is_secret: bool,
         store: impl Fn(u64, &[u8]) -> std::io::Result<()> + Sync,
     ) -> Result<Self> {
-        let ((stream, blocks), key) = (erofs::stream(items)?, is_secret.then(Key::random));
+        let ((mut stream, blocks), key) = (erofs::stream(items)?, is_secret.then(Key::random));
         let key = key.transpose()?;
-        Ok(Self { disk: disk::write(stream, blocks, key.as_ref(), store)?, key })
+        let disk = disk::write(&mut stream, blocks, key.as_ref(), store)?;
+        // Empty files at its end have yet to be checked.
+        std::io::copy(&mut stream, &mut std::io::sink())?;
+        Ok(Self { disk, key })
     }
 
     pub fn write(items: &[Item], is_secret: bool, file: &File) -> Result<Self> {

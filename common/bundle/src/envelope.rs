@@ -131,6 +131,12 @@ fn decrypted(input: impl BufRead, key: &Identity) -> Result<impl Read, Fault> {
         .map_err(|_| Fault::Altered)
 }
 
+/// Reads all of it, and decrypts nothing.
+pub fn is_whole(input: impl Read, expected: &Fingerprint) -> bool {
+    let mut tap = Tap::new(input);
+    io::copy(&mut tap, &mut io::sink()).is_ok() && tap.fingerprint() == *expected
+}
+
 /// Reads no more than the note, and so says nothing of the rest.
 pub fn note<T: DeserializeOwned>(
     input: impl Read,
@@ -140,7 +146,8 @@ pub fn note<T: DeserializeOwned>(
     archive::note(decrypted(BufReader::new(with_head_checked(input, expected)?), key)?)
 }
 
-/// Reads `expected.bytes` of `input`. After a fault, `folder` may hold a genuine but partial copy.
+/// Reads `expected.bytes` of `input`. After a fault, `folder` may hold a partial copy, which
+/// another recipient could have forged.
 pub fn open<T: DeserializeOwned>(
     input: impl Read + Send,
     expected: &Fingerprint,

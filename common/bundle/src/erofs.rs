@@ -16,7 +16,7 @@ use crate::archive::Item;
 use crate::disk::BLOCK_BYTES;
 use crate::job::USER;
 
-pub const MAGIC: u32 = 0xe0f5_e1e2;
+const MAGIC: u32 = 0xe0f5_e1e2;
 const BLOCK: usize = BLOCK_BYTES as usize;
 const SUPERBLOCK_AT: usize = 1024;
 const INODES_AT: usize = SUPERBLOCK_AT + 128;

@@ -72,6 +72,9 @@ pub struct Status {
     pub cut_short: bool,
     /// The signal that the host had sent to the script.
     pub signal: Option<i32>,
+    /// Whether the script did not run, since an earlier run of its task had kept its output.
+    #[serde(default)]
+    pub skipped: bool,
 }
 
 /// How the guests of format 1 began a warning of a loss.

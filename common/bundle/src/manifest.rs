@@ -124,6 +124,11 @@ impl Manifest {
         tasks::each(self.tasks.as_ref())
     }
 
+    /// Whether it reads data of which its user may learn only what the owner approved.
+    pub fn is_guarded(&self) -> bool {
+        self.origins.iter().any(|origin| origin.recipient != self.result_recipient)
+    }
+
     /// Everyone who can open a result.
     pub fn recipients(&self) -> Result<Vec<Recipient>> {
         let owners = self.origins.iter().map(|origin| &origin.recipient);

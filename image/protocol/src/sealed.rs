@@ -61,7 +61,7 @@ pub enum FromGuest {
         blocks: u32,
         hash: [u8; 32],
     },
-    /// The disk that the broker has for this task. If the guest has no key, this ends the job.
+    /// The disk that the broker has for this task.
     Kept {
         blocks: u32,
         hash: [u8; 32],

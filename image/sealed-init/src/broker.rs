@@ -1,7 +1,7 @@
 //! The guest's calls to the broker: for its keys, and to commit what the job keeps.
 
 use anyhow::{Context, Result, anyhow, bail};
-use teesched_bundle::broker::{Keys, Nonce, Reply, Request, commit_statement, report_data};
+use teesched_bundle::broker::{Nonce, Reply, Request, Start, commit_statement, report_data};
 use teesched_bundle::bytes::{Bytes, Digest};
 use teesched_bundle::data::Part;
 use teesched_bundle::disk::Disk;
@@ -27,12 +27,6 @@ pub struct Signer {
     pub key: SigningKey,
     pub certificate: Certificate,
     pub id: Digest,
-}
-
-pub enum Release {
-    Keys(Keys, Box<Signer>),
-    /// An earlier run has done the task's work.
-    Kept(Disk),
 }
 
 /// Calls until the broker answers, or the launcher gives up. Returns the last call's request too.
@@ -68,7 +62,7 @@ pub fn release(
     manifest: &Manifest,
     id: Digest,
     task: Task,
-) -> Result<Release> {
+) -> Result<(Start, Signer)> {
     let (own, key) = (Identity::generate(), SigningKey::fresh()?);
     let (recipient, run) = (own.to_public().to_string(), Run { task, signer: key.public() });
     // The host may name any job here. That decides only whose receipt the report can be.
@@ -82,26 +76,29 @@ pub fn release(
         (
             nonce,
             Request::Release { recipient, evidence, .. },
-            Reply::Started { keys, certificate, signature },
+            Reply::Started { start, certificate, signature },
         ) => {
             if let Some(signature) = signature {
                 let (format, run) = (grant::FORMAT, Some(run));
                 let grant = Grant { format, nonce, recipient, evidence, run, signature };
                 host.tell(&FromGuest::Granted(serde_json::to_vec(&grant)?.into()))?;
             }
-            let open = || serde_json::from_str(&keys::unwrap(&keys, &own).ok()?).ok();
+            let open = || serde_json::from_str(&keys::unwrap(&start, &own).ok()?).ok();
             let certificate = Certificate { run, signature: certificate };
-            let signer = Box::new(Signer { key, certificate, id });
-            Ok(Release::Keys(open().context("the key is damaged")?, signer))
+            Ok((open().context("the key is damaged")?, Signer { key, certificate, id }))
         }
-        (.., Reply::Kept(disk)) => Ok(Release::Kept(disk)),
         (.., Reply::Refused(why)) => bail!("the broker refused the job's key: {why}"),
         _ => bail!("the broker answered another question"),
     }
 }
 
-/// Returns the disk that stands, which may be another run's.
-pub fn commit(host: &Host, manifest: &Manifest, signer: &Signer, part: Part) -> Result<Disk> {
+/// Returns the disk that stands, which may be another run's, or else the broker's refusal.
+pub fn commit(
+    host: &Host,
+    manifest: &Manifest,
+    signer: &Signer,
+    part: Part,
+) -> Result<Result<Disk, String>> {
     let (id, run) = (signer.id, signer.certificate.run);
     let request = |nonce: &Nonce| {
         let signature =
@@ -109,8 +106,8 @@ pub fn commit(host: &Host, manifest: &Manifest, signer: &Signer, part: Part) -> 
         Ok(Request::Commit { manifest: id, run, part, signature })
     };
     match call(host, manifest, request)?.2 {
-        Reply::Kept(disk) => Ok(disk),
-        Reply::Refused(why) => bail!("the broker refused it: {why}"),
+        Reply::Kept(disk) => Ok(Ok(disk)),
+        Reply::Refused(why) => Ok(Err(why)),
         _ => bail!("the broker answered another question"),
     }
 }

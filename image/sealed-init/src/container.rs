@@ -167,7 +167,7 @@ pub fn command(job: &Job, task: Task) -> Command {
         command.env(parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
     }
     command.envs(task.map(|index| (TASK_VARIABLE, index.to_string())));
-    // SAFETY: init has one thread.
+    // SAFETY: the closure only makes system calls.
     unsafe {
         command.pre_exec(|| {
             unistd::setsid()?;

@@ -13,6 +13,7 @@ use teesched_protocol::sealed::disk;
 use crate::container::{self, ROOT};
 use crate::disks::{self, READ_ONLY, STOP_ON_FAULT};
 use crate::mapper::Device;
+use crate::scratch;
 
 const UNMOUNTABLE: &str = "a data set cannot be mounted; raise --mem";
 
@@ -31,7 +32,7 @@ pub fn mount(manifest: &Manifest, sets: &[Vec<Part>]) -> Result<(), &'static str
         return Err("the broker gave the keys of other data sets");
     }
     for (place, (input, parts)) in manifest.data.iter().zip(sets).enumerate() {
-        let device = disks::find(&disk::data(place)).or(Err(UNMOUNTABLE))?;
+        let device = disks::buffered(&disk::data(place), false).or(Err(UNMOUNTABLE))?;
         let (whole, mut at) = (File::open(&device).or(Err(UNMOUNTABLE))?, 0);
         for (part, target) in parts.iter().zip(container::data_places(input)) {
             if !part.disk.is_in(&whole, at) {
@@ -40,6 +41,8 @@ pub fn mount(manifest: &Manifest, sets: &[Vec<Part>]) -> Result<(), &'static str
             let target = Path::new(ROOT).join(target);
             mount_part(&format!("data-{place}-{at}"), &device, at, part, &target)
                 .or(Err(UNMOUNTABLE))?;
+            // Each disk adds lines to the kernel's log, and an overflow would count as a fault.
+            scratch::check()?;
             at += part.disk.bytes();
         }
     }

@@ -14,10 +14,12 @@ use crate::outputs::{self, Inputs};
 use crate::scratch;
 
 const GONE: &str = "the launcher has gone";
+const UNANSWERED: &str = "the broker did not answer when the output was committed; start it, and \
+    submit the task again";
 const UNSEALABLE: &str = "the output could not be kept";
 
-pub fn standing(disk: &Disk) -> FromGuest {
-    FromGuest::Kept { blocks: disk.blocks, hash: disk.hash.0 }
+pub fn tell_standing(host: &Host, disk: &Disk) -> Result<(), &'static str> {
+    host.tell(&FromGuest::Kept { blocks: disk.blocks, hash: disk.hash.0 }).or(Err(GONE))
 }
 
 /// Unless this run's output then stands, `status` is that of a failure.
@@ -49,13 +51,14 @@ pub fn output(
     host.end_notices().or(Err(GONE))?;
     let Disk { blocks, hash } = part.disk;
     host.ask(&FromGuest::Store { blocks, hash: hash.0 }).or(Err(GONE))?;
-    match broker::commit(host, manifest, signer, part) {
+    // The host may be holding the call back. With a result, it could read this run and then choose.
+    match broker::commit(host, manifest, signer, part).or(Err(UNANSWERED))? {
         Ok(disk) => {
-            host.tell(&standing(&disk)).or(Err(GONE))?;
+            tell_standing(host, &disk)?;
             let loss = "another run of this task ended first, and its output stands";
             status.losses.extend((disk != part.disk).then(|| loss.into()));
         }
-        Err(error) => status.losses.push(format!("the output was not kept: {error:#}")),
+        Err(why) => status.losses.push(format!("the output was not kept: {why}")),
     }
     Ok(())
 }

@@ -30,9 +30,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use teesched_bundle::archive::Fault;
-use teesched_bundle::broker::Keys;
+use teesched_bundle::broker::{Keys, Start};
 use teesched_bundle::bytes::digest;
-use teesched_bundle::job::{Job, USER};
+use teesched_bundle::disk::Disk;
+use teesched_bundle::job::{Job, Status, USER};
 use teesched_bundle::keys::{self, Identity};
 use teesched_bundle::manifest::Manifest;
 use teesched_bundle::{envelope, tasks};
@@ -41,8 +42,9 @@ use teesched_image::options::Kind;
 use teesched_protocol::Network;
 use teesched_protocol::sealed::{FromGuest, disk};
 
-use broker::{Release, Signer};
+use broker::Signer;
 use host::Host;
+use result::Sealer;
 
 /// Holds the job's files: in memory, or on the encrypted disk.
 const SCRATCH: &str = "/scratch";
@@ -60,12 +62,16 @@ fn main() -> ExitCode {
                 FromGuest::BrokerUnavailable(error.root_cause().to_string())
             }
             Err(error) => FromGuest::Failed(format!("{error:#}")),
-            Ok((_, Release::Kept(disk))) => keep::standing(&disk),
-            Ok((manifest, Release::Keys(keys, signer))) => {
-                match work(&host, &manifest, &keys, &signer) {
-                    Ok(signature) => FromGuest::Done(signature.into()),
-                    Err(why) => FromGuest::Failed(why.into()),
-                }
+            Ok((manifest, start, signer)) => {
+                let sealer = Sealer { host: &host, manifest: &manifest, signer: &signer };
+                let signature = match start {
+                    Start::Keys(keys) => work(&sealer, &keys),
+                    Start::Kept(disk) => skip(&sealer, &disk),
+                };
+                signature.map_or_else(
+                    |why| FromGuest::Failed(why.into()),
+                    |it| FromGuest::Done(it.into()),
+                )
             }
         };
         // The launcher ends the guest.
@@ -78,18 +84,19 @@ fn main() -> ExitCode {
 }
 
 /// All that needs no secret, so that a fault here spends no release and may be told in full.
-fn prepare(host: &Host) -> Result<(Manifest, Release)> {
+fn prepare(host: &Host) -> Result<(Manifest, Start, Signer)> {
     let kind = Kind::from_kernel_options(&fs::read_to_string("/proc/cmdline")?)
         .context("the kernel's command line is not a sealed guest's")?;
     ensure!(
         !Path::new("/sys/firmware/acpi").exists(),
         "this kernel loaded its host's ACPI code in spite of its options; build the image from Debian's"
     );
+    let launch_data = hardware::launch_data(kind)?;
     let text = host.ask(&FromGuest::Hello)?;
     let task = String::from_utf8_lossy(&host.ask(&FromGuest::WhichTask)?).parse().ok();
     let id = digest(&text);
     ensure!(
-        tasks::launch_data(&id, task) == hardware::launch_data(kind)?,
+        tasks::launch_data(&id, task) == launch_data,
         "the manifest is not the one that was sealed, or the guest was launched for another task"
     );
     let manifest = Manifest::check(&text, &id)?;
@@ -107,17 +114,19 @@ fn prepare(host: &Host) -> Result<(Manifest, Release)> {
     nix::unistd::sethostname(container::HOSTNAME)?;
     // The default refuses a mapping larger than memory, and a guest has far less than its node.
     fs::write("/proc/sys/vm/overcommit_memory", "1")?;
-    let release = broker::release(host, kind, &manifest, id, task)?;
-    Ok((manifest, release))
+    let (start, signer) = broker::release(host, kind, &manifest, id, task)?;
+    Ok((manifest, start, signer))
+}
+
+/// The run that kept the output may have died before its result was stored.
+fn skip(sealer: &Sealer, kept: &Disk) -> Result<Vec<u8>, &'static str> {
+    keep::tell_standing(sealer.host, kept)?;
+    sealer.seal(&Status { skipped: true, ..Status::default() }, std::iter::empty())
 }
 
 /// Returns the result's signature. The host reads any error, so each is fixed text.
-fn work(
-    host: &Host,
-    manifest: &Manifest,
-    keys: &Keys,
-    signer: &Signer,
-) -> Result<Vec<u8>, &'static str> {
+fn work(sealer: &Sealer, keys: &Keys) -> Result<Vec<u8>, &'static str> {
+    let Sealer { host, manifest, signer } = *sealer;
     fs::write("/proc/sys/kernel/modules_disabled", "1").or(Err("the kernel cannot be locked"))?;
     host.tell(&FromGuest::Released).or(Err("the launcher has gone"))?;
     let job = unpack(manifest, &keys::identity(&keys.job).or(Err("the key is damaged"))?)?;
@@ -128,7 +137,6 @@ fn work(
     let inputs = inputs.or(Err("the inputs cannot be listed"))?;
     let mut status =
         run::script(host, &job, manifest, signer.certificate.run.task).or(Err(NO_SCRIPT))?;
-    let sealer = result::Sealer { host, manifest, signer };
     if manifest.keep {
         keep::output(host, manifest, signer, &inputs, &mut status)?;
         return sealer.send(&status, Vec::new());
@@ -136,7 +144,8 @@ fn work(
     if status.cut_short {
         sealer.send_streams(&status)?;
     }
-    let items = outputs::list(&inputs, &mut status);
+    let list = if manifest.is_guarded() { outputs::list_guarded } else { outputs::list };
+    let items = list(&inputs, &mut status);
     scratch::check()?;
     let items = items.or(Err("the result could not be sealed"))?;
     sealer.send(&status, items)

@@ -8,14 +8,15 @@ use std::{fs, iter};
 
 use anyhow::Result;
 use nix::sys::inotify::{AddWatchFlags, InotifyEvent, WatchDescriptor};
-use nix::sys::statfs::{Statfs, statfs};
 use teesched_bundle::archive::{self, Item};
-use teesched_bundle::erofs;
 use teesched_bundle::job::{INPUT, Status};
 
 use crate::SCRATCH;
 use crate::container::ROOT;
 use crate::opens::Opens;
+
+/// Half of what Linux allows, which leaves room for where a result is unpacked.
+const MAX_GUARDED_PATH_BYTES: usize = 2048;
 
 /// The inputs as the script got them. It holds only hashes, since there may be very many.
 pub struct Inputs {
@@ -72,7 +73,8 @@ impl Inputs {
 /// init's own root.
 fn enter(follows_data: bool) -> Result<Tree> {
     nix::unistd::chdir("/").and_then(|()| nix::unistd::chroot(ROOT))?;
-    let mut tree = Tree { device: fs::metadata("/output")?.dev(), follows_data, ..Tree::default() };
+    let data = fs::canonicalize("/data").ok().filter(|_| follows_data);
+    let mut tree = Tree { device: fs::metadata("/output")?.dev(), data, ..Tree::default() };
     tree.bring(Path::new("output"), Path::new("/output"))?;
     tree.follow_links().map(|()| tree)
 }
@@ -90,9 +92,32 @@ pub fn list_kept(inputs: &Inputs, status: &mut Status) -> Result<Vec<Item>> {
     Ok(tree.items)
 }
 
+/// What comes back of a job on another person's data. The owner approved what the script leaves at
+/// its end, and the analyst could make it stop or fail earlier, among its intermediate files.
+pub fn list_guarded(inputs: &Inputs, status: &mut Status) -> Result<Vec<Item>> {
+    let mut why = "the script did not run to a good end, with no signal";
+    if status.final_code() == 0 && status.signal.is_none() {
+        let mut tree = enter(false)?;
+        tree.brought.clear();
+        inputs.add_changes(&mut tree).and_then(|()| tree.follow_links())?;
+        if tree.items.iter().all(|item| item.name.as_os_str().len() <= MAX_GUARDED_PATH_BYTES) {
+            let count = tree.special.len();
+            status
+                .warnings
+                .extend((count > 0).then(|| format!("{count} pipes or sockets were left out")));
+            return Ok(tree.items);
+        }
+        why = "a path in /output is too long for that person to open";
+    }
+    status
+        .losses
+        .push(format!("no file came back, since the job reads another person's data and {why}"));
+    Ok(Vec::new())
+}
+
 /// What comes back, parents first.
 pub fn list(inputs: &Inputs, status: &mut Status) -> Result<Vec<Item>> {
-    let mut tree = enter(false)?;
+    let mut tree = enter(true)?;
     // `unseal` lets no link of a trial lead from one top directory to another.
     let for_output = std::mem::take(&mut tree.brought);
     inputs.add_changes(&mut tree)?;
@@ -134,8 +159,8 @@ fn real_path(path: &Path) -> Option<PathBuf> {
 struct Tree {
     /// That of the job's own files.
     device: u64,
-    /// Whether a link into a data set counts as one to those. The next job may lack that set.
-    follows_data: bool,
+    /// Where the data sets are, if a link into one counts as a link to those.
+    data: Option<PathBuf>,
     items: Vec<Item>,
     /// The name in the result of each file or directory that is there whole.
     brought: HashMap<PathBuf, PathBuf>,
@@ -172,11 +197,10 @@ impl Tree {
     /// A link to what the guest would take with it gives way to that, or to a link to its copy. Any
     /// other stays as it is: it leads within the result, into the root, or nowhere.
     fn follow(&mut self, link: Item, depth: Option<usize>) -> Result<()> {
-        let is_data = |it: Statfs| it.filesystem_type().0 as u32 == erofs::MAGIC;
         let is_own = |target: &PathBuf| {
             target.starts_with("/dev/shm")
                 || target.metadata().is_ok_and(|it| it.dev() == self.device)
-                || (self.follows_data && statfs(target).is_ok_and(is_data))
+                || self.data.as_ref().is_some_and(|data| target.starts_with(data))
         };
         let text = link.source.read_link()?;
         let is_inward = depth.is_some_and(|depth| archive::stays_within(depth, &text));

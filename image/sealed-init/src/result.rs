@@ -81,7 +81,8 @@ impl Sealer<'_> {
         Ok(signature)
     }
 
-    fn seal<'a>(
+    /// Sends one result, and returns its signature.
+    pub fn seal<'a>(
         &self,
         status: &Status,
         items: impl Iterator<Item = &'a Item>,

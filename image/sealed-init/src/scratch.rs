@@ -18,7 +18,7 @@ use teesched_guest::system;
 use teesched_protocol::sealed::disk;
 
 use crate::SCRATCH;
-use crate::disks::find;
+use crate::disks::buffered;
 use crate::mapper::Device;
 
 /// Memory that files may not take, so that init can still seal the result.
@@ -73,7 +73,7 @@ fn encrypted_disk(mib: u32) -> Result<String> {
     let (tags, sectors) = (disk_for_tags(tags_mib(mib))?, u64::from(mib) << 11);
     // dm-integrity would take its size from the host.
     let sized = Device::create("sized", false)?;
-    sized.map(sectors, "linear", &format!("{} 0", find(disk::SCRATCH)?))?;
+    sized.map(sectors, "linear", &format!("{} 0", buffered(disk::SCRATCH, true)?))?;
     let options = format!("3 block_size:4096 journal_sectors:1024 meta_device:{tags}");
     let tagged = Device::create("tags", false)?;
     tagged.map(sectors, "integrity", &format!("{} 0 {TAG_BYTES} D {options}", sized.path))?;

@@ -19,8 +19,8 @@ const SEALED_BASE: &str = "virtio_pci virtio_console virtio_blk dm_verity squash
 /// It does not load without AES-NI, so a host cannot force a cipher whose table look-ups it could
 /// watch. SEV-SNP's driver encrypts each request with whichever AES is loaded by then.
 const AES: &str = "aesni_intel";
-const SCRATCH: &str = "aesni_intel brd dm_integrity dm_crypt crc32c_generic ext4";
-const DATA: &str = "aesni_intel sha256_ssse3 dm_crypt crc32c_generic erofs";
+const SCRATCH: &str = "aesni_intel loop brd dm_integrity dm_crypt crc32c_generic ext4";
+const DATA: &str = "aesni_intel sha256_ssse3 loop dm_crypt crc32c_generic erofs";
 /// The groups that only some sealed jobs need, and the option that asks for each.
 const SEALED: [(Driver, &str, &str); 2] =
     [(Driver::Scratch, SCRATCH, "--scratch"), (Driver::Data, DATA, "--data")];

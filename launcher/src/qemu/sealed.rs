@@ -202,11 +202,7 @@ pub fn run(
                 end.offer(&Disk { blocks, hash: Bytes(hash) })?;
                 answer(Vec::new())?;
             }
-            FromGuest::Kept { blocks, hash } => {
-                if end.settle(&Disk { blocks, hash: Bytes(hash) })? {
-                    break None;
-                }
-            }
+            FromGuest::Kept { blocks, hash } => end.settle(&Disk { blocks, hash: Bytes(hash) })?,
             FromGuest::Unsuccessful => end.has_failed = true,
             FromGuest::Done(signature) => break Some(signature.into_vec()),
             FromGuest::Failed(why) => bail!(why.replace(char::is_control, "?")),

@@ -140,10 +140,8 @@ impl<'a> End<'a> {
         self.bundle.offer(self.keeping.take().context("the guest sent no disk to keep")?, disk)
     }
 
-    /// Says whether that ends the job, since an earlier run has done its work.
-    pub fn settle(&mut self, disk: &Disk) -> Result<bool> {
-        self.kept = Some(self.bundle.settle(disk)?);
-        Ok(self.stage == Stage::Deaf)
+    pub fn settle(&mut self, disk: &Disk) -> Result<()> {
+        self.bundle.settle(disk).map(|path| self.kept = Some(path))
     }
 
     pub fn keep_draft(&mut self, signature: Vec<u8>) -> Result<()> {
@@ -165,7 +163,10 @@ impl<'a> End<'a> {
     pub fn finish(self, signature: Option<Vec<u8>>) -> Result<(String, Outcome)> {
         let kept =
             self.kept.as_ref().map(|path| format!("the output is kept in {}", path.display()));
-        if let Some(kept) = kept.as_ref().filter(|_| self.stage == Stage::Deaf) {
+        let skipped = kept.as_ref().zip(signature.as_ref()).filter(|_| self.stage == Stage::Deaf);
+        if let Some((kept, signature)) = skipped {
+            // Its result has nothing, and so takes the place of no other.
+            self.bundle.finish_result(self.arriving, signature, true, None)?;
             let said = format!("the script did not run, since an earlier run succeeded: {kept}");
             return Ok((said, Outcome { status: exited(0), ..Outcome::default() }));
         }

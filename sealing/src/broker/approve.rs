@@ -13,14 +13,15 @@ use teesched_bundle::job::Job;
 use teesched_bundle::manifest::{MAX_BYTES, Manifest, file};
 use teesched_bundle::{data, envelope, keys};
 use teesched_common::files;
+use terminal_size::terminal_size_of;
 
 use super::records::{Approval, Record};
 use super::review::{Review, shown};
 use super::store::Store;
 use super::study::Study;
 use crate::measure::{self, Boot};
-use crate::now;
 use crate::staging::Staging;
+use crate::{now, places};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -47,21 +48,26 @@ pub fn run(options: &Options) -> Result<()> {
 fn approve(options: &Options) -> Result<()> {
     let (store, bundle) = (&Store::open(&options.dir)?, &options.bundle);
     let study = Study { store, rules: &store.rules()? };
+    let name = places::name(bundle)?;
     let id = digest(&files::read_bytes(&bundle.join(file::MANIFEST), MAX_BYTES)?);
     let find = || {
         let record = store.record(&id)?.filter(|record| !record.is_set()).with_context(|| {
             let bundle = bundle.display();
             format!("{bundle} was changed, or was sealed for another broker; ask for it again")
         })?;
+        ensure!(
+            record.approval.is_some() || store.started_tasks(&id).is_empty(),
+            "the job needed no approval and has already run, in a guest of its user's choice; ask for a new bundle"
+        );
         study.standing(&record).map(|upstream| (record, upstream))
     };
     let (record, upstream) = find()?;
     let manifest = record.manifest()?;
     let manifest = manifest.context("the job is of an earlier release, and needs no approval")?;
-    if let Some(why) = study.lapse(&record, &upstream, study.own_starts(&record)?) {
+    if let Some(why) = study.lapse_of_all(&record, &upstream)? {
         bail!(why);
     }
-    let measurements = measurements(options, &manifest, &upstream)?;
+    let measurements = measurements(options, &manifest, &record, &upstream)?;
     let root = check_root(bundle, &manifest)?;
     let staging = options.unpack.as_deref().map_or_else(Staging::scratch, Staging::new)?;
     let job = open(bundle, &manifest, &record, staging.path())?;
@@ -69,7 +75,9 @@ fn approve(options: &Options) -> Result<()> {
     let review =
         Review { study, record, manifest: &manifest, upstream: &upstream, job: &job, files, root };
     let mut out = io::stdout();
-    out.write_all(review.text()?.as_bytes())?;
+    out.write_all(
+        review.text(terminal_size_of(&out).map(|(width, _)| width.0.into()))?.as_bytes(),
+    )?;
     if options.unpack.is_some() {
         staging.finish(0o700)?;
     }
@@ -82,9 +90,9 @@ fn approve(options: &Options) -> Result<()> {
 
     let _records = store.hold_records()?;
     let mut record = find()?.0;
-    let (name, depositor) = (record.name(), record.depositor);
+    let depositor = record.depositor;
     store.log(json!({"event": "approved", "manifest": id, "job": name, "depositor": depositor}))?;
-    record.approval = Some(Approval { time: now(), measurements });
+    record.approval = Some(Approval { time: now(), name, measurements });
     store.save(&record)?;
     Ok(writeln!(out, "approved {}", shown(record.title().as_bytes()))?)
 }
@@ -94,16 +102,20 @@ fn approve(options: &Options) -> Result<()> {
 fn measurements(
     options: &Options,
     manifest: &Manifest,
+    job: &Record,
     upstream: &[Record],
 ) -> Result<Option<Vec<String>>> {
-    let sets: Vec<_> = upstream.iter().filter(|source| source.is_set()).collect();
+    // What the analyst asks for a set of their own counts for nothing.
+    let others = || upstream.iter().filter(|source| source.depositor != job.depositor);
+    let sets: Vec<_> = others().filter(|source| source.is_set()).collect();
     let unnamed = sets.iter().filter(|set| set.policy.measurements.is_empty());
     let guest = |set: &&Record| match &set.subject {
         Some(Subject::Data { guest, .. }) => guest.clone(),
         _ => Guest::default(),
     };
     let mut wishes: Vec<Guest> = unnamed.map(guest).collect();
-    wishes.extend(sets.is_empty().then(Guest::default));
+    let has_spoken = |other: &Record| sets.iter().any(|set| set.depositor == other.depositor);
+    wishes.extend((sets.is_empty() || !others().all(has_spoken)).then(Guest::default));
     let mut allowed: Option<Vec<String>> = None;
     for Guest { image, vcpu_types } in wishes {
         let mut boot = Boot::of_bundle(&options.bundle, manifest)?;

@@ -41,7 +41,12 @@ pub fn take(
         refuse!("the deposit was not signed by its depositor, for this connection");
     }
     let Ok(deposit) = serde_json::from_str::<Deposit>(json) else { refuse!("{MALFORMED}") };
-    let record = Record::new(depositor, deposit);
+    // They go into the log.
+    if !deposit.policy.measurements.concat().bytes().all(|byte| byte.is_ascii_graphic()) {
+        refuse!("{MALFORMED}");
+    }
+    let mut record = Record::new(depositor, deposit);
+    record.until = Some(now().saturating_add(rules.lifetime));
     let (id, policy) = (record.id(), &record.policy);
     (exchange.entry["manifest"], exchange.entry["policy"]) = (json!(id), json!(policy));
     if !is_true(&record, &store.key) {
@@ -70,7 +75,9 @@ pub fn take(
         refuse!("it has been deposited before; seal it again");
     }
     if let Some(manifest) = record.manifest()? {
-        check_data(&manifest, &study.standing(&record)?)?;
+        let upstream = study.standing(&record)?;
+        check_data(&manifest, &upstream)?;
+        check_owners(&depositor, &upstream)?;
     }
     store.save(&record)?;
     exchange.change = Some(Change::Deposited(id));
@@ -136,6 +143,23 @@ fn check_data(manifest: &Manifest, upstream: &[Record]) -> Result<()> {
         refuse!(
             "recipient: the job does not name the owners of its data as they are; seal it again"
         );
+    }
+    Ok(())
+}
+
+/// Only a data set has an owner, who opens the results and whose rules hold. So what another
+/// person's job kept must come from a set that is not this depositor's own.
+fn check_owners(depositor: &PublicKey, upstream: &[Record]) -> Result<()> {
+    let is_anothers = |source: &&Record| source.depositor != *depositor;
+    for job in upstream.iter().filter(is_anothers) {
+        let Some(manifest) = job.manifest()? else { continue };
+        let is_origin = |set: &Record| manifest.origins.iter().any(|origin| origin.id == set.id());
+        if !upstream.iter().filter(is_anothers).any(is_origin) {
+            refuse!(
+                "{} keeps another person's own files; ask them to seal those with `teesched data seal`",
+                job.title()
+            );
+        }
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ use teesched_bundle::bytes::Digest;
 use teesched_bundle::keys::PublicKey;
 use teesched_bundle::tasks::Task;
 
+use super::erase;
 use super::records::Record;
 use super::store::Store;
 use super::study::Study;
@@ -35,7 +36,10 @@ impl Exchange<'_> {
     pub fn name_job(&mut self, study: Study, job: &Record) -> Result<()> {
         self.name_depositor(study, &job.depositor);
         if let Some(manifest) = job.manifest()? {
-            let read = manifest.data.iter().map(|it| json!({"name": it.name, "id": it.id}));
+            let read = manifest
+                .data
+                .iter()
+                .map(|it| json!({"name": it.name, "id": it.id, "public": it.is_public()}));
             let origins = manifest.origins.iter().map(|it| json!({"name": it.name, "id": it.id}));
             (self.entry["data"], self.entry["origins"]) = (read.collect(), origins.collect());
             self.entry["job"] = job.name().into();
@@ -55,7 +59,8 @@ impl Exchange<'_> {
                 let is_spent = |record: &Record| record.key.is_none() && record.revoked.is_none();
                 let Some(mut record) = store.record(&id)?.filter(is_spent) else { return Ok(()) };
                 record.key = Some(key);
-                store.save(&record)
+                // Its data may have been revoked meanwhile.
+                store.save(&record).and_then(|()| erase::keys_of(store, &id))
             }
         }
     }

@@ -1,8 +1,9 @@
 //! `broker list`: the data sets, the jobs and their releases.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use teesched_bundle::bytes::Digest;
@@ -33,8 +34,10 @@ struct Entry {
 #[derive(Serialize)]
 struct Job {
     approved: Option<u64>,
-    /// The names under `/data`.
+    /// The names under `/data`, which the analyst chose.
     data: Vec<String>,
+    /// The secret sets that its data comes from, by the broker's names.
+    origins: Vec<String>,
     tasks: Option<Tasks>,
     releases: usize,
     /// How many tasks have kept their output, if it keeps any.
@@ -51,16 +54,35 @@ struct Release {
 }
 
 fn state(study: Study, record: &Record) -> Result<String> {
-    let why = match study.standing(record) {
-        Ok(upstream) => {
-            let waits = needs_approval(record, &upstream) && record.approval.is_none();
-            let lapse = study.lapse(record, &upstream, study.own_starts(record)?);
-            let erased = record.key.is_none().then(|| "expired".into());
-            lapse.or(erased).unwrap_or(if waits { "unapproved" } else { "ready" }.into())
+    let obstacle = || -> Result<Option<String>> {
+        let upstream = study.standing(record)?;
+        let lapse = study.lapse_of_all(record, &upstream)?;
+        let erased = record.key.is_none().then(|| "expired".into());
+        let waits = needs_approval(record, &upstream) && record.approval.is_none();
+        if let Some(why) = lapse.or(erased).or(waits.then(|| "unapproved".into())) {
+            return Ok(Some(why));
         }
-        Err(error) => error.downcast::<Refusal>()?.0,
+        for input in record.manifest()?.iter().flat_map(|manifest| &manifest.data) {
+            study.parts(&upstream, input)?;
+        }
+        Ok(None)
     };
-    Ok(why.split(':').next().unwrap_or_default().into())
+    let why = obstacle().or_else(|error| error.downcast().map(|Refusal(why)| Some(why)))?;
+    Ok(why.as_deref().and_then(|why| why.split(':').next()).unwrap_or("ready").into())
+}
+
+fn entry(study: Study, record: &Record, releases: &mut Vec<Release>) -> Result<Entry> {
+    Ok(Entry {
+        name: record.name(),
+        id: record.id(),
+        depositor: record.depositor,
+        depositor_name: study.rules.title_of(&record.depositor),
+        state: state(study, record)?,
+        deposited: record.deposited,
+        expires: record.policy.expires,
+        allow_emulated: record.policy.allow_emulated,
+        job: (!record.is_set()).then(|| job(study.store, record, releases)).transpose()?,
+    })
 }
 
 fn job(store: &Store, record: &Record, releases: &mut Vec<Release>) -> Result<Job> {
@@ -81,6 +103,7 @@ fn job(store: &Store, record: &Record, releases: &mut Vec<Release>) -> Result<Jo
     Ok(Job {
         approved: record.approval.as_ref().map(|approval| approval.time),
         data: manifest.iter().flat_map(|it| &it.data).map(|input| input.name.clone()).collect(),
+        origins: manifest.iter().flat_map(|it| &it.origins).map(|set| set.name.clone()).collect(),
         releases: record.released as usize + releases.len() - before,
         kept: manifest.as_ref().filter(|it| it.keep).map(|_| kept),
         tasks: manifest.and_then(|it| it.tasks),
@@ -89,20 +112,13 @@ fn job(store: &Store, record: &Record, releases: &mut Vec<Release>) -> Result<Jo
 
 pub fn run(store: &Store, as_json: bool) -> Result<()> {
     let study = Study { store, rules: &store.rules()? };
-    let (mut entries, mut releases) = (Vec::new(), Vec::new());
+    let (mut entries, mut releases, mut faults) = (Vec::new(), Vec::new(), BTreeSet::new());
     for id in store.ids() {
-        let Some(record) = store.record(&id)? else { continue };
-        entries.push(Entry {
-            name: record.name(),
-            id,
-            depositor: record.depositor,
-            depositor_name: study.rules.title_of(&record.depositor),
-            state: state(study, &record)?,
-            deposited: record.deposited,
-            expires: record.policy.expires,
-            allow_emulated: record.policy.allow_emulated,
-            job: (!record.is_set()).then(|| job(store, &record, &mut releases)).transpose()?,
-        });
+        let of = |record: Record| entry(study, &record, &mut releases);
+        match store.record(&id).and_then(|record| record.map(of).transpose()) {
+            Ok(found) => entries.extend(found),
+            Err(fault) => drop(faults.insert(format!("{fault:#}"))),
+        }
     }
     entries.sort_by_key(|entry| (entry.deposited, entry.name.clone()));
     releases.sort_by_key(|release| (release.time, release.task));
@@ -117,12 +133,18 @@ pub fn run(store: &Store, as_json: bool) -> Result<()> {
         };
         let tables = [
             table("Data set,Id,Depositor,State,Expires", sets.iter().map(cells)),
-            table("Job,Id,Depositor,State,Expires,Releases,Kept,Data", jobs.iter().map(cells)),
+            table(
+                "Job,Id,Depositor,State,Expires,Releases,Kept,Reads,From",
+                jobs.iter().map(cells),
+            ),
             table("Release,Job,Id,Task,Guest", releases.iter().map(release)),
         ];
         tables.join("\n\n")
     };
-    Ok(writeln!(io::stdout(), "{text}")?)
+    writeln!(io::stdout(), "{text}")?;
+    let faults = Vec::from_iter(faults).join(", and ");
+    ensure!(faults.is_empty(), "the list is not whole, since {faults}; restore that from a backup");
+    Ok(())
 }
 
 fn date(time: u64) -> String {
@@ -135,10 +157,10 @@ fn cells(entry: &Entry) -> Vec<String> {
     let state = format!("{state}{}", if entry.allow_emulated { " (trial)" } else { "" });
     let mut cells =
         vec![name.clone(), format!("{id:.16}"), depositor_name.clone(), state, date(entry.expires)];
-    if let Some(Job { data, tasks, releases, kept, .. }) = &entry.job {
+    if let Some(Job { data, origins, tasks, releases, kept, .. }) = &entry.job {
         let count = tasks.as_ref().map_or(1, |tasks| tasks.indices().len());
         let kept = kept.map_or("-".into(), |kept| format!("{kept} of {count}"));
-        cells.extend([releases.to_string(), kept, data.join(", ")]);
+        cells.extend([releases.to_string(), kept, data.join(", "), origins.join(", ")]);
     }
     cells
 }

@@ -3,6 +3,7 @@
 
 pub mod approve;
 mod deposit;
+pub mod erase;
 mod exchange;
 pub mod judge;
 mod lines;
@@ -16,7 +17,7 @@ pub mod rules;
 pub mod server;
 pub mod setup;
 pub mod store;
-pub mod study;
+mod study;
 mod throttle;
 
 /// An error that is the caller's fault, and may be told to them.

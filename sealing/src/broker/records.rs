@@ -16,13 +16,13 @@ use teesched_bundle::manifest::Manifest;
 use teesched_bundle::tasks::Task;
 use teesched_common::files;
 
-use super::lines::MAX_FILE_BYTES;
 use super::store::{self, JOBS, Store};
 use crate::now;
 
 /// Format 1 has no time of deposit. Before format 3 a record has no subject, and counts its releases.
 const RECORD_FORMAT: u32 = 3;
 const RUNS_FORMAT: u32 = 1;
+const MAX_BYTES: u64 = 64 << 20;
 const RUNS: &str = "runs";
 
 /// A job or a data set. It stays when its key has gone, so that it cannot be deposited anew.
@@ -41,11 +41,15 @@ pub struct Record {
     pub approval: Option<Approval>,
     /// Unix time.
     pub revoked: Option<u64>,
+    /// The end of the broker's limit of time, as that was at the deposit.
+    pub until: Option<u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Approval {
     pub time: u64,
+    /// That of the directory which the owner read. It takes the place of the analyst's.
+    pub name: String,
     /// Those of the guest that the owner trusts. `None` if each data set names its own.
     pub measurements: Option<Vec<String>>,
 }
@@ -62,6 +66,7 @@ impl Record {
             subject,
             approval: None,
             revoked: None,
+            until: None,
         }
     }
 
@@ -90,7 +95,9 @@ impl Record {
 
     pub fn name(&self) -> String {
         match &self.subject {
-            Some(Subject::Job { name, .. }) => name.clone(),
+            Some(Subject::Job { name, .. }) => {
+                self.approval.as_ref().map_or(name, |it| &it.name).clone()
+            }
             _ => self.set().map(|(_, secret)| secret.name).unwrap_or_default(),
         }
     }
@@ -131,8 +138,8 @@ impl Runs {
         self.releases.iter().filter(move |one| seen.insert(one.signer.unwrap_or(one.nonce).0))
     }
 
-    pub fn has(&self, signer: &PublicKey) -> bool {
-        self.releases.iter().any(|release| release.signer == Some(*signer))
+    pub fn calls_by(&self, signer: &PublicKey) -> usize {
+        self.releases.iter().filter(|release| release.signer == Some(*signer)).count()
     }
 }
 
@@ -140,8 +147,7 @@ fn read<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<Option<T>> {
     if !path.try_exists()? {
         return Ok(None);
     }
-    let json =
-        serde_json::from_slice::<serde_json::Value>(&files::read_bytes(path, MAX_FILE_BYTES)?);
+    let json = serde_json::from_slice::<serde_json::Value>(&files::read_bytes(path, MAX_BYTES)?);
     let json = json.ok().filter(|json| (1..=newest).any(|known| json["format"] == known));
     let found = json.and_then(|json| serde_json::from_value(json).ok());
     found.map(Some).with_context(|| format!("{} is damaged or too new", path.display()))
@@ -194,6 +200,16 @@ impl Store {
         store::make_folder(&self.folder.join(RUNS))?;
         store::make_folder(&self.runs_folder(job))?;
         store::write(&self.runs_path(job, task), &serde_json::to_vec(runs)?)
+    }
+
+    /// Removes what a kill has left of files that were being written, since those hold keys too.
+    /// The records must be held.
+    pub fn remove_drafts(&self, job: Option<&Digest>) -> Result<()> {
+        let folder = job.map_or(self.folder.join(JOBS), |job| self.runs_folder(job));
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        let mut drafts =
+            entries.filter(|it| it.file_name().to_string_lossy().starts_with(files::DRAFT));
+        Ok(drafts.try_for_each(|draft| fs::remove_file(draft.path()))?)
     }
 
     /// A job's tasks that have had a release, in order.

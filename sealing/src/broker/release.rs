@@ -1,16 +1,16 @@
 //! What a guest may ask: to have a task's keys, and to commit what the task keeps.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::json;
 use teesched_bundle::broker::{
-    Evidence, Keys, Policy, Reply, SlurmJob, commit_statement, report_data,
+    Evidence, Keys, Policy, Reply, SlurmJob, Start, commit_statement, report_data,
 };
 use teesched_bundle::bytes::{Bytes, Digest};
-use teesched_bundle::data::{Input, Part, Source};
+use teesched_bundle::data::Part;
 use teesched_bundle::grant;
 use teesched_bundle::keys::{self, Purpose, Signature, SigningKey};
 use teesched_bundle::manifest::Manifest;
-use teesched_bundle::tasks::{self, Run, Task};
+use teesched_bundle::tasks::{self, Run};
 use teesched_verify::Standard;
 
 use super::exchange::{Change, Exchange};
@@ -20,6 +20,9 @@ use super::refuse;
 use super::study::{Study, needs_approval};
 use crate::now;
 
+/// By one guest. Its host may drop every reply, and each call is stored.
+const MAX_CALLS: usize = 32;
+
 /// The fields of a request for a release.
 pub struct Asker {
     pub id: Digest,
@@ -27,6 +30,12 @@ pub struct Asker {
     pub evidence: Evidence,
     pub job: Option<SlurmJob>,
     pub run: Option<Run>,
+}
+
+impl Asker {
+    fn is_emulated(&self) -> bool {
+        matches!(self.evidence, Evidence::Emulated { .. })
+    }
 }
 
 /// A job that may have its data.
@@ -80,37 +89,6 @@ impl Job {
         let approved = self.record.approval.iter().filter_map(|it| it.measurements.as_deref());
         named.chain(approved).collect()
     }
-
-    /// The disks of one of its sets.
-    fn parts(&self, study: Study, input: &Input) -> Result<Vec<Part>> {
-        let name = &input.name;
-        let parts = match &input.source {
-            Source::Public(disk) => return Ok(vec![Part { disk: *disk, key: None }]),
-            Source::Secret => {
-                let set = self.upstream.iter().find(|source| source.id() == input.id);
-                let part = |set: &Record| {
-                    let key = set.key.as_ref().and_then(|key| key.parse().ok());
-                    Some(Part { disk: set.set()?.0, key })
-                };
-                vec![set.and_then(part)]
-            }
-            Source::Kept { .. } => {
-                let kept = |task: Task| Ok(study.store.runs(&input.id, task)?.kept);
-                input.tasks().into_iter().map(kept).collect::<Result<_>>()?
-            }
-        };
-        let lacking = input.tasks().into_iter().zip(&parts).filter(|(_, part)| part.is_none());
-        let lacking = tasks::listed(lacking.filter_map(|(task, _)| task));
-        let Some(parts) = parts.into_iter().collect::<Option<Vec<Part>>>() else {
-            let which =
-                if lacking.is_empty() { "it".into() } else { format!("its tasks {lacking:.200}") };
-            refuse!("incomplete: the job {name} has failed or not ended; run {which} first");
-        };
-        if parts.iter().any(|part| part.key.is_none()) {
-            refuse!("expired: the key of the data set {name} has been erased; make that set again");
-        }
-        Ok(parts)
-    }
 }
 
 pub fn give(
@@ -120,57 +98,65 @@ pub fn give(
     exchange: &mut Exchange,
 ) -> Result<Reply> {
     let Asker { id, recipient, evidence, job: slurm_job, run } = asker;
-    let (store, task) = (study.store, run.and_then(|run| run.task));
-    let emulated = matches!(evidence, Evidence::Emulated { .. });
-    exchange.entry["guest"] = if emulated { "emulated: no protection" } else { "hardware" }.into();
+    exchange.entry["guest"] =
+        if asker.is_emulated() { "emulated: no protection" } else { "hardware" }.into();
     let job = Job::find(study, id, run.as_ref(), exchange)?;
     let Ok(to) = keys::recipient(recipient) else { refuse!("recipient: it is not an age key") };
     let data = report_data(exchange.nonce, id, slurm_job.as_ref(), run.as_ref(), recipient);
     check_guest(study, standard, &job, asker, &data, exchange)?;
 
+    let start = spend(study, asker, exchange)?;
+
+    let own = SigningKey::from_pkcs8(&study.store.private_key)?;
+    let signature = slurm_job.map(|_| own.sign(Purpose::Grant, &grant::statement(&data, evidence)));
+    Ok(match (run, start, signature) {
+        (Some(run), start, _) => Reply::Started {
+            start: keys::wrap(&serde_json::to_string(&start)?, &to)?,
+            certificate: own.sign(Purpose::Signer, &run.statement(id)),
+            signature,
+        },
+        (None, Start::Keys(keys), None) => Reply::Released(keys::wrap(&keys.job, &to)?),
+        (None, Start::Keys(keys), Some(signature)) => {
+            Reply::Granted { key: keys::wrap(&keys.job, &to)?, signature }
+        }
+        (None, Start::Kept(_), _) => bail!("a job with no run has committed"),
+    })
+}
+
+/// Counts a release, unless the task has nothing left to do.
+fn spend(study: Study, asker: &Asker, exchange: &mut Exchange) -> Result<Start> {
+    let (store, id, run) = (study.store, &asker.id, asker.run);
+    let (task, signer) = (run.and_then(|run| run.task), run.map(|run| run.signer));
     // Another guest may have had the last release meanwhile, or the owner may have revoked the job.
-    let records = store.hold_records()?;
-    let (mut job, mut runs) =
-        (Job::find(study, id, run.as_ref(), exchange)?, store.runs(id, task)?);
+    let _records = store.hold_records()?;
+    let Job { mut record, manifest, upstream } = Job::find(study, id, run.as_ref(), exchange)?;
+    let mut runs = store.runs(id, task)?;
     if let Some(Part { disk, .. }) = runs.kept {
-        return Ok(Reply::Kept(disk));
+        return Ok(Start::Kept(disk));
     }
-    let is_known = run.is_some_and(|run| runs.has(&run.signer));
-    let others = runs.starts().count() - usize::from(is_known);
-    if let Some(why) = study.lapse(&job.record, &job.upstream, others) {
+    let calls = signer.map_or(0, |signer| runs.calls_by(&signer));
+    if calls >= MAX_CALLS {
+        refuse!("spent: this guest has been sent its keys {calls} times; check the node's network");
+    }
+    let others = runs.starts().count() - calls.min(1);
+    if let Some(why) = study.lapse(&record, &upstream, others) {
         refuse!("{why}");
     }
-    let Some(key) = job.record.key.clone() else {
+    let Some(key) = record.key.clone() else {
         refuse!("expired: its key has been erased; seal the job again")
     };
-    let inputs = job.manifest.iter().flat_map(|manifest| &manifest.data);
-    let sets = inputs.map(|input| job.parts(study, input)).collect::<Result<_>>()?;
-    let signer = run.map(|run| run.signer);
+    let inputs = manifest.iter().flat_map(|manifest| &manifest.data);
+    let data = inputs.map(|input| study.parts(&upstream, input)).collect::<Result<_>>()?;
+    let emulated = asker.is_emulated();
     runs.releases.push(Release { time: now(), nonce: *exchange.nonce, signer, emulated });
     store.save_runs(id, task, &runs)?;
     exchange.change = Some(Change::Counted(*id, task, key.clone()));
-    exchange.entry["release"] = (job.record.released as usize + others + 1).into();
-    if task.is_none() && study.lapse(&job.record, &job.upstream, others + 1).is_some() {
-        job.record.key = None;
-        store.save(&job.record)?;
+    exchange.entry["release"] = (record.released as usize + others + 1).into();
+    if task.is_none() && study.lapse(&record, &upstream, others + 1).is_some() {
+        record.key = None;
+        store.save(&record)?;
     }
-    drop(records);
-
-    let own = SigningKey::from_pkcs8(&store.private_key)?;
-    let signature = slurm_job.map(|_| own.sign(Purpose::Grant, &grant::statement(&data, evidence)));
-    let Some(run) = run else {
-        let key = keys::wrap(&key, &to)?;
-        return Ok(match signature {
-            Some(signature) => Reply::Granted { key, signature },
-            None => Reply::Released(key),
-        });
-    };
-    let keys = keys::wrap(&serde_json::to_string(&Keys { job: key, data: sets })?, &to)?;
-    Ok(Reply::Started {
-        keys,
-        certificate: own.sign(Purpose::Signer, &run.statement(id)),
-        signature,
-    })
+    Ok(Start::Keys(Keys { job: key, data }))
 }
 
 /// Refuses a guest that may not have the job's keys.
@@ -221,7 +207,9 @@ pub fn commit(
     let _records = study.store.hold_records()?;
     let job = Job::find(study, &id, Some(&run), exchange)?;
     let mut runs = study.store.runs(&id, run.task)?;
-    if !runs.has(&run.signer) || !Purpose::Commit.verifies(&run.signer, &statement, signature) {
+    if runs.calls_by(&run.signer) == 0
+        || !Purpose::Commit.verifies(&run.signer, &statement, signature)
+    {
         refuse!("signer: no guest that had this task's keys signed the commit");
     }
     if !job.manifest.is_some_and(|manifest| manifest.keep) || part.key.is_none() {

@@ -37,7 +37,6 @@ impl Broker {
         send: impl FnOnce(&Reply) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut exchange = Exchange { nonce, entry: json!({"peer": peer}), change: None };
-        let is_commit = matches!(request, Ok(Request::Commit { .. }));
         let outcome = self.decide(request, &mut exchange);
         let mut entry = exchange.entry.take();
         let mut reply = outcome.unwrap_or_else(|error| {
@@ -47,9 +46,9 @@ impl Broker {
         entry["event"] = match reply {
             Reply::Welcome { .. } => return send(&reply),
             Reply::Deposited => "deposited",
+            Reply::Started { .. } if exchange.change.is_none() => "skipped",
             Reply::Released(_) | Reply::Granted { .. } | Reply::Started { .. } => "released",
-            Reply::Kept(_) if is_commit => "committed",
-            Reply::Kept(_) => "skipped",
+            Reply::Kept(_) => "committed",
             Reply::Refused(_) | Reply::Unavailable(_) => "refused",
         }
         .into();

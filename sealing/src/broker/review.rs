@@ -49,13 +49,31 @@ fn numbered<'a>(lines: impl Iterator<Item = &'a [u8]>) -> Vec<String> {
     (1..).zip(lines).map(|(number, line)| format!("{number:>4} | {}", shown(line))).collect()
 }
 
+/// A line that the terminal broke by itself would go on with no margin. `line` is ASCII.
+fn folded(line: &str, columns: usize) -> String {
+    const MARGIN: &str = "     + ";
+    let (mut text, mut column) = (String::new(), 0_usize);
+    for letter in line.chars() {
+        let after = |column: usize| {
+            if letter == '\t' { (column + 1).next_multiple_of(8) } else { column + 1 }
+        };
+        if after(column) >= columns.max(40) {
+            text.extend(["\n", MARGIN]);
+            column = MARGIN.len();
+        }
+        text.push(letter);
+        column = after(column);
+    }
+    text + "\n"
+}
+
 fn words(words: &[OsString]) -> Vec<String> {
     numbered(words.iter().map(|word| word.as_bytes()))
 }
 
 impl Review<'_> {
     /// The summary comes last, where a long script leaves it in sight.
-    pub fn text(&self) -> Result<String> {
+    pub fn text(&self, columns: Option<usize>) -> Result<String> {
         let script = files::read_bytes(&self.files.join(SCRIPT), MAX_SCRIPT_BYTES)?;
         let script = script.strip_suffix(b"\n").unwrap_or(&script);
         let Job { prefix, arguments, environment, .. } = self.job;
@@ -70,14 +88,18 @@ impl Review<'_> {
             lines.push(format!("{title}:"));
             lines.extend_from_slice(content);
         }
+        lines.extend(self.manifest.tasks.as_ref().map(|tasks| format!("Tasks: {tasks}")));
         let inputs = self.inputs()?;
         if !inputs.is_empty() {
             lines.push("The analyst's files, which --unpack DIR lets you read:".into());
             lines.extend(numbered(inputs.iter().take(MAX_LISTED_FILES).map(Vec::as_slice)));
+            let more = inputs.len().checked_sub(MAX_LISTED_FILES).filter(|more| *more > 0);
+            lines.extend(more.map(|more| format!("       and {more} more")));
         }
+        let bytes = script.len();
         let [script, arguments, variables, prefix] = parts.map(|(_, content)| content.len());
         let counts = format!(
-            "lines: {script}, arguments: {arguments}, variables: {variables}, words before it: \
+            "lines: {script}, bytes: {bytes}, arguments: {arguments}, variables: {variables}, words before it: \
              {prefix}, files: {}",
             inputs.len()
         );
@@ -85,7 +107,7 @@ impl Review<'_> {
         for (title, fact) in self.facts(counts) {
             lines.push(format!("{title:<8}{}", shown(fact.as_bytes())));
         }
-        Ok(lines.join("\n") + "\n")
+        Ok(lines.iter().map(|line| folded(line, columns.unwrap_or(usize::MAX))).collect())
     }
 
     fn inputs(&self) -> Result<Vec<Vec<u8>>> {
@@ -107,14 +129,17 @@ impl Review<'_> {
 
     fn facts(&self, counts: String) -> Vec<(&'static str, String)> {
         let Self { record, manifest, .. } = *self;
-        let tasks = manifest.tasks.as_ref().map(|tasks| format!("each of the tasks {tasks:.200} "));
+        let tasks = manifest
+            .tasks
+            .as_ref()
+            .map(|tasks| format!("each of {} tasks ", tasks.indices().len()));
         let mut facts = vec![
             ("Job", format!("{}, sealed by {}", record.title(), self.depositor(record))),
             ("Script", counts),
             (
                 "Root",
                 format!(
-                    "{:.16}, in {:.300}. Its programs read the data too; `unsquashfs` opens it",
+                    "{}, in {:.300}. Its programs read the data too; `unsquashfs` opens it",
                     manifest.root.hash,
                     self.root.display().to_string()
                 ),
@@ -156,10 +181,21 @@ impl Review<'_> {
                 format!("what {} keeps; you have{not} approved that job", job.title())
             }
             (Source::Public(disk), _) => {
-                format!("a public set with the hash {:.16}, which may hold any program", disk.hash)
+                format!("a public set with the hash {}, which may hold any program", disk.hash)
             }
             _ => "unknown".into(),
         };
         format!("/data/{name} is {what}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_long_line_keeps_its_margin_and_all_of_its_text() {
+        let line = format!("   1 | a{}Script:\t\t\tb", " ".repeat(72));
+        let text = super::folded(&line, 40);
+        assert!(text.lines().skip(1).all(|rest| rest.starts_with("     + ") && rest.len() < 40));
+        assert_eq!(text.replace("\n     + ", ""), line + "\n");
     }
 }

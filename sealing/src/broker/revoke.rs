@@ -8,9 +8,9 @@ use teesched_bundle::bytes::{Bytes, Digest};
 use teesched_bundle::keys::PublicKey;
 use teesched_common::process::warn;
 
+use super::erase;
 use super::records::Record;
 use super::store::Store;
-use super::study::erase_ended_keys;
 use crate::{now, printable};
 
 /// The fewest digits that stand for an id.
@@ -24,34 +24,40 @@ enum Target {
 
 struct Match {
     target: Target,
+    title: String,
     is_revoked: bool,
 }
 
-/// Those that a name or the start of an id stands for, by their titles. An id goes before a name,
-/// which anyone may choose.
+/// Those that `name` stands for, by their ids. A depositor chooses names, and any id for a job
+/// that has no subject. So a whole id goes first, and such a job last.
 fn matches(store: &Store, records: &[Record], name: &str) -> BTreeMap<String, Match> {
     // A line that means nothing must not keep the owner from revoking.
-    let rules = store.rules().unwrap_or_default();
-    let listed = rules.depositors.iter().filter_map(|(key, _)| *key);
-    let keys: Vec<_> = listed.chain(records.iter().map(|record| record.depositor)).collect();
-    let found = |is_meant: &dyn Fn(&Bytes<32>, &str) -> bool| -> BTreeMap<_, _> {
-        let records = records.iter().filter(|it| is_meant(&it.id(), &it.name())).map(|it| {
-            (
-                it.title(),
-                Match { target: Target::Record(it.id()), is_revoked: it.revoked.is_some() },
-            )
-        });
-        let depositors =
-            keys.iter().filter(|key| is_meant(key, rules.name_of(key).unwrap_or_default()));
-        let depositors = depositors.map(|key| {
-            let (target, is_revoked) = (Target::Depositor(*key), rules.revoked.contains(key));
-            (format!("the depositor {}", rules.title_of(key)), Match { target, is_revoked })
-        });
-        records.chain(depositors).collect()
+    let (rules, digits) = (store.rules().unwrap_or_default(), name.to_lowercase());
+    let rank = |id: &Bytes<32>, own: &str| {
+        let starts_so = digits.len() >= MIN_DIGITS && id.to_string().starts_with(&digits);
+        let is_meant = starts_so || (!name.is_empty() && own == name);
+        is_meant.then(|| u8::from(id.to_string() != digits))
     };
-    let digits = name.to_lowercase();
-    let by_id = found(&|id, _| digits.len() >= MIN_DIGITS && id.to_string().starts_with(&digits));
-    if by_id.is_empty() { found(&|_, own| !name.is_empty() && own == name) } else { by_id }
+    let of_record = |it: &Record| {
+        let rank = rank(&it.id(), &it.name())? + 2 * u8::from(it.subject.is_none());
+        let (target, is_revoked) = (Target::Record(it.id()), it.revoked.is_some());
+        Some((rank, it.id(), Match { target, title: it.title(), is_revoked }))
+    };
+    let of_depositor = |key: PublicKey| {
+        let rank = rank(&key, rules.name_of(&key).unwrap_or_default())?;
+        let (title, is_revoked) =
+            (format!("the depositor {}", rules.title_of(&key)), rules.revoked.contains(&key));
+        Some((rank, key, Match { target: Target::Depositor(key), title, is_revoked }))
+    };
+    let listed = rules.depositors.iter().filter_map(|(key, _)| *key);
+    let keys = listed.chain(records.iter().map(|record| record.depositor));
+    let all: Vec<_> =
+        records.iter().filter_map(of_record).chain(keys.filter_map(of_depositor)).collect();
+    let best = all.iter().map(|(rank, ..)| *rank).min();
+    all.into_iter()
+        .filter(|(rank, ..)| Some(*rank) == best)
+        .map(|(_, id, one)| (id.to_string(), one))
+        .collect()
 }
 
 pub fn run(store: &Store, name: &str) -> Result<()> {
@@ -61,11 +67,12 @@ pub fn run(store: &Store, name: &str) -> Result<()> {
     if found.values().any(|one| !one.is_revoked) {
         found.retain(|_, one| !one.is_revoked);
         if found.len() > 1 {
-            let titles = found.into_keys().collect::<Vec<_>>().join(", and ");
+            let titles = found.iter().map(|(id, one)| format!("{}, whose id is {id}", one.title));
+            let titles = titles.collect::<Vec<_>>().join(", and ");
             bail!("{name:?} names {}; revoke each by its id", printable(&titles));
         }
     }
-    let Some((title, Match { target, .. })) = found.pop_first() else {
+    let Some((_, Match { target, title, .. })) = found.pop_first() else {
         bail!(
             "no data set, job or depositor is called {name:?}; `teesched broker list` shows them"
         );
@@ -84,7 +91,7 @@ pub fn run(store: &Store, name: &str) -> Result<()> {
         ids.push(record.id());
     }
     drop(held);
-    let faults = erase_ended_keys(store);
+    let faults = erase::all_ended_keys(store);
     store.log(json!({"event": "revoked", "what": title, "ids": ids}))?;
     let more = match target {
         Target::Record(_) => "all that was kept from it",

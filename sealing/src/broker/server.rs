@@ -20,9 +20,9 @@ use teesched_bundle::broker::{
 use teesched_bundle::tls::provider;
 use teesched_common::process::{raise_file_limit, warn};
 
+use super::erase;
 use super::requests::Broker;
 use super::store::Store;
-use super::study::erase_ended_keys;
 use super::throttle::Throttle;
 
 /// The life of a connection, and so of its nonce.
@@ -80,7 +80,7 @@ impl Server {
         let eraser = Arc::clone(&self.broker);
         thread::spawn(move || {
             loop {
-                for fault in erase_ended_keys(&eraser.store) {
+                for fault in erase::all_ended_keys(&eraser.store) {
                     warn(format_args!("{fault:#}"));
                 }
                 thread::sleep(ERASE_EVERY);

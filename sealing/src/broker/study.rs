@@ -1,13 +1,13 @@
 //! What a job's data comes from, and whether its keys may still be given out.
 
 use anyhow::Result;
-use teesched_bundle::data::Source;
-use teesched_bundle::tasks::Task;
+use teesched_bundle::data::{Input, Part, Source};
+use teesched_bundle::tasks::{self, Task};
 
 use super::records::Record;
+use super::refuse;
 use super::rules::Rules;
 use super::store::Store;
-use super::{Refusal, refuse};
 use crate::now;
 
 /// The jobs and data sets that one job's data may come from.
@@ -29,7 +29,7 @@ impl Study<'_> {
     pub fn upstream(&self, job: &Record) -> Result<Vec<Record>> {
         let (mut found, mut ahead) = (Vec::<Record>::new(), Vec::from_iter(job.manifest()?));
         while let Some(manifest) = ahead.pop() {
-            for input in manifest.data.iter().filter(|it| !matches!(it.source, Source::Public(_))) {
+            for input in manifest.data.iter().filter(|it| !it.is_public()) {
                 if found.iter().any(|known| known.id() == input.id) {
                     continue;
                 }
@@ -53,12 +53,16 @@ impl Study<'_> {
         Ok(found)
     }
 
-    /// Why nothing of it is given out ever again, be it its own key or what it kept.
-    pub fn end(&self, record: &Record) -> Option<String> {
-        let since = record.deposited.unwrap_or(self.store.since);
+    /// By the owner's limit as it is now.
+    pub fn is_too_old(&self, record: &Record) -> bool {
+        now() >= record.deposited.unwrap_or(self.store.since).saturating_add(self.rules.lifetime)
+    }
+
+    /// Why nothing of it is given out, be it its own key or what it kept.
+    fn end(&self, record: &Record) -> Option<String> {
         let why = if record.revoked.is_some() {
             format!("revoked: the broker's owner has revoked {}", record.title())
-        } else if now() >= since.saturating_add(self.rules.lifetime) {
+        } else if self.is_too_old(record) {
             format!(
                 "expired: {} is older than the broker's owner allows; seal it again",
                 record.title()
@@ -111,44 +115,46 @@ impl Study<'_> {
         Some(why)
     }
 
-    /// The starts that count for the job as a whole. Each task of an array has its own.
-    pub fn own_starts(&self, job: &Record) -> Result<usize> {
-        const NO_ARRAY: Task = None;
-        Ok(self.store.runs(&job.id(), NO_ARRAY)?.starts().count())
-    }
-
-    /// Erases those of a record's keys that nothing may have any more. A key past the owner's
-    /// limits goes too, so raising one later brings nothing back.
-    fn erase(&self, mut record: Record) -> Result<()> {
-        // A record that is missing may be restored.
-        let upstream = match self.upstream(&record) {
-            Err(error) if error.is::<Refusal>() => Vec::new(),
-            found => found?,
-        };
-        let id = record.id();
-        let has_ended = [&record].into_iter().chain(&upstream).any(|it| self.end(it).is_some());
-        let has_lapsed = self.lapse(&record, &upstream, self.own_starts(&record)?).is_some();
-        if record.key.is_some() && (has_ended || has_lapsed) {
-            record.key = None;
-            self.store.save(&record)?;
-        }
-        for task in self.store.started_tasks(&id).into_iter().filter(|_| has_ended) {
-            let mut runs = self.store.runs(&id, task)?;
-            if runs.kept.as_mut().and_then(|part| part.key.take()).is_some() {
-                self.store.save_runs(&id, task, &runs)?;
+    /// Why none of a job's tasks starts any more.
+    pub fn lapse_of_all(&self, job: &Record, upstream: &[Record]) -> Result<Option<String>> {
+        let mut fewest = usize::MAX;
+        for task in job.manifest()?.map_or(vec![None], |manifest| manifest.each_task()) {
+            fewest = fewest.min(self.store.runs(&job.id(), task)?.starts().count());
+            if fewest == 0 {
+                break;
             }
         }
-        Ok(())
+        Ok(self.lapse(job, upstream, fewest))
     }
-}
 
-/// Returns the faults that it met, each of which has left some keys as they were.
-pub fn erase_ended_keys(store: &Store) -> Vec<anyhow::Error> {
-    let unlimited = Rules { lifetime: u64::MAX, releases: u32::MAX, ..Rules::default() };
-    let study = Study { store, rules: &store.rules().unwrap_or(unlimited) };
-    let erase = |id| {
-        let _records = store.hold_records()?;
-        store.record(&id)?.map_or(Ok(()), |record| study.erase(record))
-    };
-    store.ids().filter_map(|id| erase(id).err()).collect()
+    /// The disks of one of a job's sets, if they are all there.
+    pub fn parts(&self, upstream: &[Record], input: &Input) -> Result<Vec<Part>> {
+        let name = &input.name;
+        let parts = match &input.source {
+            Source::Public(disk) => return Ok(vec![Part { disk: *disk, key: None }]),
+            Source::Secret => {
+                let set = upstream.iter().find(|source| source.id() == input.id);
+                let part = |set: &Record| {
+                    let key = set.key.as_ref().and_then(|key| key.parse().ok());
+                    Some(Part { disk: set.set()?.0, key })
+                };
+                vec![set.and_then(part)]
+            }
+            Source::Kept { .. } => {
+                let kept = |task: Task| Ok(self.store.runs(&input.id, task)?.kept);
+                input.tasks().into_iter().map(kept).collect::<Result<_>>()?
+            }
+        };
+        let lacking = input.tasks().into_iter().zip(&parts).filter(|(_, part)| part.is_none());
+        let lacking = tasks::listed(lacking.filter_map(|(task, _)| task));
+        let Some(parts) = parts.into_iter().collect::<Option<Vec<Part>>>() else {
+            let which =
+                if lacking.is_empty() { "it".into() } else { format!("its tasks {lacking:.200}") };
+            refuse!("incomplete: the job {name} has failed or not ended; run {which} first");
+        };
+        if parts.iter().any(|part| part.key.is_none()) {
+            refuse!("expired: the key of the data set {name} has been erased; make that set again");
+        }
+        Ok(parts)
+    }
 }

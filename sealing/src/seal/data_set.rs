@@ -70,6 +70,12 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let (output, source) = (&options.output, options.source.as_deref().unwrap_or(Path::new("")));
     let name = places::name(output)?;
+    // Removing what is there, as the usual advice goes, could destroy the only copy of the data.
+    ensure!(
+        Staging::check_free(output).is_ok(),
+        "{} already exists, and a data set needs a directory of its own; give a new one, such as -o study/{name}",
+        output.display()
+    );
     let is_secret = !options.public && options.root.is_none();
     let (id, how) = if is_secret {
         let url = client::url(options.broker.as_deref())?;
@@ -96,7 +102,7 @@ pub fn run(options: &Options) -> Result<()> {
         };
         let id = digest(describe(disk, kind, &staging)?.as_bytes());
         staging.finish(mode)?;
-        (id, ", which is public".into())
+        (id, format!(", which is public, with the hash {}", disk.hash))
     };
     println!(
         "sealed the data set {name} ({id:.16}){how}; copy {} to the cluster",

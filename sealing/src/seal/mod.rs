@@ -154,8 +154,7 @@ fn make(
         .context("cannot encrypt the inputs")?;
 
     let (own, recipient) = (keyring.signing.public(), keyring.results.to_public().to_string());
-    let needs_approval = reads.depositors.iter().any(|other| *other != own)
-        || reads.origins.iter().any(|origin| origin.recipient != recipient);
+    let has_others = reads.depositors.iter().any(|other| *other != own);
     let manifest = Manifest {
         format: FORMAT,
         broker,
@@ -213,7 +212,7 @@ fn make(
     if !options.policy.allow_emulated {
         keyring.remember_real_job()?;
     }
-    Ok((id, needs_approval))
+    Ok((id, has_others || manifest.is_guarded()))
 }
 
 impl Options {

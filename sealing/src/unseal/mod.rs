@@ -116,6 +116,10 @@ fn report(job: &Trusted, task: Task, result: &Opened, output: &Path, wishes: &Wi
     for warning in warnings.iter().chain(&status.warnings) {
         say(&format!("warning: {warning}"));
     }
+    if status.skipped {
+        say("the output was kept, but the stdout and stderr of the run that kept it are missing");
+        return 0;
+    }
     if output.join(INPUT).exists() {
         say(&format!("what the script wrote in /input is in {}", output.join(INPUT).display()));
     }

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use teesched_bundle::archive::Fault;
 use teesched_bundle::envelope::{self, Fingerprint};
 use teesched_bundle::job::{SignedResult, Status};
@@ -13,6 +13,7 @@ use teesched_bundle::tasks::Task;
 use teesched_common::files;
 
 use super::trust::Trusted;
+use crate::printable;
 
 pub struct Results<'a> {
     job: &'a Trusted<'a>,
@@ -55,8 +56,13 @@ impl<'a> Results<'a> {
                         warnings: self.warnings(slot, slots, &damaged),
                     }));
                 }
-                Err(Fault::Altered) => damaged.push((slot, altered(slot))),
-                Err(fault) => return Err(anyhow!("{fault}; make room, or give -o elsewhere")),
+                // Any recipient can write a file that starts like the genuine one.
+                Err(fault @ Fault::Unwritable(..))
+                    if envelope::is_whole(self.open(slot)?.0, &fingerprint) =>
+                {
+                    bail!("{}; make room, or give -o elsewhere", printable(&fault.to_string()));
+                }
+                Err(_) => damaged.push((slot, altered(slot))),
             }
             for entry in fs::read_dir(target)? {
                 let path = entry?.path();
@@ -77,7 +83,7 @@ impl<'a> Results<'a> {
             warnings.push(format!("skipped {}: {fault:#}", skipped.result(&self.folder).display()));
             slots.retain(|slot| slot != skipped);
         }
-        warnings.extend(slots.last().filter(|last| **last != opened).map(|last| {
+        warnings.extend(slots.last().filter(|last| **last != opened && !self.job.manifest.keep).map(|last| {
             format!(
                 "this is the result of an earlier run, since the last did not end as well; to see \
                  that one, unseal {}",
@@ -87,7 +93,7 @@ impl<'a> Results<'a> {
         warnings
     }
 
-    /// Best first: runs that succeeded with no signal, then with one, then the rest. Of equals, the
+    /// Best first: runs that succeeded with no signal, then with one or that were skipped, then the rest. Of equals, the
     /// last run is first. Those that do not open go to `damaged`.
     fn ranked(&self, slots: &[Slot], damaged: &mut Vec<(Slot, anyhow::Error)>) -> Vec<Slot> {
         let mut ranked = Vec::new();
@@ -96,7 +102,8 @@ impl<'a> Results<'a> {
                 envelope::note::<Status>(file, &fingerprint, &self.job.keyring.results)
                     .map_err(|_| altered(slot))
             });
-            match status.map(|status| (status.final_code() == 0, status.signal.is_none())) {
+            let is_calm = |status: &Status| status.signal.is_none() && !status.skipped;
+            match status.map(|status| (status.final_code() == 0, is_calm(&status))) {
                 Ok((is_good, is_calm)) => ranked.push((is_good, is_good && is_calm, slot)),
                 Err(fault) => damaged.push((slot, fault)),
             }
