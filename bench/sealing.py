@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 TEESCHED = Path(sys.executable).with_name("teesched")
@@ -62,6 +63,19 @@ def write_noise(path: Path, mib: int) -> None:
         file.writelines(os.urandom(1 << 20) for _ in range(mib))
 
 
+def write_key() -> None:
+    """The user's key for results, as age takes it."""
+    keys = json.loads(Path("data/teesched/sealing/keys.json").read_text())
+    Path("key").write_text(keys["results"])
+
+
+def serve(address: str) -> tuple[subprocess.Popen[str], str]:
+    command: Command = [TEESCHED, "broker", "serve", "broker", f"--listen={address}"]
+    broker = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    assert broker.stdout
+    return broker, broker.stdout.readline().split()[1]
+
+
 def make_root() -> None:
     Path("root/bin").mkdir(parents=True)
     shutil.copy(shutil.which("busybox") or "busybox", "root/bin")
@@ -82,8 +96,7 @@ def run(rounds: int) -> bool:
             subprocess.run([*inside, *command], check=True, capture_output=True)
     finally:
         subprocess.run([TEESCHED, "sandbox", "down", "cluster"], check=True, capture_output=True)
-    keys = json.loads(Path("data/teesched/sealing/keys.json").read_text())
-    Path("key").write_text(keys["results"])
+    write_key()
     decrypt: Command = ["age", "-d", "-i", "key", "-o", "out", "bundle/result.age"]
     met = compare("unseal", [TEESCHED, "unseal", "bundle", "-o", "out"], decrypt, rounds)
     shutil.rmtree("bundle")
@@ -91,27 +104,26 @@ def run(rounds: int) -> bool:
     write_noise(Path("large"), MIB)
     init: Command = [TEESCHED, "broker", "init", "broker", "--keys-on-cluster"]
     subprocess.run(init, check=True, capture_output=True)
-    serve: Command = [TEESCHED, "broker", "serve", "broker", "--listen=127.0.0.1:0"]
-    with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as broker:
+    broker, url = serve("127.0.0.1:0")
+    with broker:
         try:
-            assert broker.stdout
-            seal += ["--broker", broker.stdout.readline().split()[1], "--input=large", "-o", "out"]
+            seal += ["--broker", url, "--input=large", "-o", "out"]
             encrypt: Command = ["age", "-e", "-i", "key", "-o", "out", "large"]
             return compare("seal", seal, encrypt, rounds) and met
         finally:
             broker.kill()
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(benchmark: Callable[[int], bool], description: str | None) -> int:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch).chmod(0o755)
         os.chdir(scratch)
         os.environ["XDG_DATA_HOME"] = f"{scratch}/data"
-        return int(not run(rounds))
+        return int(not benchmark(rounds))
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(main(run, __doc__))

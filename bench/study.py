@@ -3,16 +3,14 @@
 Timed commands take turns, and each is given its shortest time, since other load only ever adds.
 """
 
-import argparse
 import json
 import os
 import shutil
 import subprocess
-import tempfile
 import time
 from pathlib import Path
 
-from sealing import MIB, TEESCHED, Command, compare, make_root, write_noise
+from sealing import MIB, TEESCHED, Command, compare, main, make_root, serve, write_key, write_noise
 
 SMALL_MIB = 20
 MOST_SEAL_RATIO, MOST_MIB, MOST_START_RATIO = 1.5, 200, 1.2
@@ -27,21 +25,13 @@ def teesched(*words: str) -> str:
     return subprocess.run([TEESCHED, *words], check=True, capture_output=True, text=True).stdout
 
 
-def serve(address: str) -> tuple[subprocess.Popen[str], str]:
-    command: Command = [TEESCHED, "broker", "serve", "broker", f"--listen={address}"]
-    broker = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-    assert broker.stdout
-    return broker, broker.stdout.readline().split()[1]
-
-
 def seal(name: str, script: str, *options: str) -> None:
     Path("job.sh").write_text(HEADER + script)
     teesched("seal", "job.sh", "--root=root", *TRIAL, *options, "-o", name)
 
 
 def sealing(rounds: int) -> bool:
-    keys = json.loads(Path("data/teesched/sealing/keys.json").read_text())
-    Path("key").write_text(keys["results"])
+    write_key()
     own: Command = [TEESCHED, "data", "seal", "plain-large", *TRIAL, "-o", "out"]
     age: Command = ["age", "-e", "-i", "key", "-o", "out", "plain-large/rest"]
     return compare("data seal", own, age, rounds, MOST_SEAL_RATIO, MOST_MIB)
@@ -111,15 +101,5 @@ def run(rounds: int) -> bool:
             broker.kill()
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        os.environ["XDG_DATA_HOME"] = f"{scratch}/data"
-        return int(not run(rounds))
-
-
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(main(run, __doc__))

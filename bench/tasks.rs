@@ -79,7 +79,7 @@ fn main() -> Result<()> {
     teesched_common::process::raise_file_limit();
     let bundle = PathBuf::from(std::env::args_os().nth(1).context("give a bundle")?);
     let text = fs::read(bundle.join(file::MANIFEST))?;
-    let (id, job) = (digest(&text), Manifest::check(&text, &digest(&text))?);
+    let (id, job) = (digest(&text), Manifest::parse(&text)?);
     let start = Barrier::new(job.each_task().len());
     let (bundle, job, start) = (&bundle, &job, &start);
     let faults: Vec<_> = thread::scope(|scope| {

@@ -3,7 +3,7 @@
 Name: teesched-client
 Version: %{teesched_version}
 Release: 1%{?dist}
-Summary: teesched's seal, unseal, broker and verify, which need no cluster
+Summary: teesched's seal, data, unseal, broker and verify, which need no cluster
 License: GPL-3.0-or-later
 ExclusiveArch: x86_64
 Requires: bash, gzip, squashfs-tools >= 4.4, util-linux, xz, zstd

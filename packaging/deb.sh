@@ -31,7 +31,7 @@ CONTROL
 if [[ $2 = client ]]; then
     packaging/stage.sh "$stage"
     had_its_files="teesched (<< 0.2.0), teesched-node (<< 0.2.0)"
-    pack teesched-client "$release" "teesched's seal, unseal, broker and verify, which need no cluster" \
+    pack teesched-client "$release" "teesched's seal, data, unseal, broker and verify, which need no cluster" \
         "squashfs-tools, umoci, xz-utils, zstd" "Suggests: bash-completion, qemu-system-x86" \
         "Replaces: $had_its_files" "Breaks: $had_its_files"
     exit

@@ -123,6 +123,13 @@ pub fn folder_of(file: &Path) -> &Path {
     file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
+/// The relative path from a directory to a place. Neither path may have `..` in it.
+pub fn way(from: &Path, to: &Path) -> PathBuf {
+    let shared = from.iter().zip(to).take_while(|(a, b)| a == b).count();
+    let ups = std::iter::repeat_n("..".as_ref(), from.iter().count() - shared);
+    ups.chain(to.iter().skip(shared)).collect()
+}
+
 /// Makes a directory and its parents, for this user alone, unless it is there.
 pub fn make_private_dir(path: &Path, remedy: &str) -> Result<()> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(path);

@@ -13,7 +13,7 @@ use crate::{Error, Result, fail, files};
 pub const FORMAT: u32 = 1;
 pub const MAX_BYTES: u64 = 16 << 20;
 /// Ten periods of the shipped timer.
-pub const MAX_AGE_S: f64 = 300.0;
+const MAX_AGE_S: f64 = 300.0;
 
 /// The keys are documented in docs/formats.md.
 #[derive(Debug, Clone, Default, Deserialize)]

@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 use crate::asked::command::has;
 use crate::asked::level_in;
 use crate::asked::lines::{Lines, Shape, exported};
-use crate::slurm::array;
+use crate::slurm::{MAX_SCRIPT_BYTES, array};
 use crate::{Error, Result, fail, files};
 
 pub const FORMAT: u32 = 1;
 /// The level that every bundle asks for.
 pub const LEVEL: &str = "sealed";
 /// What a sealed guest sets for itself, whatever the job was submitted with.
-pub const GUEST_VARIABLES: &str = "HOME PATH PWD TMPDIR USER";
+pub const GUEST_VARIABLES: &str = "HOME LOGNAME PATH PWD TMPDIR USER";
 /// The guest sets it too, in an array.
 pub const TASK_VARIABLE: &str = "SLURM_ARRAY_TASK_ID";
 /// What loads a cluster's environment modules.
@@ -24,8 +24,6 @@ pub const MODULE_COMMANDS: &str = "module ml";
 pub const BATCH_SCRIPT: &str = "job.sbatch";
 /// Of a sealed array.
 pub const MAX_TASKS: usize = 10_000;
-/// Slurm's usual limit.
-pub const MAX_SCRIPT_BYTES: u64 = 4 << 20;
 /// What Linux sets aside to check and decrypt one disk of a data set.
 const DISK_MIB: u64 = 2;
 const MARK: &str = "#SEALED ";

@@ -39,7 +39,7 @@ impl Usage {
         self.user_s + self.system_s
     }
 
-    pub fn add_reaped(&mut self, used: &libc::rusage, io: Option<Io>) {
+    fn add_reaped(&mut self, used: &libc::rusage, io: Option<Io>) {
         let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
         self.user_s += seconds(used.ru_utime);
         self.system_s += seconds(used.ru_stime);

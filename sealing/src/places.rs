@@ -1,10 +1,10 @@
 //! The names of bundles and data sets, and the paths between them.
 
-use std::iter;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 use teesched_bundle::data;
+use teesched_common::files;
 
 /// As it was typed: `..` takes away the name before it, be that a link or not.
 pub fn as_typed(path: &Path) -> Result<PathBuf> {
@@ -40,12 +40,7 @@ pub fn name(folder: &Path) -> Result<String> {
 /// From the directory `from`, which need not exist yet, to `to`. It is by the names that were typed,
 /// unless a link makes that way end elsewhere.
 pub fn way(from: &Path, to: &Path) -> Result<String> {
-    let between = |from: PathBuf, to: PathBuf| -> PathBuf {
-        let shared = from.iter().zip(&to).take_while(|(a, b)| a == b).count();
-        let ups = iter::repeat_n("..".as_ref(), from.iter().count() - shared);
-        ups.chain(to.iter().skip(shared)).collect()
-    };
-    let typed = between(as_typed(from)?, as_typed(to)?);
+    let typed = files::way(&as_typed(from)?, &as_typed(to)?);
     let arrives = real(&as_typed(&real(from)?.join(&typed))?)? == real(to)?;
-    text(&if arrives { typed } else { between(real(from)?, real(to)?) })
+    text(&if arrives { typed } else { files::way(&real(from)?, &real(to)?) })
 }

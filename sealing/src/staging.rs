@@ -17,6 +17,8 @@ use tempfile::TempDir;
 pub struct Staging {
     folder: TempDir,
     target: PathBuf,
+    /// What the user named it with.
+    option: &'static str,
     /// Marks the directory as in use, where the file system has locks.
     _lock: Option<Flock<File>>,
     _sweeper: Option<Sweeper>,
@@ -62,11 +64,11 @@ fn remove_abandoned(parent: &Path, prefix: &str) {
 
 impl Staging {
     /// Refuses a target that holds something. Says whether it is an empty directory.
-    pub fn check_free(target: &Path) -> Result<bool> {
+    pub fn check_free(target: &Path, option: &str) -> Result<bool> {
         let is_empty = fs::read_dir(target).is_ok_and(|mut entries| entries.next().is_none());
         ensure!(
             is_empty || target.symlink_metadata().is_err(),
-            "{} already exists; remove it, or give another name to -o",
+            "{} already exists; remove it, or give another name to {option}",
             target.display()
         );
         Ok(is_empty)
@@ -74,19 +76,26 @@ impl Staging {
 
     /// One that is never finished.
     pub fn scratch() -> Result<Self> {
-        Self::new(&std::env::temp_dir().join(Bytes::<16>::random()?.to_string()))
+        Self::for_option(&std::env::temp_dir().join(Bytes::<16>::random()?.to_string()), "TMPDIR")
+    }
+
+    pub fn new(target: &Path) -> Result<Self> {
+        Self::for_option(target, "-o")
     }
 
     /// Call it before starting any thread. However the program ends, the directory is removed.
-    pub fn new(target: &Path) -> Result<Self> {
-        let target = if Self::check_free(target)? { target.canonicalize()? } else { target.into() };
+    pub fn for_option(target: &Path, option: &'static str) -> Result<Self> {
+        let target =
+            if Self::check_free(target, option)? { target.canonicalize()? } else { target.into() };
         let parent = folder_of(&target);
         // A directory's lock may not be seen from another machine.
         let prefix = format!("teesched-partial-{}+", gethostname()?.to_string_lossy());
         remove_abandoned(parent, &prefix);
         let folder = fs::create_dir_all(parent)
             .and_then(|()| private_tempdir(parent, &prefix))
-            .with_context(|| format!("cannot write in {}; give -o elsewhere", parent.display()))?;
+            .with_context(|| {
+                format!("cannot write in {}; give {option} elsewhere", parent.display())
+            })?;
 
         let endings = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
         endings.thread_block()?;
@@ -103,6 +112,7 @@ impl Staging {
             _sweeper: Sweeper::start(folder.path()),
             folder,
             target,
+            option,
         })
     }
 
@@ -113,6 +123,8 @@ impl Staging {
     pub fn finish(self, mode: u32) -> Result<()> {
         fs::set_permissions(self.path(), Permissions::from_mode(mode))
             .and_then(|()| fs::rename(self.path(), &self.target))
-            .with_context(|| format!("cannot make {}; give -o elsewhere", self.target.display()))
+            .with_context(|| {
+                format!("cannot make {}; give {} elsewhere", self.target.display(), self.option)
+            })
     }
 }

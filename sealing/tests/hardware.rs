@@ -9,11 +9,12 @@ use std::{fs, io};
 use factory::{CHIP, Factory, MEASUREMENT};
 use serde_json::{Value, json};
 use teesched_bundle::broker::{
-    Deposit, Evidence, Nonce, Policy, Reply, Request, SlurmJob, report_data,
+    Deposit, Evidence, Nonce, Policy, Reply, Request, SlurmJob, Subject, report_data,
 };
 use teesched_bundle::bytes::{Bytes, Digest, digest};
 use teesched_bundle::grant::{self, Grant};
 use teesched_bundle::keys::{self, Identity, Purpose, SigningKey};
+use teesched_bundle::tasks::{Run, Task, launch_data};
 use teesched_common::decision::sha256_hex;
 use teesched_common::receipt::Receipt;
 use teesched_common::sealed::Header;
@@ -47,14 +48,15 @@ struct Site<'a> {
     broker: Broker,
     manifest: String,
     id: Digest,
+    task: Task,
 }
 
 impl<'a> Site<'a> {
     fn new(factory: &'a Factory) -> Self {
-        Self::with_job(factory, false)
+        Self::with_job(factory, false, None)
     }
 
-    fn with_job(factory: &'a Factory, allow_emulated: bool) -> Self {
+    fn with_job(factory: &'a Factory, allow_emulated: bool, task: Task) -> Self {
         let folder = TempDir::new().unwrap();
         let store =
             Store::create(folder.path(), &rules::first_files(Emulated::Yes, 600, 99)).unwrap();
@@ -66,10 +68,12 @@ impl<'a> Site<'a> {
         let sample = include_str!("../../tests/sealed/data/bundle-1/manifest.json");
         let mut manifest: Value = serde_json::from_str(sample).unwrap();
         manifest["broker"]["key"] = json!(store.key);
+        (manifest["format"], manifest["tasks"]) = (3.into(), json!(task.map(|_| "1-9")));
         manifest["allow_emulated"] = allow_emulated.into();
         let (manifest, mut broker) = (manifest.to_string(), Broker::new(store));
         broker.standard.roots = factory.roots();
-        let site = Self { factory, folder, broker, id: digest(manifest.as_bytes()), manifest };
+        let site =
+            Self { factory, folder, broker, id: digest(manifest.as_bytes()), manifest, task };
         site.deposit(|_| {});
         site
     }
@@ -85,7 +89,8 @@ impl<'a> Site<'a> {
         };
         change(&mut policy);
         let key = keys::secret_text(&Identity::generate());
-        let record = Record::new(Bytes([0; 32]), Deposit { key, policy, subject: None });
+        let subject = Some(Subject::Job { name: "job".into(), manifest: self.manifest.clone() });
+        let record = Record::new(Bytes([0; 32]), Deposit { key, policy, subject });
         self.broker.store.save(&record).unwrap();
         let _ = fs::remove_dir_all(self.folder.path().join("runs"));
     }
@@ -95,7 +100,8 @@ impl<'a> Site<'a> {
     }
 
     fn hardware(&self, key: &str, data: &Bytes<64>, changes: Changes) -> Evidence {
-        let changes = [&[(0x50, &data.0[..]), (0xc0, &self.id.0[..])], changes].concat();
+        let launch_data = launch_data(&self.id, self.task);
+        let changes = [&[(0x50, &data.0[..]), (0xc0, &launch_data.0[..])], changes].concat();
         Evidence::Hardware { report: self.factory.report(key, &changes), certificates: vec![] }
     }
 
@@ -106,18 +112,20 @@ impl<'a> Site<'a> {
         is_sent: bool,
     ) -> Result<Grant, String> {
         let recipient = Identity::generate().to_public().to_string();
-        let evidence = evidence(&report_data(&NONCE, &self.id, Some(&job), None, &recipient));
+        let run = Some(Run { task: self.task, signer: Bytes::random().unwrap() });
+        let evidence =
+            evidence(&report_data(&NONCE, &self.id, Some(&job), run.as_ref(), &recipient));
         let request = Request::Release {
             manifest: self.id,
             recipient: recipient.clone(),
             evidence: evidence.clone(),
             job: Some(job),
-            run: None,
+            run,
         };
         let mut outcome = Err(String::new());
         let sent = self.broker.answer(Ipv4Addr::LOCALHOST.into(), &NONCE, Ok(request), |reply| {
             outcome = match reply {
-                Reply::Granted { signature, .. } => Ok(*signature),
+                Reply::Started { signature, .. } => Ok(signature.unwrap()),
                 Reply::Refused(why) | Reply::Unavailable(why) => Err(why.clone()),
                 other => panic!("{other:?}"),
             };
@@ -125,11 +133,11 @@ impl<'a> Site<'a> {
         });
         assert_eq!(sent.is_ok(), is_sent);
         outcome.map(|signature| Grant {
-            format: 1,
+            format: grant::FORMAT,
             nonce: NONCE,
             recipient,
             evidence,
-            run: None,
+            run,
             signature,
         })
     }
@@ -358,8 +366,13 @@ fn a_sealed_receipt_verifies_only_with_its_own_brokers_release() {
     let mut of_a_task = good.clone();
     of_a_task["array"] = json!({"job_id": 7, "index": 1, "count": 2});
     assert_eq!(failed(&of_a_task), ["release"]);
+    let mut of_a_task = Site::with_job(&factory, false, Some(2)).finished(7, &[]);
+    for (index, faults) in [(2, &[][..]), (3, &["release"])] {
+        of_a_task["array"] = json!({"job_id": 7, "index": index, "count": 9});
+        assert_eq!(failed(&of_a_task), faults);
+    }
 
-    let trial = Site::with_job(&factory, true);
+    let trial = Site::with_job(&factory, true, None);
     assert_eq!(failed(&trial.finished(7, &[])), ["release"]);
     assert_eq!(site.verify(&other, pinned()), ["release"]);
 

@@ -240,6 +240,7 @@ fn a_manifest_that_lies_is_not_taken() {
     for (changes, words) in [
         (json!({"origins": []}), "recipient:"),
         (json!({"origins": [stranger]}), "recipient:"),
+        (json!({"result_recipient": study.origin["recipient"]}), "recipient:"),
         (json!({"data": kept(first, "1-2"), "origins": []}), "recipient:"),
         (json!({"data": kept(first, "1")}), "not what the job takes it for"),
         (json!({"data": kept(study.set, "1")}), "not what the job takes it for"),

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 use teesched_bundle::broker::{
     Deposit, Evidence, Greeting, MAX_REPLY_BYTES, MAX_REQUEST_BYTES, Policy, Reply, read_line,
 };
-use teesched_bundle::bytes::{Bytes, digest};
+use teesched_bundle::bytes::Bytes;
 use teesched_bundle::envelope::{self, Fingerprint};
 use teesched_bundle::job::{Job, SignedResult, Status};
 use teesched_bundle::keys::{self, Identity};
@@ -45,7 +45,7 @@ static TLS: LazyLock<Arc<rustls::ServerConfig>> =
     LazyLock::new(|| server::tls(&BROKER.store).unwrap());
 static MANIFEST: LazyLock<Manifest> = LazyLock::new(|| {
     let sample = include_bytes!("../sealed/data/bundle-1/manifest.json");
-    Manifest { format: manifest::FORMAT, ..Manifest::check(sample, &digest(sample)).unwrap() }
+    Manifest { format: manifest::FORMAT, ..Manifest::parse(sample).unwrap() }
 });
 /// A genuine payload.
 static PAYLOAD: LazyLock<(Vec<u8>, Fingerprint)> = LazyLock::new(|| {
@@ -91,7 +91,7 @@ pub fn messages(bytes: &[u8]) {
     drop(teesched_protocol::receive::<FromGuest>(bytes));
     assert!(bytes.iter().all(|&byte| u8::from(Notice::from(byte)) == byte));
     drop(Slot::of(Path::new(&*String::from_utf8_lossy(bytes))).map(|slot| slot.result(&STATE)));
-    drop(Manifest::check(bytes, &digest(bytes)));
+    drop(Manifest::parse(bytes));
     drop(read_line::<Greeting>(bytes, MAX_REPLY_BYTES));
     drop(read_line::<Reply>(bytes, MAX_REPLY_BYTES));
     assert!(keys::unwrap(bytes, &KEY).is_err());

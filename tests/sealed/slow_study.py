@@ -152,6 +152,21 @@ def test_a_job_runs_only_between_its_approval_and_its_revocation(cluster, study)
     assert events(study, bundle) == ["deposited", "refused", "approved", "released", "refused"]
 
 
+def set_with_a_link(laptop, name, target):
+    """A public set that `data seal` would not make."""
+    tree, disk = laptop.new_name(), laptop.write(f"{name}/data.img", "")
+    tree.mkdir()
+    (tree / "version").symlink_to(target)
+    subprocess.run(["mkfs.erofs", "--quiet", disk, tree], check=True)
+    blocks = max(2, disk.stat().st_size // 4096)
+    os.truncate(disk, blocks * 4096)
+    options = ["--no-superblock", "--salt=-", f"--data-blocks={blocks}"]
+    tool = ["/sbin/veritysetup", "format", disk, disk, f"--hash-offset={blocks * 4096}", *options]
+    said = subprocess.check_output(tool, text=True)
+    found = {"blocks": blocks, "hash": said.split()[-1]}
+    laptop.write(f"{name}/data.json", json.dumps({"format": 1, "disk": found, "kind": "public"}))
+
+
 def test_only_a_script_that_ends_well_returns_files_and_no_link_brings_data(cluster, study):
     study.seal_data("cohort", {"a": MARKER})
     script = """#SBATCH --array=1-2
@@ -159,17 +174,21 @@ def test_only_a_script_that_ends_well_returns_files_and_no_link_brings_data(clus
         [ "$SLURM_ARRAY_TASK_ID" = 1 ] || {
             dd if=/dev/zero of=/tmp/mark bs=1M count=9 conv=fsync; sleep 900
         }
-        wc -c <copy >count; rm copy
+        wc -c <copy >count; rm copy; ln -s /tmp planted; cat /data/ref/version >&2; true
     """
-    study.seal("job", script, "--data=study/cohort", "--scratch=64M")
+    set_with_a_link(study.analyst, "study/ref", "/data/cohort/a")
+    study.seal("job", script, "--data", "study/cohort", "study/ref", "--scratch=64M")
     study.approve("job")
     bundle = study.upload() / "job"
-    assert cluster.batch("--array=1", bundle / "job.sbatch").state == "COMPLETED"
+    assert cluster.batch("--array=1", bundle / "job.sbatch").state == "FAILED"
     job = cluster.submit("--array=2", bundle / "job.sbatch")
     wait_for(lambda: (disk := scratch_disk(bundle)) and disk.stat().st_blocks * 512 > 9 << 20)
     cluster.run("scancel", job)
     wait_for(lambda: "are sealed in" in (cluster.work / f"slurm-{job}_2.out").read_text())
-    result = study.analyst.unseal(bundle, code=143)
+    result = study.analyst.unseal(bundle, code=1)
+    assert "task 1: 1 links to files outside /output were left out" in study.analyst.said
+    assert "task 2: no file came back" in study.analyst.said
+    assert "Too many levels of symbolic links" in (result / "1/stderr").read_text()
     assert (result / "1/output/count").read_text() == f"{len(MARKER)}\n"
     assert MARKER not in study.analyst.said and list(holders([result], [MARKER])) == []
 

@@ -145,6 +145,14 @@ def test_what_a_job_keeps_of_its_user_s_own_files_is_theirs_alone(study):
     )
 
 
+def test_the_owner_can_read_what_an_analyst_kept_of_their_data(study):
+    study.seal("derived", "true", "--data=study/cohort", "--keep")
+    study.owner.write("job.sh", HEADER)
+    words = ["--root=root", "--data=study/derived", "--allow-emulated", "-o", "study/checking"]
+    study.owner.teesched("seal", "job.sh", *words)
+    assert "approved the job checking" in study.approve("checking")
+
+
 def test_a_revoked_depositor_s_jobs_stay_revoked():
     with people.started() as study:
         study.seal_data("cohort", {"a": "b"})

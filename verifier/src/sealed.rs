@@ -15,7 +15,7 @@ use teesched_common::sealed::Header;
 
 use crate::verification::{Topic, Verification};
 
-/// A report for which the job's own broker gave the key, and what it must say.
+/// A report that the job's own broker accepted, and what it must say.
 pub struct Release {
     pub evidence: Evidence,
     pub launch_data: [u8; 32],

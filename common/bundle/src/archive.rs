@@ -81,7 +81,7 @@ fn header(kind: EntryType, size: u64, mode: u32, mtime: i64) -> Header {
     header
 }
 
-pub fn pack(
+pub(crate) fn pack(
     out: impl Write,
     note: &impl Serialize,
     items: impl Iterator<Item = Result<Item>>,

@@ -41,7 +41,7 @@ pub enum Request {
     /// `deposit` is a [`Deposit`] as JSON, and the signature is of [`deposit_statement`].
     Deposit { depositor: PublicKey, deposit: String, signature: Signature },
     /// `recipient` is the age key that the guest has just made. With a `job`, the broker signs
-    /// that it gave the key. The guest of a manifest before format 3 has no `run`.
+    /// that it accepted the guest. The guest of an older manifest has no `run`, and gets only its key.
     Release {
         manifest: Digest,
         recipient: String,
@@ -59,7 +59,7 @@ pub enum Request {
 #[serde(rename_all = "kebab-case")]
 pub enum Reply {
     Welcome {
-        /// How many the broker's owner has listed.
+        /// How many the broker's owner has listed. The client of 0.1 needs it.
         measurements: usize,
         /// `None` from a broker that is too old to have limits, floors or enrolled chips.
         limits: Option<Limits>,
@@ -67,12 +67,6 @@ pub enum Reply {
     Deposited,
     /// The job's key, encrypted to the guest's.
     Released(#[serde(with = "hex")] Vec<u8>),
-    /// The same, with the signature of a grant.
-    Granted {
-        #[serde(with = "hex")]
-        key: Vec<u8>,
-        signature: Signature,
-    },
     /// For a release with a run.
     Started {
         /// [`Start`] as JSON, encrypted to the guest's key.

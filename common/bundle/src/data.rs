@@ -101,6 +101,15 @@ impl Input {
         matches!(self.source, Source::Public(_))
     }
 
+    /// Why it cannot be read, if these of its tasks have kept nothing.
+    pub fn incomplete(&self, lacking: impl Iterator<Item = Task>) -> String {
+        let which = match tasks::listed(lacking.flatten()) {
+            list if list.is_empty() => "it".into(),
+            list => format!("its tasks {list:.200}"),
+        };
+        format!("incomplete: the job {} has failed or not ended; run {which} first", self.name)
+    }
+
     /// One for each of its disks.
     pub fn tasks(&self) -> Vec<Task> {
         match &self.source {

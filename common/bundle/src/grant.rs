@@ -1,4 +1,4 @@
-//! A broker's signed word that it gave a job's key to the guest that made one report.
+//! A broker's signed word that it accepted, for a job, the guest that made one report.
 
 use serde::{Deserialize, Serialize};
 

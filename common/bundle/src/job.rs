@@ -134,9 +134,10 @@ impl SignedResult {
             Purpose::Signer.verifies(&manifest.broker.key, &run.statement(id), signature)
         });
         ensure!(certified.is_none_or(|own| own.run.task == task), "it is another task's");
-        let key = match manifest.format {
-            ..=2 => manifest.result_signer,
-            _ => certified.map(|own| own.run.signer),
+        let key = if manifest.has_runs() {
+            certified.map(|own| own.run.signer)
+        } else {
+            manifest.result_signer
         };
         let statement = statement(id, &signed.result);
         ensure!(

@@ -7,7 +7,7 @@ pub mod bytes;
 pub mod data;
 pub mod disk;
 pub mod envelope;
-pub mod erofs;
+mod erofs;
 pub mod grant;
 pub mod job;
 pub mod keys;

@@ -1,6 +1,7 @@
 //! The manifest: all that a guest takes on trust once the hardware vouches for its digest.
 
 use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -103,6 +104,10 @@ impl Manifest {
     /// Nothing is parsed unless it has the digest `expected`.
     pub fn check(bytes: &[u8], expected: &Digest) -> Result<Self> {
         ensure!(digest(bytes) == *expected, "the manifest is not the one that was sealed");
+        Self::parse(bytes)
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
         let json: serde_json::Value =
             serde_json::from_slice(bytes).context("the manifest is unreadable")?;
         ensure!(
@@ -118,6 +123,16 @@ impl Manifest {
         );
         manifest.origins.iter().try_for_each(|origin| data::check_name(&origin.name))?;
         Ok(manifest)
+    }
+
+    /// Whether its guests make their own signers, which the broker certifies.
+    pub fn has_runs(&self) -> bool {
+        self.format >= 3
+    }
+
+    pub fn root_path(&self, bundle: &Path) -> PathBuf {
+        let shared = |folder| bundle.join(folder).join(data::file::DISK);
+        self.shared_root.as_ref().map_or(bundle.join(file::ROOT), shared)
     }
 
     pub fn each_task(&self) -> Vec<Task> {

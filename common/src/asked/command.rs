@@ -21,8 +21,6 @@ const WITH_OPERANDS: &str = "flock perf apptainer singularity conda mamba microm
 const CHDIRS: &str = "-C --chdir --cwd --pwd --directory -wd -wdir --wdir";
 /// A shell's words that start something else than a command.
 const HEADINGS: &str = "for case select";
-/// Slurm's default for the largest batch script.
-const MAX_SCRIPT_BYTES: u64 = 4 << 20;
 const MAX_DEPTH: u32 = 8;
 const MAX_FOLDERS: usize = 32;
 const SUBMIT_DIR: &str = "SLURM_SUBMIT_DIR";
@@ -91,7 +89,7 @@ fn read_script(path: &Path) -> Option<String> {
     let file = path.is_file().then(|| File::open(path).ok())??;
     let mut bytes = Vec::new();
     (&file).take(128).read_to_end(&mut bytes).ok().filter(|_| !bytes.contains(&0))?;
-    file.take(MAX_SCRIPT_BYTES).read_to_end(&mut bytes).ok()?;
+    file.take(slurm::MAX_SCRIPT_BYTES).read_to_end(&mut bytes).ok()?;
     Some(String::from_utf8_lossy(&bytes).into())
 }
 

@@ -68,7 +68,7 @@ pub struct Receipt {
     pub roster: Option<Roster>,
 }
 
-/// What leads from a sealed job's decision to the report for which its broker gave the key.
+/// What leads from a sealed job's decision to the report that its broker accepted.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Sealed {
     /// The digest of the manifest.

@@ -36,7 +36,7 @@ pub struct Requirement {
     pub needs: Vec<Property>,
     pub max_slowdown: Option<f64>,
     /// A level among them that turns `--tee-record` off.
-    pub forbids_recording: Option<String>,
+    forbids_recording: Option<String>,
 }
 
 impl Requirement {

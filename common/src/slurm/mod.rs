@@ -9,6 +9,8 @@ pub mod sbatch;
 
 use std::path::{Path, PathBuf};
 
+/// Slurm's default for the largest batch script.
+pub const MAX_SCRIPT_BYTES: u64 = 4 << 20;
 pub const COMMANDS: &str = "sacct sacctmgr salloc sattach sbatch sbcast scancel scontrol \
     scrontab sdiag sinfo sprio squeue sreport srun sshare sstat strigger";
 

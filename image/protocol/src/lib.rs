@@ -36,7 +36,7 @@ pub const SLURM_LIBRARY: &str = "/dev/teesched-slurm.so";
 pub const STEPS: &str = "/dev/teesched/teesched-steps";
 pub const HOLD: &str = "/dev/teesched/teesched-hold";
 /// Room for Slurm's largest usual script and a full argument list.
-pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// The most of a stream that one message carries.
 pub const CHUNK_BYTES: usize = 64 << 10;
 

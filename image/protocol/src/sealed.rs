@@ -38,7 +38,7 @@ pub enum FromGuest {
     BrokerUnavailable(String),
     /// Answered with what binds evidence to this Slurm job, which is empty outside Slurm.
     WhichJob,
-    /// The broker's signed word that it gave this guest the key, for the receipt.
+    /// The broker's signed word that it accepted this guest, for the receipt.
     Granted(ByteBuf),
     /// The signature of a result that lacks the larger files, and stands in if time runs out.
     /// The parts of a fuller one follow.

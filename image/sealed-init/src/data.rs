@@ -4,7 +4,8 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::Result;
-use teesched_bundle::data::Part;
+use nix::mount::MsFlags;
+use teesched_bundle::data::{Part, Source};
 use teesched_bundle::disk::{BLOCK_BYTES, CIPHER};
 use teesched_bundle::manifest::Manifest;
 use teesched_guest::system;
@@ -15,6 +16,8 @@ use crate::disks::{self, READ_ONLY, STOP_ON_FAULT};
 use crate::mapper::Device;
 use crate::scratch;
 
+/// `data seal` writes no link, and one in an analyst's set could lead a script to the owner's data.
+const NO_LINKS: MsFlags = MsFlags::from_bits_retain(libc::MS_NOSYMFOLLOW);
 const UNMOUNTABLE: &str = "a data set cannot be mounted; raise --mem";
 
 /// Loads the drivers, and makes sure that the host has attached something for each set.
@@ -39,7 +42,12 @@ pub fn mount(manifest: &Manifest, sets: &[Vec<Part>]) -> Result<(), &'static str
                 return Err("a data set was changed, or is another one; copy it again");
             }
             let target = Path::new(ROOT).join(target);
-            mount_part(&format!("data-{place}-{at}"), &device, at, part, &target)
+            let flags = match input.source {
+                Source::Kept { .. } => READ_ONLY,
+                _ => READ_ONLY | NO_LINKS,
+            };
+            open_part(&format!("data-{place}-{at}"), &device, at, part)
+                .and_then(|plain| system::mount(&plain, &target, "erofs", flags, ""))
                 .or(Err(UNMOUNTABLE))?;
             // Each disk adds lines to the kernel's log, and an overflow would count as a fault.
             scratch::check()?;
@@ -49,8 +57,8 @@ pub fn mount(manifest: &Manifest, sets: &[Vec<Part>]) -> Result<(), &'static str
     Ok(())
 }
 
-/// It is on `device` from byte `at` on.
-fn mount_part(name: &str, device: &str, at: u64, part: &Part, target: &Path) -> Result<()> {
+/// It is on `device` from byte `at` on. Returns the device of its file system.
+fn open_part(name: &str, device: &str, at: u64, part: &Part) -> Result<String> {
     let Part { disk, key } = part;
     let stored = Device::of(name, disk.bytes() / 512, "linear", &format!("{device} {}", at / 512))?;
     let mut plain = disks::verified(&format!("{name}-checked"), &stored, disk, STOP_ON_FAULT)?;
@@ -59,5 +67,5 @@ fn mount_part(name: &str, device: &str, at: u64, part: &Part, target: &Path) -> 
             format!("{CIPHER} {key} 0 {plain} 0 2 sector_size:{BLOCK_BYTES} iv_large_sectors");
         plain = Device::of(&format!("{name}-plain"), disks::sectors(disk), "crypt", &table)?;
     }
-    system::mount(&plain, target, "erofs", READ_ONLY, "")
+    Ok(plain)
 }

@@ -9,6 +9,8 @@ use nix::poll::{PollFd, PollFlags, poll};
 use teesched_protocol::sealed::{ByteBuf, FromGuest, Notice};
 use teesched_protocol::{receive, send};
 
+pub const GONE: &str = "the launcher has gone";
+
 pub struct Host(pub File);
 
 impl Host {

@@ -9,11 +9,10 @@ use teesched_bundle::manifest::Manifest;
 use teesched_protocol::sealed::FromGuest;
 
 use crate::broker::{self, Signer};
-use crate::host::Host;
+use crate::host::{GONE, Host};
 use crate::outputs::{self, Inputs};
 use crate::scratch;
 
-const GONE: &str = "the launcher has gone";
 const UNANSWERED: &str = "the broker did not answer when the output was committed; start it, and \
     submit the task again";
 const UNSEALABLE: &str = "the output could not be kept";

@@ -43,8 +43,8 @@ use teesched_protocol::Network;
 use teesched_protocol::sealed::{FromGuest, disk};
 
 use broker::Signer;
-use host::Host;
-use result::Sealer;
+use host::{GONE, Host};
+use result::{Sealer, UNSEALABLE};
 
 /// Holds the job's files: in memory, or on the encrypted disk.
 const SCRATCH: &str = "/scratch";
@@ -99,7 +99,7 @@ fn prepare(host: &Host) -> Result<(Manifest, Start, Signer)> {
         tasks::launch_data(&id, task) == launch_data,
         "the manifest is not the one that was sealed, or the guest was launched for another task"
     );
-    let manifest = Manifest::check(&text, &id)?;
+    let manifest = Manifest::parse(&text)?;
     let cpus = std::thread::available_parallelism()?.get();
     ensure!(
         cpus == manifest.cpus as usize,
@@ -128,7 +128,7 @@ fn skip(sealer: &Sealer, kept: &Disk) -> Result<Vec<u8>, &'static str> {
 fn work(sealer: &Sealer, keys: &Keys) -> Result<Vec<u8>, &'static str> {
     let Sealer { host, manifest, signer } = *sealer;
     fs::write("/proc/sys/kernel/modules_disabled", "1").or(Err("the kernel cannot be locked"))?;
-    host.tell(&FromGuest::Released).or(Err("the launcher has gone"))?;
+    host.tell(&FromGuest::Released).or(Err(GONE))?;
     let job = unpack(manifest, &keys::identity(&keys.job).or(Err("the key is damaged"))?)?;
     container::furnish(&job).or(Err(NO_SCRIPT))?;
     // Only now is all of the job known to be what the data's owner approved.
@@ -147,7 +147,7 @@ fn work(sealer: &Sealer, keys: &Keys) -> Result<Vec<u8>, &'static str> {
     let list = if manifest.is_guarded() { outputs::list_guarded } else { outputs::list };
     let items = list(&inputs, &mut status);
     scratch::check()?;
-    let items = items.or(Err("the result could not be sealed"))?;
+    let items = items.or(Err(UNSEALABLE))?;
     sealer.send(&status, items)
 }
 

@@ -1,15 +1,16 @@
 //! Which of the job's files leave it: /output, what its links lead to, and what is new in /input.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
-use std::{fs, iter};
 
 use anyhow::Result;
 use nix::sys::inotify::{AddWatchFlags, InotifyEvent, WatchDescriptor};
 use teesched_bundle::archive::{self, Item};
 use teesched_bundle::job::{INPUT, Status};
+use teesched_common::files;
 
 use crate::SCRATCH;
 use crate::container::ROOT;
@@ -71,10 +72,10 @@ impl Inputs {
 
 /// From now on an absolute path means what it meant to the script, and only a relative one is in
 /// init's own root.
-fn enter(follows_data: bool) -> Result<Tree> {
+fn enter(brings_targets: bool) -> Result<Tree> {
     nix::unistd::chdir("/").and_then(|()| nix::unistd::chroot(ROOT))?;
-    let data = fs::canonicalize("/data").ok().filter(|_| follows_data);
-    let mut tree = Tree { device: fs::metadata("/output")?.dev(), data, ..Tree::default() };
+    let (device, data) = (fs::metadata("/output")?.dev(), fs::canonicalize("/data").ok());
+    let mut tree = Tree { device, data, brings_targets, ..Tree::default() };
     tree.bring(Path::new("output"), Path::new("/output"))?;
     tree.follow_links().map(|()| tree)
 }
@@ -85,6 +86,10 @@ pub fn list_kept(inputs: &Inputs, status: &mut Status) -> Result<Vec<Item>> {
     if let count @ 1.. = tree.special.len() {
         status.warnings.push(format!("{count} pipes or sockets were not kept"));
     }
+    if let count @ 1.. = tree.data_links {
+        let rule = "a file there was kept as a copy, and a directory as a link";
+        status.warnings.push(format!("{count} links lead into /data; {rule}"));
+    }
     inputs.add_changes(&mut written)?;
     if !written.brought.is_empty() {
         status.warnings.push("what the script wrote in /input was not kept".into());
@@ -93,7 +98,8 @@ pub fn list_kept(inputs: &Inputs, status: &mut Status) -> Result<Vec<Item>> {
 }
 
 /// What comes back of a job on another person's data. The owner approved what the script leaves at
-/// its end, and the analyst could make it stop or fail earlier, among its intermediate files.
+/// its end, and the analyst could make it stop or fail earlier, among its intermediate files. An
+/// archive of theirs could also plant a link to those.
 pub fn list_guarded(inputs: &Inputs, status: &mut Status) -> Result<Vec<Item>> {
     let mut why = "the script did not run to a good end, with no signal";
     if status.final_code() == 0 && status.signal.is_none() {
@@ -105,6 +111,10 @@ pub fn list_guarded(inputs: &Inputs, status: &mut Status) -> Result<Vec<Item>> {
             status
                 .warnings
                 .extend((count > 0).then(|| format!("{count} pipes or sockets were left out")));
+            if let count @ 1.. = tree.unfollowed {
+                let loss = format!("{count} links to files outside /output were left out");
+                status.losses.push(format!("{loss}; have the script copy those files"));
+            }
             return Ok(tree.items);
         }
         why = "a path in /output is too long for that person to open";
@@ -125,6 +135,10 @@ pub fn list(inputs: &Inputs, status: &mut Status) -> Result<Vec<Item>> {
     if let Some(first) = tree.special.first() {
         let (count, name) = (tree.special.len(), first.display());
         status.warnings.push(format!("{count} pipes or sockets were left out, such as {name}"));
+    }
+    if let count @ 1.. = tree.data_links {
+        let rule = "a file there comes back only if the data is your own, or is kept with --keep";
+        status.warnings.push(format!("{count} links lead into /data; {rule}"));
     }
     // Hidden files there are programs' caches and settings.
     let is_left = |entry: &fs::DirEntry| {
@@ -159,8 +173,12 @@ fn real_path(path: &Path) -> Option<PathBuf> {
 struct Tree {
     /// That of the job's own files.
     device: u64,
-    /// Where the data sets are, if a link into one counts as a link to those.
+    /// Where the data sets are, and how many links lead there.
     data: Option<PathBuf>,
+    data_links: usize,
+    /// Whether a link may bring in what is not listed yet, and how many were left out for that.
+    brings_targets: bool,
+    unfollowed: usize,
     items: Vec<Item>,
     /// The name in the result of each file or directory that is there whole.
     brought: HashMap<PathBuf, PathBuf>,
@@ -194,30 +212,29 @@ impl Tree {
         Ok(())
     }
 
-    /// A link to what the guest would take with it gives way to that, or to a link to its copy. Any
-    /// other stays as it is: it leads within the result, into the root, or nowhere.
+    /// A link to what the guest would take with it, or to a file of a data set, gives way to that, or
+    /// to a link to its copy. Any other stays as it is: it leads within the result, into the root, to
+    /// a directory of a set, which may be huge, or nowhere.
     fn follow(&mut self, link: Item, depth: Option<usize>) -> Result<()> {
-        let is_own = |target: &PathBuf| {
-            target.starts_with("/dev/shm")
-                || target.metadata().is_ok_and(|it| it.dev() == self.device)
-                || self.data.as_ref().is_some_and(|data| target.starts_with(data))
-        };
         let text = link.source.read_link()?;
         let is_inward = depth.is_some_and(|depth| archive::stays_within(depth, &text));
-        let Some(target) = real_path(&link.source).filter(|it| !is_inward && is_own(it)) else {
+        let target = real_path(&link.source).filter(|_| !is_inward).unwrap_or_default();
+        let is_data = self.data.as_ref().is_some_and(|data| target.starts_with(data));
+        let is_own = target.starts_with("/dev/shm")
+            || target.metadata().is_ok_and(|it| it.dev() == self.device);
+        self.data_links += usize::from(is_data);
+        if !(is_own || is_data && self.brings_targets && target.is_file()) {
             self.items.push(link);
             return Ok(());
-        };
+        }
         let copy = target.ancestors().find_map(|above| {
             Some(self.brought.get(above)?.join(target.strip_prefix(above).ok()?))
         });
         let Some(copy) = copy else {
-            return self.bring(&link.name, &target);
+            self.unfollowed += usize::from(!self.brings_targets);
+            return if self.brings_targets { self.bring(&link.name, &target) } else { Ok(()) };
         };
-        let folder = link.name.parent().unwrap_or(&link.name);
-        let shared = folder.iter().zip(&copy).take_while(|(a, b)| a == b).count();
-        let ups = iter::repeat_n("..".as_ref(), folder.iter().count() - shared);
-        let way: PathBuf = ups.chain(copy.iter().skip(shared)).collect();
+        let way = files::way(link.name.parent().unwrap_or(&link.name), &copy);
         let source = PathBuf::from(format!("link-{}", self.items.len()));
         symlink(if way.as_os_str().is_empty() { Path::new(".") } else { &way }, &source)?;
         self.items.push(Item { source, ..link });

@@ -13,7 +13,7 @@ use teesched_bundle::manifest::Manifest;
 use teesched_protocol::sealed::FromGuest;
 
 use crate::broker::Signer;
-use crate::host::Host;
+use crate::host::{GONE, Host};
 use crate::{SCRATCH, scratch};
 
 const FIRST_DRAFT_BYTES: u64 = 1 << 20;
@@ -24,8 +24,7 @@ const TAIL_BYTES: u64 = 256 << 10;
 const ITEM_BYTES: u64 = 4096;
 /// A job that hides its status does not show by its result's size that it printed an error.
 const HIDING_UNIT: u64 = 1 << 20;
-const UNSEALABLE: &str = "the result could not be sealed";
-const GONE: &str = "the launcher has gone";
+pub const UNSEALABLE: &str = "the result could not be sealed";
 
 pub struct Sealer<'a> {
     pub host: &'a Host,

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use teesched_bundle::bytes::digest;
 use teesched_bundle::data::{self, Description, Input, Source};
 use teesched_bundle::manifest::{MAX_BYTES, file};
-use teesched_bundle::{results, tasks};
+use teesched_bundle::results;
 use teesched_common::files;
 
 use super::Bundle;
@@ -16,10 +16,8 @@ const SAME_PATH: &str = "put it at the same path from the bundle as when the job
 
 impl Bundle {
     pub fn root(&self) -> Result<File> {
-        let (path, remedy) = match &self.manifest.shared_root {
-            Some(folder) => (self.folder.join(folder).join(data::file::DISK), SAME_PATH),
-            None => (self.path(file::ROOT), "copy it again"),
-        };
+        let path = self.manifest.root_path(&self.folder);
+        let remedy = if self.manifest.shared_root.is_some() { SAME_PATH } else { "copy it again" };
         File::open(&path).with_context(|| format!("cannot read {}; {remedy}", path.display()))
     }
 
@@ -49,14 +47,7 @@ impl Bundle {
         let kept = |task| results::folder(&folder, task).join(results::KEPT);
         let lacking: Vec<_> =
             input.tasks().into_iter().filter(|task| !kept(*task).exists()).collect();
-        let which = match tasks::listed(lacking.iter().flatten().copied()) {
-            list if list.is_empty() => "it".into(),
-            list => format!("its tasks {list:.200}"),
-        };
-        ensure!(
-            lacking.is_empty(),
-            "the job {name} has failed or not ended, so its output is incomplete; run {which} first"
-        );
+        ensure!(lacking.is_empty(), input.incomplete(lacking.into_iter()));
         input.tasks().into_iter().map(kept).map(open).collect()
     }
 }

@@ -38,7 +38,7 @@ pub struct Bundle {
     pub task: Task,
     /// The time from the signal that stops the job to the one that kills its launcher.
     pub kill_wait: Duration,
-    /// The broker's signed word that it gave the key. It is kept however the launch ends.
+    /// The broker's signed word that it accepted the guest. It is kept however the launch ends.
     pub release: OnceLock<Vec<u8>>,
 }
 

@@ -68,7 +68,7 @@ pub enum Device {
     Files(RawFd),
     /// QEMU opens the file through its descriptor, so it needs no name, or none in UTF-8.
     Disk { serial: String, file: RawFd, read_only: bool },
-    /// A disk that is read over a socket, from [`super::nbd`].
+    /// A disk that is read over a socket, by NBD.
     Served { serial: String, socket: RawFd },
     /// Outgoing connections, through QEMU.
     Network,

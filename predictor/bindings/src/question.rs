@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 use teesched_common::asked::lines::{Lines, check_levels};
-use teesched_common::sealed::{self, Header, MAX_SCRIPT_BYTES, Shown, Submitted};
+use teesched_common::sealed::{self, Header, Shown, Submitted};
 use teesched_common::site::{Site, is_tag, split_levels};
+use teesched_common::slurm::MAX_SCRIPT_BYTES;
 use teesched_common::slurm::array::Array;
 use teesched_common::{Error, Result, asked, fail, files, step, units};
 use teesched_predictor::policy::{Placement, Request};

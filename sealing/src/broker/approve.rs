@@ -11,7 +11,7 @@ use teesched_bundle::broker::{Guest, Subject};
 use teesched_bundle::bytes::digest;
 use teesched_bundle::job::Job;
 use teesched_bundle::manifest::{MAX_BYTES, Manifest, file};
-use teesched_bundle::{data, envelope, keys};
+use teesched_bundle::{envelope, keys};
 use teesched_common::files;
 use terminal_size::terminal_size_of;
 
@@ -69,7 +69,10 @@ fn approve(options: &Options) -> Result<()> {
     }
     let measurements = measurements(options, &manifest, &record, &upstream)?;
     let root = check_root(bundle, &manifest)?;
-    let staging = options.unpack.as_deref().map_or_else(Staging::scratch, Staging::new)?;
+    let staging = options
+        .unpack
+        .as_deref()
+        .map_or_else(Staging::scratch, |to| Staging::for_option(to, "--unpack"))?;
     let job = open(bundle, &manifest, &record, staging.path())?;
     let (files, record) = (staging.path(), &record);
     let review =
@@ -144,9 +147,7 @@ fn measurements(
 
 /// Returns its file, which the owner may want to look into.
 fn check_root(bundle: &Path, manifest: &Manifest) -> Result<PathBuf> {
-    let shared =
-        manifest.shared_root.as_ref().map(|folder| Path::new(folder).join(data::file::DISK));
-    let path = bundle.join(shared.unwrap_or(file::ROOT.into()));
+    let path = manifest.root_path(bundle);
     ensure!(
         path.is_file() && File::open(&path).is_ok_and(|file| manifest.root.is_whole_in(&file)),
         "the job's root, {}, is missing or was changed; ask for it again",

@@ -7,7 +7,7 @@ use teesched_bundle::bytes::digest;
 use teesched_bundle::data::{self, Input, Source};
 use teesched_bundle::disk::Key;
 use teesched_bundle::keys::{self, PublicKey, Purpose, Signature};
-use teesched_bundle::manifest::{self, MAX_BYTES, Manifest};
+use teesched_bundle::manifest::{MAX_BYTES, Manifest};
 
 use super::exchange::{Change, Exchange};
 use super::records::Record;
@@ -77,7 +77,7 @@ pub fn take(
     if let Some(manifest) = record.manifest()? {
         let upstream = study.standing(&record)?;
         check_data(&manifest, &upstream)?;
-        check_owners(&depositor, &upstream)?;
+        check_owners(&manifest, &depositor, &upstream)?;
     }
     store.save(&record)?;
     exchange.change = Some(Change::Deposited(id));
@@ -94,7 +94,7 @@ fn is_true(record: &Record, broker: &PublicKey) -> bool {
         Some(Subject::Job { manifest, .. }) => {
             let is_own = |it: Manifest| {
                 (it.broker.key, it.depositor, it.allow_emulated) == facts
-                    && (3..=manifest::FORMAT).contains(&it.format)
+                    && it.has_runs()
                     && it.recipients().is_ok()
             };
             has_digest(manifest) && record.manifest().ok().flatten().is_some_and(is_own)
@@ -148,17 +148,18 @@ fn check_data(manifest: &Manifest, upstream: &[Record]) -> Result<()> {
 }
 
 /// Only a data set has an owner, who opens the results and whose rules hold. So what another
-/// person's job kept must come from a set that is not this depositor's own.
-fn check_owners(depositor: &PublicKey, upstream: &[Record]) -> Result<()> {
-    let is_anothers = |source: &&Record| source.depositor != *depositor;
-    for job in upstream.iter().filter(is_anothers) {
-        let Some(manifest) = job.manifest()? else { continue };
-        let is_origin = |set: &Record| manifest.origins.iter().any(|origin| origin.id == set.id());
-        if !upstream.iter().filter(is_anothers).any(is_origin) {
+/// person's job kept must come from one.
+fn check_owners(manifest: &Manifest, depositor: &PublicKey, upstream: &[Record]) -> Result<()> {
+    for source in upstream.iter().filter(|source| source.depositor != *depositor) {
+        if source.manifest()?.is_some_and(|job| job.origins.is_empty()) {
             refuse!(
                 "{} keeps another person's own files; ask them to seal those with `teesched data seal`",
-                job.title()
+                source.title()
             );
+        }
+        // Its guest would take the data for the user's own.
+        if source.set().is_some_and(|(_, set)| set.recipient == manifest.result_recipient) {
+            refuse!("recipient: the job names another person's key as its user's; seal it again");
         }
     }
     Ok(())

@@ -11,7 +11,7 @@ use teesched_bundle::keys::PublicKey;
 use teesched_bundle::tasks::{Task, Tasks};
 
 use super::Refusal;
-use super::records::Record;
+use super::records::{Record, guest_label};
 use super::store::Store;
 use super::study::{Study, needs_approval};
 use crate::printable;
@@ -127,7 +127,7 @@ pub fn run(store: &Store, as_json: bool) -> Result<()> {
         format!("{:#}", json!({"data_sets": sets, "jobs": jobs, "releases": releases}))
     } else {
         let release = |Release { time, job, id, task, emulated }: &Release| {
-            let guest = if *emulated { "emulated: no protection" } else { "hardware" };
+            let guest = guest_label(*emulated);
             let task = task.map_or("-".into(), |index| index.to_string());
             vec![date(*time), job.clone(), format!("{id:.16}"), task, guest.into()]
         };
@@ -155,8 +155,13 @@ fn date(time: u64) -> String {
 fn cells(entry: &Entry) -> Vec<String> {
     let Entry { name, id, depositor_name, state, .. } = entry;
     let state = format!("{state}{}", if entry.allow_emulated { " (trial)" } else { "" });
-    let mut cells =
-        vec![name.clone(), format!("{id:.16}"), depositor_name.clone(), state, date(entry.expires)];
+    let mut cells = vec![
+        name.clone(),
+        format!("{id:.16}"),
+        printable(depositor_name),
+        state,
+        date(entry.expires),
+    ];
     if let Some(Job { data, origins, tasks, releases, kept, .. }) = &entry.job {
         let count = tasks.as_ref().map_or(1, |tasks| tasks.indices().len());
         let kept = kept.map_or("-".into(), |kept| format!("{kept} of {count}"));
@@ -165,9 +170,10 @@ fn cells(entry: &Entry) -> Vec<String> {
     cells
 }
 
+/// The names of jobs and sets were checked when they were deposited.
 fn table(heads: &str, rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut all = vec![heads.split(',').map(String::from).collect::<Vec<_>>()];
-    all.extend(rows.map(|row| row.iter().map(|cell| printable(cell)).collect()));
+    all.extend(rows);
     let width = |column: usize| all.iter().map(|row| row[column].chars().count()).max();
     let widths: Vec<usize> = (0..all[0].len()).filter_map(width).collect();
     let line = |row: &Vec<String>| {

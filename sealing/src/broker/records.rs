@@ -131,6 +131,10 @@ pub struct Release {
     pub emulated: bool,
 }
 
+pub fn guest_label(is_emulated: bool) -> &'static str {
+    if is_emulated { "emulated: no protection" } else { "hardware" }
+}
+
 impl Runs {
     /// The first release to each guest. A guest whose reply was lost calls again.
     pub fn starts(&self) -> impl Iterator<Item = &Release> {

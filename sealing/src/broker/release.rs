@@ -15,7 +15,7 @@ use teesched_verify::Standard;
 
 use super::exchange::{Change, Exchange};
 use super::judge::{self, Context};
-use super::records::{Record, Release};
+use super::records::{Record, Release, guest_label};
 use super::refuse;
 use super::study::{Study, needs_approval};
 use crate::now;
@@ -98,8 +98,7 @@ pub fn give(
     exchange: &mut Exchange,
 ) -> Result<Reply> {
     let Asker { id, recipient, evidence, job: slurm_job, run } = asker;
-    exchange.entry["guest"] =
-        if asker.is_emulated() { "emulated: no protection" } else { "hardware" }.into();
+    exchange.entry["guest"] = guest_label(asker.is_emulated()).into();
     let job = Job::find(study, id, run.as_ref(), exchange)?;
     let Ok(to) = keys::recipient(recipient) else { refuse!("recipient: it is not an age key") };
     let data = report_data(exchange.nonce, id, slurm_job.as_ref(), run.as_ref(), recipient);
@@ -109,17 +108,14 @@ pub fn give(
 
     let own = SigningKey::from_pkcs8(&study.store.private_key)?;
     let signature = slurm_job.map(|_| own.sign(Purpose::Grant, &grant::statement(&data, evidence)));
-    Ok(match (run, start, signature) {
-        (Some(run), start, _) => Reply::Started {
+    Ok(match (run, start) {
+        (Some(run), start) => Reply::Started {
             start: keys::wrap(&serde_json::to_string(&start)?, &to)?,
             certificate: own.sign(Purpose::Signer, &run.statement(id)),
             signature,
         },
-        (None, Start::Keys(keys), None) => Reply::Released(keys::wrap(&keys.job, &to)?),
-        (None, Start::Keys(keys), Some(signature)) => {
-            Reply::Granted { key: keys::wrap(&keys.job, &to)?, signature }
-        }
-        (None, Start::Kept(_), _) => bail!("a job with no run has committed"),
+        (None, Start::Keys(keys)) => Reply::Released(keys::wrap(&keys.job, &to)?),
+        (None, Start::Kept(_)) => bail!("a job with no run has committed"),
     })
 }
 

@@ -47,7 +47,7 @@ impl Broker {
             Reply::Welcome { .. } => return send(&reply),
             Reply::Deposited => "deposited",
             Reply::Started { .. } if exchange.change.is_none() => "skipped",
-            Reply::Released(_) | Reply::Granted { .. } | Reply::Started { .. } => "released",
+            Reply::Released(_) | Reply::Started { .. } => "released",
             Reply::Kept(_) => "committed",
             Reply::Refused(_) | Reply::Unavailable(_) => "refused",
         }

@@ -11,7 +11,7 @@ use teesched_bundle::data::{Input, Source};
 use teesched_bundle::job::{INPUT, Job, SCRIPT};
 use teesched_bundle::manifest::Manifest;
 use teesched_common::files;
-use teesched_common::sealed::MAX_SCRIPT_BYTES;
+use teesched_common::slurm::MAX_SCRIPT_BYTES;
 
 use super::records::Record;
 use super::study::Study;
@@ -174,11 +174,21 @@ impl Review<'_> {
         let record = self.upstream.iter().find(|record| record.id() == *id);
         let what = match (source, record) {
             (Source::Secret, Some(set)) => {
-                format!("{}, sealed by {}", set.title(), self.depositor(set))
+                let doubt = if set.depositor == self.record.depositor {
+                    ", and may hold any program"
+                } else {
+                    ""
+                };
+                format!("{}, sealed by {}{doubt}", set.title(), self.depositor(set))
             }
             (Source::Kept { .. }, Some(job)) => {
-                let not = if job.approval.is_some() { "" } else { " NOT" };
-                format!("what {} keeps; you have{not} approved that job", job.title())
+                let standing = match job.approval {
+                    Some(_) => "approved that job",
+                    None => {
+                        "NOT approved that job, whose output may hold any program, or a link to your data"
+                    }
+                };
+                format!("what {} keeps; you have {standing}", job.title())
             }
             (Source::Public(disk), _) => {
                 format!("a public set with the hash {}, which may hold any program", disk.hash)

@@ -29,7 +29,7 @@ struct Match {
 }
 
 /// Those that `name` stands for, by their ids. A depositor chooses names, and any id for a job
-/// that has no subject. So a whole id goes first, and such a job last.
+/// that has no subject. So a whole id goes first, and such a job after any other.
 fn matches(store: &Store, records: &[Record], name: &str) -> BTreeMap<String, Match> {
     // A line that means nothing must not keep the owner from revoking.
     let (rules, digits) = (store.rules().unwrap_or_default(), name.to_lowercase());
@@ -39,7 +39,7 @@ fn matches(store: &Store, records: &[Record], name: &str) -> BTreeMap<String, Ma
         is_meant.then(|| u8::from(id.to_string() != digits))
     };
     let of_record = |it: &Record| {
-        let rank = rank(&it.id(), &it.name())? + 2 * u8::from(it.subject.is_none());
+        let rank = rank(&it.id(), &it.name())? + u8::from(it.subject.is_none());
         let (target, is_revoked) = (Target::Record(it.id()), it.revoked.is_some());
         Some((rank, it.id(), Match { target, title: it.title(), is_revoked }))
     };
@@ -67,12 +67,14 @@ pub fn run(store: &Store, name: &str) -> Result<()> {
     if found.values().any(|one| !one.is_revoked) {
         found.retain(|_, one| !one.is_revoked);
         if found.len() > 1 {
-            let titles = found.iter().map(|(id, one)| format!("{}, whose id is {id}", one.title));
+            let titles = found
+                .iter()
+                .map(|(id, one)| format!("{}, whose id is {id}", printable(&one.title)));
             let titles = titles.collect::<Vec<_>>().join(", and ");
-            bail!("{name:?} names {}; revoke each by its id", printable(&titles));
+            bail!("{name:?} names {titles}; revoke each by its id");
         }
     }
-    let Some((_, Match { target, title, .. })) = found.pop_first() else {
+    let Some((id, Match { target, title, .. })) = found.pop_first() else {
         bail!(
             "no data set, job or depositor is called {name:?}; `teesched broker list` shows them"
         );
@@ -102,7 +104,7 @@ pub fn run(store: &Store, name: &str) -> Result<()> {
         for fault in faults {
             warn(format_args!("{fault:#}"));
         }
-        bail!("some keys may not have been erased; mend those files, and revoke it again");
+        bail!("some keys may not have been erased; mend those files, and revoke {id} again");
     }
     Ok(())
 }

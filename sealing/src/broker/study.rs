@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use teesched_bundle::data::{Input, Part, Source};
-use teesched_bundle::tasks::{self, Task};
+use teesched_bundle::tasks::Task;
 
 use super::records::Record;
 use super::refuse;
@@ -145,13 +145,11 @@ impl Study<'_> {
                 input.tasks().into_iter().map(kept).collect::<Result<_>>()?
             }
         };
-        let lacking = input.tasks().into_iter().zip(&parts).filter(|(_, part)| part.is_none());
-        let lacking = tasks::listed(lacking.filter_map(|(task, _)| task));
-        let Some(parts) = parts.into_iter().collect::<Option<Vec<Part>>>() else {
-            let which =
-                if lacking.is_empty() { "it".into() } else { format!("its tasks {lacking:.200}") };
-            refuse!("incomplete: the job {name} has failed or not ended; run {which} first");
-        };
+        if parts.contains(&None) {
+            let lacking = input.tasks().into_iter().zip(&parts).filter(|(_, part)| part.is_none());
+            refuse!("{}", input.incomplete(lacking.map(|(task, _)| task)));
+        }
+        let parts: Vec<Part> = parts.into_iter().flatten().collect();
         if parts.iter().any(|part| part.key.is_none()) {
             refuse!("expired: the key of the data set {name} has been erased; make that set again");
         }

@@ -72,7 +72,7 @@ pub fn run(options: &Options) -> Result<()> {
     let name = places::name(output)?;
     // Removing what is there, as the usual advice goes, could destroy the only copy of the data.
     ensure!(
-        Staging::check_free(output).is_ok(),
+        Staging::check_free(output, "-o").is_ok(),
         "{} already exists, and a data set needs a directory of its own; give a new one, such as -o study/{name}",
         output.display()
     );

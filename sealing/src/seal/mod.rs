@@ -7,6 +7,7 @@ mod policy;
 mod reads;
 mod root;
 mod script;
+mod tools;
 mod trial;
 
 use std::ffi::OsString;
@@ -185,7 +186,7 @@ fn make(
         MAX_BYTES >> 10
     );
     let id = digest(text.as_bytes());
-    Manifest::check(text.as_bytes(), &id)?;
+    Manifest::parse(text.as_bytes())?;
     let policy = options.policy.of(id, guest.measurements, &limits);
     let header = Header {
         format: sealed::FORMAT,

@@ -63,7 +63,7 @@ impl Reads {
              files to --input"
         );
         let text = files::read_bytes(&path, MAX_BYTES)?;
-        let (id, job) = (digest(&text), Manifest::check(&text, &digest(&text))?);
+        let (id, job) = (digest(&text), Manifest::parse(&text)?);
         ensure!(job.keep, "that job keeps nothing; seal it again with --keep");
         self.origins.extend(job.origins);
         self.depositors.extend(job.depositor);

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use teesched_bundle::tasks::Tasks;
 use teesched_common::asked::command::has;
 use teesched_common::asked::lines::Lines;
-use teesched_common::sealed::{self, Fixed, Header, MAX_SCRIPT_BYTES, Shown, TASK_VARIABLE};
+use teesched_common::sealed::{self, Fixed, Header, Shown, TASK_VARIABLE};
 use teesched_common::{files, slurm, units};
 
 use needs::Needs;
@@ -37,7 +37,7 @@ impl Script {
     /// Refuses a script that would not do in a sealed guest what it does natively. `given` are the
     /// entries of `--env`.
     pub fn read(path: &Path, given: &[String]) -> Result<Self> {
-        let bytes = files::read_bytes(path, MAX_SCRIPT_BYTES)?;
+        let bytes = files::read_bytes(path, slurm::MAX_SCRIPT_BYTES)?;
         let (text, shown) = (String::from_utf8_lossy(&bytes), path.display());
         ensure!(
             !text.trim().is_empty() && !text.contains('\0'),

@@ -12,8 +12,8 @@ use teesched_bundle::manifest::file;
 use teesched_bundle::tasks::{self, Task, Tasks};
 use teesched_common::process::warn;
 
-use super::root::tools::command;
 use super::script::Script;
+use super::tools::command;
 use super::{Options, data_set, inputs, policy, reads};
 use crate::broker::rules::{self, ANYONE, Emulated, USUAL_DAYS, USUAL_RELEASES};
 use crate::broker::server::Server;
@@ -31,7 +31,7 @@ const KEPT: &str = "kept-tasks";
 pub fn run(options: &Options) -> Result<u8> {
     let launcher = std::env::current_exe()?.with_file_name(LAUNCHER);
     ensure!(launcher.exists(), "--try is not installed here; the package teesched-client has it");
-    Staging::check_free(&options.output)?;
+    Staging::check_free(&options.output, "-o")?;
     let script = Script::read(&options.script, &options.env)?;
     let chosen = match (&options.tasks, &script.tasks) {
         (Some(_), None) => bail!("the script is no array; leave out --tasks"),

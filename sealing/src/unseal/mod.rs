@@ -118,7 +118,8 @@ fn report(job: &Trusted, task: Task, result: &Opened, output: &Path, wishes: &Wi
     }
     if status.skipped {
         say("the output was kept, but the stdout and stderr of the run that kept it are missing");
-        return 0;
+        // An analyst could give it to the data's owner in place of the result that they saw.
+        return if job.is_own { 0 } else { EXIT_REFUSED };
     }
     if output.join(INPUT).exists() {
         say(&format!("what the script wrote in /input is in {}", output.join(INPUT).display()));

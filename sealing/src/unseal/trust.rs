@@ -28,9 +28,9 @@ impl<'a> Trusted<'a> {
         let (id, own) = (digest(&text), keyring.signing.public());
         let signature = String::from_utf8_lossy(&read(file::MANIFEST_SIGNATURE)?).parse();
         let is_own = signature.is_ok_and(|it| Purpose::Manifest.verifies(&own, &text, &it));
-        let manifest = Manifest::check(&text, &id);
+        let manifest = Manifest::parse(&text);
         // The broker of the user's data vouches for no guest of a job that it has not checked.
-        let sets = manifest.iter().filter(|job| job.format > 2).flat_map(|job| {
+        let sets = manifest.iter().filter(|job| job.has_runs()).flat_map(|job| {
             let sets = job.origins.iter().filter_map(|origin| keyring.own_set(&origin.id));
             sets.filter(|set| set.broker == job.broker.key)
         });

@@ -8,8 +8,8 @@ use teesched_bundle::root::{PATH, is_hidden};
 use teesched_common::asked::command::has;
 use teesched_common::asked::shell;
 
-use super::tools::{run, tool};
 use super::view::View;
+use crate::seal::tools::{run, tool};
 
 /// The root's directory for the shell that reads the scripts.
 pub const SHELL: &str = ".teesched";

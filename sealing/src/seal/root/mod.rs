@@ -7,7 +7,6 @@ mod oci;
 mod sif;
 mod start;
 mod store;
-pub mod tools;
 mod view;
 
 use std::ffi::OsString;
@@ -22,9 +21,9 @@ use teesched_bundle::disk::{self, BLOCK_BYTES, Disk};
 use teesched_bundle::job::{SCRIPT, USER};
 
 use super::reads;
+use super::tools::{run, tool};
 use environment::{Environment, SHELL};
 use store::Store;
-use tools::{run, tool};
 use view::View;
 
 /// What Apptainer and skopeo write before the path of an image.

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use teesched_common::decision::sha256_hex;
 
 use super::store::Store;
-use super::tools::{run, tool};
+use crate::seal::tools::{run, tool};
 
 const REFERENCE: &str = "org.opencontainers.image.ref.name";
 /// Bounds the work on indexes that name each other.

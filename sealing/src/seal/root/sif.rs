@@ -7,7 +7,7 @@ use std::process::Output;
 
 use anyhow::{Result, bail, ensure};
 
-use super::tools::{run_unless, tool};
+use crate::seal::tools::{run_unless, tool};
 
 const HEADER_BYTES: usize = 128;
 const DESCRIPTOR_BYTES: usize = 585;

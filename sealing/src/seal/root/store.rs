@@ -10,7 +10,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 
-use super::tools::{run, tool};
+use crate::seal::tools::{run, tool};
 
 const MAX_JSON_BYTES: u64 = 16 << 20;
 const MAX_MEMBERS: usize = 100_000;
@@ -30,7 +30,7 @@ pub enum Store {
 }
 
 /// Writes `file` to `to` if it is compressed, and says whether it was.
-pub fn decompress(file: File, to: &Path) -> Result<bool> {
+fn decompress(file: File, to: &Path) -> Result<bool> {
     let mut head = [0; 8];
     file.read_at(&mut head, 0)?;
     let Some((_, name, package)) = COMPRESSORS.iter().find(|(magic, ..)| head.starts_with(magic))

@@ -1,6 +1,10 @@
 //! A sealed guest. The launcher gives it its disks and its manifest, carries its TLS stream to the
 //! broker, and stores its result. It can read none of the job.
 
+mod broker;
+mod end;
+mod nbd;
+
 use std::fs::{self, File};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
@@ -27,11 +31,8 @@ use teesched_protocol::{receive, send};
 
 use super::boot::take_charge;
 use super::machine::{BootFiles, Device, Machine};
-use super::nbd;
 use super::process::{DeviceFiles, Qemu};
 use super::runtime::Runtime;
-use super::sealed_broker::Broker;
-use super::sealed_end::End;
 use super::vcpus::Vcpus;
 use crate::backend::Outcome;
 use crate::bundle::Bundle;
@@ -39,6 +40,8 @@ use crate::job::Job;
 use crate::node::cpus::Cpus;
 use crate::process::readable;
 use crate::signals::SignalWatcher;
+use broker::Broker;
+use end::End;
 
 /// The bundle's firmware, and what it holds if it is our own. Any other serves only SEV-SNP.
 pub fn firmware(runtime: &Runtime, bundle: &Bundle) -> (Option<PathBuf>, Option<OwnFirmware>) {

@@ -1,4 +1,4 @@
-//! The programs that unpack and pack a root.
+//! Running other programs, such as those that unpack and pack a root.
 
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
