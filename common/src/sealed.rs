@@ -24,8 +24,8 @@ pub const MODULE_COMMANDS: &str = "module ml";
 pub const BATCH_SCRIPT: &str = "job.sbatch";
 /// Of a sealed array.
 pub const MAX_TASKS: usize = 10_000;
-/// What Linux sets aside to check and decrypt one disk of a data set.
-const DISK_MIB: u64 = 2;
+/// Linux sets aside 2 MiB to check and decrypt one disk of a data set, and some more for each CPU.
+const DISK_MIB: u64 = 3;
 const MARK: &str = "#SEALED ";
 /// What to do with a job that is at a sealed level, and was not sealed.
 const REMEDY: &str = "run `teesched seal` on your own machine, then `sbatch BUNDLE/job.sbatch`";

@@ -67,6 +67,12 @@ def test_it_seals_a_job_serves_its_key_and_unseals_the_result(cluster, laptop):
     assert (laptop.unseal(bundle, code=3) / "output/upper").read_text() == "SECRET"
 
 
+def test_a_trial_needs_only_qemu(laptop):
+    laptop.write("job.sh", HEADER)
+    said = laptop.teesched("seal", "job.sh", "--root=root", "--try", "-o", "tried", code=1)
+    assert "qemu-system-x86_64" in said
+
+
 def test_a_command_that_it_lacks_names_its_package(laptop):
     assert "the package teesched has it" in laptop.teesched("predict", code=1)
     assert "the package teesched-node has it" in laptop.teesched("profile", code=1)

@@ -325,3 +325,24 @@ def test_a_chain_is_tried_with_no_cluster_or_broker():
         laptop.teesched("seal", "second.sh", *options, "first", "ref", "-o", "second", code=3)
         assert (laptop.folder / "second/stdout").read_text() == "sample 1\nsample 2\nACGT\nroot\n"
         assert not laptop.keys.exists()
+
+
+def test_an_array_on_a_shared_root_has_the_native_variables_and_requeues_by_task(cluster, study):
+    script = "#SBATCH --array=9,1-5:4%1\nenv | grep ^SLURM_ARRAY_TASK | sort"
+    study.seal_data("cohort", {"a": "b"})
+    said = study.owner.teesched("data", "seal", "--root=root", "-o", "study/tools")
+    people.copy(study.owner.folder, study.analyst.folder, USER)
+    study.seal("job", script, "--root=study/tools", "--data=study/cohort")
+    assert re.search(r"hash (\w{64})", said)[1] in study.approve("job")
+    bundle = study.upload() / "job"
+    assert not (bundle / "root.img").exists()
+    assert cluster.batch("--array=5", bundle / "job.sbatch").state == "COMPLETED"
+    plain = cluster.batch(stdin=HEADER + script).id
+    native = (cluster.work / f"slurm-{plain}_5.out").read_text()
+    assert (study.analyst.unseal(bundle, code=78) / "5/stdout").read_text() == native
+
+    with study.analyst.broker("own") as url:
+        study.seal("waiting", "#SBATCH --array=1-2%1\ntrue", f"--broker={url}", "--requeues=1")
+    array = cluster.submit(study.upload() / "waiting/job.sbatch")
+    wait_for(lambda: [task["Restarts"] for task in cluster.records(array)] == ["1", "1"])
+    cluster.run("scancel", array)

@@ -5,9 +5,11 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// A whole cluster may be behind one address, and start a large array at once. Each task calls
-/// two or three times.
-const BURST: u32 = 4000;
+use teesched_common::sealed::MAX_TASKS;
+
+/// A whole cluster may be behind one address, and start the largest array at once. Each task calls
+/// up to three times.
+const BURST: u32 = 3 * MAX_TASKS as u32;
 const INTERVAL: Duration = Duration::from_millis(20);
 const OPEN_FOR_EACH: usize = 1024;
 const OPEN_IN_ALL: usize = 2048;
@@ -59,7 +61,10 @@ mod tests {
     fn a_peer_is_held_to_its_rate_and_its_share_and_others_are_not() {
         let (mut throttle, start) = (Throttle::default(), Instant::now());
         let mut admit = |peer: &str, at| throttle.admit(peer.parse().unwrap(), at);
-        assert_eq!((0..9999).filter_map(|n| admit(&format!("fd00::{n}"), start)).count(), 4000);
+        assert_eq!(
+            (0..50_000).filter_map(|n| admit(&format!("fd00::{n:x}"), start)).count(),
+            30_000
+        );
         let second = start + Duration::from_secs(1);
         assert_eq!((0..999).filter_map(|_| admit("fd00::1", second)).count(), 50);
         let held: Vec<_> = (0..9999).filter_map(|_| admit("127.0.0.1", start)).collect();
