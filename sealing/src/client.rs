@@ -4,8 +4,7 @@ use std::net::TcpStream;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use teesched_bundle::broker::{Deposit, Limits, Reply, Request, deposit_statement};
-use teesched_bundle::keys::{PublicKey, Purpose};
-use teesched_bundle::manifest::Broker;
+use teesched_bundle::keys::{Broker, PublicKey, Purpose};
 use teesched_bundle::tls::{self, Call, Fault};
 
 use crate::keyring::Keyring;

@@ -59,7 +59,17 @@ def test_an_initramfs_holds_a_static_init_and_nothing_of_this_machine(archive, i
 
 
 def test_a_dropped_driver_is_named_and_a_dropped_cipher_is_not_missed(tmp_path):
-    groups = ["base", "overlay", "network", "link", "sev-snp", "tdx", "idle-poll", "scratch"]
+    groups = [
+        "base",
+        "overlay",
+        "network",
+        "link",
+        "sev-snp",
+        "tdx",
+        "idle-poll",
+        "scratch",
+        "data",
+    ]
     assert BUILT["drivers"] == groups
     done = build(tmp_path, kernel_without(tmp_path, "ghash*", "tdx-guest*"))
     assert set(groups) - set(json.loads(done.stdout)["drivers"]) == {"tdx"}

@@ -169,7 +169,7 @@ def test_a_damaged_result_is_skipped_unless_it_is_the_only_one(owner, damage):
     if damage == "changed":
         flip(later, -1)
     assert (owner.unseal(bundle, code=3) / "stdout").read_text() == "out\n"
-    assert f"skipped {later}" in owner.said
+    assert f"skipped a damaged result, {later}" in owner.said
     assert "earlier run" not in owner.said
     assert later.name in owner.rejection(later)
     (bundle / "result.age").unlink()

@@ -10,8 +10,7 @@ use crate::archive::Item;
 use crate::bytes::Digest;
 use crate::disk::{self, Disk, Key};
 use crate::erofs;
-use crate::keys::PublicKey;
-use crate::manifest::Broker;
+use crate::keys::{Broker, PublicKey};
 use crate::tasks::{self, Task, Tasks};
 
 pub const FORMAT: u32 = 1;

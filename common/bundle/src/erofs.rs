@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::archive::Item;
 use crate::disk::BLOCK_BYTES;
-use crate::job::USER;
+use crate::root::USER;
 
 const MAGIC: u32 = 0xe0f5_e1e2;
 const BLOCK: usize = BLOCK_BYTES as usize;

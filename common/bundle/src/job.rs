@@ -18,8 +18,6 @@ use crate::tasks::{Run, Task};
 
 /// Of the result and its signature. Format 1 has no certificate.
 const RESULT_FORMAT: u32 = 2;
-/// The user and group that own the root and run the script: `nobody`.
-pub const USER: u32 = 65_534;
 pub const SCRIPT: &str = "script";
 pub const INPUT: &str = "input";
 

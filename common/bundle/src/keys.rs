@@ -6,11 +6,21 @@ use anyhow::{Result, anyhow};
 use bech32::FromBase32;
 use ring::rand::SystemRandom;
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+use serde::{Deserialize, Serialize};
 
 use crate::bytes::Bytes;
 
 pub type PublicKey = Bytes<32>;
 pub type Signature = Bytes<64>;
+
+/// Where a broker listens, and the key that it is known by.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Broker {
+    /// `HOST:PORT`.
+    pub address: String,
+    pub key: PublicKey,
+}
 
 /// What is signed. A signature for one purpose is no good for another.
 #[derive(Clone, Copy)]

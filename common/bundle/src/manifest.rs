@@ -10,7 +10,7 @@ use crate::bytes::{Digest, digest};
 use crate::data::{self, Input, MAX_SETS, Origin};
 use crate::disk::{BLOCK_BYTES, Disk};
 use crate::envelope::Fingerprint;
-use crate::keys::{self, PublicKey, Recipient};
+use crate::keys::{self, Broker, PublicKey, Recipient};
 use crate::tasks::{self, Task, Tasks};
 
 /// Format 1 has no kernel options, and its guest takes no notices. Before format 3 a job has no
@@ -90,14 +90,6 @@ pub struct CommandLines {
     pub tdx: String,
     /// The manifest's digest follows it.
     pub emulated: String,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Broker {
-    /// `HOST:PORT`.
-    pub address: String,
-    pub key: PublicKey,
 }
 
 impl Manifest {

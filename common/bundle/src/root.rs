@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+/// The user and group that own the root and run the script: `nobody`.
+pub const USER: u32 = 65_534;
 /// Directories that the guest supplies. Each hides whatever the image has under that name.
 pub const MOUNT_POINTS: [&str; 8] =
     ["dev", "input", "output", "proc", "sys", "teesched", "tmp", "var/tmp"];

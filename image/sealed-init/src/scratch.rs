@@ -12,8 +12,8 @@ use nix::mount::MsFlags;
 use nix::sys::statvfs::statvfs;
 use teesched_bundle::bytes::Bytes;
 use teesched_bundle::disk::BLOCK_BYTES;
-use teesched_bundle::job::USER;
 use teesched_bundle::manifest::{TAG_BYTES, tags_mib};
+use teesched_bundle::root::USER;
 use teesched_guest::system;
 use teesched_protocol::sealed::disk;
 

@@ -80,7 +80,8 @@ impl<'a> Results<'a> {
     ) -> Vec<String> {
         let mut warnings = Vec::new();
         for (skipped, fault) in damaged {
-            warnings.push(format!("skipped {}: {fault:#}", skipped.result(&self.folder).display()));
+            let path = skipped.result(&self.folder);
+            warnings.push(format!("skipped a damaged result, {}: {fault:#}", path.display()));
             slots.retain(|slot| slot != skipped);
         }
         warnings.extend(slots.last().filter(|last| **last != opened && !self.job.manifest.keep).map(|last| {

@@ -18,7 +18,8 @@ use anyhow::{Context, Result, bail, ensure};
 use teesched_bundle::archive::Item;
 use teesched_bundle::data::{self, Description, Kind};
 use teesched_bundle::disk::{self, BLOCK_BYTES, Disk};
-use teesched_bundle::job::{SCRIPT, USER};
+use teesched_bundle::job::SCRIPT;
+use teesched_bundle::root::USER;
 
 use super::reads;
 use super::tools::{run, tool};
