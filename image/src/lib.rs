@@ -11,9 +11,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::getuid;
+use teesched_bundle::bytes::{Digest, digest};
 use teesched_common::decision::sha256_hex;
 use teesched_common::site::Tee;
-use teesched_common::{Error, Result, files};
+use teesched_common::{Error, Result, fail, files};
 
 use manifest::{Driver, Manifest, file};
 
@@ -29,6 +30,15 @@ pub fn folder(chosen: Option<&Path>) -> PathBuf {
     let mut usual = [program.with_file_name("guest"), INSTALLED.into()].into_iter().chain(packaged);
     let found = || usual.find(|folder| folder.join(file::MANIFEST).exists());
     chosen.map(Into::into).or_else(found).unwrap_or_else(|| INSTALLED.into())
+}
+
+/// A bundle's copy of a boot file, if it has the digest that the bundle's manifest expects.
+pub fn read_copy(path: &Path, expected: Digest) -> Result<Vec<u8>> {
+    let content = files::read_bytes(path, MAX_FILE_BYTES)?;
+    if digest(&content) != expected {
+        fail!("{} was changed; copy it again", path.display());
+    }
+    Ok(content)
 }
 
 #[derive(Clone)]

@@ -7,7 +7,6 @@ use anyhow::{Context, Result, ensure};
 use teesched_bundle::broker::Guest;
 use teesched_bundle::bytes::{Digest, digest};
 use teesched_bundle::manifest::{self as bundle, CommandLines, Manifest};
-use teesched_common::files;
 use teesched_common::receipt::launch::{SNP_FEATURES, VcpuType};
 use teesched_image::Image;
 use teesched_image::firmware::Firmware;
@@ -89,12 +88,7 @@ impl Boot {
     }
 
     pub fn of_bundle(folder: &Path, manifest: &Manifest) -> Result<Self> {
-        let read = |name, expected: Digest| {
-            let path = folder.join(name);
-            let content = files::read_bytes(&path, teesched_image::MAX_FILE_BYTES)?;
-            ensure!(digest(&content) == expected, "{} was changed; copy it again", path.display());
-            Ok(content)
-        };
+        let read = |name, expected| teesched_image::read_copy(&folder.join(name), expected);
         let firmware = manifest.firmware.map(|own| read(bundle::file::FIRMWARE, own));
         Ok(Self {
             kernel: read(bundle::file::KERNEL, manifest.kernel)?,

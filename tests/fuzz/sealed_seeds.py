@@ -134,7 +134,6 @@ def main(corpora, state):
         (BUNDLE / name).read_bytes() for name in ("manifest.json", "result.json", "result.age")
     ]
     said = lines({"format": 1, "nonce": ZEROS}, {"released": "00"}, {"refused": "no"})
-    said += lines({"granted": {"key": "00", "signature": ZEROS * 2}})
     said += lines({"started": {"start": "00", "certificate": ZEROS * 2}}, {"kept": PART["disk"]})
     certificate = {"run": RUN, "signature": ZEROS * 2}
     said += lines(

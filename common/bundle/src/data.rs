@@ -177,8 +177,8 @@ impl Part {
         is_secret: bool,
         store: impl Fn(u64, &[u8]) -> std::io::Result<()> + Sync,
     ) -> Result<Self> {
-        let ((mut stream, blocks), key) = (erofs::stream(items)?, is_secret.then(Key::random));
-        let key = key.transpose()?;
+        let (mut stream, blocks) = erofs::stream(items)?;
+        let key = is_secret.then(Key::random).transpose()?;
         let disk = disk::write(&mut stream, blocks, key.as_ref(), store)?;
         // Empty files at its end have yet to be checked.
         std::io::copy(&mut stream, &mut std::io::sink())?;

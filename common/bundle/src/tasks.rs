@@ -1,6 +1,7 @@
 //! The tasks of a sealed array, and one guest's run of a task.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,11 @@ impl Tasks {
 /// Every task of an array, or the one of a job that is none.
 pub fn each(tasks: Option<&Tasks>) -> Vec<Task> {
     tasks.map_or(vec![None], |tasks| tasks.0.iter().copied().map(Some).collect())
+}
+
+/// A task's own directory in `top`. A job that is no array has all of `top`.
+pub fn folder(top: &Path, task: Task) -> PathBuf {
+    task.map_or(top.into(), |index| top.join(index.to_string()))
 }
 
 /// As `--array` takes them. They must be rising.

@@ -17,7 +17,7 @@ use teesched_bundle::data::Input;
 use teesched_bundle::job::{INPUT, Job, SCRIPT};
 use teesched_bundle::manifest::Manifest;
 use teesched_bundle::root::{MOUNT_POINTS, PATH, USER, is_hidden, resolve};
-use teesched_bundle::tasks::Task;
+use teesched_bundle::tasks::{self, Task};
 use teesched_common::files;
 use teesched_common::sealed::TASK_VARIABLE;
 use teesched_guest::system;
@@ -79,8 +79,7 @@ fn place(name: &str) -> PathBuf {
 /// Where each of a set's disks goes in the root.
 pub fn data_places(input: &Input) -> impl Iterator<Item = PathBuf> {
     let set = place(&format!("data/{}", input.name));
-    let of_task = move |task: Task| task.map_or(set.clone(), |index| set.join(index.to_string()));
-    input.tasks().into_iter().map(of_task)
+    input.tasks().into_iter().map(move |task| tasks::folder(&set, task))
 }
 
 /// Puts `own` before those lines of the image's file that it `keeps`.

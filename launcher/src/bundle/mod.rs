@@ -79,16 +79,15 @@ impl Bundle {
             }
             _ => {}
         }
-        let changed = |name| format!("{} was changed; copy it again", self.path(name).display());
         let Manifest { kernel, initramfs, firmware, payload, .. } = self.manifest;
         let boot_files = [(file::KERNEL, kernel), (file::INITRAMFS, initramfs)];
         for (name, expected) in boot_files.into_iter().chain(firmware.map(|d| (file::FIRMWARE, d)))
         {
-            let content = files::read_bytes(&self.path(name), teesched_image::MAX_FILE_BYTES)?;
-            ensure!(digest(&content) == expected, changed(name));
+            teesched_image::read_copy(&self.path(name), expected)?;
         }
-        let bytes = fs::metadata(self.path(file::PAYLOAD)).map(|metadata| metadata.len());
-        ensure!(bytes.ok() == Some(payload.bytes), changed(file::PAYLOAD));
+        let path = self.path(file::PAYLOAD);
+        let bytes = fs::metadata(&path).map(|metadata| metadata.len());
+        ensure!(bytes.ok() == Some(payload.bytes), "{} was changed; copy it again", path.display());
         Ok(())
     }
 

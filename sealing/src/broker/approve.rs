@@ -119,16 +119,19 @@ fn measurements(
     let mut wishes: Vec<Guest> = unnamed.map(guest).collect();
     let has_spoken = |other: &Record| sets.iter().any(|set| set.depositor == other.depositor);
     wishes.extend((sets.is_empty() || !others().all(has_spoken)).then(Guest::default));
-    let mut allowed: Option<Vec<String>> = None;
+    if wishes.is_empty() {
+        return Ok(None);
+    }
+    let mut boot = Boot::of_bundle(&options.bundle, manifest)?;
+    let (identity, mut allowed) = (boot.identity(), None::<Vec<String>>);
     for Guest { image, vcpu_types } in wishes {
-        let mut boot = Boot::of_bundle(&options.bundle, manifest)?;
         let trusted = image.map_or_else(|| options.guest.identity(), Ok)?;
         let remedy = match image {
             Some(_) => "the image that its data set was sealed with",
             None => "your release of teesched, or give --image if you trust theirs",
         };
         ensure!(
-            boot.identity() == trusted,
+            identity == trusted,
             "the job was sealed with another guest than yours, which could give the data away; ask \
              the analyst to seal it with {remedy}"
         );

@@ -86,22 +86,7 @@ pub fn run(options: &Options) -> Result<()> {
             options.policy.remark(),
         )
     } else {
-        let (mode, items) = (0o777 & !umask(), options.root.is_none());
-        let items = items.then(|| inputs::list_set(source, Keyring::open().ok().as_ref()));
-        let (items, staging) = (items.transpose()?, Staging::new(output)?);
-        let path = staging.path().join(file::DISK);
-        let (disk, kind) = match &options.root {
-            Some(root) => {
-                let (root, keys) = (Source::find(root)?, Keyring::open().ok());
-                let keys = keys.as_ref().map(|keyring| &*keyring.folder);
-                root.check_apart([staging.path()].into_iter().chain(keys))?;
-                let (disk, variables) = root.share(&path)?;
-                (disk, Kind::Root { variables })
-            }
-            None => (write(&items.unwrap_or_default(), false, &path)?.disk, Kind::Public),
-        };
-        let id = digest(describe(disk, kind, &staging)?.as_bytes());
-        staging.finish(mode)?;
+        let (id, disk) = public(source, options.root.as_deref(), output)?;
         (id, format!(", which is public, with the hash {}", disk.hash))
     };
     println!(
@@ -125,6 +110,24 @@ fn describe(disk: Disk, kind: Kind, staging: &Staging) -> Result<String> {
     );
     fs::write(staging.path().join(file::DESCRIPTION), &text)?;
     Ok(text)
+}
+
+/// Of `root` if there is one, else of `source`. Returns the set's id and its disk.
+fn public(source: &Path, root: Option<&Path>, output: &Path) -> Result<(Digest, Disk)> {
+    let (mode, keyring) = (0o777 & !umask(), Keyring::open().ok());
+    let (staging, disk, kind) = if let Some(root) = root {
+        let (root, staging) = (Source::find(root)?, Staging::new(output)?);
+        let keys = keyring.as_ref().map(|keyring| &*keyring.folder);
+        root.check_apart([staging.path()].into_iter().chain(keys))?;
+        let (disk, variables) = root.share(&staging.path().join(file::DISK))?;
+        (staging, disk, Kind::Root { variables })
+    } else {
+        let (items, staging) = (inputs::list_set(source, keyring.as_ref())?, Staging::new(output)?);
+        let disk = write(&items, false, &staging.path().join(file::DISK))?.disk;
+        (staging, disk, Kind::Public)
+    };
+    let id = digest(describe(disk, kind, &staging)?.as_bytes());
+    staging.finish(mode).map(|()| (id, disk))
 }
 
 /// Returns the set's id.

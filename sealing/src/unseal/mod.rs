@@ -53,11 +53,9 @@ pub(crate) fn open(keyring: &Keyring, given: &Path, output: &Path, wishes: &Wish
     let job = Trusted::check(bundle, keyring, wishes.allow_emulated).with_context(rejected)?;
     let all = tasks::each(wishes.tasks.as_ref().or(job.manifest.tasks.as_ref()));
     let staging = Staging::new(output)?;
-    let place =
-        |top: &Path, task: Task| task.map_or(top.into(), |index| top.join(index.to_string()));
     let (mut opened, mut missing, mut faults) = (Vec::new(), Vec::new(), Vec::new());
     for task in if named.is_some() { vec![task] } else { all } {
-        let (results, target) = (Results::of(&job, task), place(staging.path(), task));
+        let (results, target) = (Results::of(&job, task), tasks::folder(staging.path(), task));
         if task.is_some() && !results.exist() {
             missing.extend(task);
             continue;
@@ -92,7 +90,7 @@ pub(crate) fn open(keyring: &Keyring, given: &Path, output: &Path, wishes: &Wish
     }
     let codes = opened
         .iter()
-        .map(|(task, result)| report(&job, *task, result, &place(output, *task), wishes));
+        .map(|(task, result)| report(&job, *task, result, &tasks::folder(output, *task), wishes));
     let failures: Vec<u8> = codes.filter(|code| *code != 0).collect();
     if opened[0].0.is_some() {
         let (count, good) = (opened.len(), opened.len() - failures.len());

@@ -94,8 +94,8 @@ impl<'a> Results<'a> {
         warnings
     }
 
-    /// Best first: runs that succeeded with no signal, then with one or that were skipped, then the rest. Of equals, the
-    /// last run is first. Those that do not open go to `damaged`.
+    /// Best first: runs that succeeded with no signal, then with one or that were skipped, then the
+    /// rest. Of equals, the last run is first. Those that do not open go to `damaged`.
     fn ranked(&self, slots: &[Slot], damaged: &mut Vec<(Slot, anyhow::Error)>) -> Vec<Slot> {
         let mut ranked = Vec::new();
         for &slot in slots {
