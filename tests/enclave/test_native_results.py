@@ -24,6 +24,19 @@ def test_a_line_of_shell(enclave, name):
     assert inside == native
 
 
+def test_a_groups_signal_reaches_each_member_once_even_while_they_fork(enclave):
+    native, inside = enclave.both(f"python3 {enclave.data}/group_signals.py")
+    assert inside == native
+    assert native["stdout"].decode().splitlines() == [
+        "terminated 0",
+        "terminated_as_timeout_does 0",
+        "killed 0",
+        "sent_before_the_fork 0",
+        "sent_after_the_fork 2",
+        "sent_after_the_child_was_moved 0",
+    ]
+
+
 def test_every_way_of_reading_cpu_time_counts_work_and_not_sleep(enclave):
     native, inside = enclave.both(f"python3 {enclave.data}/clocks.py")
     assert inside == native

@@ -62,13 +62,14 @@ static long signal_group(struct Call *call)
     const long own = GRAMINE(SYS_getpid), signal = call->args[1];
     long result = -ESRCH;
     bool is_member = false;
-    for (long left = ASK(OP_MEMBERS, -gramines_id(call->args[0]), (int)signal); left > 0; left--) {
+    for (long left = ASK(OP_MEMBERS, -gramines_id(call->args[0])); left > 0; left--) {
         int pid = 0;
         take(&pid, sizeof pid);
         is_member |= pid == own;
         if (pid != own && !GRAMINE(SYS_kill, pid, signal))
             result = 0;
     }
+    ASK(OP_SIGNALLED, (int)signal);
     return is_member ? GRAMINE(SYS_kill, own, signal) : result;
 }
 

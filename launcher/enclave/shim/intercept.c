@@ -54,9 +54,7 @@ static bool is_poll(long number)
 /* What the pending signals do to a call that is waiting. */
 static long after_signals(const struct Call *call)
 {
-    uint64_t pending = 0;
-    GRAMINE(SYS_rt_sigpending, &pending, sizeof pending);
-    pending &= ~call->waiting_mask;
+    const uint64_t pending = pending_signals() & ~call->waiting_mask;
     for (int number = 1; number <= 64; number++) {
         struct Action action = {0};
         if (!(pending >> (number - 1) & 1))

@@ -37,6 +37,12 @@ long fork_process(struct Call *call, long flags, long stack)
         return -EINVAL;
     if (flags & NEW_NAMESPACES)
         return ASK(OP_REFUSED, SYS_clone);
+    /* As on Linux, a signal that has come is taken before the fork. If the program blocks it, as
+     * bash does, and it came to the whole group while this call waited, the child gets it too. */
+    const uint64_t earlier = pending_signals(), awaited = ASK(OP_FORKING, 0);
+    const uint64_t pending = pending_signals();
+    if (pending & ~call->signal_mask)
+        return RESTART;
     const bool is_spawn = flags & CLONE_VFORK;
     end_leases();
     struct Invitation invitation;
@@ -75,9 +81,11 @@ long fork_process(struct Call *call, long flags, long stack)
         await_spawn(ends[0], own_stack, before);
     if (is_spawn)
         GRAMINE(SYS_close, ends[0]);
-    long missed = pid ? ASK(OP_FORKED, pid) : ASK(OP_FORKED, GRAMINE(SYS_getpid), id_on_node());
-    if (missed && !pid)
-        raise_signal((int)missed);
+    if (pid)
+        ASK(OP_FORKED, pid);
+    else
+        raise_signals(ASK(OP_FORKED, GRAMINE(SYS_getpid), id_on_node()) |
+                      (awaited & pending & ~earlier));
     return shown_id(pid);
 }
 

@@ -193,6 +193,8 @@ long call_with_ids(struct Call *call);
 void show_sender(siginfo_t *info);
 long set_action(unsigned number, const struct Action *new, struct Action *old, long mask_size);
 void raise_signal(int number);
+void raise_signals(uint64_t set);
+uint64_t pending_signals(void);
 long create_timer(long clock, const struct sigevent *event, int *id);
 long set_timer(long flags, const struct itimerspec *new, const struct itimerspec *old);
 long delete_timer(void);

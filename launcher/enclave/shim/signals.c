@@ -53,6 +53,19 @@ void raise_signal(int number)
     GRAMINE(SYS_tkill, GRAMINE(SYS_gettid), number);
 }
 
+void raise_signals(uint64_t set)
+{
+    for (; set; set &= set - 1)
+        raise_signal(__builtin_ctzl(set) + 1);
+}
+
+uint64_t pending_signals(void)
+{
+    uint64_t pending = 0;
+    GRAMINE(SYS_rt_sigpending, &pending, sizeof pending);
+    return pending;
+}
+
 /* Enough for `flock -w` and `timeout`. */
 long create_timer(long clock, const struct sigevent *event, int *id)
 {

@@ -21,6 +21,8 @@ pub enum Own {
     Others,
     /// Something that no path can open again.
     Filler,
+    /// During a fork, an end of a pipe that the child's twin closes once the child is in its group.
+    Birth,
     Program = (PROGRAM_FD - FIRST_RESERVED) as isize,
     Interpreter,
 }

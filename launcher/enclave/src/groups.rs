@@ -1,63 +1,136 @@
 //! The job's process groups. Gramine lets a process join one, but signals only the sender.
 //!
 //! Each process has a link in a folder that all twins share. Its target is the process's group.
+//! Links serve because the job's umask and its limit on file sizes apply to a twin's files.
+//!
+//! Linux signals a whole group at once, and here the sender signals each member in turn. The
+//! folder is locked meanwhile, so that no process joins or leaves. Each group also counts its
+//! signals, which tells a new process what it missed during its fork.
 
-use std::collections::BTreeSet;
-use std::fs;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+
+use nix::fcntl::{Flock, FlockArg};
+
+use crate::report;
 
 /// The folder, in the launch's directory.
 pub const GROUPS: &str = "groups";
 
-pub struct Groups(PathBuf);
+/// Signal N is bit N - 1.
+pub type Signals = u64;
+
+/// How often a group had been sent each signal at some moment.
+#[derive(Default)]
+pub struct Tally {
+    group: i64,
+    counts: BTreeMap<u32, u64>,
+}
+
+impl Tally {
+    fn since(&self, earlier: &Self) -> Signals {
+        let new = self.counts.iter().filter(|(key, count)| earlier.counts.get(key) != Some(count));
+        new.map(|(signal, _)| 1 << (signal - 1)).sum()
+    }
+}
+
+pub struct Groups {
+    folder: PathBuf,
+    /// The group that this twin's process is signalling.
+    sending: Option<(i64, Flock<File>)>,
+}
 
 impl Groups {
     pub fn new(stage: &Path) -> Self {
-        Self(stage.join(GROUPS))
+        Self { folder: stage.join(GROUPS), sending: None }
     }
 
-    /// Does nothing if the process has a group already.
-    pub fn add(&self, pid: i64, group: i64) {
-        let _ = symlink(group.to_string(), self.0.join(pid.to_string()));
-    }
-
-    pub fn change(&self, pid: i64, group: i64) {
-        self.set(&pid.to_string(), &group.to_string());
-    }
-
-    /// For a process that is being forked meanwhile, and so is no member yet.
-    pub fn record_signal(&self, group: i64, signal: i64) {
-        self.set(&format!("signal{group}"), &format!("{signal} {:?}", Instant::now()));
-    }
-
-    /// The group's last signal, and what tells it from an earlier one.
-    pub fn last_signal(&self, group: i64) -> Option<(i64, String)> {
-        let record = fs::read_link(self.0.join(format!("signal{group}"))).ok()?;
-        let (signal, time) = record.to_str()?.split_once(' ')?;
-        Some((signal.parse().ok()?, time.into()))
-    }
-
-    fn set(&self, name: &str, target: &str) {
-        let draft = self.0.join(format!("draft{}", std::process::id()));
-        let _ = symlink(target, &draft).and_then(|()| fs::rename(draft, self.0.join(name)));
-    }
-
-    pub fn remove(&self, pid: i64) {
-        let _ = fs::remove_file(self.0.join(pid.to_string()));
+    pub fn of(&self, pid: i64) -> i64 {
+        let target = self.or_stop(fs::read_link(self.folder.join(pid.to_string())));
+        self.or_stop(target.to_string_lossy().parse().map_err(io::Error::other))
     }
 
     /// Whether the process is still there.
     pub fn has(&self, pid: i64) -> bool {
-        self.0.join(pid.to_string()).is_symlink()
+        self.folder.join(pid.to_string()).is_symlink()
     }
 
-    /// Parents come first, so that none goes on because its child has died.
-    pub fn members(&self, group: i64) -> BTreeSet<i32> {
+    pub fn join(&self, pid: i64, group: i64) {
+        let _lock = self.lock();
+        self.set(&pid.to_string(), &group.to_string());
+    }
+
+    pub fn remove(&self, pid: i64) {
+        let _ = fs::remove_file(self.folder.join(pid.to_string()));
+    }
+
+    /// Waits until no signal is on its way to the process's group. Also returns those that were.
+    pub fn before_fork(&self, pid: i64) -> (Tally, Signals) {
+        let earlier = self.tally(self.of(pid));
+        let _lock = self.lock();
+        let tally = self.tally(earlier.group);
+        let awaited = tally.since(&earlier);
+        (tally, awaited)
+    }
+
+    /// Puts a new process in its parent's group, and returns the signals that it has missed.
+    pub fn after_fork(&self, pid: i64, before: &Tally) -> Signals {
+        let _lock = self.lock();
+        self.set(&pid.to_string(), &before.group.to_string());
+        self.tally(before.group).since(before)
+    }
+
+    /// Returns the members. Parents come first, so that none goes on because its child has died.
+    pub fn begin_signal(&mut self, group: i64) -> BTreeSet<i32> {
+        self.sending = Some((group, self.lock()));
         let group = PathBuf::from(group.to_string());
-        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        let entries = self.or_stop(fs::read_dir(&self.folder)).flatten();
         let own = entries.filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == group));
         own.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    }
+
+    pub fn end_signal(&mut self, signal: u32) {
+        let Some((group, _lock)) = self.sending.take() else { return };
+        if (1..=Signals::BITS).contains(&signal) {
+            let mut counts = self.tally(group).counts;
+            *counts.entry(signal).or_default() += 1;
+            let words = Vec::from_iter(counts.iter().map(|(key, count)| format!("{key}:{count}")));
+            self.set(&format!("signals{group}"), &words.join(" "));
+        }
+    }
+
+    fn tally(&self, group: i64) -> Tally {
+        let words = fs::read_link(self.folder.join(format!("signals{group}"))).unwrap_or_default();
+        let pair = |word: &str| {
+            let (signal, count) = word.split_once(':')?;
+            signal.parse().ok().zip(count.parse().ok())
+        };
+        Tally { group, counts: words.to_string_lossy().split(' ').filter_map(pair).collect() }
+    }
+
+    /// The caller holds the lock.
+    fn set(&self, name: &str, target: &str) {
+        let draft = self.folder.join(format!("draft{}", std::process::id()));
+        self.or_stop(symlink(target, &draft));
+        self.or_stop(fs::rename(draft, self.folder.join(name)));
+    }
+
+    fn lock(&self) -> Flock<File> {
+        let folder = self.or_stop(File::open(&self.folder));
+        self.or_stop(Flock::lock(folder, FlockArg::LockExclusive).map_err(|(_, no)| no.into()))
+    }
+
+    /// Going on would let a process escape its group's signals.
+    fn or_stop<T>(&self, result: io::Result<T>) -> T {
+        result.unwrap_or_else(|error| {
+            report::stop(format!(
+                "cannot keep the job's process groups in {}: {error}; leave that folder in \
+                 place, or free some space there",
+                self.folder.display()
+            ))
+        })
     }
 }

@@ -5,10 +5,11 @@
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -44,10 +45,18 @@ impl Listener {
         Ok(Self { socket, invitation })
     }
 
-    /// Makes the shim's connection this twin's link.
-    pub fn accept(self, patience: Option<Duration>) -> io::Result<()> {
-        set_socket_timeout(&self.socket, Timeout::Recv, patience)?;
+    /// Makes the shim's connection this twin's link. A shim connects before Gramine forks, so this
+    /// fails if the parent's twin has ended and nobody has connected.
+    pub fn accept(self) -> io::Result<()> {
         loop {
+            let mut waits = [
+                PollFd::new(self.socket.as_fd(), PollFlags::POLLIN),
+                PollFd::new(Own::Birth.fd(), PollFlags::empty()),
+            ];
+            while poll(&mut waits, PollTimeout::NONE) == Err(Errno::EINTR) {}
+            if waits[0].any() != Some(true) {
+                return Err(io::ErrorKind::BrokenPipe.into());
+            }
             let (stream, _) = self.socket.accept()?;
             let mut secret = [0; 32];
             let is_whole = matches!(recv(&stream, &mut secret, RecvFlags::DONTWAIT), Ok((32, _)));

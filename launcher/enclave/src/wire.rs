@@ -32,10 +32,13 @@ pub enum Op {
     Start = 1000,
     /// folder, PATH, flags, [`Carried`]. The output is the words that replace `argv[0]`, if any.
     Exec,
+    /// Waits until no signal is on its way to the process's group. The result is the set of those
+    /// that were.
+    Forking,
     /// Whether the child will run a program at once. The output is an [`Invitation`].
     Fork,
-    /// pid, and from the child its id on the node. Names the child of the last fork. The result is a
-    /// signal that the child has missed, or 0.
+    /// pid, and from the child its id on the node. Names the child of the last fork. The child's
+    /// result is the set of signals that it has missed.
     Forked,
     /// pid, whether a signal killed it. The process has waited for a child. The output is its [`Usage`].
     Waited,
@@ -47,8 +50,11 @@ pub enum Op {
     Stat,
     /// pid, group. The process, or a child of it, joins a group.
     Join,
-    /// group or 0 for the process's own, signal. The output is the members to send it to.
+    /// group or 0 for the process's own. The output is its members. Until [`Op::Signalled`], no
+    /// process of the job forks or changes its group.
     Members,
+    /// signal. It has been sent to those members.
+    Signalled,
     /// A system call's number. The process was refused it.
     Refused,
     /// The exit code. Closes every file. The result is 1 if the job's first process leaves others behind.

@@ -22,7 +22,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 
 use crate::descriptors::{Descriptors, Kind, Own};
-use crate::groups::Groups;
+use crate::groups::{Groups, Tally};
 use crate::link::{self, Listener, Message, Response};
 use crate::mappings::Mappings;
 use crate::paths::{self, View};
@@ -47,8 +47,7 @@ struct Twin {
     turns: Turns,
     meter: Meter,
     encrypts_pipes: bool,
-    group: i64,
-    signal_at_fork: Option<(i64, String)>,
+    signals_at_fork: Tally,
     is_first: bool,
     id_offset: i64,
     /// The twins of its children, by those children's ids in the enclave.
@@ -76,12 +75,11 @@ pub fn serve(view: View, program: &Path, is_sgx: bool, log: OwnedFd, shim: Owned
     let meter = Meter::new(&view.stage, !is_sgx)?;
     let listener = Listener::new().context("cannot listen on 127.0.0.1; bring `lo` up")?;
     File::from(shim).write_all(bytemuck::bytes_of(&listener.invitation))?;
-    listener.accept(None)?;
+    listener.accept()?;
 
     let mut twin = Twin {
         groups: Groups::new(&view.stage),
-        group: 0,
-        signal_at_fork: None,
+        signals_at_fork: Tally::default(),
         turns: Turns::new()?,
         meter,
         encrypts_pipes: is_sgx,
@@ -139,7 +137,8 @@ impl Twin {
             Op::Fork => return self.fork(first != 0),
             Op::Start => self.start(first, second).map(done),
             Op::Exec => self.exec(file, path, third as i32, inputs[3]).map(done),
-            Op::Forked => Ok(self.adopt(first, second)),
+            Op::Forking => Ok(self.await_signals()),
+            Op::Forked => self.adopt(first, second),
             Op::Waited => Ok(self.bury(first, second != 0)),
             Op::Thread => {
                 self.meter.add_thread(first, second);
@@ -148,7 +147,11 @@ impl Twin {
             Op::Usage => self.tell_usage(first).map(done),
             Op::Stat => self.open_stat(first, inputs[1], third as RawFd),
             Op::Join => self.join(first, second).map(done),
-            Op::Members => Ok(self.members(first, second)),
+            Op::Members => Ok(self.members(first)),
+            Op::Signalled => {
+                self.groups.end_signal(first as u32);
+                Ok(0)
+            }
             Op::Refused => Err(self.refuse_call(first)),
             Op::Exit => self.exit(first).map(i64::from),
             Op::Linger => Ok(processes::linger().into()),

@@ -2,13 +2,12 @@
 
 use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
-use nix::unistd::{ForkResult, fork};
+use nix::unistd::{ForkResult, fork, pipe, read};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::names::Name;
@@ -19,8 +18,6 @@ use crate::mappings::Mappings;
 use crate::wire::Lack;
 use crate::{program, report};
 
-/// The shim connects before Gramine forks, so only a parent that died takes this long.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(600);
 /// How long the job's first process waits for the others. What natively ends a moment after the
 /// script, as `tee` does in `exec > >(tee log)`, takes longer in an enclave.
 const LINGER_MS: u16 = 5000;
@@ -29,8 +26,9 @@ impl Twin {
     pub(super) fn start(&mut self, pid: i64, on_node: i64) -> nix::Result<()> {
         if self.pid == 0 {
             // The job's first process leads a group.
-            self.group = pid;
-            self.adopt(pid, on_node);
+            self.pid = pid;
+            self.meter.begin(pid, on_node, false);
+            self.groups.join(pid, pid);
         }
         let mut next = self.next_program.take().ok_or(Errno::ENOEXEC)?;
         next.start.takes_turns = self.encrypts_pipes.into();
@@ -71,6 +69,12 @@ impl Twin {
         Ok(())
     }
 
+    pub(super) fn await_signals(&mut self) -> i64 {
+        let awaited;
+        (self.signals_at_fork, awaited) = self.groups.before_fork(self.pid);
+        awaited as i64
+    }
+
     pub(super) fn fork(&mut self, runs_a_program: bool) -> nix::Result<Option<i64>> {
         if self.mappings.shares_memory() && !runs_a_program {
             self.stop(Lack::SharedMemory);
@@ -82,36 +86,40 @@ impl Twin {
         }
         let listener = Listener::new().map_err(|_| Errno::EAGAIN)?;
         self.files.share_all();
-        self.signal_at_fork = self.groups.last_signal(self.group);
+        let (birth_heard, birth_told) = pipe()?;
         // SAFETY: a twin has one thread.
         if let ForkResult::Parent { child } = unsafe { fork() }? {
+            Own::Birth.set(&birth_heard)?;
             self.newest_child = Some(child);
             self.response.push(bytemuck::bytes_of(&listener.invitation));
             return Ok(Some(0));
         }
+        drop(birth_heard);
         self.children.clear();
         self.meter.forget();
         // Until the child says its id.
         self.pid = 0;
         (self.is_first, self.newest_child, self.refusal) = (false, None, None);
-        if Own::Link.clear().is_err() || listener.accept(Some(CONNECT_PATIENCE)).is_err() {
+        let is_ready = Own::Birth.set(&birth_told).and(Own::Link.clear()).is_ok();
+        if !is_ready || listener.accept().is_err() {
             std::process::exit(1);
         }
         Ok(None)
     }
 
-    /// Both sides of a fork say the child's id, and either may be first. Returns the signal that its
-    /// group was sent during the fork, or 0.
-    pub(super) fn adopt(&mut self, pid: i64, on_node: i64) -> i64 {
+    /// Both sides of a fork say the child's id. The parent goes on once the child is in its group,
+    /// or dead. The child is told what that group was sent during the fork.
+    pub(super) fn adopt(&mut self, pid: i64, on_node: i64) -> nix::Result<i64> {
+        let mut missed = 0;
         if let Some(twin) = self.newest_child.take() {
             self.children.insert(pid, twin);
+            while read(Own::Birth.fd(), &mut [0]) == Err(Errno::EINTR) {}
         } else {
             self.pid = pid;
-            self.meter.begin(pid, on_node, !self.is_first);
+            self.meter.begin(pid, on_node, true);
+            missed = self.groups.after_fork(pid, &self.signals_at_fork);
         }
-        self.groups.add(pid, self.group);
-        let last = self.groups.last_signal(self.group);
-        last.filter(|last| self.signal_at_fork.as_ref() != Some(last)).map_or(0, |last| last.0)
+        Own::Birth.clear().map(|()| missed as i64)
     }
 
     /// A child's locks are gone when this returns, as they are when `wait` does.
@@ -132,23 +140,17 @@ impl Twin {
     }
 
     pub(super) fn join(&mut self, pid: i64, group: i64) -> nix::Result<()> {
-        if pid == self.pid {
-            self.group = group;
-        } else if !self.children.contains_key(&pid) {
+        if pid != self.pid && !self.children.contains_key(&pid) {
             return Err(Errno::ESRCH);
         }
-        self.groups.change(pid, group);
+        self.groups.join(pid, group);
         Ok(())
     }
 
     /// Returns how many there are.
-    pub(super) fn members(&mut self, group: i64, signal: i64) -> i64 {
-        let group = if group == 0 { self.group } else { group };
-        // `timeout` follows its signal with SIGCONT, which nothing here needs.
-        if ![0, libc::SIGCONT].contains(&(signal as i32)) {
-            self.groups.record_signal(group, signal);
-        }
-        let members = Vec::from_iter(self.groups.members(group));
+    pub(super) fn members(&mut self, group: i64) -> i64 {
+        let group = if group == 0 { self.groups.of(self.pid) } else { group };
+        let members = Vec::from_iter(self.groups.begin_signal(group));
         self.response.push(bytemuck::cast_slice(&members));
         members.len() as i64
     }
