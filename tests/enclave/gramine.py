@@ -1,5 +1,7 @@
 """What only Gramine itself can show. `make test-enclaves` runs these."""
 
+import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -57,6 +59,35 @@ def test_a_fork_that_gramine_cannot_make_stops_the_job(enclave):
     code = "import mmap, os; kept = mmap.mmap(-1, 1 << 30, mmap.MAP_PRIVATE, 0); os.system('true')"
     run = enclave.run("python3", "-c", code)
     assert (run.returncode, b"could not fork" in run.stderr) == (78, True)
+
+
+def test_a_groups_signal_spares_the_clean_up_that_it_sets_off(enclave):
+    """Under Gramine, the first member is dead long before the last one has the signal."""
+    group = """
+        sleep 20 > first &
+        for i in {1..15}; do sleep 20 & done
+        (trap : TERM; exec < first; echo > ready; read x; /bin/true; echo $? > status) &
+        wait
+    """
+    script = f"setsid bash -c '{group}' & read x < ready; kill -- -$!; cat status; wait"
+    runs = enclave.both(script, "mkfifo first ready status")
+    assert [run["stdout"] for run in runs] == [b"0\n", b"0\n"]
+
+
+def test_members_may_exit_while_their_group_is_signalled(enclave):
+    script = "(for i in {1..150}; do (:); done; : > done) & until [ -e done ]; do kill -0 0; done"
+    run = enclave.run("bash", "-c", f"{script}; wait")
+    assert (run.returncode, run.stderr) == (0, b"")
+
+
+def test_a_member_that_does_not_answer_a_signal_stops_the_job(enclave):
+    script = "sleep 99 & sleep 1; echo ready; read go; kill -0 0; echo went on"
+    with enclave.start(*enclave.launch, "bash", "-c", script) as job:
+        job.stdout.readline()
+        gramines = ["pgrep", "--session", str(job.pid), "--newest", "--full", "libpal"]
+        os.kill(int(subprocess.check_output(gramines)), signal.SIGSTOP)
+        out, err = job.communicate(b"\n")
+    assert (job.returncode, out, b"did not answer a signal" in err) == (78, b"", True)
 
 
 def test_a_pipeline_runs_through_sbatch_from_a_script_that_it_cannot_change(cluster):

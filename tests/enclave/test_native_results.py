@@ -34,6 +34,7 @@ def test_a_groups_signal_reaches_each_member_once_even_while_they_fork(enclave):
         "sent_before_the_fork 0",
         "sent_after_the_fork 2",
         "sent_after_the_child_was_moved 0",
+        "hidden_from_other_threads 0",
     ]
 
 

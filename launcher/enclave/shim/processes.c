@@ -37,8 +37,9 @@ long fork_process(struct Call *call, long flags, long stack)
         return -EINVAL;
     if (flags & NEW_NAMESPACES)
         return ASK(OP_REFUSED, SYS_clone);
-    /* As on Linux, a signal that has come is taken before the fork. If the program blocks it, as
-     * bash does, and it came to the whole group while this call waited, the child gets it too. */
+    /* As on Linux, a signal that has come is taken before the fork. bash blocks it meanwhile. If
+     * it came to the whole group during this call, and will end the parent, it ends the child too.
+     * A parent that handles it may be forking because of it, to clean up. */
     const uint64_t earlier = pending_signals(), awaited = ASK(OP_FORKING, 0);
     const uint64_t pending = pending_signals();
     if (pending & ~call->signal_mask)
@@ -84,8 +85,8 @@ long fork_process(struct Call *call, long flags, long stack)
     if (pid)
         ASK(OP_FORKED, pid);
     else
-        raise_signals(ASK(OP_FORKED, GRAMINE(SYS_getpid), id_on_node()) |
-                      (awaited & pending & ~earlier));
+        signal_process(ASK(OP_FORKED, GRAMINE(SYS_getpid), id_on_node()) |
+                       unhandled(awaited & pending & ~earlier));
     return shown_id(pid);
 }
 

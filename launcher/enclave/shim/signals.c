@@ -53,10 +53,11 @@ void raise_signal(int number)
     GRAMINE(SYS_tkill, GRAMINE(SYS_gettid), number);
 }
 
-void raise_signals(uint64_t set)
+/* For any of the process's threads. */
+void signal_process(uint64_t set)
 {
     for (; set; set &= set - 1)
-        raise_signal(__builtin_ctzl(set) + 1);
+        GRAMINE(SYS_kill, GRAMINE(SYS_getpid), __builtin_ctzl(set) + 1);
 }
 
 uint64_t pending_signals(void)
@@ -64,6 +65,18 @@ uint64_t pending_signals(void)
     uint64_t pending = 0;
     GRAMINE(SYS_rt_sigpending, &pending, sizeof pending);
     return pending;
+}
+
+/* Those of a set whose action is the default. */
+uint64_t unhandled(uint64_t set)
+{
+    for (uint64_t left = set; left; left &= left - 1) {
+        struct Action action = {0};
+        GRAMINE(SYS_rt_sigaction, __builtin_ctzl(left) + 1, NULL, &action, sizeof set);
+        if (action.handler)
+            set &= ~(left & -left);
+    }
+    return set;
 }
 
 /* Enough for `flock -w` and `timeout`. */

@@ -4,7 +4,7 @@
 //! Links serve because the job's umask and its limit on file sizes apply to a twin's files.
 //!
 //! Linux signals a whole group at once, and here the sender signals each member in turn. The
-//! folder is locked meanwhile, so that no process joins or leaves. Each group also counts its
+//! folder is locked meanwhile, so that no process joins, moves or exits. Each group also counts its
 //! signals, which tells a new process what it missed during its fork.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,13 +12,19 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 
 use crate::report;
+use crate::usage::RECORD_PERIOD;
 
 /// The folder, in the launch's directory.
 pub const GROUPS: &str = "groups";
+
+/// Gramine's `kill` waits for ever if another signal ends its target just then.
+const SEND_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Signal N is bit N - 1.
 pub type Signals = u64;
@@ -37,10 +43,17 @@ impl Tally {
     }
 }
 
+/// A signal that this twin's process is sending.
+struct Sending {
+    group: i64,
+    /// No clock counts this down, since Slurm may suspend the job.
+    patience: Duration,
+    _lock: Flock<File>,
+}
+
 pub struct Groups {
     folder: PathBuf,
-    /// The group that this twin's process is signalling.
-    sending: Option<(i64, Flock<File>)>,
+    sending: Option<Sending>,
 }
 
 impl Groups {
@@ -61,6 +74,12 @@ impl Groups {
     pub fn join(&self, pid: i64, group: i64) {
         let _lock = self.lock();
         self.set(&pid.to_string(), &group.to_string());
+    }
+
+    /// For a process that is about to exit, and could then not answer a sender.
+    pub fn leave(&self, pid: i64) {
+        let _lock = self.lock();
+        self.remove(pid);
     }
 
     pub fn remove(&self, pid: i64) {
@@ -85,15 +104,30 @@ impl Groups {
 
     /// Returns the members. Parents come first, so that none goes on because its child has died.
     pub fn begin_signal(&mut self, group: i64) -> BTreeSet<i32> {
-        self.sending = Some((group, self.lock()));
-        let group = PathBuf::from(group.to_string());
+        let lock = self.lock();
+        let target = PathBuf::from(group.to_string());
         let entries = self.or_stop(fs::read_dir(&self.folder)).flatten();
-        let own = entries.filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == group));
-        own.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+        let own = entries.filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == target));
+        let members: BTreeSet<_> =
+            own.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        let patience = SEND_PATIENCE + RECORD_PERIOD * members.len() as u32;
+        self.sending = Some(Sending { group, patience, _lock: lock });
+        members
+    }
+
+    /// To be called once in each [`RECORD_PERIOD`] in which the process says nothing.
+    pub fn watch_signal(&mut self) {
+        let Some(Sending { patience, .. }) = &mut self.sending else { return };
+        *patience = patience.checked_sub(RECORD_PERIOD).unwrap_or_else(|| {
+            report::stop(
+                "a process did not answer a signal to its group, and Gramine would wait for ever; \
+                 run the job again, or use a VM",
+            )
+        });
     }
 
     pub fn end_signal(&mut self, signal: u32) {
-        let Some((group, _lock)) = self.sending.take() else { return };
+        let Some(Sending { group, _lock, .. }) = self.sending.take() else { return };
         if (1..=Signals::BITS).contains(&signal) {
             let mut counts = self.tally(group).counts;
             *counts.entry(signal).or_default() += 1;
@@ -113,14 +147,20 @@ impl Groups {
 
     /// The caller holds the lock.
     fn set(&self, name: &str, target: &str) {
-        let draft = self.folder.join(format!("draft{}", std::process::id()));
+        let draft = self.folder.join("draft");
+        // A twin that was killed may have left one.
+        let _ = fs::remove_file(&draft);
         self.or_stop(symlink(target, &draft));
         self.or_stop(fs::rename(draft, self.folder.join(name)));
     }
 
     fn lock(&self) -> Flock<File> {
-        let folder = self.or_stop(File::open(&self.folder));
-        self.or_stop(Flock::lock(folder, FlockArg::LockExclusive).map_err(|(_, no)| no.into()))
+        loop {
+            match Flock::lock(self.or_stop(File::open(&self.folder)), FlockArg::LockExclusive) {
+                Err((_, Errno::EINTR)) => {}
+                result => return self.or_stop(result.map_err(|(_, error)| error.into())),
+            }
+        }
     }
 
     /// Going on would let a process escape its group's signals.

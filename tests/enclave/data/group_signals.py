@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import threading
 import time
 
 ROUNDS = 8
@@ -117,6 +118,38 @@ def sent_after_the_child_was_moved():
     return result_after(move, count)
 
 
+def hidden_from_other_threads():
+    """How many children of a forking process have the signal for their first thread alone."""
+    (gate, opener), (is_ready, ready) = os.pipe(), os.pipe()
+
+    def compare_threads():
+        os.read(gate, 1)
+        seen = [signal.sigpending()]
+        thread = threading.Thread(target=lambda: seen.append(signal.sigpending()))
+        thread.start()
+        thread.join()
+        return seen[0] != seen[1]
+
+    def grow():
+        os.setpgid(0, 0)
+        os.write(ready, b"x")
+        children = []
+        while not signal.sigpending() & BOTH and len(children) < 100:
+            children.append(child(compare_threads))
+        signal.sigwait(BOTH)
+        os.write(opener, b"x" * len(children))
+        return sum(map(result, children))
+
+    leader = child(grow)
+    os.read(is_ready, 1)
+    time.sleep(delays.uniform(0, 0.008))
+    os.killpg(leader, signal.SIGUSR1)
+    found = result(leader)
+    for fd in gate, opener, is_ready, ready:
+        os.close(fd)
+    return found
+
+
 def main():
     os.setpgid(0, 0)
     signal.pthread_sigmask(signal.SIG_BLOCK, BOTH)
@@ -127,6 +160,7 @@ def main():
         sent_before_the_fork,
         sent_after_the_fork,
         sent_after_the_child_was_moved,
+        hidden_from_other_threads,
     ):
         seen = set()
         for _ in range(ROUNDS):

@@ -97,7 +97,7 @@ pub fn serve(view: View, program: &Path, is_sgx: bool, log: OwnedFd, shim: Owned
         newest_child: None,
     };
     let mut buffer = Vec::new();
-    while let Some(message) = link::receive(&mut buffer, || twin.meter.record_if_due()) {
+    while let Some(message) = link::receive(&mut buffer, || twin.meanwhile()) {
         if let Some(result) = twin.handle(&message).transpose() {
             twin.response.send(result);
         }
@@ -122,6 +122,11 @@ fn reserve() -> nix::Result<()> {
 }
 
 impl Twin {
+    fn meanwhile(&mut self) {
+        self.meter.record_if_due();
+        self.groups.watch_signal();
+    }
+
     /// `None` in a twin that the request has just made, which has nobody to answer yet.
     fn handle(&mut self, message: &Message) -> nix::Result<Option<i64>> {
         let Message { request, inputs } = message;

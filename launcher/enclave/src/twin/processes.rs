@@ -160,7 +160,7 @@ impl Twin {
         self.check_exit(code);
         self.files.close_all();
         self.mappings = Mappings::default();
-        self.groups.remove(self.pid);
+        self.groups.leave(self.pid);
         self.meter.end();
         Own::Alive.clear()?;
         Ok(self.is_first && !others_end_within(0))
