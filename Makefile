@@ -1,6 +1,6 @@
 # make            build everything into build/, and leave the CLI at .venv/bin/teesched
 # make demo       five jobs on a private Slurm cluster
-# make test       all tests; `make lint`, `make bench` and `make fuzz` are the other checks
+# make test       the tests; CONTRIBUTING.md lists the slower checks, such as `make test-slow`
 # make install    see packaging/rules.mk, which also has `make deb` and `make rpm`
 # Each installs the Debian packages that it misses, unless NO_INSTALL=1.
 
@@ -55,7 +55,7 @@ SAMPLES = $(wildcard ../shared/samples)
 test: firmware all
 	cargo test --release --workspace --quiet $(if $(SAMPLES),-- --include-ignored)
 	@$(if $(SAMPLES),,echo 'SKIPPED: the ignored Rust tests, since ../shared/samples is absent')
-	$(VENV)/pytest $(PYTEST_OPTIONS)
+	$(VENV)/pytest -m 'not slow' $(PYTEST_OPTIONS)
 
 sources = $(shell find $(1) -name '$(2)' -not -path '*/target/*')
 C_FILES = $(call sources,spank_plugin calibration image launcher tests bench,*.[ch])

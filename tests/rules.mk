@@ -2,7 +2,10 @@
 
 WORKFLOW_TOOLS := build/workflows/installed
 
-.PHONY: test-workflows hardware-tools test-cgroups test-hardware test-nodes test-sealed test-enclaves test-slurm
+.PHONY: test-slow test-workflows hardware-tools test-cgroups test-hardware test-nodes test-sealed test-enclaves test-slurm
+
+test-slow: firmware all
+	$(VENV)/pytest -m slow $(PYTEST_OPTIONS)
 
 # Snakemake needs older libraries than the project's, hence an environment of its own.
 $(WORKFLOW_TOOLS): tests/workflows/requirements.lock | setup

@@ -70,6 +70,7 @@ def test_a_bad_site_file_is_named(tmp_path, text, says):
 
 
 @pytest.mark.parametrize("dead", ["slurmctld", "munged", "snp-node"])
+@pytest.mark.slow
 def test_down_leaves_nothing_whatever_has_died(dead):
     with started() as cluster:
         script = (

@@ -25,6 +25,7 @@ def trial(cluster, platform, *options):
     return report, {check["check"]: check for check in report["checks"]}
 
 
+@pytest.mark.slow
 def test_an_emulated_guest_passes_what_can_run_and_says_what_it_is(cluster):
     report, checks = trial(cluster, "snp")
     assert report["ok"] and report["emulated"]

@@ -100,6 +100,7 @@ def test_site_rows_win_as_they_grow(site, timings):
     assert error(20) < math.log(1.1)
 
 
+@pytest.mark.slow
 def test_the_papers_recipe_trains_but_is_not_promoted(site, teesched):
     assert "sgx1, published" in teesched("train", "--recipe", "paper", "--promote", fails=True)
     assert teesched("model", "show", "latest", "--json")["recipe"] == "paper"

@@ -86,7 +86,11 @@ def script(seed):
     return "".join(f"{step(rng)}; echo $?\n" for _ in range(rng.randrange(4, 9)))
 
 
-@pytest.mark.parametrize("first", range(0, SCRIPTS, BATCH))
+FIRSTS = range(0, SCRIPTS, BATCH)
+SLOW_FIRSTS = [pytest.param(first, marks=pytest.mark.slow) for first in FIRSTS[5:]]
+
+
+@pytest.mark.parametrize("first", [*FIRSTS[:5], *SLOW_FIRSTS])
 def test_scripts_leave_the_same_output_and_files(enclave, first):
     seeds = range(first, first + BATCH)
     for seed in seeds:

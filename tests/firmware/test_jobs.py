@@ -1,5 +1,7 @@
 """Sealed jobs under the firmware, from `seal` to `unseal`."""
 
+import pytest
+
 from sealing import upload
 
 VM = True
@@ -23,6 +25,7 @@ def test_a_job_runs_under_it_through_sbatch(cluster, laptop):
     assert_ran(laptop, bundle, 1)
 
 
+@pytest.mark.slow
 def test_all_of_six_cpus_start_with_memory_above_4_gib(laptop):
     bundle = laptop.seal("#SBATCH -c 6\n" + SCRIPT)
     site = laptop.write("site.toml", '[platform.p]\ntee = "sev-snp"\nemulated = true\n')

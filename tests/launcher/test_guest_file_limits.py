@@ -128,6 +128,7 @@ except BlockingIOError:
 """
 
 
+@pytest.mark.slow
 def test_a_job_holds_more_files_than_one_process_may(launcher):
     limited, script = ["prlimit", "--nofile=128"], ["python3", "-Sc", MANY_FILES]
     native = launcher.run(*limited, *script, "native")
@@ -158,6 +159,7 @@ def test_what_would_go_wrong_beside_another_writer_is_refused(launcher):
     assert job.stdout.split() == [b"ENOTSUP", b"1", b"ENOLCK", b"None"]
 
 
+@pytest.mark.slow
 def test_a_read_only_file_that_is_replaced_without_pause_always_opens(launcher):
     script = "import sys; print({open(sys.argv[1]).read() for _ in range(500)})"
     with tempfile.TemporaryDirectory(dir="/run/lock") as folder:

@@ -28,6 +28,7 @@ while :; do sleep .2; done
 WAITED_FOR_CPUS = r"srun: (Job \d+ step creation \w+ disabled, retrying .*|Step created for .*)\n"
 
 
+@pytest.mark.slow
 def test_steps_give_the_native_output(cluster):
     outputs = []
     for tag in ([], GUEST):
@@ -46,12 +47,14 @@ def test_steps_give_the_native_output(cluster):
     ("option", "variable"),
     [("--mem=500", "$SLURM_MEM_PER_NODE"), ("--mem-per-cpu=250", "$((2 * SLURM_MEM_PER_CPU))")],
 )
+@pytest.mark.slow
 def test_a_script_can_use_the_memory_that_slurm_says_it_has(cluster, option, variable):
     fill = "dd if=/dev/zero of=/dev/null bs=$((mib * 9 / 10))M count=1 status=none"
     job = cluster.batch(*GUEST, "-c2", option, f"--wrap=mib={variable}; {fill} && echo $mib")
     assert (job.state, job.output) == ("COMPLETED", "500\n")
 
 
+@pytest.mark.slow
 def test_mpirun_works_and_what_cannot_says_why(cluster):
     subprocess.run(["mpicc", DATA / "ranks.c", "-o", cluster.work / "ranks"], check=True)
     script = """
@@ -75,6 +78,7 @@ def test_mpirun_works_and_what_cannot_says_why(cluster):
         assert reason in refusal
 
 
+@pytest.mark.slow
 def test_scancel_reaches_the_script_and_its_steps_once(cluster):
     job_id = cluster.submit(*GUEST, "--mem=50", "-o", "out", cluster.write("job.sh", SIGNALLED))
     out = cluster.work / "out"

@@ -54,6 +54,7 @@ def test_a_recording_matches_the_native_one_and_sizes_the_next_job(cluster):
     assert decision["predicted_s"] - decision["startup_s"] == approx(real["elapsed_s"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_an_arrays_next_run_fits_its_largest_task_and_its_longest(cluster):
     script = """#!/bin/sh
 #SBATCH --tee=confidential --tee-platform=sev --array=1-2
@@ -96,6 +97,7 @@ def test_predict_refuses_a_recording_that_sbatch_refuses(cluster):
     assert decision["platform"] is None and decision["message"] in cluster.refusal(script)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_is_told_and_counted(cluster):
     options = (*GUEST, "--tee-record=./full.json", "--mem=100", "--time=20")
     ran = cluster.run(
@@ -123,6 +125,7 @@ def test_where_it_cannot_be_recorded_a_job_is_refused(cluster, command, says):
     assert says in cluster.run(command[0], "--tee-record=x", *command[1:], check=False).stderr
 
 
+@pytest.mark.slow
 def test_a_recorded_script_gets_each_signal_once(cluster):
     script = (
         "trap 'echo USR1' USR1; trap 'echo TERM; exit 3' TERM; echo up; while :; do sleep 1; done"

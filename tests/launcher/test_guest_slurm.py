@@ -154,6 +154,7 @@ def test_a_guest_is_refused_whatever_would_run_outside(cluster):
     cluster.run("scancel", untagged)
 
 
+@pytest.mark.slow
 def test_a_job_can_requeue_itself(cluster):
     script = (
         '[ "$SLURM_RESTART_COUNT" ] || { scontrol requeue $SLURM_JOB_ID; sleep 99; }; echo again'
@@ -164,6 +165,7 @@ def test_a_job_can_requeue_itself(cluster):
     assert (job.state, job.output) == ("COMPLETED", "again\n")
 
 
+@pytest.mark.slow
 def test_steps_go_on_after_a_suspension(cluster):
     script = "srun sh -c 'echo ready; until [ -e go ]; do sleep .1; done; echo done'"
     job_id = cluster.submit(*GUEST, "-o", "out", "--wrap", script)
@@ -205,6 +207,7 @@ def test_an_owner_can_enter_the_guest_and_reach_its_port(cluster):
         pytest.fail("the port outlived the job")
 
 
+@pytest.mark.slow
 def test_an_allocations_port_is_served_by_each_guest_in_turn(cluster):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

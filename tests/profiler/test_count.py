@@ -62,6 +62,7 @@ def test_the_counts_are_within_a_tenth_of_cachegrinds(profiler, command):
         assert counted == approx(lines["DLmr"] + lines["DLmw"], rel=0.1)
 
 
+@pytest.mark.slow
 def test_random_access_over_400_mib_is_told_from_a_sweep_of_it(profiler):
     visits, pages, slowdowns = 3 * 400 * 16384, 400 * PAGES_PER_MIB, {}
     for mode, expected in [("ordered", 2 * pages), ("random", visits * (1 - 93 / 400))]:
@@ -187,6 +188,7 @@ def test_large_stacks_and_many_threads_are_counted(profiler, script, pages):
     assert (profile["first_touches"] or 0) > 0.9 * pages, profiler.result.stderr
 
 
+@pytest.mark.slow
 def test_the_workers_of_pythons_forkserver_are_counted(profiler):
     (profiler.work / "pool.py").write_text(POOL)
     profile = count(profiler, "python3", "-S", "pool.py")

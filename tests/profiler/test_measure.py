@@ -4,6 +4,7 @@ import os
 import shutil
 from bisect import bisect_left
 
+import pytest
 from pytest import approx
 
 ROOT = os.geteuid() == 0
@@ -120,6 +121,7 @@ def test_counters_come_from_perf_in_the_c_locale(profiler):
     assert profile["llc_misses"] is None
 
 
+@pytest.mark.slow
 def test_a_sweep_turns_over_at_its_own_rate(profiler):
     profile = profiler.measure("known", "crawl", "512", "512", "8", user=True)
     assert profile["peak_resident_mib"] == approx(512, rel=0.05)

@@ -63,6 +63,7 @@ def test_the_guest_has_nothing_of_the_hosts(laptop, finished):
     assert re.findall(r"FROM_THE_HOST|SLURM_JOB_ID|ttyS|hvc|eth0|virtiofs| 9p |\nacpi", seen) == []
 
 
+@pytest.mark.slow
 def test_a_job_has_two_cpus_and_a_scratch_disk_larger_than_its_memory(cluster, laptop):
     content = os.urandom(2 << 20)
     script = """#SBATCH -c 2

@@ -102,6 +102,7 @@ def test_a_hidden_failure_is_completed_and_its_size_says_little(cluster, laptop)
     assert (laptop.unseal(bundle, code=78) / "stderr").read_text().endswith("9999\n")
 
 
+@pytest.mark.slow
 def test_a_named_signal_arrives_and_a_cancelled_rerun_spoils_nothing(cluster, laptop):
     script = """#SBATCH --signal=B:usr1@1
         trap 'echo checkpoint; exit 0' USR1; trap 'echo other' USR2; trap 'echo stop; exit 0' TERM

@@ -269,6 +269,7 @@ def streams(cluster, laptop, script, *options):
     return (result / "stdout").read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_a_job_in_an_awkward_sif(cluster, laptop):
     tree = busybox_root(laptop.new_name())
     add_programs(tree, "getent")

@@ -183,6 +183,7 @@ def test_a_job_moved_to_another_account_is_checked_again(cluster, options, accou
     assert_refused(cluster.release(job_id), reason)
 
 
+@pytest.mark.slow
 def test_a_job_that_never_ran_is_explained_from_accounting(cluster):
     job_id = cluster.submit("--hold", "--tee=restricted", "--wrap", SHOW)
     cluster.run("scancel", job_id)

@@ -196,6 +196,7 @@ def test_salloc_refuses_work_that_starts_no_step(cluster):
     assert cluster.run("salloc", "./job.sh").stdout == "ran bare\n"
 
 
+@pytest.mark.slow
 def test_salloc_still_drives_steps_and_gives_a_shell(cluster):
     cluster.write("steps.sh", "#!/bin/sh\nfor n in 1 2; do\n  srun ./job.sh $n\ndone\necho end\n")
     driven = cluster.run("salloc", "-Q", *SEV, "./steps.sh")

@@ -44,6 +44,7 @@ def days_ago(days):
     return date.today() - timedelta(days)
 
 
+@pytest.mark.slow
 def test_an_account_includes_its_sub_accounts_even_deleted_ones(site):
     audit = Audit(site, "--account=Cohort,idle")
     assert (audit.verdict, list(audit.jobs)) == ((0, []), [site.own, site.theirs])
@@ -102,6 +103,7 @@ def test_a_period_that_may_have_been_purged_is_a_gap(site):
 
 
 @two_users
+@pytest.mark.slow
 def test_a_long_period_is_asked_for_in_slices(site):
     """An earlier job with the same id ran from 40 to 20 days ago."""
     began, ended = (int(time.time()) - days * DAY_S for days in (40, 20))

@@ -35,6 +35,7 @@ def results(cluster, folder, job_id):
 
 
 @pytest.mark.parametrize("name", RUN)
+@pytest.mark.slow
 def test_the_output_is_the_same_in_a_guest(cluster, name):
     native, guest = submit(cluster, name), submit(cluster, name, "--tee=confidential")
     expected = results(cluster, *native)
