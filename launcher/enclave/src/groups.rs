@@ -131,7 +131,7 @@ impl Groups {
         if (1..=Signals::BITS).contains(&signal) {
             let mut counts = self.tally(group).counts;
             *counts.entry(signal).or_default() += 1;
-            let words = Vec::from_iter(counts.iter().map(|(key, count)| format!("{key}:{count}")));
+            let words: Vec<_> = counts.iter().map(|(key, n)| format!("{key}:{n}")).collect();
             self.set(&format!("signals{group}"), &words.join(" "));
         }
     }
