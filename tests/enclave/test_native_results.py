@@ -38,6 +38,7 @@ def test_a_groups_signal_reaches_each_member_once_even_while_they_fork(enclave):
     ]
 
 
+@pytest.mark.slow
 def test_every_way_of_reading_cpu_time_counts_work_and_not_sleep(enclave):
     native, inside = enclave.both(f"python3 {enclave.data}/clocks.py")
     assert inside == native

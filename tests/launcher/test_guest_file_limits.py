@@ -189,6 +189,7 @@ def test_tmpfs_has_a_device_of_its_own_and_keeps_its_default_acls(launcher):
 
 
 @as_root
+@pytest.mark.slow
 def test_listing_a_directory_mounts_nothing_and_entering_it_does(launcher):
     """The kernel's debugfs has an automount point, which needs no daemon."""
     if "debugfs" not in Path("/proc/filesystems").read_text():

@@ -112,6 +112,7 @@ def test_temporary_files_go_with_a_launcher_that_is_killed(launcher):
     wait_for(lambda: not made.parent.exists() and not qemus(launcher.base))
 
 
+@pytest.mark.slow
 def test_a_user_can_make_what_a_container_needs(launcher):
     script = """
         mkdir lower upper merged; echo old >lower/file; exec 3<>/dev/fuse
@@ -136,6 +137,7 @@ for number in range(20):
 """
 
 
+@pytest.mark.slow
 def test_code_that_is_read_into_a_page_replaces_the_code_that_was_there(launcher):
     job = launcher.run(*launcher.on("guest"), "python3", "-c", NEW_CODE)
     assert list(map(int, job.stdout.split())) == list(range(20)), job.stderr

@@ -115,6 +115,7 @@ def test_lost_output_fails_the_job_and_its_steps(cluster):
     assert "output was lost" in cluster.teesched("explain", job.id).stdout
 
 
+@pytest.mark.slow
 def test_a_step_may_ask_for_any_level_that_its_platform_meets(cluster):
     asked = ["--tee=confidential", "--tee=Restricted", "--tee-platform=snp", "--tee=enclave"]
     asked += ["--tee-platform=sev", "--tee-record=x"]

@@ -38,6 +38,7 @@ def mount(launcher, name, **options):
     return mounted(launcher.folder(f"{name}.backing"), launcher.folder(name), **options)
 
 
+@pytest.mark.slow
 def test_files_and_locks_behave_as_on_the_node(launcher):
     def seen(name, way):
         with mount(launcher, name) as network:

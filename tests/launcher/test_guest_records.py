@@ -31,6 +31,7 @@ def explained(cluster, job):
     return json.loads(cluster.teesched("explain", job.id, "--json").stdout)
 
 
+@pytest.mark.slow
 def test_a_recording_matches_the_native_one_and_sizes_the_next_job(cluster):
     script = cluster.write("job.sh", SCRIPT)
     profiles = cluster.home / ".local/share/teesched/profiles"

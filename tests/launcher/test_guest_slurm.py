@@ -69,6 +69,7 @@ def said(path, text):
     return path.read_text()
 
 
+@pytest.mark.slow
 def test_slurms_commands_answer_as_they_do_natively(cluster):
     script = """#!/bin/sh
         scontrol show job $SLURM_JOB_ID | grep -o 'Command=.*'
@@ -178,6 +179,7 @@ def test_steps_go_on_after_a_suspension(cluster):
     assert (job.state, job.output) == ("COMPLETED", "ready\ndone\n")
 
 
+@pytest.mark.slow
 def test_an_owner_can_enter_the_guest_and_reach_its_port(cluster):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -74,6 +74,7 @@ def test_random_access_over_400_mib_is_told_from_a_sweep_of_it(profiler):
     assert slowdowns["random"] > 5 * slowdowns["ordered"] > 10
 
 
+@pytest.mark.slow
 def test_the_whole_process_tree_is_counted(profiler):
     one = count(profiler, "known", "random", "32", "1e6")
     script = "known random 32 1e6 & (known random 32 1e6); wait; exec known random 32 1e6"

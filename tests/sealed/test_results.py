@@ -33,6 +33,7 @@ def filled(module_cluster, laptop):
     return job, laptop.unseal(bundle, code=1), laptop.said
 
 
+@pytest.mark.slow
 def test_a_full_tmp_fails_the_job_and_spares_its_streams(filled):
     job, result, said = filled
     assert (job.state, job.exit_code) == ("FAILED", 1)
@@ -70,6 +71,7 @@ def test_explain_and_the_receipt_give_no_exit_code(cluster, filled):
     assert "exit 0" not in said
 
 
+@pytest.mark.slow
 def test_harmless_refusals_fail_nothing_and_no_changed_input_is_lost(cluster, laptop, refused):
     script = """set -e
         refused probe big; refused sigreturn /tmp/.a; refused truncated short

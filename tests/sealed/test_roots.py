@@ -313,6 +313,7 @@ def test_a_job_in_an_awkward_sif(cluster, laptop):
     ]
 
 
+@pytest.mark.slow
 def test_a_job_in_an_oci_image_with_no_etc(cluster, laptop):
     layout = Layout()
     layer = tar({"opt/busybox": BUSYBOX, "bin/sh": "->/opt/busybox", "var": b"a file"})

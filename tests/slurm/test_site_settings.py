@@ -36,6 +36,7 @@ def test_a_job_whose_tasks_would_multiply_is_refused(cluster, command):
     assert "add --ntasks=1" in refused.stderr
 
 
+@pytest.mark.slow
 def test_the_overhead_costs_at_most_one_cpu(cluster):
     tasks = f"{SHOW}; echo $SLURM_TASKS_PER_NODE; srun echo task"
     for options in (["-n4"], ["-c1"], ["--ntasks-per-node=3", "-c2"], []):
