@@ -206,7 +206,6 @@ def test_each_run_of_a_requeued_job_counts_in_its_own_period(site):
     site.run("scancel", job)
 
 
-@pytest.mark.slow
 def test_only_accounting_knows_what_the_controller_has_forgotten(site):
     _, before = audited(site)
     job = site.batch(*ON_HARDWARE, "--wrap=true").id
