@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import enclaves
+from cluster import wait_for
 
 BIN = enclaves.gramine_folder()
 SITE = enclaves.SITE.format(BIN)
@@ -85,7 +86,11 @@ def test_a_member_that_does_not_answer_a_signal_stops_the_job(enclave):
     with enclave.start(*enclave.launch, "bash", "-c", script) as job:
         job.stdout.readline()
         gramines = ["pgrep", "--session", str(job.pid), "--newest", "--full", "libpal"]
-        os.kill(int(subprocess.check_output(gramines)), signal.SIGSTOP)
+        member = int(subprocess.check_output(gramines))
+        os.kill(member, signal.SIGSTOP)
+        # Its threads stop one by one, and any of them might still answer.
+        threads = list(Path(f"/proc/{member}/task").glob("*/status"))
+        wait_for(lambda: all("T (stopped)" in status.read_text() for status in threads))
         out, err = job.communicate(b"\n")
     assert (job.returncode, out, b"did not answer a signal" in err) == (78, b"", True)
 
