@@ -56,10 +56,9 @@ static long after_signals(const struct Call *call)
 {
     const uint64_t pending = pending_signals() & ~call->waiting_mask;
     for (int number = 1; number <= 64; number++) {
-        struct Action action = {0};
         if (!(pending >> (number - 1) & 1))
             continue;
-        GRAMINE(SYS_rt_sigaction, number, NULL, &action, sizeof pending);
+        const struct Action action = action_of(number);
         if (!is_handled(&action))
             continue;
         if (is_poll(call->number))

@@ -159,8 +159,7 @@ static void bury(long pid, bool was_killed, long usage)
 
 static bool ignores_children(void)
 {
-    struct Action action = {0};
-    GRAMINE(SYS_rt_sigaction, SIGCHLD, NULL, &action, sizeof action.mask);
+    const struct Action action = action_of(SIGCHLD);
     return (uintptr_t)action.handler == (uintptr_t)SIG_IGN || action.flags & SA_NOCLDWAIT;
 }
 

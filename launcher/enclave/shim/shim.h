@@ -192,6 +192,7 @@ long call_with_ids(struct Call *call);
 /* signals.c */
 void show_sender(siginfo_t *info);
 long set_action(unsigned number, const struct Action *new, struct Action *old, long mask_size);
+struct Action action_of(int number);
 void raise_signal(int number);
 void signal_process(uint64_t set);
 uint64_t pending_signals(void);

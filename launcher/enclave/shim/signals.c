@@ -48,6 +48,13 @@ long set_action(unsigned number, const struct Action *new, struct Action *old, l
     return result;
 }
 
+struct Action action_of(int number)
+{
+    struct Action action = {0};
+    GRAMINE(SYS_rt_sigaction, number, NULL, &action, sizeof action.mask);
+    return action;
+}
+
 void raise_signal(int number)
 {
     GRAMINE(SYS_tkill, GRAMINE(SYS_gettid), number);
@@ -70,12 +77,9 @@ uint64_t pending_signals(void)
 /* Those of a set whose action is the default. */
 uint64_t unhandled(uint64_t set)
 {
-    for (uint64_t left = set; left; left &= left - 1) {
-        struct Action action = {0};
-        GRAMINE(SYS_rt_sigaction, __builtin_ctzl(left) + 1, NULL, &action, sizeof set);
-        if (action.handler)
+    for (uint64_t left = set; left; left &= left - 1)
+        if (action_of(__builtin_ctzl(left) + 1).handler)
             set &= ~(left & -left);
-    }
     return set;
 }
 
