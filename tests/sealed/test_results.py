@@ -33,7 +33,6 @@ def filled(module_cluster, laptop):
     return job, laptop.unseal(bundle, code=1), laptop.said
 
 
-@pytest.mark.slow
 def test_a_full_tmp_fails_the_job_and_spares_its_streams(filled):
     job, result, said = filled
     assert (job.state, job.exit_code) == ("FAILED", 1)

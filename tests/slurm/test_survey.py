@@ -55,7 +55,6 @@ def live(site: Cluster) -> Any:
     return found
 
 
-@pytest.mark.slow
 def test_accounting_gives_the_native_jobs_to_root_and_to_a_user(site: Cluster, live: Any) -> None:
     assert (live["jobs"], live["left_out"]["in_tee"]) == (4, 1)
     assert live["programs"][0]["name"] == NAME
